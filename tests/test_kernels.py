@@ -23,7 +23,7 @@ seeds = st.integers(0, 2**31)
 SPECIALS = (math.nan, math.inf, -math.inf)
 # Rounding moves a block of 256 by at most 8 steps, and its norm is at least 32,760 steps, or 89 in int8.
 UNITS = {"fp32": 130 * 2**-24, "int16": 2 * 8 / 32_760, "int8": 2 * 8 / 89}
-TYPICAL_ERRORS = {"fp32": 1e-6, "int16": 3e-4, "int8": 2e-2}
+TYPICAL_ERRORS = {"fp32": 1e-6, "int16": 3e-4, "int16-winograd": 3e-4, "int8": 2e-2}
 
 
 def run(op, inputs, shape, target, weights=None, precision="fp32", **constants):
@@ -114,6 +114,27 @@ def test_int8_cannot_saturate_and_really_rounds(target):
     torch.testing.assert_close(actual[62:, 94:], x[62:] @ weight[94:].T, rtol=1e-2, atol=0)
 
 
+@targets
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 8, 16, 32, 100])
+@pytest.mark.parametrize("level", [0.0, -0.5, 40.0])
+def test_int8_cannot_overflow_when_a_few_neighbours_hold_a_whole_row(target, width, level):
+    bump = (torch.arange(256) < width).float()
+    rows = torch.stack([sign * bump.roll(shift) for sign in (1, -1) for shift in (0, 5, 16, 250)])
+    actual = run("linear.default", {"input": rows + level}, (8, 8), target, {"weight": rows}, "int8")
+    torch.testing.assert_close(actual, (rows + level) @ rows.T, rtol=0.02, atol=0.03 * width)
+
+
+@targets
+def test_a_mean_in_the_inputs_adds_little_error_in_int8(target):
+    torch.manual_seed(0)
+    x, weight = torch.randn(64, 768), torch.randn(96, 768)
+    centred, shifted = (
+        (run("linear.default", {"input": own}, (64, 96), target, {"weight": weight}, "int8") - own @ weight.T)
+        for own in (x, x + 5)
+    )
+    assert shifted.norm() < 1.2 * centred.norm()
+
+
 @pytest.mark.skipif(TARGETS["avx512_amx"] not in runnable_targets(), reason="this processor has no AMX")
 @settings(max_examples=40)
 @given(st.data(), st.integers(16, 230), st.integers(65, 700), st.integers(1, 150), st.integers(0, 1))
@@ -161,7 +182,7 @@ def test_convolution(target, precision, data, seed, rank, grouping):
 
 
 @targets
-@precisions
+@pytest.mark.parametrize("precision", TYPICAL_ERRORS)
 @settings(max_examples=8)
 @given(seeds, st.integers(18, 25), st.integers(18, 25), st.integers(0, 1), st.sampled_from([0, *SPECIALS]))
 def test_a_convolution_large_enough_for_winograd(target, precision, seed, height, width, padding, special):

@@ -50,6 +50,20 @@ def test_rounding_is_not_mistaken_for_a_broken_contract(precision):
     assert probe(graph, (Choice("native", precision),) * len(graph.nodes)) == {}
 
 
+def test_winograd_in_int16_is_tried_only_where_it_applies_and_is_no_broken_contract(tmp_path):
+    layers = [torch.nn.Conv2d(64, 64, size, padding="same") for size in (3, 1)]
+    model = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1]).eval()
+    first, *samples = [(torch.randn(1, 64, 20, 20),) for _ in range(4)]
+    fast = optimize(model, first, samples=samples)
+    errors = {trial.name: trial.error for trial in fast.plan.trials}
+    assert errors["native"] < errors["native int16"] < errors["native int16-winograd"] < 1e-3
+    assert_same(reloaded(fast, tmp_path)(*first), fast(*first), 0)
+    graph = graph_of(model, *first)
+    assert probe(graph, (Choice("native", "int16-winograd"),) * len(graph.nodes)) == {}
+    pointwise = optimize(layers[1].eval(), first)
+    assert "native int16-winograd" not in {trial.name for trial in pointwise.plan.trials}
+
+
 def test_balances_are_saved_with_the_plan(tmp_path):
     model, scale = mlp(256, 1024), torch.ones(256).index_fill(0, torch.tensor([3]), 200)
     model[0].weight.data /= scale

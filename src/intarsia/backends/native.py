@@ -1,12 +1,13 @@
 """Intarsia's generated C, in fp32, norm-scaled int16 and int8."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from intarsia.backends.base import FULL_PRECISION, Backend, Compiled
 from intarsia.graph.ir import Graph, Node
 from intarsia.kernels import lowering, toolchain
 from intarsia.kernels.program import Program, thread_pool
-from intarsia.kernels.steps import FORMATS
+from intarsia.kernels.steps import WINOGRAD
 from intarsia.kernels.tuning import host_target
 from intarsia.kernels.values import UnsupportedError
 
@@ -16,7 +17,8 @@ class Native(Backend):
 
     def operand_error(self, precision: str) -> float:
         # Rounding moves each operand's block of 256 by at most 8 steps, against a norm of at least so many.
-        return {"int16": 2 * 8 / 32_760, "int8": 2 * 8 / 89}.get(precision, 0)
+        # Winograd's transforms bring in neighbouring pixels, so a result's own operands bound nothing.
+        return {"int16": 2 * 8 / 32_760, WINOGRAD: math.inf, "int8": 2 * 8 / 89}.get(precision, 0)
 
     def version(self) -> str:
         threading = "" if thread_pool() else ", on one thread since this PyTorch has no OpenMP"
@@ -36,7 +38,7 @@ class Native(Backend):
         return None
 
     def precisions(self, node: Node, graph: Graph) -> Sequence[str]:
-        return tuple(FORMATS) if lowering.can_round(node, graph, host_target()) else (FULL_PRECISION,)
+        return FULL_PRECISION, *lowering.reduced_precisions(node, graph, host_target())
 
     def compile_seconds(self, region: Graph) -> float:
         return 0.2 + region.weight_bytes / 1e9

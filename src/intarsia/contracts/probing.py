@@ -153,7 +153,7 @@ def _probe(backend: backends.Backend, graph: Graph, precisions: Mapping[Node, st
     joined, sizes = joined.region(joined.nodes), graph.typical_sizes
     found: dict[Node, set[Fault]] = {node: set() for node in precisions}
     rounds = {
-        node: precision != FULL_PRECISION and precision in backend.precisions(node, graph)
+        node: precision != FULL_PRECISION and set(backend.precisions(node, graph)) != {FULL_PRECISION}
         for node, precision in precisions.items()
     }
     try:

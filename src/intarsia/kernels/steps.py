@@ -41,6 +41,8 @@ class Format(IntEnum):
 
 FORMATS = {"fp32": Format.FP32, "int16": Format.INT16, "int8": Format.INT8}
 """By precision, the most exact first."""
+WINOGRAD = "int16-winograd"
+"""int16, with Winograd's transforms where they suit. It is a precision of its own, since they add error."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Blocking:
 
     @classmethod
     def of(cls, depth: int, precision: str, target: Target, groups: int = 1) -> "Blocking":
-        format = FORMATS[precision]
+        format = Format.INT16 if precision == WINOGRAD else FORMATS[precision]
         unit = target.lanes * format.values_per_input_word
         # A block of a panel of weights should fit the L1 cache.
         blocks = -(-depth // (BLOCK_SIZE // 2 if format == Format.FP32 else BLOCK_SIZE))

@@ -85,9 +85,10 @@ INLINE Scale quantize_input_int8(const float *x, i64 count, int32_t *words) {
 
 // Weights are signed. The offset is their sum, which is what an input's offset multiplies.
 static Scale quantize_weights_int8(const float *x, i64 count, int32_t *words) {
-    floats top = {0}, total = {0};
+    floats top = {0}, total = {0}, exact = {0};
     for (i64 i = 0; i < count; i += 2 * LANES) {
-        floats a = magnitude(load_some(x + i, count - i, 0)), b = magnitude(load_some(x + i + LANES, count - i - LANES, 0));
+        floats a = load_some(x + i, count - i, 0), b = load_some(x + i + LANES, count - i - LANES, 0);
+        exact += a + b, a = magnitude(a), b = magnitude(b);
 #ifdef PRODUCTS_MADD
         // vpmaddubsw adds two products in 16 bits, which hold 255 * 128.
         top = greater(a + b, top);
@@ -96,8 +97,15 @@ static Scale quantize_weights_int8(const float *x, i64 count, int32_t *words) {
 #endif
         total += a + b;
     }
-    float peak = max_lanes(top), sum = round_to_bytes(x, count, 0, peak > 0 ? 127 / peak : 0, words);
-    return (Scale){is_regular(peak, sum_lanes(total)) ? peak / 127 : NAN, sum * (peak / 127)};
+    float peak = max_lanes(top), step = peak / 127, factor = peak > 0 ? 127 / peak : 0;
+    float wanted = sum_lanes(exact) * factor, nudge = 0, sum;
+    // Inputs share a mean, which would add up the weights' rounding errors. A bisection makes those cancel.
+    for (float change = 1.0f / 16;; change /= 2) {
+        sum = round_to_bytes(x, count, -nudge * step, factor, words);
+        if (!(fabsf(sum - wanted) > 0.5f) || change < 1.0f / 1024) break;
+        nudge += sum < wanted ? change : -change;
+    }
+    return (Scale){is_regular(peak, sum_lanes(total)) ? step : NAN, sum * step};
 }
 
 OUTLINED Scale stage_input(i64 format, const float *x, i64 count, int32_t *words) {

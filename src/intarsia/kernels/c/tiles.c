@@ -13,6 +13,13 @@ typedef struct {
     i64 upcoming_step, streamed;
 } Pass;
 
+// On AVX2 the adds are instructions of their own, which leaves no room for the loop's, or for spilled pointers.
+#if defined PRODUCTS_MADD && LANES == 8
+#define INT16_TURNS 4
+#else
+#define INT16_TURNS 1
+#endif
+
 INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int vectors, const int format) {
     // One of the two is used. A single array with casts makes GCC keep it in memory.
     floats sums[ROWS][VECTORS];
@@ -28,33 +35,35 @@ INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int ve
     const i64 upcoming_step = p->upcoming_step, streamed = p->streamed, end = p->words << (format == BF16);
     i64 k = 0;
     do {
-        // Weights come from memory. Asking early and evenly for the next ones hides the wait.
-        if (rows > 2) __builtin_prefetch(upcoming, 0, 2);
-        // With so few rows the wait is all there is. Weights that outgrow the caches should not flush them.
-        else UNROLLED for (int line = 0; line < 4 * PANEL; line += 64) {
-            if (streamed) __builtin_prefetch((const char *)b + 2048 + line, 0, 0);
-            else __builtin_prefetch((const char *)b + 2048 + line, 0, 3);
-        }
-        upcoming += upcoming_step;
-        UNROLLED for (int half = 0; half <= (format == BF16); half++, k++) {
-            ints w[VECTORS];
-            UNROLLED for (int j = 0; j < vectors; j++) {
-                w[j] = (ints)load(b + j * LANES);
-                if (format == BF16) w[j] = half ? w[j] & -65536 : w[j] << 16;
+        UNROLLED for (int turn = 0; turn < (format == INT16 && rows == ROWS ? INT16_TURNS : 1); turn++) {
+            // Weights come from memory. Asking early and evenly for the next ones hides the wait.
+            if (rows > 2) __builtin_prefetch(upcoming, 0, 2);
+            // With so few rows the wait is all there is. Weights that outgrow the caches should not flush them.
+            else UNROLLED for (int line = 0; line < 4 * PANEL; line += 64) {
+                if (streamed) __builtin_prefetch((const char *)b + 2048 + line, 0, 0);
+                else __builtin_prefetch((const char *)b + 2048 + line, 0, 3);
             }
-            UNROLLED for (int i = 0; i < rows; i++) {
-                floats x = splat(((const float *)a[i])[k]);
-                ints word = a[i][k] - (ints){0};
+            upcoming += upcoming_step;
+            UNROLLED for (int half = 0; half <= (format == BF16); half++, k++) {
+                ints w[VECTORS];
                 UNROLLED for (int j = 0; j < vectors; j++) {
-                    if (format == INT8) counts[i][j] = add_byte_products(counts[i][j], word, w[j]);
-                    else if (format == INT16) counts[i][j] = add_pair_products(counts[i][j], word, w[j]);
-                    else sums[i + half * spare][j] += x * (floats)w[j];
+                    w[j] = (ints)load(b + j * LANES);
+                    if (format == BF16) w[j] = half ? w[j] & -65536 : w[j] << 16;
                 }
+                UNROLLED for (int i = 0; i < rows; i++) {
+                    floats x = splat(((const float *)a[i])[k]);
+                    ints word = a[i][k] - (ints){0};
+                    UNROLLED for (int j = 0; j < vectors; j++) {
+                        if (format == INT8) counts[i][j] = add_byte_products(counts[i][j], word, w[j]);
+                        else if (format == INT16) counts[i][j] = add_pair_products(counts[i][j], word, w[j]);
+                        else sums[i + half * spare][j] += x * (floats)w[j];
+                    }
+                }
+                // Reading the words again is cheaper than the registers that keeping them would take.
+                if (format == BF16 && !spare) __asm__("" : "+r"(b));
             }
-            // Reading the words again is cheaper than the registers that keeping them would take.
-            if (format == BF16 && !spare) __asm__("" : "+r"(b));
+            b += PANEL;
         }
-        b += PANEL;
     } while (k < end);
     p->upcoming = upcoming;
     const i64 from_row = p->from_row, to_row = p->to_row;
@@ -75,12 +84,15 @@ INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int ve
     }
 }
 
+OUTLINED void multiply_unrolled(Pass *p, i64 first) { multiply_tile(p, first, ROWS, VECTORS, INT16); }
+
 INLINE void multiply_rows(Pass *p, i64 rows, i64 columns, const int format) {
     i64 row = 0;
     if (columns <= HALF_VECTORS * LANES) {
         for (; row + ROWS <= rows; row += ROWS) multiply_tile(p, row, ROWS, HALF_VECTORS, format);
         for (; row < rows; row++) multiply_tile(p, row, 1, HALF_VECTORS, format);
     }
+    for (; format == INT16 && INT16_TURNS > 1 && row + ROWS <= rows; row += ROWS) multiply_unrolled(p, row);
     for (; row + ROWS <= rows; row += ROWS) multiply_tile(p, row, ROWS, VECTORS, format);
     UNROLLED for (int tail = 1; tail < ROWS; tail++) if (rows - row == tail) multiply_tile(p, row, tail, VECTORS, format);
 }

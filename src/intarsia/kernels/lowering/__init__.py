@@ -6,7 +6,7 @@ from intarsia.graph.ir import Graph, Node
 from intarsia.kernels.builder import Builder
 from intarsia.kernels.lowering import attention, fusion, layout, pointwise, products, reductions, windows
 from intarsia.kernels.lowering.context import Context, Rule
-from intarsia.kernels.steps import Format, Lowered, Weights
+from intarsia.kernels.steps import WINOGRAD, Format, Lowered, Weights
 from intarsia.kernels.targets import Target
 from intarsia.kernels.values import C_TYPES, Buffer, UnsupportedError, Value, dense, terms
 
@@ -63,13 +63,16 @@ def apply_rules(
     return [values[name] for name in region.outputs]
 
 
-def can_round(node: Node, graph: Graph, target: Target) -> bool:
-    """Whether the node has integer kernels. Only products with constant weights and attention do."""
+def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[str, ...]:
+    """Only products with constant weights and attention have integer kernels."""
     if node.kind not in {*products.RULES, *windows.RULES, *attention.RULES}:
-        return False
-    steps = lower(graph.region([node]), {node.name: "int16"}, target).steps
-    formats = [a.blocking.format for step in steps for a in step.arguments if isinstance(a, Weights)]
-    return Format.INT16 in formats or any(step.kernel.name == "attention" for step in steps)
+        return ()
+    steps = lower(graph.region([node]), {node.name: WINOGRAD}, target).steps
+    weights = [a for step in steps for a in step.arguments if isinstance(a, Weights)]
+    if any(own.winograd for own in weights):
+        return "int16", WINOGRAD, "int8"
+    rounds = any(own.blocking.format == Format.INT16 for own in weights)
+    return ("int16", "int8") if rounds or any(step.kernel.name == "attention" for step in steps) else ()
 
 
 def check(node: Node, region: Graph, rules: Mapping[str, Rule]) -> None:

@@ -10,7 +10,7 @@ from intarsia.kernels.builder import Builder, Stored
 from intarsia.kernels.lowering.context import Context, constant, named, require
 from intarsia.kernels.lowering.pointwise import FLOAT
 from intarsia.kernels.lowering.products import multiply_staged, padded_bias, stage_struct
-from intarsia.kernels.steps import Argument, Blocking, Pointer, Weights
+from intarsia.kernels.steps import WINOGRAD, Argument, Blocking, Pointer, Weights
 from intarsia.kernels.values import Buffer, Value
 
 # With fewer input channels, a whole window is multiplied at once, and not a tap at a time.
@@ -18,7 +18,7 @@ _LEAST_CHANNELS = 16
 # So few channels are raw pixels or sound. Faint detail in a bright, smooth area would not survive rounding.
 _RAW_CHANNELS = 4
 # By precision, the channels and the output pixels from which Winograd's transforms pay for themselves.
-_WINOGRAD_FROM = {"fp32": (64, 100)}
+_WINOGRAD_FROM = {"fp32": (64, 100), WINOGRAD: (64, 40)}
 _WEIGHTED, _LARGEST, _MEAN = range(3)
 
 
