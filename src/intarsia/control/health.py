@@ -13,9 +13,13 @@ _CLOCK_SKEW_S = 1
 
 
 class Health:
-    def __init__(self, resource: Resource) -> None:
+    def __init__(self, resource: Resource, reading: dict[str, Any] | None = None) -> None:
+        """A new `reading` takes the place of the resource's last."""
         self._resource, self._safety, self._now = resource, resource.contract.safety, time.time()
-        reading = json.loads(resource.telemetry)
+        if reading is None:
+            reading = json.loads(resource.telemetry)
+        else:
+            resource.telemetry = json.dumps(reading)
         self._fault: str | None = reading.get("fault")
         self._touched_at: float = reading.get("touched_at", 0)
         self.signals: dict[str, dict[str, Any]] = reading.get("signals", {})

@@ -120,8 +120,7 @@ class Run:
         }
         approval = approvals.require(resource, request) if operation.needs_approval else None
         admission.check_rest(resource)
-        resource.telemetry = json.dumps(reading)
-        health = Health(resource)
+        health = Health(resource, reading)
         start_within_s = min(self._fresh_for_s(health), lease.expires - self.store.now())
         if action := self._next_recovery(health):
             recovery = {**asked, "operation": action, "parameters": {}, "input": [], "dose": 0}
@@ -186,15 +185,13 @@ class Run:
             if is_current:
                 resource.quarantine(failure)
             return status, {"error": failure.to_dict()}
-        if "telemetry" in reply:
-            resource.telemetry = json.dumps(reply["telemetry"])
-        result = {"output": reply.get("output")}
-        if fault := _fault(dispatch, reply, resource):
+        health, result = Health(resource, reply.get("telemetry")), {"output": reply.get("output")}
+        if fault := _fault(dispatch, reply, health):
             result["error"] = RefusalError(*fault, run_id=run_id).to_dict()
             status = "failed" if status == "completed" else status
         else:
             # A slow sensor's last reading can't tell what this run did. The next run waits for a new one.
-            result["checked_after"] = dispatch.is_recovery or not Health(resource).lag()
+            result["checked_after"] = dispatch.is_recovery or not health.lag()
         store.execute(
             "UPDATE runs SET status = ?, result = ? WHERE id = ?", (status, json.dumps(result), run_id)
         )
@@ -261,15 +258,15 @@ def _try_to_abort(link: Link, run_id: str) -> bool:
     return False
 
 
-def _fault(dispatch: Dispatch, reply: dict[str, Any], resource: Resource) -> tuple[str, str] | None:
+def _fault(dispatch: Dispatch, reply: dict[str, Any], health: Health) -> tuple[str, str] | None:
     """The code and message, unless the run gave a result that can be trusted."""
     if reply["status"] == "refused":
-        return "UNAVAILABLE", f"{resource.id} was not touched: {reply['why']}."
+        return "UNAVAILABLE", f"{dispatch.resource_id} was not touched: {reply['why']}."
     if reply["status"] == "aborted":
-        return "RUN_ABORTED", f"The run on {resource.id} was aborted."
+        return "RUN_ABORTED", f"The run on {dispatch.resource_id} was aborted."
     if dispatch.is_recovery:
         return None
-    health, promised = Health(resource), dispatch.contract.operations[dispatch.request["operation"]].output
+    promised = dispatch.contract.operations[dispatch.request["operation"]].output
     if problem := health.staleness() or health.unfitness():
         return "POSTCONDITION_FAILED", f"The run ended, but its result is in doubt. {problem.message}"
     if promised and (len(reply["output"]) != promised.size or None in reply["output"]):

@@ -1,5 +1,6 @@
 """The tools as an MCP server, over stdio or streamable HTTP."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -7,6 +8,7 @@ import secrets
 import signal
 import socket
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -105,7 +107,8 @@ def principals_of(config: Config, token_file: Path) -> dict[str, Principal]:
 
 
 def _server(plane: Plane, caller: Callable[[], Principal]) -> Server[Any]:
-    threads = anyio.CapacityLimiter(_THREADS)
+    # anyio's threads cost two more turns of the event loop on each call.
+    threads = ThreadPoolExecutor(_THREADS)
     listed = {
         name: types.Tool(
             name=name,
@@ -126,9 +129,7 @@ def _server(plane: Plane, caller: Callable[[], Principal]) -> Server[Any]:
         call = Call(plane, caller())
         try:
             # A run goes on to its end if the client leaves. Only a wait in the queue is given up.
-            data = await anyio.to_thread.run_sync(
-                call.answer, given.name, given.arguments or {}, abandon_on_cancel=True, limiter=threads
-            )
+            data = await asyncio.wrap_future(threads.submit(call.answer, given.name, given.arguments or {}))
             is_error = False
         except RefusalError as refusal:
             data, is_error = refusal.to_dict(), True
