@@ -40,7 +40,7 @@ def check(program: Program, every_group: bool = False) -> int:
     boxes = [_box(tiling, group) for group in groups] if count < total else [{}]
     try:
         inputs = _inputs(nest, min(1, math.sqrt(_MOST_SIGNS_IN_A_SUM / chain)), boxes)
-        errors = host.run(replace(program, tiling=replace(tiling, nest=nest)), inputs, groups)
+        errors = host.run(replace(program, tiling=replace(tiling, nest=nest)), inputs, groups, is_exact=True)
         for box in boxes:
             _inside(errors, nest.output.variables, box)[...] -= reference(nest, inputs, box)
     except MemoryError:

@@ -1,7 +1,7 @@
 """The commands that a group receives. All groups receive the same ones, each with its own data."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +42,11 @@ def table(op: Op, length: int, **fields: Array | int) -> Array:
     for name, values in fields.items():
         rows[name] = values
     return rows
+
+
+def joined(tables: Iterable[Array]) -> Array:
+    # NumPy would copy the fields one at a time.
+    return np.concatenate([rows.view(np.int64) for rows in tables]).view(COMMAND)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from types import EllipsisType
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike
 
 from intarsia.errors import InputError
 from intarsia.pim.commands import Op, Program
@@ -12,9 +13,18 @@ from intarsia.pim.machine import Machine
 from intarsia.pim.nest import ONE, Access, Nest
 from intarsia.pim.tiling import Array, Tiling
 
+# Vectors are rearranged in batches, which spreads the cost of NumPy's calls.
+_BATCH_VALUES, _KEPT_BATCHES = 2**15, 1024
 
-def run(program: Program, inputs: Mapping[str, Array], groups: Sequence[int] | None = None) -> Array:
-    """The output, in fp32, since the host adds up partial sums. With `groups`, only their share of it."""
+
+def run(
+    program: Program, inputs: Mapping[str, Array], groups: Sequence[int] | None = None, is_exact: bool = False
+) -> Array:
+    """The output, in fp32, since the host adds up partial sums. With `groups`, only their share of it.
+
+    If fp16 `is_exact` on these inputs, fp32 gives the same values, and NumPy is ten times as fast at it.
+    """
+    dtype = np.float32 if is_exact else np.float16
     tiling, nest = program.tiling, program.tiling.nest
     chosen = np.arange(tiling.groups.prod()) if groups is None else np.array(groups)
     sources = {
@@ -22,12 +32,13 @@ def run(program: Program, inputs: Mapping[str, Array], groups: Sequence[int] | N
             _Layout(tiling, access, chosen, in_registers=op == Op.LOAD),
             loop_view(nest, access, inputs),
             scale,
+            dtype,
         )
         for number, term in enumerate(nest.terms)
         for op, access, scale in ((Op.WRITE, term.banked, 1.0), (Op.LOAD, term.held, term.scale))
     }
     layout = _Layout(tiling, nest.output, chosen, in_registers=True)
-    results = Machine(tiling.target, len(chosen), len(layout.ports)).run(
+    results = Machine(tiling.target, len(chosen), len(layout.ports), dtype).run(
         program.commands,
         lambda op, term, vector: sources[op == Op.LOAD, term].bursts(vector),
         layout.ports,
@@ -36,9 +47,11 @@ def run(program: Program, inputs: Mapping[str, Array], groups: Sequence[int] | N
     output = np.zeros(nest.shapes[nest.output.tensor], np.float32)
     strides = [output.strides[nest.output.variables.index(name)] // 4 for name in layout.variables]
     with np.errstate(all="ignore"):
-        for vector, bursts in results.items():
-            places, is_real = layout.locate(vector, strides)
-            np.add.at(output.reshape(-1), places[is_real], bursts[is_real].astype(np.float32))
+        for start in range(0, len(vectors := list(results)), layout.batch):
+            some = vectors[start : start + layout.batch]
+            places, is_real = layout.locate(np.array(some), strides)
+            bursts = np.array([results[vector] for vector in some], np.float32)
+            np.add.at(output.reshape(-1), places[is_real], bursts[is_real])
     return output
 
 
@@ -96,13 +109,14 @@ class _Layout:
         group = np.array(np.unravel_index(groups, tuple(tiling.groups)))
         tile = group[:, :, None] * tiling.cores[:, None, None] + cores[:, None, owners]
         self._starts = (tile * (tiling.steps * tiling.widths)[:, None, None])[..., None]
+        self.batch = max(_BATCH_VALUES // (self._starts[0].size * tiling.target.core.lanes), 1)
 
-    def locate(self, vector: int, strides: Sequence[int]) -> tuple[Array, Array]:
-        """By group, burst and lane: the element's place in memory, and whether it is no mere padding."""
+    def locate(self, vectors: Array, strides: Sequence[int]) -> tuple[Array, Array]:
+        """By vector, group, burst and lane: the element's place in memory, and whether it is no padding."""
         tiling, lanes = self._tiling, np.arange(self._tiling.target.core.lanes)
-        block, register = divmod(vector, int(self._per_block))
-        slot = register * len(lanes) + lanes if self._is_packed else np.full_like(lanes, register)
-        places = np.zeros((*self._starts.shape[1:3], len(lanes)), np.int64)
+        block, register = divmod(vectors[:, None, None, None], int(self._per_block))
+        slot = register * len(lanes) + lanes if self._is_packed else register
+        places = np.zeros((len(vectors), *self._starts.shape[1:3], len(lanes)), np.int64)
         is_real = np.ones(places.shape, bool)
         for axis, name, stride in reversed(list(zip(self._axes, self.variables, strides, strict=True))):
             size, steps = int(self._blocks[axis]), int(tiling.steps[axis])
@@ -115,13 +129,22 @@ class _Layout:
 
 
 class _Source:
-    def __init__(self, layout: _Layout, view: Array, scale: float) -> None:
-        self._layout, self._scale = layout, scale
+    def __init__(self, layout: _Layout, view: Array, scale: float, dtype: DTypeLike) -> None:
+        self._layout, self._scale, self._dtype = layout, scale, dtype
         self._strides = [stride // view.itemsize for stride in view.strides]
         span = 1 + sum(stride * (size - 1) for stride, size in zip(self._strides, view.shape, strict=True))
         self._memory = as_strided(view, (span,), (view.itemsize,), writeable=False)
+        self._batches: dict[int, Array] = {}
 
     def bursts(self, vector: int) -> tuple[Array, Array]:
-        places, is_real = self._layout.locate(vector, self._strides)
+        number, place = divmod(vector, self._layout.batch)
+        if number not in self._batches:
+            if len(self._batches) == _KEPT_BATCHES:
+                self._batches.popitem()
+            self._batches[number] = self._gather(number * self._layout.batch + np.arange(self._layout.batch))
+        return self._batches[number][place], self._layout.ports
+
+    def _gather(self, vectors: Array) -> Array:
+        places, is_real = self._layout.locate(vectors, self._strides)
         values = np.where(is_real, self._memory[places * is_real], np.float16(0))
-        return values if self._scale == 1 else values * np.float16(self._scale), self._layout.ports
+        return (values if self._scale == 1 else values * np.float16(self._scale)).astype(self._dtype)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from intarsia.errors import CapacityError
-from intarsia.pim.commands import WHOLE, Op, Program, table
+from intarsia.pim.commands import WHOLE, Op, Program, joined, table
 from intarsia.pim.nest import Access
 from intarsia.pim.tiling import Array, Tiling
 
@@ -22,13 +22,13 @@ def lower(tiling: Tiling) -> Program:
     if nest.output.tensor in nest.local:
         parts.append(loops.softmaxes())
     order = np.argsort(np.concatenate([position for position, _ in parts]), kind="stable")
-    body = np.concatenate([rows for _, rows in parts])[order]
+    body = joined(rows for _, rows in parts).take(order)
     writes, reads = _lay_out(body, tiling)
     if len(writes) + len(reads) > target.columns_per_core:
         raise CapacityError(
             f"Each core would hold {len(writes) + len(reads):,} columns, and has {target.columns_per_core:,}."
         )
-    return Program(tiling, np.concatenate([writes, body, reads]))
+    return Program(tiling, joined([writes, body, reads]))
 
 
 class _Loops:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from intarsia.errors import CapacityError
 from intarsia.pim.commands import WHOLE, Op
@@ -16,19 +17,20 @@ Supply = Callable[[int, int, int], tuple[Array, Array]]
 class Machine:
     """Values are indexed by group, core and lane. What was never written is NaN, so that its use shows."""
 
-    def __init__(self, target: Target, groups: int, cores: int) -> None:
-        self._target, self._shape = target, (groups, cores, target.core.lanes)
+    def __init__(self, target: Target, groups: int, cores: int, dtype: DTypeLike = np.float16) -> None:
+        self._target, self._shape, self._dtype = target, (groups, cores, target.core.lanes), dtype
         _require(groups, target.system.groups, "groups")
         _require(cores, target.group.cores, "cores in a group")
 
     def run(self, commands: Array, supply: Supply, outlets: Array, relu: bool) -> dict[int, Array]:
         """The bursts of each vector that comes out. Cores with the same outlet have their results added."""
         self._admit(commands, outlets, relu)
-        blank, zeros = np.full(self._shape, np.nan, np.float16), np.zeros(self._shape, np.float16)
+        blank, zeros = np.full(self._shape, np.nan, self._dtype), np.zeros(self._shape, self._dtype)
         banks: dict[int, Array] = {}
         inputs: dict[int, Array] = {}
         accumulators: dict[int, Array] = {}
         results: dict[int, Array] = {}
+        collect = _collector(outlets)
 
         def take(accumulator: int) -> Array:
             sums = accumulators.pop(accumulator, zeros)
@@ -55,9 +57,9 @@ class Machine:
                     case Op.STORE:
                         banks[address] = take(accumulator)
                     case Op.DRAIN:
-                        results[vector] = _collected(take(accumulator), outlets, count)
+                        results[vector] = collect(take(accumulator), count)
                     case Op.READ:
-                        results[vector] = _collected(banks.get(address, blank), outlets, count)
+                        results[vector] = collect(banks.get(address, blank), count)
         return results
 
     def _admit(self, commands: Array, outlets: Array, relu: bool) -> None:
@@ -82,6 +84,8 @@ def _require(needed: float, available: float, what: str) -> None:
 
 
 def _adder_tree(values: Array) -> Array:
+    if values.dtype != np.float16:
+        return values @ np.ones(values.shape[-1], values.dtype)
     while values.shape[-1] > 1:
         values = values[..., ::2] + values[..., 1::2]
     return values[..., 0]
@@ -93,8 +97,12 @@ def _delivered(bursts: Array, ports: Array, count: int) -> Array:
     return bursts[:, ports]
 
 
-def _collected(values: Array, outlets: Array, count: int) -> Array:
-    _require(outlets.max() + 1, count, "bursts for one transfer")
+def _collector(outlets: Array) -> Callable[[Array, int], Array]:
     by_outlet = np.argsort(outlets, kind="stable")
     starts = np.flatnonzero(np.diff(outlets[by_outlet], prepend=-1))
-    return np.add.reduceat(values[:, by_outlet], starts, axis=1)
+
+    def collect(values: Array, count: int) -> Array:
+        _require(len(starts), count, "bursts for one transfer")
+        return np.add.reduceat(values[:, by_outlet], starts, axis=1)
+
+    return collect
