@@ -56,10 +56,12 @@ class Expr:
     terms: _Terms
 
     def __add__(self, other: "Size") -> "Size":
-        return _collect(self.terms + _terms(other))
+        return _collect(self.terms + _terms(other)) if other else self
 
     def __mul__(self, other: "Size") -> "Size":
-        return _collect((tuple(sorted(f + g)), a * b) for f, a in self.terms for g, b in _terms(other))
+        if isinstance(other, int):
+            return Expr(tuple((factors, a * other) for factors, a in self.terms)) if other else 0
+        return _collect((tuple(sorted(f + g)), a * b) for f, a in self.terms for g, b in other.terms)
 
     __radd__ = __add__
     __rmul__ = __mul__
