@@ -4,6 +4,7 @@ python benchmarks/evolve.py problems [NAME ...]
 python benchmarks/evolve.py dlrm    # after the two dlrm problems
 """
 
+import argparse
 import json
 import os
 import runpy
@@ -78,4 +79,9 @@ def dlrm(_):
 
 
 if __name__ == "__main__":
-    {"problems": problems, "dlrm": dlrm}[sys.argv[1]](sys.argv[2:])
+    parts = {"problems": problems, "dlrm": dlrm}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    given = parser.parse_args()
+    parts[given.part](given.names)
