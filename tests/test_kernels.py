@@ -135,6 +135,14 @@ def test_a_mean_in_the_inputs_adds_little_error_in_int8(target):
     assert shifted.norm() < 1.2 * centred.norm()
 
 
+@targets
+def test_equal_weights_that_round_alike_keep_their_nearest_bytes(target):
+    # Whether the scale comes from the largest value or the largest pair, the others lie at 0.4 of a step.
+    weight = torch.full((1, 256), 0.4).index_fill(1, torch.tensor([0]), 127)
+    actual = run("linear.default", {"input": torch.eye(256)}, (256, 1), target, {"weight": weight}, "int8")
+    assert (actual.T - weight).abs().max() < 0.5
+
+
 @pytest.mark.skipif(TARGETS["avx512_amx"] not in runnable_targets(), reason="this processor has no AMX")
 @settings(max_examples=40)
 @given(st.data(), st.integers(16, 230), st.integers(65, 700), st.integers(1, 150), st.integers(0, 1))

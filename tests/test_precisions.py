@@ -16,7 +16,14 @@ from helpers import (
 )
 
 from intarsia import backends
+from intarsia.graph.capture import capture
+from intarsia.graph.signature import Signature
+from intarsia.placement.costs import segment_errors
+from intarsia.placement.evidence import Evidence
+from intarsia.placement.segments import cut
+from intarsia.placement.support import Support
 from intarsia.runtime.executable import Choice, Executable, obey, probe
+from intarsia.timing import Deadline
 
 MODEL = """
 import torch
@@ -62,6 +69,17 @@ def test_winograd_in_int16_is_tried_only_where_it_applies_and_is_no_broken_contr
     assert probe(graph, (Choice("native", "int16-winograd"),) * len(graph.nodes)) == {}
     pointwise = optimize(layers[1].eval(), first)
     assert "native int16-winograd" not in {trial.name for trial in pointwise.plan.trials}
+
+
+def test_a_segment_with_no_3x3_convolution_is_charged_its_error_in_int16_winograd():
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(64, 64, size) for size in (3, 1))).eval()
+    captured = capture(model, Signature.of(model), [{"input": torch.randn(1, 64, 20, 20)}], None)
+    graph, evidence = captured.entry.graph, Evidence(captured, 1e-3, None)
+    support = Support(graph, captured.entry, {"native": backends.find("native")}, False)
+    choice = Choice("native", "int16-winograd")
+    errors = segment_errors(support, evidence, cut(graph), choice, evidence.example, 1, Deadline(60))
+    assert len(errors) == 2
+    assert min(errors) > 0.1
 
 
 def test_balances_are_saved_with_the_plan(tmp_path):

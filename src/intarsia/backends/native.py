@@ -17,7 +17,7 @@ class Native(Backend):
 
     def operand_error(self, precision: str) -> float:
         # Rounding moves each operand's block of 256 by at most 8 steps, against a norm of at least so many.
-        # Winograd's transforms bring in neighbouring pixels, so a result's own operands bound nothing.
+        # int8's weights may move by 10, but its inputs have twice that norm. None is derived for Winograd.
         return {"int16": 2 * 8 / 32_760, WINOGRAD: math.inf, "int8": 2 * 8 / 89}.get(precision, 0)
 
     def version(self) -> str:

@@ -59,7 +59,7 @@ class Expr:
         return _collect(self.terms + _terms(other)) if other else self
 
     def __mul__(self, other: "Size") -> "Size":
-        if isinstance(other, int):
+        if not isinstance(other, Expr):
             return Expr(tuple((factors, a * other) for factors, a in self.terms)) if other else 0
         return _collect((tuple(sorted(f + g)), a * b) for f, a in self.terms for g, b in other.terms)
 

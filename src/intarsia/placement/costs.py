@@ -82,9 +82,11 @@ def segment_errors(
     graph = support.graph
     progress.say(f"Measuring the error that each piece adds in {choice}")
     errors: list[float | None] = []
+    # From the whole, since a precision may also round in a segment where no node offers it by name.
+    whole = support.cover(choice)
     for segment in segments:
         cover = [EAGER] * len(graph.nodes)
-        cover[segment] = support.cover(choice, graph.nodes[segment])
+        cover[segment] = whole[segment]
         if all(chosen.precision == FULL_PRECISION for chosen in cover):
             errors.append(0.0)
         elif deadline.left_s > 0:

@@ -98,13 +98,14 @@ static Scale quantize_weights_int8(const float *x, i64 count, int32_t *words) {
         total += a + b;
     }
     float peak = max_lanes(top), step = peak / 127, factor = peak > 0 ? 127 / peak : 0;
-    float wanted = sum_lanes(exact) * factor, nudge = 0, sum;
+    float wanted = sum_lanes(exact) * factor, nudge = 0, best = 0, least_miss = INFINITY;
     // Inputs share a mean, which would add up the weights' rounding errors. A bisection makes those cancel.
-    for (float change = 1.0f / 16;; change /= 2) {
-        sum = round_to_bytes(x, count, -nudge * step, factor, words);
-        if (!(fabsf(sum - wanted) > 0.5f) || change < 1.0f / 1024) break;
-        nudge += sum < wanted ? change : -change;
+    for (float change = 1.0f / 16; change >= 1.0f / 2048 && least_miss > 0.5f; change /= 2) {
+        float miss = round_to_bytes(x, count, -nudge * step, factor, words) - wanted;
+        if (fabsf(miss) < least_miss) least_miss = fabsf(miss), best = nudge;
+        nudge += miss < 0 ? change : -change;
     }
+    float sum = round_to_bytes(x, count, -best * step, factor, words);
     return (Scale){is_regular(peak, sum_lanes(total)) ? step : NAN, sum * step};
 }
 

@@ -38,7 +38,7 @@ INLINE floats greater(floats a, floats b) {
 }
 
 #if LANES == 8
-INLINE ints first_lanes(i64 count) { return (ints){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)most(count, 0); }
+INLINE ints lane_mask(i64 count) { return (ints){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)most(count, 0); }
 #endif
 
 // The first `count` lanes from memory, and `padding` in the rest.
@@ -50,8 +50,8 @@ INLINE floats load_some(const float *from, i64 count, float padding) {
     __asm__("vmovups %1, %0%{%2%}" : "+v"(value) : "m"(*(const floats *)from), "Yk"(lanes));
 #elif LANES == 8
     // A loop over the lanes would make the compiler keep the caller's vectors in memory.
-    __asm__("vmaskmovps %1, %2, %0" : "=x"(value) : "m"(*(const floats *)from), "x"(first_lanes(count)));
-    value = pick(first_lanes(count), value, splat(padding));
+    __asm__("vmaskmovps %1, %2, %0" : "=x"(value) : "m"(*(const floats *)from), "x"(lane_mask(count)));
+    value = pick(lane_mask(count), value, splat(padding));
 #else
     for (i64 i = 0; i < count; i++) value[i] = from[i];
 #endif
@@ -63,7 +63,7 @@ INLINE void store_some(float *to, floats value, i64 count) {
 #if LANES == 16
     else __asm__("vmovups %1, %0%{%2%}" : "+m"(*(floats *)to) : "v"(value), "Yk"((uint16_t)((1u << most(count, 0)) - 1)));
 #elif LANES == 8
-    else __asm__("vmaskmovps %1, %2, %0" : "+m"(*(floats *)to) : "x"(value), "x"(first_lanes(count)));
+    else __asm__("vmaskmovps %1, %2, %0" : "+m"(*(floats *)to) : "x"(value), "x"(lane_mask(count)));
 #else
     else for (i64 i = 0; i < count; i++) to[i] = value[i];
 #endif
