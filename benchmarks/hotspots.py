@@ -36,7 +36,7 @@ def profile(case: str, precision: str, operations: dict[str, float], bandwidth: 
     graph, inputs = fold_constants(traced.reference.entry.graph), traced.samples[0]
     graph = replace(graph, balances=balances(graph, [(inputs, {})]))
     nodes = {node.name: node for node in graph.nodes}
-    program = Program(graph, dict.fromkeys(nodes, precision), host_target())
+    program = Program(graph, dict.fromkeys(nodes, precision), host_target(precision != "fp32"))
     runs = [program.time_steps(inputs, {}) for _ in range(25)]
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for timings in zip(*runs, strict=True):

@@ -51,4 +51,4 @@ def test_kernels_that_fail_their_self_test_are_passed_over(monkeypatch):
     )
     monkeypatch.setattr(files, "recall", lambda *key: None)
     with pytest.warns(intarsia.FallbackWarning, match="int16 product is wrong"):
-        assert tuning._choose.__wrapped__((broken, sound), "cc") == sound
+        assert tuning._choose.__wrapped__((broken, sound), "cc") == {"int16": sound, "fp32": sound}

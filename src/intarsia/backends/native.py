@@ -44,4 +44,5 @@ class Native(Backend):
         return 0.2 + region.weight_bytes / 1e9
 
     def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
-        return Program(region, precisions, host_target())
+        rounds = any(precision != FULL_PRECISION for precision in precisions.values())
+        return Program(region, precisions, host_target(rounds))

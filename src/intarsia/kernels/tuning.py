@@ -28,14 +28,17 @@ print(test().decode(), end="")
 """
 # The rows, and the widths of a chain of layers, that tiles are timed on.
 _ROWS, _WIDTHS = 128, (384, 1536, 384, 256, 64, 256)
-_RACE_S = 0.5
-# Another tile replaces the first only if it is surely faster by this much, so that noise decides nothing.
-_CLEAR_WIN = 1.02
+_RACE_S = 1.0
+# Another tile replaces the first only if it is faster by this much, so that a tie always ends alike.
+_CLEAR_WIN = 1.01
 
 
-def host_target() -> Target:
-    """`INTARSIA_ISA` may name the instruction set."""
-    return _choose(tuple(instruction_sets()), toolchain.compiler_version())
+def host_target(rounds: bool = True) -> Target:
+    """`INTARSIA_ISA` may name the instruction set.
+
+    Integer products can take a register more, so a region that never `rounds` may have a better tile.
+    """
+    return _choose(tuple(instruction_sets()), toolchain.compiler_version())["int16" if rounds else "fp32"]
 
 
 def instruction_sets() -> list[Target]:
@@ -63,7 +66,7 @@ def self_test(target: Target) -> str:
 
 
 @functools.cache
-def _choose(targets: tuple[Target, ...], compiler: str) -> Target:
+def _choose(targets: tuple[Target, ...], compiler: str) -> dict[str, Target]:
     failures: list[str] = []
     for target in targets:
         machine = (cpu().model, sorted(cpu().features), compiler, toolchain.compiler())
@@ -76,19 +79,20 @@ def _choose(targets: tuple[Target, ...], compiler: str) -> Target:
                 failures.append(f"the {target.name} kernels can't be used, because {faults[0]}")
                 continue
             sound = [variant for variant, fault in zip(target.variants, faults, strict=True) if not fault]
-            files.remember("tiles", key, chosen := target.variants.index(_fastest(sound)))
+            chosen = {own: target.variants.index(_fastest(sound, own)) for own in ("int16", "fp32")}
+            files.remember("tiles", key, chosen)
         if failures:
             warn_of_fallback(f"The native backend uses {target.name}: {failures[0]}.")
-        return target.variants[chosen]
+        return {precision: target.variants[number] for precision, number in chosen.items()}
     raise BackendError(failures[-1])
 
 
-def _fastest(variants: list[Target]) -> Target:
+def _fastest(variants: list[Target], precision: str) -> Target:
     graph, x = _chain_of_layers(), torch.ones(_ROWS, _WIDTHS[0], dtype=torch.float32, device="cpu")
-    precisions = {node.name: "int16" for node in graph.nodes}
+    precisions = {node.name: precision for node in graph.nodes}
     calls = {str(v.tiles): partial(Program(graph, precisions, v), [x], {}) for v in variants}
     result = race(calls, _RACE_S)
-    gains = {v: result.speedup(str(v.tiles), over=str(variants[0].tiles)).low for v in variants[1:]}
+    gains = {v: result.speedup(str(v.tiles), over=str(variants[0].tiles)).median for v in variants[1:]}
     return max((v for v in gains if gains[v] > _CLEAR_WIN), key=gains.__getitem__, default=variants[0])
 
 
