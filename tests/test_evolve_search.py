@@ -318,7 +318,8 @@ def test_optimize_uses_evolved_kernels_only_where_they_were_verified(nursery, tm
         with pytest.raises(IndexError):
             fast(inputs[0], inputs[1] + 33)
     raced = intarsia.optimize(model, inputs, backends=["eager", "native", "evolved"], budget_s=60).plan.trials
-    assert any(trial.name.startswith("evolved + native") for trial in raced)
+    # Native may be among the two best plans by itself or in a mix.
+    assert any(trial.name.startswith("evolved + ") and "native" in trial.name for trial in raced)
     other, others = build(**sizes | {"width": 24})
     assert "evolved" not in str(intarsia.optimize(other, others, budget_s=1).plan)
 
