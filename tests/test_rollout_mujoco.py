@@ -15,7 +15,7 @@ from PIL import Image
 from intarsia.errors import BackendError, InputError, WorkerError
 from intarsia.hardware.graphics import find_graphics, graphics_lines
 from intarsia.hardware.memory import resident_bytes
-from intarsia.rollout import MujocoSimulator, OpenGLRenderer, Rollout, RolloutEnv, VulkanRenderer
+from intarsia.rollout import MujocoSimulator, OpenGLRenderer, Rollout, RolloutEnv, VulkanRenderer, dataset
 
 SHAPES = Path(__file__).parent / "scenes/shapes.xml"
 
@@ -160,8 +160,25 @@ def test_the_command_saves_what_it_hashes(drivers, tmp_path):
 
     (tmp_path / "broken.py").write_text("def act(seen): return 1 / (3 - seen.step)")
     with pytest.raises(InputError, match=r"ZeroDivisionError.*line 1"):
-        in_process("rollout", "--policy", f"{tmp_path}/broken.py:act", "-o", folder)
+        in_process("rollout", "--policy", f"{tmp_path}/broken.py:act", "-o", tmp_path / "failed")
+    assert not any((tmp_path / "failed").iterdir())
+    with pytest.raises(InputError, match=r"holds rollout\.json already"):
+        in_process("rollout", "--steps", 2, "-o", folder)
     assert (np.load(folder / "frames.npy") == frames).all()
+
+
+def test_a_rollout_replaces_no_file_and_shares_no_folder(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with dataset.new_folder(tmp_path) as scratch:
+        (scratch / "actions.npy").write_text("first")
+        with pytest.raises(InputError, match="Another rollout"):
+            in_process("rollout", "--steps", 2, "-o", tmp_path)
+    with pytest.raises(InputError, match=r"holds actions\.npy already"):
+        in_process("rollout", "--steps", 2, "-o", tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
+        "notes.txt": "mine",
+        "actions.npy": "first",
+    }
 
 
 @pytest.mark.parametrize(

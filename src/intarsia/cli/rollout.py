@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from intarsia import files, progress
+from intarsia import progress
 from intarsia.cli.options import Report, check_report
 from intarsia.cli.output import Json, emit, warn, working
 from intarsia.errors import BackendError, InputError, warn_of_fallback
@@ -102,6 +102,7 @@ def rollout(
         stack.callback(mujoco.set_mju_user_warning, None)
         simulator = MujocoSimulator(scene, envs, substeps=substeps, threads=threads)
         act = _users_policy(policy) if policy else sweeping(simulator, seed)
+        folder = output and stack.enter_context(dataset.new_folder(output))
         renderer, drawer = _renderer(renderer, simulator, width, height, camera)
         run = Rollout(
             simulator,
@@ -113,7 +114,6 @@ def rollout(
             timeout_s=timeout,
         )
         stack.enter_context(run)
-        folder = output and stack.enter_context(files.atomic_files(output, dataset.INDEX, lambda _: False))
         writer = stack.enter_context(dataset.Writer(folder, steps, simulator.step_s)) if folder else None
 
         frames, states = hashlib.sha256(), hashlib.sha256()
@@ -138,7 +138,7 @@ def rollout(
             "frames_sha256": frames.hexdigest(),
             "states_sha256": states.hexdigest(),
         }
-        for path in filter(None, (report, folder and folder / "report.html")):
+        for path in filter(None, (report, folder and folder / dataset.REPORT)):
             rollout_page(facts, run.timeline()).write(path)
         if folder and writer:
             writer.write_preview()

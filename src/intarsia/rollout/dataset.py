@@ -1,20 +1,25 @@
 """A MuJoCo rollout as files that NumPy opens. They are streamed, so a long run takes no more memory."""
 
 import contextlib
+import fcntl
+import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from intarsia.errors import CapacityError
+from intarsia import files
+from intarsia.errors import CapacityError, InputError
 from intarsia.rollout.protocols import Array
 from intarsia.rollout.ring import Record
 from intarsia.units import format_bytes
 
 VERSION = 1
-INDEX, PREVIEW = "rollout.json", "preview.gif"
+INDEX, PREVIEW, REPORT = "rollout.json", "preview.gif", "report.html"
+_ARRAYS = ("frames", "depth", "states", "actions", "sensors", "episode_starts")
 _PREVIEW_STEPS, _PREVIEW_ENVS, _PREVIEW_SIDE = 150, 4, 256
 # Browsers slow down a GIF whose frames are any shorter.
 _LEAST_FRAME_MS = 20
@@ -25,14 +30,32 @@ def states(record: Record) -> Array:
 
 
 def arrays(record: Record) -> dict[str, Array]:
-    return {
-        "frames": record["rgb"],
-        "depth": record["depth"],
-        "states": states(record),
-        "actions": record["action"],
-        "sensors": record["sensordata"],
-        "episode_starts": record["first"],
-    }
+    values = record["rgb"], record["depth"], states(record), record["action"], record["sensordata"]
+    return dict(zip(_ARRAYS, (*values, record["first"]), strict=True))
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files move into `folder` if the block succeeds. They replace none."""
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        except OSError as error:
+            raise files.disk_error(f"Can't write in {folder}", error) from error
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another rollout is writing to {folder}. Choose another folder.") from None
+        except OSError:
+            pass  # NFS locks only what is open for writing, which a folder never is.
+        for name in (INDEX, PREVIEW, REPORT, *(f"{array}.npy" for array in _ARRAYS)):
+            if (folder / name).exists():
+                raise InputError(
+                    f"{folder} holds {name} already, which a rollout would replace. "
+                    "Choose another folder, or delete the earlier files."
+                )
+        yield stack.enter_context(files.atomic_files(folder, INDEX, lambda _: False))
 
 
 class Writer(contextlib.ExitStack):
