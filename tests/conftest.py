@@ -2,6 +2,8 @@ import contextlib
 import gc
 import os
 import signal
+import tempfile
+import uuid
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -19,9 +21,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
-    os.environ["INTARSIA_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+def pytest_configure(config):
+    """Before collection, which may list the backends and so look for the user's evolved kernels."""
+    folder = tempfile.TemporaryDirectory(prefix="intarsia-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["INTARSIA_CACHE_DIR"] = f"{folder.name}/cache"
+    os.environ["INTARSIA_DATA_DIR"] = f"{folder.name}/data"
+    os.environ.pop("INTARSIA_CACHE_SIZE", None)
+
+
+@pytest.fixture(autouse=True)
+def private_data(tmp_path_factory, monkeypatch):
+    """One test's evolved kernels and predictors must not reach another's plans."""
+    monkeypatch.setenv("INTARSIA_DATA_DIR", str(tmp_path_factory.getbasetemp() / "data" / uuid.uuid4().hex))
 
 
 @pytest.fixture(autouse=True, scope="session")

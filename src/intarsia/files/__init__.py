@@ -1,10 +1,10 @@
 """Atomic writes, text as people save it, and the cache."""
 
-import codecs
 import errno
 import hashlib
 import io
 import json
+import math
 import os
 import re
 import shutil
@@ -13,24 +13,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import filelock
 import platformdirs
 
 from intarsia.errors import CapacityError, InputError, IntarsiaError
+from intarsia.files import eviction
 from intarsia.files.leftovers import scratch_beside
 from intarsia.units import format_bytes
 
 MAX_TEXT_BYTES = 64 * 2**20
 UNFINISHED = ".unfinished"
+MARKDOWN_FENCE = re.compile(r"\s*(`{3,}|~{3,})\w*[\s,;|]*")
 _CACHE_VERSION = "v1"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+# Among more code pages, a guess is often wrong.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_MOST_CHAOS = 0.2
+_SAMPLE_BYTES = 2**20
 
 
 def as_path(given: object) -> Path:
@@ -109,8 +109,12 @@ def disk_error(what: str, error: OSError, advice: str = "") -> IntarsiaError:
 def read_lines(path: Path) -> Iterator[str]:
     """As `read_text`, for a file of any size."""
     try:
-        with path.open("rb") as raw:
-            lines = io.TextIOWrapper(raw, _encoding(raw.peek(4)), errors="surrogateescape")
+        with io.BufferedReader(io.FileIO(path), _SAMPLE_BYTES) as raw:
+            if len(sample := raw.peek()) != path.stat().st_size:
+                # In each encoding, a character starts at two such bytes.
+                starts = (at for at in range(0, len(sample) - 1, 4)[::-1] if sample[at : at + 2].isascii())
+                sample = sample[: next(starts, 0)]
+            lines = io.TextIOWrapper(raw, _encoding(sample), errors="surrogateescape")
             for number, line in enumerate(iter(lambda: lines.readline(MAX_TEXT_BYTES), ""), 1):
                 if _NOT_TEXT.search(line):
                     raise InputError(f"{path}, line {number}: this is not Unicode text. Save it as UTF-8.")
@@ -122,7 +126,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, with its line ends made `\\n`."""
+    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with its line ends made `\\n`."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_TEXT_BYTES + 1)
@@ -149,8 +153,14 @@ def cache_root() -> Path:
     return Path(os.environ.get("INTARSIA_CACHE_DIR") or platformdirs.user_cache_dir("intarsia")).expanduser()
 
 
+def cache_path(kind: str) -> Path:
+    return cache_root().absolute() / _CACHE_VERSION / kind
+
+
 def cache_folder(kind: str) -> Path:
-    folder = cache_root().absolute() / _CACHE_VERSION / kind
+    # A limit that can't be read is refused before any work.
+    eviction.size_limit()
+    folder = cache_path(kind)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -162,36 +172,56 @@ def cache_folder(kind: str) -> Path:
 
 
 def cached_file(kind: str, name: str, build: Callable[[Path], None]) -> Path:
-    """The cache's file of this name. `build` writes it when it is missing or damaged."""
+    """The cache's file of this name, to be opened at once. `build` writes it if it is missing or damaged."""
     path = cache_folder(kind) / name
-    seal = path.with_name(f"{name}.sha256")
-    if _is_intact(path, seal):
+    eviction.mark_used(path)
+    if _is_intact(path):
         return path
-    with filelock.FileLock(path.with_name(f"{name}.lock")):
-        if not _is_intact(path, seal):
+    with filelock.FileLock(eviction.lock_of(path)):
+        if not _is_intact(path):
             with atomic_path(path) as scratch:
                 build(scratch)
-            with atomic_path(seal) as scratch:
+            with atomic_path(eviction.seal_of(path)) as scratch:
                 scratch.write_bytes(_checksum(path))
+            eviction.count_write(path)
     return path
 
 
 def recall(kind: str, key: str) -> Any:
     """What `remember` stored under this key, or None if that is missing or damaged."""
+    eviction.mark_used(path := cache_folder(kind) / f"{key}.json")
+    return read_entry(path)
+
+
+def remember(kind: str, key: str, value: Any) -> None:
+    write_entry(path := cache_folder(kind) / f"{key}.json", value)
+    eviction.count_write(path)
+
+
+def read_entry(path: Path) -> Any:
+    """What `write_entry` stored, or None if that is missing or damaged."""
     try:
-        entry = json.loads((cache_folder(kind) / f"{key}.json").read_bytes())
+        entry = json.loads(path.read_bytes())
         return entry["value"] if entry["digest"] == digest(entry["value"]) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def remember(kind: str, key: str, value: Any) -> None:
-    with atomic_path(cache_folder(kind) / f"{key}.json") as scratch:
+def write_entry(path: Path, value: Any) -> None:
+    with atomic_path(path) as scratch:
         scratch.write_text(json.dumps({"digest": digest(value), "value": value}))
 
 
-def _encoding(start: bytes) -> str:
-    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8-sig")
+def _encoding(raw: bytes) -> str:
+    matches = charset_normalizer.from_bytes(
+        raw, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    # Not its `best()`, which takes valid UTF-8 with many symbols for Windows-1252.
+    names = {match.encoding for match in matches if match.encoding != "cp1252" or match.chaos < _MOST_CHAOS}
+    # Nor is UTF-8 with a damaged byte.
+    if names == {"cp1252"} and not raw.decode(errors="ignore").isascii():
+        names.clear()
+    return min(names, key=_ENCODINGS.index, default="utf_8").replace("utf_8", "utf_8_sig")
 
 
 def _checksum(path: Path) -> bytes:
@@ -199,5 +229,8 @@ def _checksum(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").hexdigest().encode()
 
 
-def _is_intact(path: Path, seal: Path) -> bool:
-    return path.is_file() and seal.is_file() and seal.read_bytes() == _checksum(path)
+def _is_intact(path: Path) -> bool:
+    try:
+        return eviction.seal_of(path).read_bytes() == _checksum(path)
+    except OSError:
+        return False

@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
 from intarsia import files
+from intarsia.files.data import data_folder, stored_files
 from intarsia.graph.codec import decode_dtype, decode_graph, encode_graph, structure_digest
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.ir import Graph
@@ -55,13 +57,14 @@ def add(
         "constants": constants,
         "kernel": [source, header(), interface.to_dict(), instruction_set],
     }
-    files.remember(_FOLDER, files.digest(structure_digest(pattern), list(constants.values())), entry)
+    key = files.digest(structure_digest(pattern), list(constants.values()))
+    files.write_entry(data_folder(_FOLDER) / f"{key}.json", entry)
     return True
 
 
 def version() -> str:
     """Empty if there are no kernels."""
-    stamps = _stamps()
+    stamps = [(path.stem, modified) for path, modified in _stamps()]
     return files.digest(stamps)[:8] if stamps else ""
 
 
@@ -71,16 +74,14 @@ def kernels() -> list[Evolved]:
     return sorted(filter(None, found), key=lambda own: -len(own.pattern.nodes))
 
 
-def _stamps() -> list[tuple[str, int]]:
-    return [
-        (path.stem, path.stat().st_mtime_ns)
-        for path in sorted(files.cache_folder(_FOLDER).glob("[!.]*.json"))
-    ]
+def _stamps() -> list[tuple[Path, int]]:
+    paths = [path for name, path in sorted(stored_files(_FOLDER).items()) if name.endswith(".json")]
+    return [(path, path.stat().st_mtime_ns) for path in paths]
 
 
 @functools.cache
-def _read(key: str, modified: int) -> Evolved | None:
-    entry = files.recall(_FOLDER, key)
+def _read(path: Path, modified: int) -> Evolved | None:
+    entry = files.read_entry(path)
     if entry is None or entry["kernel"][-1] not in (own.name for own in runnable_targets()):
         return None
     return Evolved(

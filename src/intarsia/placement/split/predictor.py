@@ -7,7 +7,6 @@ training serves any link and either objective.
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -15,6 +14,7 @@ from torch import nn
 
 from intarsia import files, progress
 from intarsia.errors import BackendError, InputError
+from intarsia.files.data import data_folder, stored_files
 from intarsia.graph import operators as kinds
 from intarsia.graph.codec import structure_digest
 from intarsia.hardware.links import Link
@@ -29,6 +29,7 @@ from intarsia.runtime.executable import EAGER, Choice
 from intarsia.runtime.workers.crew import Crew
 from intarsia.timing import Deadline
 
+_FOLDER = "predictors"
 _VERSION = 1
 _WIDTH = 32
 _TERMS = 8
@@ -101,6 +102,7 @@ class LayerTimer:
 
 def train(crew: Crew, team: Team, deadline: Deadline) -> tuple[LayerTimes, Training]:
     """Time generated networks until the deadline is near, fit, and store the result for this pair."""
+    files.check_writable(path := data_folder(_FOLDER) / _file_name(crew, team))
     timer, link, draw = LayerTimer(crew, team), measure_links(crew)[0, 1], random.Random(0)
     examples: list[tuple[Cnn, torch.Tensor]] = []
     while len(examples) < _LEAST_NETWORKS or deadline.left_s > _TRAINING_S:
@@ -115,7 +117,7 @@ def train(crew: Crew, team: Team, deadline: Deadline) -> tuple[LayerTimes, Train
         judge_cut(model.ranked_cuts(cnn, link, "throughput")[0], cnn.cut_costs(ms, link, "throughput"))
         for cnn, ms in held_out
     ]
-    with files.atomic_path(path := _path(crew, team)) as scratch:
+    with files.atomic_path(path) as scratch:
         safetensors.torch.save_file(model.state_dict(), scratch)
     regret, accuracy = torch.tensor(scores).mean(0).tolist()
     layers = sum(len(ms) for _, ms in examples)
@@ -162,7 +164,7 @@ def shortlist(
 ) -> list[Assignment]:
     """The best predicted cuts, if this is a CNN and a predictor was trained for these two devices."""
     is_cnn = any(node.kind in kinds.CONVOLUTIONS for node in operators.graph.nodes)
-    if len(team.sites) != 2 or not is_cnn or not (path := _path(crew, team)).exists():
+    if len(team.sites) != 2 or not is_cnn or not (path := stored_files(_FOLDER).get(_file_name(crew, team))):
         return []
     cnn = Cnn(operators.graph)
     with torch.device("meta"):
@@ -193,6 +195,6 @@ def _backend_for(crew: Crew, team: Team, device: int) -> Choice:
     return Choice(next((name for name in able if name != EAGER.backend), EAGER.backend))
 
 
-def _path(crew: Crew, team: Team) -> Path:
+def _file_name(crew: Crew, team: Team) -> str:
     pair = [[crew.facts(d)["model"], len(crew.facts(d)["units"]), team.backends.get(d)] for d in (0, 1)]
-    return files.cache_folder("predictors") / f"{files.digest(_VERSION, pair)}.safetensors"
+    return f"{files.digest(_VERSION, pair)}.safetensors"
