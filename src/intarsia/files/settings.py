@@ -9,7 +9,7 @@ import pydantic
 import yaml
 
 from intarsia.errors import InputError, suggest
-from intarsia.files import read_text
+from intarsia.files import MARKDOWN_FENCE, read_text
 
 MAX_DEPTH = 32
 MAX_YAML_CHARACTERS = 2**20
@@ -55,13 +55,13 @@ def validate(data: Any, kind: type[T], origin: str) -> T:
         raise InputError(f"{origin}: {text}{'.' * (not text.endswith('?'))}") from error
 
 
-def read_document(path: Path) -> Any:
+def read_document(path: Path, is_json: bool = False) -> Any:
     """Plain data, within the limits on size and nesting."""
-    text = read_text(path)
+    text = _without_fence(read_text(path))
     if not text.strip():
         raise InputError(f"{path} is empty.")
     try:
-        data = _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
+        data = _parse_json(text) if is_json or path.suffix.lower() == ".json" else _parse_yaml(text)
     except RecursionError:
         raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep.") from None
     except yaml.MarkedYAMLError as error:
@@ -76,6 +76,15 @@ def read_document(path: Path) -> Any:
         if depth > MAX_DEPTH or count > MAX_VALUES:
             raise InputError(f"{path} is over the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values.")
     return data
+
+
+def _without_fence(text: str) -> str:
+    """Every line keeps its number."""
+    opening, _, rest = text.lstrip().partition("\n")
+    body, _, closing = rest.rstrip().rpartition("\n")
+    if not (MARKDOWN_FENCE.fullmatch(opening) and MARKDOWN_FENCE.fullmatch(closing)):
+        return text
+    return "\n" * (text.count("\n", 0, text.index(opening)) + 1) + f"{body}\n"
 
 
 def _parse_json(text: str) -> Any:

@@ -3,20 +3,26 @@
 import csv
 import io
 import itertools
+import json
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from intarsia.errors import InputError
-from intarsia.files import atomic_path, read_text
+from intarsia.files import MARKDOWN_FENCE, atomic_path, read_text
+from intarsia.files.settings import read_document
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 30
 _BLANK = {"", "-", "–", "—", "n/a", "#n/a", "na", "nan", "null", "none"}  # noqa: RUF001
 _DECORATION = re.compile(r"[\s'’$]|usd", re.IGNORECASE)  # noqa: RUF001
+_RULE = re.compile(r":?-{2,}:?|:-:?|-:|")
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_TOTALS = ("total", "totals", "sum", "grandtotal", "subtotal")
 _GROUPED = r"[+-]?[1-9]\d{0,2}(?:\%s\d{3})+"
 # A lone mark before exactly three digits may be either kind.
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -43,7 +49,7 @@ class Row:
             return float(text)
         if text.lower() in _BLANK:
             return None
-        plain, mark = _DECORATION.sub("", text), self.table.decimal_mark
+        plain, mark = self.table.bare_number(column, text), self.table.decimal_mark
         if _AMBIGUOUS.fullmatch(plain) and mark is None:
             if is_count and not plain.endswith(".000"):
                 return float(re.sub("[.,]", "", plain))
@@ -67,8 +73,17 @@ class Row:
             )
         return int(value)
 
+    @property
+    def is_total(self) -> bool:
+        return any(plain_name(cell) in _TOTALS for cell in self.cells)
+
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self.table.path}, line {self.line}: {problem}{'.' * (problem[-1] not in '.?')}")
+        if self.is_total:
+            problem = "this row is a total, and would be read as data. Remove it"
+        elif self.line == self.table.records[0][0] and not re.search(r"\d", "".join(self.cells)):
+            problem = f"{problem.removesuffix('.')}. If this row holds units or more headings, remove it"
+        place = f"{self.table.path}, {self.table.row_name} {self.line}"
+        return InputError(f"{place}: {problem}{'.' * (problem[-1] not in '.?')}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +95,7 @@ class Table:
     header: Sequence[str]
     positions: Mapping[str, int]
     records: Sequence[tuple[int, Sequence[str]]]
+    row_name: str = "line"
 
     @property
     def rows(self) -> list[Row]:
@@ -88,11 +104,16 @@ class Table:
     def heading(self, column: str) -> str:
         return plain_name(self.header[self.positions[column]])
 
+    def bare_number(self, column: str, text: str) -> str:
+        """Without spaces or a currency, nor the unit that the heading ends in, such as ms."""
+        unit = re.split(r"[\W_]+", self.header[self.positions[column]].rstrip(")] "))[1:][-1:]
+        return _DECORATION.sub("", text.translate(_FULL_WIDTH)).removesuffix("".join(unit))
+
     @cached_property
     def decimal_mark(self) -> str | None:
         """The one that the wanted columns' unambiguous numbers agree on."""
-        cells = {cells[at] for _, cells in self.records for at in self.positions.values() if at < len(cells)}
-        plain = (_DECORATION.sub("", cell) for cell in cells if "." in cell or "," in cell)
+        cells = {(name, row.text(name)) for row in self.rows for name in self.positions}
+        plain = (self.bare_number(name, cell) for name, cell in cells if "." in cell or "," in cell)
         fits = ([mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)] for cell in plain)
         marks = {own[0] for own in fits if len(own) == 1}
         return marks.pop() if len(marks) == 1 else None
@@ -136,9 +157,14 @@ def read_table(
     records = [
         own
         for own in _records(text, separator, path, strict=True, verbatim=verbatim)
-        if own[0] > start and own[1] != header
+        if own[0] > start and [cell.strip() for cell in own[1]] != header
     ]
     width = max(at for at, cell in enumerate(header) if cell) + 1
+    if "```" in text or "~~~" in text:
+        records = _inside_fence(path, text.split("\n"), start, records, width)
+    # Markdown draws a rule under the header.
+    if separator == "|" and records and all(_RULE.fullmatch(cell.strip()) for cell in records[0][1]):
+        del records[0]
     for line, cells in records:
         if any(cell.strip() if verbatim else cell[:1].isdigit() for cell in cells[width:]):
             raise InputError(
@@ -147,6 +173,26 @@ def read_table(
     if not records:
         raise InputError(f"{path} has a header and no rows.")
     return Table(path, separator, header[:width], positions, records)
+
+
+def json_values(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, int, Any]]:
+    """Those of JSON Lines, or of one array. Each follows the word for its place, and its number."""
+    filled = (
+        pair for pair in enumerate(lines, 1) if pair[1].strip() and not MARKDOWN_FENCE.fullmatch(pair[1])
+    )
+    for count, (number, line) in enumerate(filled):
+        if not count and line.lstrip().startswith("["):
+            yield from (("item", *item) for item in enumerate(read_document(path, is_json=True), 1))
+            return
+        yield "line", number, parse_json(line, f"{path}, line {number}")
+
+
+def parse_json(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        reason = error.msg if isinstance(error, json.JSONDecodeError) else "it is too deep or too long"
+        raise InputError(f"{place}: this is not JSON on one line: {reason}.") from error
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
@@ -164,6 +210,22 @@ def _as_text(value: object) -> object:
     return (
         f"'{value}" if value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")) else value
     )
+
+
+def _inside_fence(
+    path: Path, lines: Sequence[str], start: int, records: list[tuple[int, list[str]]], width: int
+) -> list[tuple[int, list[str]]]:
+    """A table that was copied from Markdown ends at its fence. One inside a quoted cell is text."""
+    fences = [at for at, (line, _) in enumerate(records) if MARKDOWN_FENCE.fullmatch(lines[line - 1])]
+    if not fences or not any(map(MARKDOWN_FENCE.fullmatch, lines[: start - 1])):
+        return records[:-1] if fences == [len(records) - 1] else records
+    for line, cells in records[fences[0] + 1 :]:
+        if len(fences) > 1 or len(cells) >= width:
+            raise InputError(
+                f"{path}, line {line} comes after the table's closing Markdown fence, and may be a row. "
+                "Remove the fences, and any text that is not part of the table."
+            )
+    return records[: fences[0]]
 
 
 def _records(

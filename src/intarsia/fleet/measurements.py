@@ -113,9 +113,9 @@ def _from_table(
         if any(ms is not None and ms <= 0 for ms in times):
             raise row.error("a measured time must be above 0")
         if any(times):
-            shape = (row.text("model") and named(row.text("model"))) or find(
-                row.text("config"), row.text("model")
-            )
+            if not ((model := row.text("model")) or row.text("config")):
+                raise row.error("it names neither a model nor a config")
+            shape = (model and named(model)) or find(row.text("config"), model)
             yield Measured(setup_of(row, shape, catalog), *times)
 
 

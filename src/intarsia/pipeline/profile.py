@@ -84,8 +84,8 @@ def read_profile(path: Path) -> list[Layer]:
         )
         for row in table.rows
     ]
-    if layers[-1].layer.strip(" :").lower() in ("total", "totals", "sum", "grand total"):
-        raise table.rows[-1].error("this row is a total, and would be planned as a layer. Remove it")
+    if (last := table.rows[-1]).is_total:
+        raise last.error("this row is a total, and would be planned as a layer. Remove it")
     if not any(layer.ms for layer in layers):
         raise InputError(f"Every time in {path} is 0, so there is nothing to plan.")
     return layers

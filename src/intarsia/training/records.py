@@ -1,6 +1,5 @@
 """Training data as people keep it: text, CSV and JSON Lines."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +7,7 @@ from typing import Any
 
 from intarsia import files
 from intarsia.errors import InputError
-from intarsia.files.settings import read_document
-from intarsia.files.tables import plain_name, read_table
+from intarsia.files.tables import json_values, parse_json, plain_name, read_table
 
 _FIELDS = {
     "text": (),
@@ -26,11 +24,12 @@ _PASSAGE_CHARACTERS = 2**15
 
 @dataclass(frozen=True)
 class Text:
-    """A long file comes in passages, of which only the last ends the document."""
+    """A text file comes in passages, of which only the last ends the document."""
 
     text: str
     starts: bool = True
     ends: bool = True
+    is_passage: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,8 @@ def read_records(path: Path) -> Iterator[tuple[str, Record]]:
     """Each record with its place in the file."""
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
-        yield from ((place, _record(fields, place)) for place, fields in _objects(path))
+        for word, number, fields in json_values(path, files.read_lines(path)):
+            yield (place := f"{path}, {word} {number}"), _record(fields, place)
     elif suffix in (".csv", ".tsv", ".xlsx", ".xls", ".ods"):
         table = read_table(path, _FIELDS, required=(), verbatim=True)
         if not table.positions:
@@ -66,34 +66,17 @@ def read_records(path: Path) -> Iterator[tuple[str, Record]]:
         yield from ((str(path), passage) for passage in _passages(path))
 
 
-def _objects(path: Path) -> Iterator[tuple[str, Any]]:
-    lines = (own for own in enumerate(files.read_lines(path), 1) if own[1].strip())
-    for count, (number, line) in enumerate(lines):
-        if not count and line.lstrip().startswith("[") and path.suffix.lower() == ".json":
-            yield from ((f"{path}, item {n}", item) for n, item in enumerate(read_document(path), 1))
-            return
-        yield f"{path}, line {number}", _parse(line, f"{path}, line {number}")
-
-
-def _parse(text: str, place: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        reason = error.msg if isinstance(error, json.JSONDecodeError) else "it is too deep or too long"
-        raise InputError(f"{place}: this is not JSON on one line: {reason}.") from error
-
-
 def _passages(path: Path) -> Iterator[Text]:
     lines: list[str] = []
     size, starts = 0, True
     for line in (piece for whole in files.read_lines(path) for piece in _pieces(whole)):
         # Tokens don't span the start of an unindented line, so a cut there changes none.
         if size >= _PASSAGE_CHARACTERS * (8 if line[0].isspace() else 1):
-            yield Text("".join(lines), starts, ends=False)
+            yield Text("".join(lines), starts, ends=False, is_passage=True)
             lines, size, starts = [], 0, False
         lines.append(line)
         size += len(line)
-    yield Text("".join(lines), starts)
+    yield Text("".join(lines), starts, is_passage=True)
 
 
 def _pieces(line: str) -> Iterator[str]:
@@ -115,7 +98,7 @@ def _record(given: Any, place: str) -> Record:
         fields["prompt"] = "\n\n".join(filter(None, parts))
     match fields:
         case {"messages": messages} if messages:
-            listed = _parse(messages, place) if isinstance(messages, str) else messages
+            listed = parse_json(messages, place) if isinstance(messages, str) else messages
             return Chat(_messages(listed, place), named.get("tools"))
         case {"prompt": list() as prompt, "completion": list() as completion}:
             return Chat(_messages(prompt + completion, place), named.get("tools"), len(prompt))
