@@ -1,5 +1,6 @@
 """`intarsia finetune`: its data, its budget, and what a kill or a full disk leaves."""
 
+import contextlib
 import json
 import math
 import resource
@@ -134,6 +135,70 @@ def test_the_peak_keeps_to_the_budget_and_to_the_prediction(folder, tmp_path):
     assert predicted["state_bytes"]["disk"] > 2**29 and not (tmp_path / "out").exists()
     peak = command_json(*line, "--memory", budget, "--checkpoint-every", 0)["peak_bytes"]
     assert peak <= budget and 0.95 <= predicted["predicted_peak_bytes"] / peak <= 1.15
+
+
+def long_pairs(path, *lengths):
+    """A byte is a token, and the end token is one more."""
+    path.write_text(lines(*({"prompt": "p" * (length - 3), "completion": "ok"} for length in lengths)))
+    return path
+
+
+def test_examples_keep_their_own_length_by_default(tmp_path):
+    model = saved_lm(tmp_path / "model", max_position_embeddings=800)
+    data = long_pairs(tmp_path / "a.jsonl", 700, 20)
+    facts = in_process("finetune", model, data, "-o", tmp_path / "out", "--memory", "8GiB")
+    assert (facts["examples"], facts["length"]) == (2, 700)
+    plain, losses = load(model), []
+    for length in (700, 20):
+        ids = torch.tensor([[*byte_tokenizer()("p" * (length - 3) + "ok").input_ids, 2]])
+        losses.append(torch.nn.functional.cross_entropy(plain(ids).logits[0, -4:-1], ids[0, -3:]).item())
+    assert facts["losses"] == pytest.approx([sum(losses) / 2], rel=1e-4)
+    line = "finetune", model, data, "-o", tmp_path / "out", "--memory", "8GiB", "--resume", "--steps", 2
+    with pytest.raises(intarsia.IntarsiaError, match="--length unset"):
+        in_process(*line, "--length", 512)
+    assert in_process(*line)["length"] == 700
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_an_example_that_the_model_cannot_take_is_cut_only_on_request(tmp_path, family):
+    short, long = long_pairs(tmp_path / "short.jsonl", 256), long_pairs(tmp_path / "long.jsonl", 20, 257)
+    line = "finetune", saved_lm(tmp_path / "model", family), "-o", tmp_path / "out", "--memory", "8GiB"
+    for data in ([long], [short, "--eval-data", long]):
+        with pytest.raises(
+            intarsia.IntarsiaError, match=r"long\.jsonl, line 3 is 257 tokens .* --length 256"
+        ):
+            in_process(*line, *data)
+    assert not (tmp_path / "out").exists()
+    assert any("Cut 1 example" in note for note in in_process(*line, long, "--length", 256)["notes"])
+
+
+def test_a_run_that_cut_at_512_resumes_so_without_the_flag(tmp_path):
+    model = saved_lm(tmp_path / "model", max_position_embeddings=800)
+    texts = [{"text": "word " * count} for count in (130, 7, 60, 90)]
+    (data := tmp_path / "a.jsonl").write_text(lines(*texts, {"prompt": "p", "completion": "c" * 600}))
+    line = "finetune", model, data, "--memory", "8GiB", "--batch", 1, "--lr", 1e-3, "--resume"
+    whole = in_process(*line, "-o", tmp_path / "whole", "--length", 512, "--steps", 3)
+    in_process(*line, "-o", tmp_path / "cut", "--length", 512, "--steps", 1)
+    assert_same_run(tmp_path, whole, in_process(*line, "-o", tmp_path / "cut", "--steps", 3))
+
+
+def test_documents_stay_whole_where_the_model_takes_them(tmp_path):
+    texts = ["a" * 300, "b" * 100, "c" * 300, "d" * 700, "e" * 1100]
+    (path := tmp_path / "a.jsonl").write_text(lines(*({"text": text} for text in texts)))
+    with contextlib.closing(Corpus(path, tokenizer := byte_tokenizer(), None, 700, 800)) as corpus:
+        rows = [tokenizer.decode(corpus.batch([index])["input_ids"][0]) for index in range(len(corpus))]
+    a, b, c, d, _ = ended = [f"{text}</s>" for text in texts]
+    assert rows[:4] == [a + b, c, d, "e" * 512] and "".join(rows) == "".join(ended)
+
+
+def test_no_weights_are_written_over(folder, tmp_path):
+    (tmp_path / "model.safetensors").write_text("mine")
+    for options in ((), ("--resume",)):
+        with pytest.raises(intarsia.IntarsiaError, match="holds a model"):
+            in_process(*finetune(folder, tmp_path, *RUN, *options))
+    with pytest.raises(intarsia.IntarsiaError, match="over the trained model"):
+        in_process(*finetune(folder, tmp_path / "out", *RUN, "--trace", tmp_path / "out/config.json"))
+    assert (tmp_path / "model.safetensors").read_text() == "mine"
 
 
 def test_a_checkpoint_of_format_1_resumes():

@@ -129,3 +129,23 @@ def test_a_sequence_of_modules_is_profiled(tmp_path):
         16 * 9 * 16,
         0,
     )
+
+
+def test_a_pipeline_takes_examples_whole_or_refuses_them(tmp_path):
+    model = saved_lm(tmp_path / "model", max_position_embeddings=800)
+    rows = "".join(f"{name},1,1,1\n" for name in ("embedding", "block_0", "block_1", "head"))
+    (profile := tmp_path / "profile.csv").write_text(f"layer,f_ms,input_grad_ms,weight_grad_ms\n{rows}")
+    planning = "pipeline", "plan", profile, "--ranks", 1, "--microbatches", 1, "--budget", 0.1
+    with pytest.raises(intarsia.IntarsiaError, match="are one file"):
+        in_process(*planning, "-o", tmp_path / "plan.json", "--trace", tmp_path / "plan.json")
+    in_process(*planning, "-o", tmp_path / "plan.json")
+    data = tmp_path / "a.jsonl"
+    line = "pipeline", "train", model, data, "--plan", tmp_path / "plan.json"
+    data.write_text(json.dumps({"prompt": "p" * 900, "completion": "ok"}))
+    with pytest.raises(intarsia.IntarsiaError, match="line 1 is 903 tokens long"):
+        in_process(*line, "-o", tmp_path / "out")
+    data.write_text(json.dumps({"prompt": "p" * 697, "completion": "ok"}))
+    facts = in_process(*line, "-o", tmp_path / "out")
+    alone = in_process("finetune", model, data, "-o", tmp_path / "alone", "--memory", "8GiB")
+    assert facts["length"] == 700 and facts["losses"] == pytest.approx(alone["losses"], rel=1e-4)
+    assert "profile had --length 700" in facts["notes"][0]

@@ -30,7 +30,7 @@ def finetune(
     epochs: shared.Epochs = None,
     batch_size: shared.BatchSize = 2,
     accumulate: Annotated[int, typer.Option(min=1, metavar="N", help="Microbatches in a step.")] = 1,
-    length: shared.Length = 512,
+    length: shared.Length = None,
     lr: shared.Lr = 1e-5,
     weight_decay: shared.WeightDecay = 0.0,
     max_grad_norm: shared.MaxGradNorm = None,

@@ -32,7 +32,7 @@ def profile(
         Path | None, typer.Option("-o", "--output", metavar="FILE.csv", help="Save the profile.")
     ] = None,
     batch_size: shared.BatchSize = 2,
-    length: shared.Length = 512,
+    length: Annotated[int, typer.Option(min=2, metavar="N", help="Tokens in an example.")] = 512,
     threads: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="As many as one rank will have.")
     ] = None,
@@ -45,6 +45,8 @@ def profile(
     check_finite("--budget", budget)
     if output:
         files.check_writable(output)
+        if output.resolve() == Path(model.rpartition(":")[0] or model).resolve():
+            raise InputError(f"Can't write {output}: it is the model's file. Choose another name.")
     with working():
         import torch
 
@@ -119,7 +121,10 @@ def plan(
     for flag, value in (("--link-ms", link_ms), ("--link-gbps", link_gbps), ("--budget", budget)):
         check_finite(flag, value)
     check_report(report)
-    for path in filter(None, (output, torch_csv, trace)):
+    written = [path for path in (output, torch_csv, trace, report) if path]
+    if len({path.resolve() for path in written}) < len(written):
+        raise InputError(f"Two of {', '.join(map(str, written))} are one file. Give each output its own.")
+    for path in written:
         files.check_writable(path)
         if path.resolve() == profile.resolve():
             raise InputError(f"Can't write {path}: it is the profile. Choose another name.")
@@ -159,7 +164,7 @@ def train(
     steps: shared.Steps = None,
     epochs: shared.Epochs = None,
     batch_size: shared.BatchSize = 2,
-    length: shared.Length = 512,
+    length: shared.Length = None,
     lr: shared.Lr = 1e-5,
     weight_decay: shared.WeightDecay = 0.0,
     max_grad_norm: shared.MaxGradNorm = None,

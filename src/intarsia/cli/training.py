@@ -11,6 +11,8 @@ from intarsia.cli.options import check_report
 from intarsia.errors import InputError
 from intarsia.units import plural
 
+_MODEL_FILES = ("config.json", "tokenizer.json", "vocab.json", "state.json", ".index.json", ".safetensors")
+
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A causal language model: a Hugging Face id or a folder.")
 ]
@@ -32,7 +34,9 @@ Epochs = Annotated[
 BatchSize = Annotated[
     int, typer.Option("--batch-size", "--batch", min=1, metavar="N", help="Examples in a microbatch.")
 ]
-Length = Annotated[int, typer.Option(min=2, metavar="N", help="The most tokens in an example.")]
+Length = Annotated[
+    int | None, typer.Option(min=2, metavar="N", help="Cut examples to this many tokens.  [default: no cut]")
+]
 Lr = Annotated[float, typer.Option(min=0, metavar="X", help="The peak learning rate.")]
 WeightDecay = Annotated[float, typer.Option(min=0, metavar="X", help="AdamW's, on every trained parameter.")]
 MaxGradNorm = Annotated[float | None, typer.Option(metavar="X", help="Clip the whole gradient to this norm.")]
@@ -67,6 +71,8 @@ def check_outputs(
     """They may lie in the output folder, which the run creates."""
     if trace and any(own and trace.resolve().is_relative_to(own.resolve()) for own in inputs):
         raise InputError(f"--trace {trace} would write over the data or into the model. Choose another file.")
+    if trace and trace.resolve().is_relative_to(folder.resolve()) and trace.name.endswith(_MODEL_FILES):
+        raise InputError(f"--trace {trace} would write over the trained model. Choose another file.")
     if report and (folder.exists() or report.parent != folder):
         check_report(report)
     if trace and (folder.exists() or trace.parent != folder):

@@ -125,7 +125,7 @@ def arrange(needs: Needs, load: Load, room: Room) -> Layout:
     raise CapacityError(
         f"A memory budget of {format_bytes(room.host)} is too small{shape}. Give at least "
         f"{least.host_bytes / _USABLE / 2**20 + 16:.0f}MiB, of which Python and its libraries take "
-        f"{format_bytes(room.base + _LIBRARY_BYTES)}."
+        f"{format_bytes(room.base + _LIBRARY_BYTES)}.{' Or use shorter rows, or fewer.' if shape else ''}"
     )
 
 

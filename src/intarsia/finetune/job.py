@@ -35,7 +35,9 @@ def finetune(
     setup.stack.source.check_destination(folder)
     settings = {key: getattr(options, key) for key in ("max_grad_norm", "lora_rank", "lora_alpha")}
     progress.say(f"Reading {recipe.data}")
-    course = Course(recipe, setup.stack, settings | {"freeze": sorted(options.freeze)})
+    course = Course(
+        recipe, setup.stack, settings | {"freeze": sorted(options.freeze)}, folder if resume else None
+    )
     with contextlib.ExitStack() as stack:
         stack.callback(course.close)
         if is_locked := folder.exists() and not dry_run:
@@ -47,7 +49,12 @@ def finetune(
         room = setup.room(kept_disk=output_bytes * is_one_disk)
         layout = setup.arrange(Load.of(recipe.batch_size, course.longest, recipe.accumulate), room)
         facts = forecast.describe(setup, layout)
-        facts |= {"examples": course.examples, "steps": course.steps, "output": str(folder)}
+        facts |= {
+            "examples": course.examples,
+            "length": course.longest,
+            "steps": course.steps,
+            "output": str(folder),
+        }
         facts |= {
             "predicted_disk_bytes": layout.disk_bytes + output_bytes,
             "notes": course.notes + facts["notes"],

@@ -12,6 +12,7 @@ from intarsia.pipeline.engine import Engine
 from intarsia.pipeline.plan import Plan
 from intarsia.pipeline.team import Team
 from intarsia.training.arguments import choose_dtype, number
+from intarsia.training.corpus import PACKED_LENGTH
 from intarsia.training.course import Course, sole_writer
 from intarsia.training.recipe import Recipe
 
@@ -35,9 +36,13 @@ def train(
             chain = LanguageModel(model, team.device)
             chain.stack.source.check_destination(folder)
             progress.say(f"Reading {recipe.data}")
-            course = stack.enter_context(
-                contextlib.closing(Course(recipe, chain.stack, {"max_grad_norm": limit}))
-            )
+            course = Course(recipe, chain.stack, {"max_grad_norm": limit}, folder if resume else None)
+            stack.callback(course.close)
+            if course.recipe.length is None and course.longest > PACKED_LENGTH:
+                course.notes.append(
+                    f"The longest example has {course.longest:,} tokens. The plan's memory and times hold "
+                    f"only if its profile had --length {course.longest}."
+                )
             if is_locked := folder.exists() and not team.rank:
                 stack.enter_context(sole_writer(folder))
             checkpoint = course.starting_point(folder, resume)
@@ -63,4 +68,4 @@ def train(
         progress.say(f"Saving {folder}")
         engine.save(folder, torch.float32)
     facts = {"ranks": team.size, "examples": course.examples, "output": str(folder), "notes": course.notes}
-    return facts | course.history.to_dict() | {"figures": "measured"}
+    return facts | {"length": course.longest} | course.history.to_dict() | {"figures": "measured"}

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,13 +22,19 @@ from intarsia.units import plural
 
 Tokens = tuple[list[int], list[int]]
 """Ids, and their labels."""
+PACKED_LENGTH = 512
 
 
 class Corpus:
-    """Examples of at most `length` tokens. Plain text is packed into full ones."""
+    """With a `length`, examples are cut to it, and text is packed into full ones.
 
-    def __init__(self, path: Path, tokenizer: Any, length: int, vocabulary: int) -> None:
-        self._tokenizer, self._length = tokenizer, length
+    With none, each record stays whole, and an example must fit the model's `context`.
+    """
+
+    def __init__(
+        self, path: Path, tokenizer: Any, length: int | None, vocabulary: int, context: int | None = None
+    ) -> None:
+        self._tokenizer, self._length, self._context = tokenizer, length, context or sys.maxsize
         self._file = tempfile.TemporaryFile(dir=files.cache_folder("scratch"))  # noqa: SIM115
         self._ends = array.array("q", [0])
         self.longest = self._cut = 0
@@ -47,8 +54,8 @@ class Corpus:
             self.longest = max(self.longest, len(ids))
         del self._tokenizer
         if not len(self):
-            hint = " Each example needs an answer within --length tokens." * bool(dropped)
-            raise InputError(f"{path} has nothing to learn from.{hint}")
+            hint = f" Each example needs an answer{' within --length tokens' if self._cut else ''}."
+            raise InputError(f"{path} has nothing to learn from.{hint if dropped else ''}")
         self.fingerprint = digest.hexdigest()[:32]
         self.notes = [f"Cut {plural(self._cut, 'example')} of {path} to {length} tokens."] * bool(self._cut)
         if dropped:
@@ -72,18 +79,38 @@ class Corpus:
 
     def _examples(self, path: Path) -> Iterator[Tokens]:
         stream: list[int] = []
+        size = self._length or min(PACKED_LENGTH, self._context)
         for place, record in read_records(path):
-            if isinstance(record, Text):
-                stream += self._text(record)
-                whole = len(stream) - len(stream) % self._length
-                for start in range(0, whole, self._length):
-                    yield (block := stream[start : start + self._length]), block
-                del stream[:whole]
-            else:
+            if not isinstance(record, Text):
                 ids, labels = self._pair(record) if isinstance(record, Pair) else self._chat(record, place)
-                self._cut += len(ids) > self._length
-                yield ids[: self._length], labels[: self._length]
+                yield self._fitted(ids, labels, place)
+                continue
+            ids = self._text(record)
+            if self._length or record.is_passage or len(ids) > self._context:
+                stream += ids
+                whole = len(stream) - len(stream) % size
+                for start in range(0, whole, size):
+                    yield (block := stream[start : start + size]), block
+                del stream[:whole]
+                continue
+            if len(stream) + len(ids) > size:
+                yield stream, stream
+                stream = []
+            if len(ids) > size:
+                yield ids, ids
+            else:
+                stream += ids
         yield stream, stream
+
+    def _fitted(self, ids: list[int], labels: list[int], place: str) -> Tokens:
+        if self._length:
+            self._cut += len(ids) > self._length
+        elif len(ids) > self._context:
+            raise InputError(
+                f"{place} is {len(ids):,} tokens long, and the model takes {self._context:,}. Shorten it, or "
+                f"give --length {self._context} to cut such examples, which may lose their answers."
+            )
+        return ids[: self._length], labels[: self._length]
 
     def _text(self, record: Text) -> list[int]:
         if not record.text.strip():

@@ -6,7 +6,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from intarsia.files.settings import validate
 from intarsia.training import checkpoints
 from intarsia.training.checkpoints import Checkpoint
 from intarsia.training.corpus import Corpus, Sampler, in_groups
+from intarsia.training.pretrained import is_weights_file
 from intarsia.training.recipe import Recipe
 from intarsia.training.stack import LayerStack
 from intarsia.training.trainer import Learner
@@ -61,12 +62,17 @@ class History:
 
 
 class Course:
-    def __init__(self, recipe: Recipe, stack: LayerStack, settings: Mapping[str, object]) -> None:
-        """`settings` are the trainer's own that a resumed run must repeat."""
+    def __init__(
+        self, recipe: Recipe, stack: LayerStack, settings: Mapping[str, object], resumed: Path | None = None
+    ) -> None:
+        """`settings` are the trainer's own that a resumed run must repeat. Its length it takes over."""
+        if recipe.length is None and resumed and (checkpoint := checkpoints.latest(resumed)):
+            recipe = replace(recipe, length=_run_of(checkpoint).length)
         self.recipe, self.history = recipe, History()
-        length = min(recipe.length, stack.max_length or recipe.length)
+        length = recipe.length and min(recipe.length, stack.max_length or recipe.length)
         tokenizer, vocabulary = stack.source.load_tokenizer(), stack.embedding.num_embeddings
-        self._corpus = self._held_out = Corpus(recipe.data, tokenizer, length, vocabulary)
+        self._corpus = Corpus(recipe.data, tokenizer, length, vocabulary, stack.context_length)
+        self._held_out = self._corpus
         held = math.ceil(recipe.eval_fraction * len(self._corpus))
         if (count := len(self._corpus) - held) < 1:
             raise InputError(f"Holding out {held} of the examples in {recipe.data} leaves none to train on.")
@@ -77,12 +83,12 @@ class Course:
         )
         self._sampler, self._held_indices = Sampler(order[held:], recipe.seed), sorted(order[:held])
         if recipe.eval_data:
-            self._held_out = Corpus(recipe.eval_data, tokenizer, length, vocabulary)
+            self._held_out = Corpus(recipe.eval_data, tokenizer, length, vocabulary, stack.context_length)
             self._held_indices = list(range(len(self._held_out)))
         self.examples, self.longest = count, max(self._corpus.longest, self._held_out.longest)
         self.steps = recipe.steps or max(math.ceil((recipe.epochs or 1) * count / self._examples_a_step), 1)
         self.notes = list(dict.fromkeys([*self._corpus.notes, *self._held_out.notes]))
-        if length < recipe.length:
+        if length != recipe.length:
             self.notes.append(f"The model has {length} positions, so examples are no longer than that.")
         self._settings = {**{key: getattr(recipe, key) for key in _KEPT}, **settings}
 
@@ -94,16 +100,17 @@ class Course:
 
     def starting_point(self, folder: Path, resume: bool) -> Checkpoint | None:
         checkpoint = checkpoints.latest(folder)
+        has_model = any(path.name == "config.json" or is_weights_file(path.name) for path in folder.glob("*"))
         if not resume:
-            if checkpoint or any((folder / own).exists() for own in ("config.json", "adapter_config.json")):
+            if checkpoint or has_model:
                 raise InputError(f"{folder} holds a model or a run. Choose another, or go on with --resume.")
             return None
         if checkpoint is None:
-            if any((folder / own).exists() for own in ("config.json", "adapter_config.json")):
+            if has_model:
                 raise InputError(f"{folder} holds a model, but no checkpoint to resume from. Choose another.")
             self.notes.append(f"{folder} has no complete checkpoint, so the run starts from its first step.")
             return None
-        run = validate(checkpoint.state.run, _Run, f"{checkpoint.folder} was not written by this command")
+        run = _run_of(checkpoint)
         for key, was in run.settings.items():
             if self._settings.get(key, was) != was:
                 raise InputError(
@@ -221,3 +228,12 @@ class _Run:
     data: str
     history: History
     steps: int | None = None
+
+    @property
+    def length(self) -> int | None:
+        length = self.settings.get("length")
+        return length if isinstance(length, int) and length > 1 else None
+
+
+def _run_of(checkpoint: Checkpoint) -> _Run:
+    return validate(checkpoint.state.run, _Run, f"{checkpoint.folder} was not written by this command")

@@ -15,14 +15,17 @@ SCHEDULES = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """A step takes `accumulate` batches. `checkpoint_every` is automatic if None, and never if 0."""
+    """A step takes `accumulate` batches. `checkpoint_every` is automatic if None, and never if 0.
+
+    With no `length`, examples keep their own.
+    """
 
     data: Path
     steps: int | None
     epochs: float | None
     batch_size: int
     accumulate: int
-    length: int
+    length: int | None
     lr: float
     weight_decay: float
     schedule: str

@@ -66,11 +66,16 @@ class LayerStack:
         return dict(self.model.named_parameters())
 
     @property
+    def context_length(self) -> int | None:
+        """The most tokens that the model was made for."""
+        config = self.source.config.get_text_config()
+        return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+
+    @property
     def max_length(self) -> int | None:
         """A learned table of positions ends, and rotary positions go on."""
-        limit = getattr(self.source.config.get_text_config(), "max_position_embeddings", None)
         parameters = self.parameters
-        return limit if any(parameters[name].dim() == 2 for name in self.anatomy.stem) else None
+        return self.context_length if any(parameters[name].dim() == 2 for name in self.anatomy.stem) else None
 
     def names(self, parameters: Iterable[nn.Parameter]) -> list[str]:
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
