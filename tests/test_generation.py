@@ -128,6 +128,51 @@ def test_what_is_not_covered_falls_back_or_raises(tmp_path):
         optimize(tiny_bert(), (PROMPT,)).generate(PROMPT)
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"cache_implementation": "static"},
+        {"cache_implementation": "quantized"},
+        {"cache_implementation": "offloaded"},
+        {"prefill_chunk_size": 2},
+        {"is_causal": False},
+        {"output_router_logits": True},
+    ],
+    ids=str,
+)
+def test_an_option_that_the_plans_cannot_honour_is_refused(option, loaded):
+    with pytest.raises(intarsia.IntarsiaError, match=next(iter(option))):
+        loaded.generate(PROMPT, **LONG, **option)
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    return reloaded(pair()[1], tmp_path_factory.mktemp("loaded"))
+
+
+def test_another_cache_is_the_original_models_work(tmp_path):
+    model, fast = pair()
+    module = reloaded(fast, tmp_path, model=model)
+    assert torch.equal(
+        module.generate(PROMPT, **LONG, cache_implementation="dynamic"), model.generate(PROMPT, **LONG)
+    )
+    module.generation_config.cache_implementation = "static"
+    with pytest.warns(intarsia.FallbackWarning, match="cache_implementation is 'static'"):
+        result = module.generate(PROMPT, transformers.GenerationConfig(**LONG, return_dict_in_generate=True))
+    assert any(isinstance(value, transformers.StaticCache) for value in result.values())
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "quantized"])
+def test_a_models_own_cache_setting_stands_only_if_it_keeps_the_values(kind, loaded, tmp_path, monkeypatch):
+    monkeypatch.setattr(loaded.generation_config, "cache_implementation", kind)
+    module = reloaded(loaded, tmp_path)
+    if kind == "hybrid":
+        assert torch.equal(module.generate(PROMPT, **LONG), pair()[0].generate(PROMPT, **LONG))
+    else:
+        with pytest.raises(intarsia.IntarsiaError, match="quantized"):
+            module.generate(PROMPT, **LONG)
+
+
 def test_a_bf16_model_stores_its_weights_once_and_stays_within_the_tolerance(tmp_path):
     model = tiny_lm(hidden_size=128, intermediate_size=512, vocab_size=4000).bfloat16()
     loaded = reloaded(optimize(model, (PROMPT,)), tmp_path)

@@ -1,6 +1,7 @@
 """`generate`. The loop is transformers' own, so sampling, beams, streamers and stopping are the same."""
 
 import inspect
+import json
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
@@ -19,21 +20,38 @@ _CACHE = cache_keyword(GenerationMixin.prepare_inputs_for_generation)
 _CACHE_FIELD = next(f.name for f in fields(CausalLMOutputWithPast) if f.name in ("cache", "past_key_values"))
 _INPUTS = ("inputs", "input_ids", "attention_mask", "position_ids")
 _CACHES = ("cache", "past_key_values")
+_FOR_THE_LOOP = ("tokenizer", "assistant_tokenizer", "trust_remote_code", "logits_to_keep")
+# Settings that ask for the model's inner values, or say how its layers are to be run.
+_NEED_THE_MODEL = (
+    *("output_attentions", "output_hidden_states", "prefill_chunk_size", "cache_config", "max_cache_len"),
+    *("compile_config", "continuous_batching_config", "assistant_early_exit", "use_mtp", "dola_layers"),
+)
+# Caches that a model may come with, and that differ only in how they lay out the same keys and values.
+_SAME_VALUES = ("static", "hybrid", "hybrid_chunked", "sliding_window")
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 
 
-def check_covered(args: Sequence[Any], kwargs: dict[str, Any], generation_config: Any) -> None:
-    """Before the loop starts, while the original model can still take the whole call."""
+def check_covered(args: Sequence[Any], kwargs: dict[str, Any], defaults: Any, saved_json: str) -> None:
+    """Before the loop starts, while the original model can still take the whole call.
+
+    `defaults` is the module's generation config now, and `saved_json` the one that came with the model.
+    """
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-    settings = vars(given.get("generation_config") or generation_config) | given
-    extras = [name for name in ("output_attentions", "output_hidden_states") if settings.get(name)]
-    extras += [
-        n
-        for n, x in given.items()
-        if isinstance(x, Tensor) and n not in (*_INPUTS, *_POSITIONAL) and not hasattr(generation_config, n)
-    ]
+    passed = vars(given.get("generation_config") or defaults)
+    settings = vars(defaults) | {name: value for name, value in passed.items() if value is not None} | given
+    extras = [name for name in _NEED_THE_MODEL if settings.get(name)]
+    known = {*_INPUTS, *_CACHES, *_POSITIONAL, *_FOR_THE_LOOP, *vars(defaults), *passed}
+    if callable(loop := given.get("custom_generate")):
+        known |= inspect.signature(loop).parameters.keys()
+    extras += [name for name, value in given.items() if name not in known and value is not None]
     if extras:
         raise NotCoveredError(f"generate was given {extras[0]}, which prefill and decode don't take")
+    kind = settings.get("cache_implementation")
+    came_with_model = (
+        kind == json.loads(saved_json).get("cache_implementation") and "cache_implementation" not in given
+    )
+    if kind not in (None, "dynamic") and not (came_with_model and kind in _SAME_VALUES):
+        raise NotCoveredError(f"cache_implementation is {kind!r}, and prefill and decode have only 'dynamic'")
     for name in _CACHES:
         if not isinstance(given.get(name), KeyValueCache | None):
             raise NotCoveredError(
@@ -92,8 +110,6 @@ class Generator(nn.Module, GenerationMixin):  # type: ignore[misc]
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *_: Any, **__: Any
     ) -> None:
-        # Chunks only bound memory, and all but the first would run a token at a time.
-        generation_config.prefill_chunk_size = None
         if model_kwargs.get(_CACHE) is None and generation_config.use_cache is not False:
             model_kwargs[_CACHE] = KeyValueCache()
 

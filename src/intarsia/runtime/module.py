@@ -116,7 +116,7 @@ class OptimizedModule(nn.Module):
         try:
             if DECODE not in self._entry_points:
                 raise NotCoveredError("generation was not optimized for this model")
-            check_covered(args, kwargs, self.generation_config)
+            check_covered(args, kwargs, self.generation_config, self._identity.generation_json)
         except NotCoveredError as error:
             if self._model is None:
                 raise NotCoveredError(
