@@ -20,6 +20,14 @@ def build():
 def convolution():
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU()).eval(), (torch.randn(1, 3, 16, 16),)
+def outlier():
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(16, 16).eval(), torch.randn(1, 16)
+    layer.weight.data[:, 0], x[:, 0] = 0, 1000
+    return layer, (x,)
+def overtaken():
+    open("model.intarsia", "w").write("another program's")
+    return build()
 def training():
     return torch.nn.Dropout(), (torch.randn(1, 16),)
 def needy():
@@ -115,6 +123,31 @@ def test_an_export_over_the_tolerance_is_not_written(folder, tmp_path):
     )
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
     assert "over the tolerance" in done.stderr
+
+
+def test_an_int8_export_has_a_limit_by_default(folder, tmp_path):
+    arguments = "export", f"{folder}/model.py:outlier", "-o", tmp_path / "m.onnx", "--int8"
+    with pytest.raises(intarsia.IntarsiaError, match=r"over the tolerance of 0\.05"):
+        in_process(*arguments)
+    assert not list(tmp_path.iterdir())
+    assert in_process(*arguments, "--tolerance", 10)["error"] > 0.05
+
+
+def test_a_file_of_the_default_name_is_never_replaced(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path, quick = tmp_path / "model.intarsia", ("--backends", "eager")
+    with pytest.raises(intarsia.IntarsiaError, match=r"The artifact is model\.2\.intarsia"):
+        in_process("optimize", f"{folder}/model.py:overtaken", *quick)
+    assert intarsia.load("model.2.intarsia")(torch.ones(1, 16)).shape == (1, 16)
+    # This model can't be loaded, so the refusal comes before the work.
+    with pytest.raises(intarsia.IntarsiaError, match=r"model\.intarsia exists already"):
+        in_process("optimize", f"{folder}/model.py:needy")
+    assert path.read_text() == "another program's"
+    in_process("optimize", f"{folder}/model.py:build", "-o", path, *quick)
+    intarsia.load(path)
+    path.unlink()
+    assert in_process("optimize", f"{folder}/model.py:build", *quick)["artifact"] == path.name
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.2.intarsia", "model.intarsia"]
 
 
 def test_devices_says_what_is_missing():

@@ -11,7 +11,7 @@ from intarsia.cli.options import Model, Samples, check_finite
 from intarsia.cli.output import Json, emit, working
 from intarsia.units import format_bytes, format_ranges
 
-_TOLERANCE = 1e-3
+_TOLERANCE, _INT8_TOLERANCE = 1e-3, 5e-2
 
 
 def export(
@@ -25,7 +25,7 @@ def export(
     tolerance: Annotated[
         float | None,
         typer.Option(
-            metavar="X", min=0, help="Write nothing above this error. [default: 0.001, or none with --int8]"
+            metavar="X", min=0, help="Write nothing above this error. [default: 0.001, or 0.05 with --int8]"
         ),
     ] = None,
     as_json: Json = False,
@@ -42,7 +42,8 @@ def export(
 
         find_format(output)
         items = [item for path in samples or () for item in read_path(path)]
-        tolerance = _TOLERANCE if tolerance is None and not int8 else tolerance
+        if tolerance is None:
+            tolerance = _INT8_TOLERANCE if int8 else _TOLERANCE
         result = ship(job_from_source(load_source(model), items), output, int8, tolerance)
     size = output.stat().st_size
     agreement = "" if result.top1_agreement is None else f"; top-1 agreement {result.top1_agreement:.1%}"

@@ -1,7 +1,10 @@
 """`intarsia optimize`."""
 
+import itertools
+import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +15,7 @@ from intarsia import files, progress
 from intarsia.cli.options import Backends, Catalogs, Model, Report, Samples, check_report, split_settings
 from intarsia.cli.output import Json, emit, warn, working
 from intarsia.errors import InputError
+from intarsia.files.leftovers import scratch_beside
 from intarsia.runtime.plan import Plan
 from intarsia.timing import Deadline
 from intarsia.units import format_bytes
@@ -25,7 +29,9 @@ def optimize(
     model: Model,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="The artifact. [default: MODEL.intarsia]"),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="The artifact. [default: MODEL.intarsia, if that is free]"
+        ),
     ] = None,
     samples: Samples = None,
     tolerance: Annotated[
@@ -84,7 +90,7 @@ def optimize(
         return
     if catalog:
         raise InputError("--catalog describes devices for --what-if. Add that, or leave it out.")
-    output = output or Path(re.sub(r"\.py:.*", "", Path(model).absolute().name) + ".intarsia")
+    is_named, output = output is not None, output or _default_output(model)
     files.check_writable(output)
     with working():
         progress.say(f"Loading {model}")
@@ -109,11 +115,44 @@ def optimize(
         goal = replace(goal, deadline=Deadline(budget - time.process_time() - _CLOSING_S))
         job = replace(job, notes=[*job.notes, *missing])
         with assemble_spread(job, goal, team) if team else assemble(job, goal, sweep) as fast:
-            fast.save(output)
+            if is_named:
+                fast.save(output)
+            else:
+                _save_as_new(fast.save, output)
     _write_report(model, fast.plan, report)
     size = output.stat().st_size
     text = f"{fast.plan}\n\nSaved {output} ({format_bytes(size)})."
     emit({**fast.plan.to_dict(), "artifact": str(output), "artifact_bytes": size}, text, as_json)
+
+
+def _default_output(model: str) -> Path:
+    path = Path(re.sub(r"\.py:.*", "", Path(model).absolute().name) + ".intarsia")
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists already. Name another file with -o, or replace it with -o {path}.")
+    return path
+
+
+def _save_as_new(save: Callable[[Path], None], path: Path) -> None:
+    """If another program took the name meanwhile, both files are kept."""
+    scratch = scratch_beside(path)
+    try:
+        save(scratch)
+        others = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(2))
+        scratch.replace(free := next(filter(_claim, itertools.chain([path], others))))
+    except OSError as error:
+        raise files.disk_error(f"Can't write {path}", error) from error
+    finally:
+        scratch.unlink(missing_ok=True)
+    if free != path:
+        raise InputError(f"{path} appeared during the work, and was left as it is. The artifact is {free}.")
+
+
+def _claim(path: Path) -> bool:
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 def _estimate(

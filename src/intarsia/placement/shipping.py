@@ -23,7 +23,7 @@ class Shipment:
     runtime: str
     precision: str
     error: float
-    tolerance: float | None
+    tolerance: float
     top1_agreement: float | None
     samples: int
     inputs: dict[str, str]
@@ -44,8 +44,7 @@ def find_format(path: Path) -> Format:
 
 
 @torch.no_grad()
-def ship(job: Job, path: Path, int8: bool, tolerance: float | None) -> Shipment:
-    """With no tolerance, any finite error is accepted, and only reported."""
+def ship(job: Job, path: Path, int8: bool, tolerance: float) -> Shipment:
     target = find_format(path)
     job, _ = settle(replace(job, model=borrow(job.model)))
     try:
@@ -75,10 +74,11 @@ def ship(job: Job, path: Path, int8: bool, tolerance: float | None) -> Shipment:
             raise
         except Exception as error:
             raise BackendError(f"{target.runtime} can't take this model: {summarize(error)}") from error
-        if score.error == math.inf or score.error > (math.inf if tolerance is None else tolerance):
+        if not score.error <= tolerance:
+            fix = "Leave out --int8, or raise" if int8 else "Raise"
             raise ToleranceError(
-                f"On {target.runtime} the error is {score.error:.1e}, which is over the tolerance"
-                f"{'' if tolerance is None else f' of {tolerance:g}'}, so {path} was not written."
+                f"On {target.runtime} the error is {score.error:.1e}, which is over the tolerance of "
+                f"{tolerance:g}, so {path} was not written. {fix} --tolerance if that error will do."
             )
     notes = [*job.notes, *capture.notes]
     if entry.writes:
