@@ -53,6 +53,13 @@ def tiny_bert(kind="BertModel", layers=2, **settings):
     return getattr(transformers, kind)(config).eval()
 
 
+def word_tokenizer():
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two", "three", "query"]
+    return transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)}, do_lower_case=False)
+
+
 def tiny_lm(family="llama", **settings):
     """Its weights are large enough for the next token to depend on the context."""
     import transformers

@@ -52,7 +52,7 @@ def test_an_argument_is_a_text_unless_it_names_a_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lines.txt").write_text("one\n\n  two  \n")
     (tmp_path / "docs").mkdir()
-    assert [item.content for item in read_argument("lines.txt")] == ["one", "two"]
+    assert [item.content for item in read_argument("lines.txt")] == ["one", "", "two"]
     for text in ("docs", "See lines.txt", "long " * 2000, ""):
         assert [item.content for item in read_argument(text)] == [text]
     with pytest.raises(IntarsiaError, match=r"no file or folder cat\.jpg"):

@@ -1,12 +1,15 @@
 """Padding is skipped exactly where no output depends on it."""
 
 import itertools
+import threading
 
 import pytest
 import torch
-from helpers import Function, assert_same, optimize, reloaded, tiny_bert
+from helpers import Function, assert_same, optimize, reloaded, tiny_bert, word_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from torch import nn
 
 from intarsia.runtime.executable import Executable
@@ -74,3 +77,55 @@ def test_outputs_that_depend_on_the_padding_keep_it(pool, tokens_run):
     tokens_run.clear()
     assert_same(fast(*(inputs := batch(5, 60, 6, 8))), model(*inputs), 1e-5)
     assert tokens_run == [4 * 60]
+
+
+TEXTS = ["one two three " * 19, "one", "two three", "three"]
+
+
+@pytest.fixture(scope="module")
+def encoders(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    for part in (tiny_bert(layers=1), word_tokenizer()):
+        part.save_pretrained(folder)
+    encoder = SentenceTransformer(modules=[modules.Transformer(str(folder)), modules.Pooling(32)])
+    return encoder, optimize(encoder, samples=TEXTS, on="eager")
+
+
+def tokens_of(encoder):
+    return torch.stack([row["token_embeddings"] for row in encoder.encode(TEXTS, output_value=None)])
+
+
+def test_token_embeddings_are_the_models_at_the_padding_too(encoders, tokens_run):
+    encoder, fast = encoders
+    expected = tokens_of(encoder)
+    assert_same(tokens_of(fast), expected)
+    assert_same(fast.encode(TEXTS, None, None, 32, False, None)[1]["token_embeddings"], expected[1])
+    assert_same(fast(fast.preprocess(TEXTS))["token_embeddings"], expected)
+    assert tokens_run == [4 * 59] * 3
+    for method in ("encode", "encode_query"):
+        tokens_run.clear()
+        assert_same(*(getattr(model, method)(TEXTS, convert_to_tensor=True) for model in (fast, encoder)))
+        assert sum(tokens_run) == 59 + 3 * 5
+
+
+def test_a_hook_sees_the_models_token_embeddings(encoders):
+    (encoder, fast), seen = encoders, []
+    with fast[0].register_forward_hook(lambda _, __, features: seen.append(features["token_embeddings"])):
+        fast.encode(TEXTS[:2])
+    assert_same(seen, [tokens_of(encoder)[:2]])
+
+
+def test_one_thread_skips_padding_while_another_asks_for_it(encoders, tokens_run, monkeypatch):
+    (encoder, fast), preprocess, seen = encoders, encoders[1].preprocess, []
+
+    def interrupted(*args, **kwargs):
+        if threading.current_thread() is not other:
+            other.start()
+            other.join()
+        return preprocess(*args, **kwargs)
+
+    other = threading.Thread(target=lambda: seen.append(tokens_of(fast)))
+    monkeypatch.setattr(fast, "preprocess", interrupted)
+    fast.encode(TEXTS)
+    assert_same(seen, [tokens_of(encoder)])
+    assert tokens_run == [4 * 59, 3 * 5, 59]

@@ -20,7 +20,8 @@ def run(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT...", help="Texts, or files or folders of text lines, images, WAV or tensors."
+            metavar="INPUT...",
+            help="Texts, or files or folders of text lines, images, WAV or tensors. - is standard input.",
         ),
     ],
     output: Annotated[
@@ -37,6 +38,9 @@ def run(
     ] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")
+    ] = False,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Cut a sound that is longer than the model takes.")
     ] = False,
     devices: Annotated[
         str | None, typer.Option(metavar="A,B", help="The devices that stand in for those of its plan.")
@@ -69,9 +73,10 @@ def run(
                 return
         elif raw or temperature is not None:
             warn("--temperature and --raw have no effect, since this run generates no text.")
-        predictions = list(predict(module, items))
+        predictions = list(predict(module, items, truncate))
         if cut := sum(prediction.was_cut for prediction in predictions):
-            warn(f"{cut} of {len(items)} texts are longer than the model's limit, and were cut to it.")
+            kind = "sounds" if any(item.modality == "audio" for item in items) else "texts"
+            warn(f"{cut} of {len(items)} {kind} are longer than the model's limit, and were cut to it.")
         if output:
             outputs.write_tensors(output, [prediction.tensors for prediction in predictions])
     results, lines = [], []

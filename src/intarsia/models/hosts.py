@@ -1,12 +1,10 @@
 """Objects that hold a model and feed it: a `SentenceTransformer`, or a transformers pipeline."""
 
 import copy
-import json
+import functools
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -22,7 +20,6 @@ class Host:
     owner: Any
     model: nn.Module
     feed: Callable[[Any, Any], object]
-    ignores_padding: bool = False
 
     def holding(self, model: nn.Module) -> Any:
         """A copy of the owner with another model inside."""
@@ -35,10 +32,10 @@ class Host:
     def around(self, fast: Any) -> Any:
         """A copy of the owner that runs an optimized module, and offers its `plan`, `stats` and `save`."""
         owner = self.holding(fast)
-        if self.ignores_padding:
-            fast._ignore_padding()
         offered = {"plan": fast.plan, "stats": property(lambda _: fast.stats), "save": fast.save}
         offered |= {"close": fast.close, "__enter__": lambda own: own, "__exit__": fast.__exit__}
+        if isinstance(owner, nn.Sequential):
+            offered["encode"] = _skipping_padding(type(owner).encode, fast._allow_skipping())  # type: ignore[attr-defined]
         owner.__class__ = type(
             type(owner).__name__, (type(owner),), offered | {"__module__": type(owner).__module__}
         )
@@ -67,14 +64,17 @@ class Host:
         return calls
 
     def processor(self) -> Processor | None:
+        if isinstance(self.owner, nn.Sequential):
+            processor = Processor.for_encoder(self.owner)
+            processor.check_against(self.owner)
+            return processor
         tokenizer, modality = getattr(self.owner, "tokenizer", None), modality_of(self.model)
         attribute = {"text": "tokenizer", "image": "image_processor", "audio": "feature_extractor"}.get(
             modality, ""
         )
         if (encoder := getattr(self.owner, attribute, None)) is None:
             return None
-        fetch = _described(self.owner).get if isinstance(self.owner, nn.Sequential) else None
-        return Processor.for_model(self.model, encoder, tokenizer, fetch)
+        return Processor.for_model(self.model, encoder, tokenizer)
 
 
 def find_host(owner: object) -> Host | None:
@@ -93,10 +93,7 @@ def find_host(owner: object) -> Host | None:
     if library and isinstance(owner, library.SentenceTransformer):
         if (model := next(filter(is_transformers_model, owner.modules()), None)) is None:
             raise InputError("This SentenceTransformer holds no transformers model to optimize.")
-        pools_at_once = [type(module).__name__ for module in owner][1:2] == ["Pooling"]
-        return Host(
-            owner, model, lambda encoder, item: encoder.encode(item, show_progress_bar=False), pools_at_once
-        )
+        return Host(owner, model, lambda encoder, item: encoder.encode(item, show_progress_bar=False))
     return None
 
 
@@ -105,24 +102,15 @@ def _feed_prompt(pipeline: Any, prompt: str) -> object:
     return pipeline.model(**inputs.to(pipeline.model.device))
 
 
-def _described(encoder: Any) -> dict[str, bytes]:
-    """The files that a `SentenceTransformer` would save, less its transformer."""
-    modules, described = [], {}
-    with tempfile.TemporaryDirectory() as folder:
-        for index, module in enumerate(encoder):
-            modules.append({"type": type(module).__name__, "path": str(index)})
-            if index and hasattr(module, "save"):
-                Path(folder, str(index)).mkdir()
-                module.save(str(Path(folder, str(index))))
-        for path in Path(folder).glob("*/*"):
-            described[path.relative_to(folder).as_posix()] = path.read_bytes()
-    general = ("prompts", "default_prompt_name", "truncate_dim")
-    settings = {
-        "modules.json": modules,
-        "sentence_bert_config.json": {
-            "max_seq_length": encoder.max_seq_length,
-            "do_lower_case": getattr(encoder[0], "do_lower_case", False),
-        },
-        "config_sentence_transformers.json": {name: getattr(encoder, name, None) for name in general},
-    }
-    return described | {name: json.dumps(value).encode() for name, value in settings.items()}
+def _skipping_padding(encode: Callable[..., Any], ignoring_padding: Callable[[], Any]) -> Callable[..., Any]:
+    """`encode`, which skips the padding in those calls that show nobody a token's embedding."""
+    from intarsia.models.sentences import only_pools, output_value
+
+    @functools.wraps(encode)
+    def skipping(*args: Any, **kwargs: Any) -> Any:
+        if output_value(args, kwargs) != "sentence_embedding" or not only_pools(args[0]):
+            return encode(*args, **kwargs)
+        with ignoring_padding():
+            return encode(*args, **kwargs)
+
+    return skipping

@@ -1,5 +1,6 @@
 """What an optimized module keeps of its model, so that it can stand in for it."""
 
+import copy
 import json
 import sys
 from collections.abc import Mapping
@@ -25,6 +26,11 @@ _PLAIN_ATTRIBUTES = (
 def is_transformers_model(model: object) -> bool:
     utilities = sys.modules.get("transformers.modeling_utils")
     return utilities is not None and isinstance(model, utilities.PreTrainedModel)
+
+
+def sharing_weights(model: nn.Module) -> Any:
+    """A copy to try a call on, since some models change their own settings when they run."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
 @dataclass(frozen=True)

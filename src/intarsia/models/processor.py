@@ -1,127 +1,234 @@
 """A model's own tokenizer or processor, and the reading of its outputs. An artifact keeps both."""
 
 import json
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from intarsia.errors import ArtifactError, InputError, summarize
-from intarsia.models import sentences
-from intarsia.models.inputs import Item, Modality
+from intarsia.models.identity import sharing_weights
+from intarsia.models.inputs import Item, Modality, Sound, trial_item
+
+if TYPE_CHECKING:
+    from intarsia.models.sentences import Embedder
 
 _SETTINGS_FILE = "intarsia.json"
+_MODULE_FILE = re.compile(r"\d+_\w+/\w+\.(json|safetensors)")
 _LOADERS = {"text": "AutoTokenizer", "image": "AutoImageProcessor", "audio": "AutoFeatureExtractor"}
 _NO_LIMIT = 10**6
+# Longer than what a spectrogram loses after its last whole frame.
+_ENDING_S = 0.04
 
 
 @dataclass
 class Processor:
-    """`encoder` prepares inputs. `tokenizer` may be the same object, and turns ids back into text."""
+    """`encoder` prepares inputs. `tokenizer` may be the same object, and turns ids back into text.
+
+    A sentence-transformers model has an `embedder`, which then prepares them.
+    """
 
     modality: Modality
     encoder: Any
     tokenizer: Any
     settings: dict[str, Any]
-    extra_files: Mapping[str, bytes] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    embedder: "Embedder | None" = None
 
     @classmethod
-    def for_model(
-        cls, model: Any, encoder: Any, tokenizer: Any, fetch: sentences.Fetch | None = None
-    ) -> "Processor":
-        """`fetch` reads a file of the model's folder, which may be that of a sentence-transformers model."""
-        modality, config = modality_of(model), model.config
-        settings: dict[str, Any] = {"modality": modality, "class_name": type(model).__name__}
+    def for_model(cls, model: Any, encoder: Any, tokenizer: Any) -> "Processor":
+        settings, config = _settings_for(model, tokenizer), model.config
         if (
             getattr(config, "is_encoder_decoder", False)
             and getattr(config, "decoder_start_token_id", None) is not None
         ):
             settings["decoder_start"] = config.decoder_start_token_id
-        recipe, weights = (fetch and modality == "text" and sentences.read_recipe(fetch)) or ({}, {})
-        settings |= recipe
-        if modality == "text":
-            limits = (settings.get("max_length") or tokenizer.model_max_length, position_limit(config))
-            settings["max_length"] = min(
-                (limit for limit in limits if limit and limit < _NO_LIMIT), default=None
-            )
-        return cls(modality, encoder, tokenizer, settings, weights)
+        return cls(settings["modality"], encoder, tokenizer, settings)
+
+    @classmethod
+    def for_encoder(cls, encoder: Any) -> "Processor":
+        """That of a sentence-transformers model, as an artifact would give it back."""
+        from intarsia.models import sentences
+
+        with tempfile.TemporaryDirectory() as folder:
+            described = sentences.describe(encoder, Path(folder))
+            files = _files_in(Path(folder))
+        settings = _settings_for(encoder[0].model, encoder[0].tokenizer) | {"sentences": described}
+        try:
+            return cls._unpack(files | {_SETTINGS_FILE: json.dumps(settings).encode()})
+        except Exception as error:
+            raise InputError(f"The model's modules can't be saved and loaded: {summarize(error)}") from error
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "Processor":
         try:
-            settings = json.loads(files[_SETTINGS_FILE])
-            with tempfile.TemporaryDirectory() as folder:
-                for name, content in files.items():
-                    Path(folder, Path(name).name).write_bytes(content)
-                encoder, tokenizer = load_parts(
-                    folder, settings["modality"], "tokenizer_config.json" in files
-                )
+            return cls._unpack(files)
         except Exception as error:
             raise ArtifactError(f"The artifact's processor can't be loaded: {summarize(error)}") from error
-        return cls(settings["modality"], encoder, tokenizer, settings, files)
+
+    @classmethod
+    def _unpack(cls, files: Mapping[str, bytes]) -> "Processor":
+        settings = json.loads(files[_SETTINGS_FILE])
+        modality = settings["modality"]
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            for name, content in files.items():
+                path = folder / (name if _MODULE_FILE.fullmatch(name) else Path(name).name)
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(content)
+            if settings.keys().isdisjoint(("sentences", "head")):
+                return cls(
+                    modality,
+                    *load_parts(scratch, modality, "tokenizer_config.json" in files),
+                    settings,
+                    files,
+                )
+            from intarsia.models import sentences
+
+            described = settings.get("sentences") or sentences.describe_head(settings, folder)
+            embedder = sentences.Embedder(folder, described, settings.get("max_length"))
+        encoder = getattr(embedder.processor, "feature_extractor", embedder.processor)
+        return cls(modality, encoder, embedder.tokenizer, settings, files, embedder)
 
     def to_files(self) -> dict[str, bytes]:
+        if self.files:
+            return dict(self.files)
         with tempfile.TemporaryDirectory() as folder:
             for part in (self.tokenizer, self.encoder):
                 if part is not None:
                     part.save_pretrained(folder)
-            saved = {
-                path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()
-            }
-        return {**saved, **self.extra_files, _SETTINGS_FILE: json.dumps(self.settings).encode()}
+            return _files_in(Path(folder)) | {_SETTINGS_FILE: json.dumps(self.settings).encode()}
+
+    def check_against(self, encoder: Any) -> None:
+        """Refuse a sentence-transformers model that embeds otherwise than what was saved of it."""
+        from intarsia.models.sentences import embed
+
+        assert self.embedder is not None
+        encoder, item = sharing_weights(encoder), trial_item(self.modality)
+        model = encoder[0].model
+
+        def run(**inputs: Any) -> Any:
+            return model(**{name: placed(value, model) for name, value in inputs.items()})
+
+        try:
+            expected = embed(encoder, self._content(item)).to("cpu", torch.float32)
+            actual = self.embedder.embed(self._content(item), run)
+        except Exception as error:
+            raise InputError(f"The model fails on {item.name} with {summarize(error)}") from error
+        limit = max(1e-4, 8 * torch.finfo(model.dtype).eps) * expected.norm()
+        if actual.shape != expected.shape or not (actual - expected).norm() <= limit:
+            raise InputError(
+                "The model embeds otherwise once sentence-transformers has saved and loaded its modules. "
+                "Use settings that the library's save() keeps."
+            )
 
     def encode(self, items: Sequence[Item]) -> dict[str, torch.Tensor]:
         """One batch, padded if need be."""
-        if other := next((item for item in items if item.modality != self.modality), None):
-            raise InputError(
-                f"This model takes {self.modality}, but {other.label[:60]!r} is {other.modality}."
-            )
-        contents = [item.content for item in items]
-        if self.modality == "text":
-            texts = [self._prepared(text) for text in contents]
+        contents = [self._content(item) for item in items]
+        if self.embedder:
+            batch = self.embedder.preprocess(contents)
+        elif self.modality == "text":
             limit = self.settings["max_length"]
             batch = self.encoder(
-                texts, padding=len(texts) > 1, truncation=bool(limit), max_length=limit, return_tensors="pt"
+                contents,
+                padding=len(items) > 1,
+                truncation=bool(limit),
+                max_length=limit,
+                return_tensors="pt",
             )
-            if not batch["input_ids"].numel():
-                raise InputError(f"The text {contents[0]!r} has no tokens. Give some words.")
         elif self.modality == "image":
             batch = self.encoder(images=contents, return_tensors="pt")
         else:
-            rate = self.encoder.sampling_rate
-            batch = self.encoder(
-                [sound.at_rate(rate) for sound in contents], sampling_rate=rate, return_tensors="pt"
-            )
+            sounds = [sound["array"] for sound in contents]
+            batch = self.encoder(sounds, sampling_rate=self.encoder.sampling_rate, return_tensors="pt")
+        if self.modality == "text":
+            check_has_tokens(items[0], batch["input_ids"])
         tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
         if "decoder_start" in self.settings:
             tensors["decoder_input_ids"] = torch.full((len(items), 1), self.settings["decoder_start"])
         return tensors
 
     def is_cut(self, item: Item) -> bool:
-        """Whether the text is longer than the model takes."""
-        limit: Any = self.settings.get("max_length")
-        return (
-            bool(limit)
-            and len(self.encoder(self._prepared(item.content), verbose=False)["input_ids"]) > limit
-        )
+        """Whether the text or the sound is longer than the model takes."""
+        content = self._content(item)
+        if self.modality == "audio":
+            return self._loses_end(item)
+        if self.modality != "text":
+            return False
+        if self.embedder:
+            return self.embedder.is_cut(content)
+        limit = self.settings["max_length"]
+        return bool(limit) and len(self.encoder(content, verbose=False)["input_ids"]) > limit
 
-    def embedding(self, token_embeddings: torch.Tensor) -> torch.Tensor | None:
-        """What `SentenceTransformer.encode` gives for one text, if this is such a model."""
-        if "head" not in self.settings:
-            return None
-        prompt = self.tokenizer(self.settings["prompt"])["input_ids"] if self.settings["prompt"] else []
-        prompt_length = len(prompt) - (bool(prompt) and prompt[-1] in self.tokenizer.all_special_ids)
-        embedding = sentences.embed(
-            token_embeddings[0], self.settings["head"], self.extra_files, prompt_length
-        )
-        return embedding[None, : self.settings["dimensions"]]
+    @property
+    def most_samples(self) -> int | None:
+        """The window of a processor of sounds, if it states one. Some take several windows."""
+        return getattr(self.encoder, "n_samples", None) or getattr(self.encoder, "nb_max_samples", None)
 
-    def _prepared(self, text: str) -> str:
-        text = self.settings.get("prompt", "") + text
-        return text.lower() if self.settings.get("lowercase") else text
+    def embedding(self, item: Item, output: Any) -> torch.Tensor | None:
+        """What the library's `encode` makes of the transformer's output, if this is such a model."""
+        return self.embedder.embed(self._content(item), lambda **_: output) if self.embedder else None
+
+    def _content(self, item: Item) -> Any:
+        if item.modality != self.modality:
+            raise InputError(f"This model takes {self.modality}, but {item.name} is {item.modality}.")
+        if self.modality != "audio":
+            return item.content
+        rate = self.encoder.sampling_rate
+        # Past this limit, a processor picks its part at random.
+        samples = item.content.at_rate(rate)[: getattr(self.encoder, "nb_max_samples", None)]
+        return {"array": samples, "sampling_rate": rate}
+
+    def _loses_end(self, item: Item) -> bool:
+        """Found by changing the end, since each processor has its own names and defaults for the cut."""
+        rate = self.encoder.sampling_rate
+        samples = item.content.at_rate(rate)
+        start = len(samples) - round(_ENDING_S * rate)
+        if start <= 0:
+            return False
+        if self.most_samples and start < self.most_samples < len(samples):
+            start = self.most_samples
+        changed = samples.copy()
+        changed[start:] += np.random.default_rng(0).uniform(0.1, 0.5, len(samples) - start)
+        first, second = (self.encode([replace(item, content=Sound(x, rate))]) for x in (samples, changed))
+        return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def check_has_tokens(item: Item, ids: torch.Tensor) -> None:
+    if not ids.numel():
+        fix = "Remove the line, or give it some words." if item.place else "Give some words."
+        raise InputError(f"{item.name} has no tokens, and this model can't run on none. {fix}")
+
+
+def placed(value: Any, model: Any) -> Any:
+    """A processor's tensors are on the CPU and in fp32, whatever the model's are."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.to(model.device, model.dtype if value.is_floating_point() else value.dtype)
+
+
+def _settings_for(model: Any, tokenizer: Any) -> dict[str, Any]:
+    settings: dict[str, Any] = {"modality": modality_of(model), "class_name": type(model).__name__}
+    if settings["modality"] == "text":
+        limits = (tokenizer.model_max_length, position_limit(model.config))
+        settings["max_length"] = min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
+    return settings
+
+
+def _files_in(folder: Path) -> dict[str, bytes]:
+    paths = {
+        path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+    return {
+        name: path.read_bytes()
+        for name, path in paths.items()
+        if "/" not in name or _MODULE_FILE.fullmatch(name)
+    }
 
 
 def modality_of(model: Any) -> Modality:

@@ -1,113 +1,238 @@
-"""What sentence-transformers does after its transformer, without needing that library."""
+"""sentence-transformers models. That library runs all that comes before and after their transformer."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import sentence_transformers as library
 import torch
-from torch.nn import functional
+import transformers
+from sentence_transformers.sentence_transformer import modules as dense_modules
+from sentence_transformers.sparse_encoder import modules as sparse_modules
+from torch import Tensor, nn
+from torch.utils import _pytree
 
 from intarsia.errors import InputError
 
-Fetch = Callable[[str], bytes | None]
-# In the order in which the library joins them.
-_OLD_POOLING_KEYS = {
-    "cls": "cls_token",
-    "max": "max_tokens",
-    "mean": "mean_tokens",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean": "weightedmean_tokens",
-    "lasttoken": "lasttoken",
+# The kinds of model that give one vector for an input, and the setting by which each shortens it.
+_KINDS = {"SentenceTransformer": "truncate_dim", "SparseEncoder": "max_active_dims"}
+# What may follow the transformer in an artifact. These load from JSON and safetensors alone.
+_MODULES: dict[str, Any] = {
+    name: kind
+    for package in (dense_modules, sparse_modules)
+    for name, kind in vars(package).items()
+    if isinstance(kind, type)
+    and issubclass(kind, dense_modules.Module)
+    and not issubclass(kind, dense_modules.InputModule)
 }
-_ACTIVATIONS: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "Identity": lambda x: x,
-    "Tanh": torch.tanh,
-    "ReLU": torch.relu,
-    "GELU": functional.gelu,
-    "Sigmoid": torch.sigmoid,
-}
+_TRANSFORMER_SETTINGS = (*dense_modules.Transformer.config_keys, "do_lower_case")
+_AFTER_POOLING = (
+    dense_modules.Dense,
+    dense_modules.Dropout,
+    dense_modules.LayerNorm,
+    dense_modules.Normalize,
+)
+_ENCODE = tuple(inspect.signature(library.SentenceTransformer.encode).parameters)
+_UNCUT = {"truncation": False, "max_length": None}
+_IN_PYTHON = "In Python, pass the loaded model to intarsia.optimize."
 
 
-def read_recipe(fetch: Fetch) -> tuple[dict[str, Any], dict[str, bytes]] | None:
-    """A sentence-transformers folder's settings and extra weights, or None if it is no such folder."""
+def open_encoder(name: str, read: Callable[[str], Any]) -> Any:
+    """The model of a folder or a repository, whose JSON files `read` gives."""
+    kind = read("config_sentence_transformers.json").get("model_type", "SentenceTransformer")
+    if kind not in _KINDS:
+        raise InputError(
+            f"{name} is a {kind} with modules after its transformer, which the commands can't run. "
+            "In Python, pass its transformers_model to intarsia.optimize."
+        )
+    for module in read("modules.json"):
+        if module["type"].endswith(".Dense"):
+            _check_activation(read(f"{module['path']}/config.json"))
+    # Otherwise the library looks a folder's name up on Hugging Face.
+    is_folder = Path(name).is_dir()
+    encoder = getattr(library, kind)(name, device="cpu", trust_remote_code=False, local_files_only=is_folder)
+    if reads_output(encoder, "hidden_states"):
+        encoder[0].config.output_hidden_states = True
+    return encoder.eval()
 
-    def read(name: str) -> Any:
-        return json.loads(fetch(name) or b"{}")
 
-    modules, general = read("modules.json"), read("config_sentence_transformers.json")
-    if len(modules) < 2 or general.get("model_type", "SentenceTransformer") != "SentenceTransformer":
-        return None
-    head: list[dict[str, Any]] = []
-    weights = {}
-    for module in modules[1:]:
-        kind, folder = module["type"].rpartition(".")[2], module["path"]
-        config = read(f"{folder}/config.json") if kind != "Normalize" else {}
-        if kind == "Pooling":
-            old = [mode for mode, key in _OLD_POOLING_KEYS.items() if config.get(f"pooling_mode_{key}")]
-            modes = config.get("pooling_mode") or old or "mean"
-            step = {
-                "modes": [modes] if isinstance(modes, str) else modes,
-                "include_prompt": config.get("include_prompt", True),
-            }
-        elif kind == "Dense":
-            step = {
-                "activation": config["activation_function"].rpartition(".")[2],
-                "file": f"dense_{len(head)}.safetensors",
-            }
-            if (content := fetch(f"{folder}/model.safetensors")) is None or step[
-                "activation"
-            ] not in _ACTIVATIONS:
-                raise InputError(
-                    f"The module {folder} needs safetensors weights and one of {', '.join(_ACTIVATIONS)}."
-                )
-            weights[step["file"]] = content
-        elif kind in ("Normalize", "Dropout"):
-            step = {}
-        else:
+def reads_output(encoder: Any, name: str) -> bool:
+    """Whether this output of the transformers model goes on to the other modules."""
+    return any(
+        name in (way["method_output_name"] or ()) for way in _transformer_of(encoder).modality_config.values()
+    )
+
+
+def describe(encoder: Any, folder: Path) -> dict[str, Any]:
+    """Save all but the transformer's weights, and give the settings that `Embedder` needs with them."""
+    transformer = _transformer_of(encoder)
+    transformer.processor.save_pretrained(folder)
+    names = [type(module).__name__ for module in encoder]
+    for index, (name, module) in list(enumerate(zip(names, encoder, strict=True)))[1:]:
+        if _MODULES.get(name) is not type(module):
             raise InputError(
-                f"The model has a sentence-transformers module {module['type']}, which Intarsia can't run "
-                "by itself. In Python, pass the SentenceTransformer to intarsia.optimize."
+                f"The model has a module {name}, which is not sentence-transformers' own, and an artifact "
+                f"holds no code. {_IN_PYTHON}"
             )
-        head.append({"kind": kind, **step})
-    settings = read("sentence_bert_config.json")
-    recipe = {
-        "head": head,
-        "max_length": settings.get("max_seq_length"),
-        "lowercase": bool(settings.get("do_lower_case")),
-        "prompt": (general.get("prompts") or {}).get(general.get("default_prompt_name")) or "",
-        "dimensions": general.get("truncate_dim"),
-    }
-    return recipe, weights
-
-
-def embed(
-    tokens: torch.Tensor, head: Sequence[Mapping[str, Any]], files: Mapping[str, bytes], prompt_length: int
-) -> torch.Tensor:
-    """One unpadded sentence's embedding, from those of its tokens: [length, width] to [width]."""
-    x = tokens.float()
-    for step in head:
-        if step["kind"] == "Pooling":
-            first = 0 if step["include_prompt"] else prompt_length
-            x = torch.cat([_pool(mode, x, first) for mode in step["modes"]])
-        elif step["kind"] == "Dense":
-            weights = {name: w.float() for name, w in safetensors.torch.load(files[step["file"]]).items()}
-            x = _ACTIVATIONS[step["activation"]](
-                functional.linear(x, weights["linear.weight"], weights.get("linear.bias"))
-            )
-        elif step["kind"] == "Normalize":
-            x = functional.normalize(x, dim=-1)
-    return x
-
-
-def _pool(mode: str, tokens: torch.Tensor, first: int) -> torch.Tensor:
-    kept = tokens[first:]
-    positions = torch.arange(first + 1, len(tokens) + 1, dtype=tokens.dtype)
+        (folder / f"{index}_{name}").mkdir()
+        module.save(str(folder / f"{index}_{name}"), safe_serialization=True)
     return {
-        "cls": lambda: kept[0],
-        "max": lambda: kept.amax(0),
-        "mean": lambda: kept.mean(0),
-        "mean_sqrt_len_tokens": lambda: kept.sum(0) / len(kept) ** 0.5,
-        "weightedmean": lambda: positions @ kept / positions.sum(),
-        "lasttoken": lambda: kept[-1],
-    }[mode]()
+        "kind": encoder.model_type,
+        "transformer": transformer.get_config_dict() | {"do_lower_case": transformer.do_lower_case},
+        "model_type": transformer.config.model_type,
+        "output_hidden_states": transformer.config.output_hidden_states,
+        "modules": names[1:],
+        "prompt": encoder.prompts.get(encoder.default_prompt_name) or "",
+        "dimensions": getattr(encoder, _KINDS[encoder.model_type]),
+    }
+
+
+def describe_head(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """As `describe`, for an artifact of the first release, which lists its modules under `head`."""
+    if "decoder_start" in settings and not settings["class_name"].endswith("EncoderModel"):
+        raise InputError(
+            f"it pools the decoder of a {settings['class_name']}, and so never gave the model's own "
+            "embeddings. Optimize the model again."
+        )
+    steps = [step for step in settings["head"] if step["kind"] in ("Pooling", "Dense", "Normalize")]
+    for index, step in enumerate(steps, 1):
+        (place := folder / f"{index}_{step['kind']}").mkdir()
+        config = {}
+        if step["kind"] == "Pooling":
+            # The module only reports its width, and pools any.
+            config = {"embedding_dimension": 0, "pooling_mode": step["modes"]}
+            config["include_prompt"] = step["include_prompt"]
+        elif step["kind"] == "Dense":
+            stored = safetensors.torch.load_file(folder / Path(step["file"]).name)
+            weights = {name: tensor for name, tensor in stored.items() if name.startswith("linear.")}
+            safetensors.torch.save_file(weights, place / "model.safetensors")
+            config = dict(zip(("out_features", "in_features"), weights["linear.weight"].shape, strict=True))
+            config |= {
+                "bias": "linear.bias" in weights,
+                "activation_function": f"torch.nn.{step['activation']}",
+            }
+        (place / "config.json").write_text(json.dumps(config))
+    return {
+        "kind": "SentenceTransformer",
+        "transformer": {"do_lower_case": settings["lowercase"]},
+        "model_type": "",
+        "output_hidden_states": False,
+        "modules": [step["kind"] for step in steps],
+        "prompt": settings["prompt"],
+        "dimensions": settings["dimensions"],
+    }
+
+
+class Embedder:
+    """The model that `describe` saved, with a gap where its transformers model was."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any], max_length: int | None) -> None:
+        self._gap = gap = _Gap(settings["model_type"], settings["output_hidden_states"])
+
+        class Transformer(dense_modules.Transformer):
+            def _load_config(self, *_: Any, **__: Any) -> tuple[Any, bool]:
+                return gap.config, False
+
+            def _load_model(self, *_: Any, **__: Any) -> nn.Module:
+                return gap
+
+        # Other settings could name another repository to load from.
+        known = {key: value for key, value in settings["transformer"].items() if key in _TRANSFORMER_SETTINGS}
+        (folder / Transformer.config_file_name).write_text(json.dumps(known | {"max_seq_length": max_length}))
+        offline = {"local_files_only": True, "trust_remote_code": False}
+        modules = [Transformer.load(str(folder), **offline)]
+        for index, name in enumerate(settings["modules"], 1):
+            kind, place = _MODULES[name], f"{index}_{name}"
+            if name == "Dense":
+                _check_activation(kind.load_config(str(folder), place, local_files_only=True))
+            modules.append(kind.load(str(folder), place, **offline))
+        shortening = {_KINDS[settings["kind"]]: settings["dimensions"]}
+        self._encoder = getattr(library, settings["kind"])(
+            modules=modules, device="cpu", **shortening, **offline
+        )
+        self._prompt = settings["prompt"] or None
+        self.processor, self.tokenizer = modules[0].processor, modules[0].tokenizer
+
+    def preprocess(self, contents: Sequence[Any]) -> Mapping[str, Any]:
+        return self._encoder.preprocess(contents, prompt=self._prompt)
+
+    def is_cut(self, text: str) -> bool:
+        options = {"text": _UNCUT, "common": _UNCUT}
+        whole = self._encoder.preprocess([text], prompt=self._prompt, processing_kwargs=options)
+        return whole["input_ids"].numel() > self.preprocess([text])["input_ids"].numel()
+
+    def embed(self, content: Any, model: Callable[..., Any]) -> Tensor:
+        """A batch of one, with `model` in the gap."""
+        vars(self._gap)["model"] = model
+        return embed(self._encoder, content, self._prompt)
+
+
+def embed(encoder: Any, content: Any, prompt: str | None = None) -> Tensor:
+    return encoder.encode(
+        [content], prompt=prompt, convert_to_tensor=True, show_progress_bar=False
+    ).to_dense()
+
+
+def output_value(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What a call of `encode` asks for."""
+    return (dict(zip(_ENCODE, args, strict=False)) | dict(kwargs)).get("output_value", "sentence_embedding")
+
+
+def only_pools(encoder: Any) -> bool:
+    """Whether nothing but a pooling under the mask sees the transformer's output."""
+    _, *others = encoder
+    return (
+        [type(module) for module in others[:1]] == [dense_modules.Pooling]
+        and all(
+            type(module) in _AFTER_POOLING
+            and getattr(module, "module_input_name", "sentence_embedding") == "sentence_embedding"
+            for module in others[1:]
+        )
+        and type(encoder[0]).forward is dense_modules.Transformer.forward
+        and type(encoder).forward is library.SentenceTransformer.forward
+        and not any(module._forward_hooks for module in encoder.modules())
+        and not any(module._forward_pre_hooks for module in others)
+    )
+
+
+class _Gap(nn.Module):
+    model: Callable[..., Any]
+
+    def __init__(self, model_type: str, output_hidden_states: bool) -> None:
+        super().__init__()
+        self.config = transformers.PreTrainedConfig(output_hidden_states=output_hidden_states)
+        self.config.model_type = model_type
+
+    def forward(self, **inputs: Any) -> Any:
+        return _pytree.tree_map_only(Tensor, lambda x: x.to("cpu", torch.float32), self.model(**inputs))
+
+
+def _transformer_of(encoder: Any) -> Any:
+    first = encoder[0]
+    if not isinstance(first, dense_modules.Transformer) or not type(first).__module__.startswith(
+        f"{library.__name__}."
+    ):
+        raise InputError(
+            f"The model starts with a {type(first).__name__}, and the commands need sentence-transformers' "
+            f"own Transformer there. {_IN_PYTHON}"
+        )
+    if other := next(
+        (way["method"] for way in first.modality_config.values() if way["method"] != "forward"), ""
+    ):
+        raise InputError(
+            f"The model embeds with {other}, and Intarsia optimizes only forward. "
+            "Wrap that method in a module, and give that as file.py:function."
+        )
+    return first
+
+
+def _check_activation(config: Mapping[str, Any]) -> None:
+    """The library would put Tanh in the place of one that it doesn't trust."""
+    if not (name := config.get("activation_function", "torch.nn.Tanh")).startswith("torch.nn."):
+        raise InputError(
+            f"A Dense module has the activation {name}, which is not from torch.nn, and code that a model "
+            f"names is never run. {_IN_PYTHON}"
+        )

@@ -1,8 +1,11 @@
 """The MODEL of a command: a Hugging Face id, a folder, or `file.py:function`."""
 
+import inspect
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,9 @@ from torch import nn
 
 from intarsia.errors import InputError, IntarsiaError, summarize
 from intarsia.files.functions import FUNCTION, load_function, users_code
-from intarsia.models.processor import Processor, load_parts, modality_of
+from intarsia.models.checkpoints import never_loaded, remove_missing
+from intarsia.models.inputs import trial_item
+from intarsia.models.processor import Processor, load_parts, modality_of, placed
 
 _FORMS = "MODEL is a Hugging Face id, a folder, or file.py:function."
 
@@ -31,14 +36,14 @@ def load_source(name: str) -> Source:
     path = Path(name).expanduser()
     if path.is_file() or name.endswith(".py"):
         raise InputError(f"{name} names a file, but no function in it. {_FORMS}")
-    if path.is_dir() and not (path / "config.json").is_file():
+    if path.is_dir() and not any((path / file).is_file() for file in ("config.json", "modules.json")):
         raise InputError(
             f"The folder {name} has no config.json. Save the model there with save_pretrained()."
         )
     if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"There is no folder {name!r}. {_FORMS}")
     try:
-        return _from_transformers(str(path) if path.is_dir() else name)
+        return _from_hub_format(str(path) if path.is_dir() else name)
     except IntarsiaError:
         raise
     except ImportError as error:
@@ -49,16 +54,13 @@ def load_source(name: str) -> Source:
         raise InputError(f"Can't load the model {name}: {summarize(error)}") from error
 
 
-def _from_transformers(name: str) -> Source:
-    import transformers
-    from transformers.utils import cached_file
-
-    def fetch(file: str) -> bytes | None:
-        found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-        return Path(found).read_bytes() if found else None
-
+def _from_hub_format(name: str) -> Source:
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        modules = _read_json(name, "modules.json")
+        if len(modules) < 2:
+            import transformers
+
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
         if Path(name).is_dir():
             raise
@@ -66,23 +68,57 @@ def _from_transformers(name: str) -> Source:
             f"{name!r} is no folder here, and can't be fetched from Hugging Face ({summarize(error)}). "
             "Check the spelling and the connection, and log in if the model is private."
         ) from error
-    architecture = (config.architectures or [""])[0]
-    # sentence-transformers uses the bare encoder, whatever head the checkpoint was trained with.
-    pooled = b"Pooling" in (fetch("modules.json") or b"")
-    kind = transformers.AutoModel if pooled else getattr(transformers, architecture, transformers.AutoModel)
-    model = kind.from_pretrained(name, trust_remote_code=False).eval()
-    modality = modality_of(model)
+    return _from_transformers(name, config) if len(modules) < 2 else _from_sentence_transformers(name)
+
+
+def _from_transformers(name: str, config: Any) -> Source:
+    import transformers
+
+    architecture = (config.architectures or ["AutoModel"])[0]
+    if (kind := getattr(transformers, architecture, None)) is None:
+        raise InputError(
+            f"{name} is a {architecture}, which transformers doesn't have, and code in a model's repository "
+            "is never run. Correct `architectures` in config.json, or load the model in file.py:function."
+        )
+    model, report = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+    modality, processor = modality_of(model.eval()), None
     needed = (
         ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
         if modality == "text"
         else ("preprocessor_config.json", "processor_config.json")
     )
-    if modality == "tensors" or not any(map(fetch, needed)):
-        return Source(model)
-    encoder, tokenizer = load_parts(
-        name, modality, modality == "audio" and fetch("tokenizer_config.json") is not None
-    )
-    return Source(model, Processor.for_model(model, encoder, tokenizer, fetch))
+    if modality != "tensors" and any(_find(name, file) for file in needed):
+        has_tokenizer = modality == "audio" and _find(name, "tokenizer_config.json") is not None
+        processor = Processor.for_model(model, *load_parts(name, modality, has_tokenizer))
+    remove_missing(model, report["missing_keys"], name, partial(_try_out, processor))
+    return Source(model, processor)
+
+
+def _from_sentence_transformers(name: str) -> Source:
+    from intarsia.models.sentences import open_encoder, reads_output
+
+    encoder = open_encoder(name, partial(_read_json, name))
+    model, processor = encoder[0].model, Processor.for_encoder(encoder)
+    needs_pooler = reads_output(encoder, "pooler_output")
+    remove_missing(model, never_loaded(model), name, partial(_try_out, processor), needs_pooler)
+    processor.check_against(encoder)
+    return Source(model, processor)
+
+
+def _try_out(processor: Processor | None, model: Any) -> None:
+    inputs = processor.encode([trial_item(processor.modality)]) if processor else model.dummy_inputs
+    known = inspect.signature(model.forward).parameters
+    model(**{name: placed(x, model) for name, x in inputs.items() if name in known})
+
+
+def _find(name: str, file: str) -> str | None:
+    from transformers.utils import cached_file
+
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def _read_json(name: str, file: str) -> Any:
+    return json.loads(Path(found).read_bytes()) if (found := _find(name, file)) else {}
 
 
 def _from_python(name: str) -> Source:

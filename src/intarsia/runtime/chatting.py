@@ -8,7 +8,7 @@ from transformers import TextStreamer
 
 from intarsia.errors import InputError, warn_of_fallback
 from intarsia.models.inputs import Item
-from intarsia.models.processor import Processor
+from intarsia.models.processor import Processor, check_has_tokens
 from intarsia.runtime.module import OptimizedModule
 from intarsia.units import printable
 
@@ -45,8 +45,8 @@ def continue_texts(
             raise InputError(f"The temperature must be a number such as 0.7, not {temperature}.")
         samples = temperature >= _COLDEST
         settings |= {"do_sample": samples} | ({"temperature": temperature} if samples else {})
-    for item in items:
-        ids = _encode(processor, item.content, raw).to(module.device)
+    # A prompt that can't be taken is refused before any answer is streamed.
+    for ids in [_encode(processor, item, raw).to(module.device) for item in items]:
         room = (processor.settings["max_length"] or math.inf) - ids.shape[1]
         if room <= 0:
             raise InputError(
@@ -69,8 +69,8 @@ def continue_texts(
     return answers
 
 
-def _encode(processor: Processor, prompt: str, raw: bool) -> Any:
-    tokenizer = processor.tokenizer
+def _encode(processor: Processor, item: Item, raw: bool) -> Any:
+    tokenizer, prompt = processor.tokenizer, item.content
     if tokenizer.chat_template and not raw:
         message = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(
@@ -78,6 +78,5 @@ def _encode(processor: Processor, prompt: str, raw: bool) -> Any:
         )
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
-    if not inputs["input_ids"].numel():
-        raise InputError(f"The text {prompt!r} has no tokens. Give some words.")
+    check_has_tokens(item, inputs["input_ids"])
     return inputs["input_ids"]

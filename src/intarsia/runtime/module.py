@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from intarsia.models.identity import Identity
 from intarsia.runtime import saving
 from intarsia.runtime.caching import Stepper
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, settled
+from intarsia.runtime.padding import ignoring_padding
 from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, Plan
 
 
@@ -168,10 +170,11 @@ class OptimizedModule(nn.Module):
             )
         return self
 
-    def _ignore_padding(self) -> None:
-        """For a holder that never looks at the outputs for padded positions."""
+    def _allow_skipping(self) -> Callable[[], AbstractContextManager[None]]:
+        """What a holder enters for the calls in which nobody reads the outputs for padded positions."""
         if isinstance(whole := self._entry_points.get(WHOLE), EntryPoint):
             whole.skip_padding(caller_ignores_it=True)
+        return ignoring_padding
 
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         """A pipeline asks for this."""

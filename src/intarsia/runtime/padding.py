@@ -1,6 +1,8 @@
 """Skipping padding: rows of similar length run together, each group cut to its longest row."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -13,6 +15,17 @@ from intarsia.graph.entry import Entry
 CALL_TOKENS = 24
 Group = tuple[list[int], int]
 """Rows, and the length that they are cut to."""
+_IS_IGNORED = ContextVar("padding is ignored", default=False)
+
+
+@contextlib.contextmanager
+def ignoring_padding() -> Iterator[None]:
+    """Within this block, and in this thread only, nobody reads an output at a padded position."""
+    token = _IS_IGNORED.set(True)
+    try:
+        yield
+    finally:
+        _IS_IGNORED.reset(token)
 
 
 def group_rows(lengths: Sequence[int], call_tokens: int = CALL_TOKENS) -> list[Group]:
@@ -41,7 +54,10 @@ def row_lengths(mask: Tensor) -> list[int]:
 
 
 class PaddingSkipper:
-    """For an entry with a `padding_mask`. Outputs for each token are zero at the padding that is skipped."""
+    """For an entry with a `padding_mask`.
+
+    Outputs for each token are zero where it skips, so a call with such skips only in `ignoring_padding`.
+    """
 
     def __init__(self, entry: Entry, executable: Compiled) -> None:
         assert entry.padding_mask is not None
@@ -53,7 +69,7 @@ class PaddingSkipper:
         ]
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Mapping[str, int]) -> Sequence[Tensor]:
-        groups = self.groups(inputs)
+        groups = self.groups(inputs) if _IS_IGNORED.get() or not any(self.outputs_by_token) else []
         return (self.run(inputs, groups) if groups else []) or self._executable(inputs, sizes)
 
     def groups(self, inputs: Sequence[Tensor]) -> list[Group]:

@@ -24,28 +24,45 @@ class Prediction:
     was_cut: bool
 
 
-def predict(module: OptimizedModule, items: Sequence[Item]) -> Iterator[Prediction]:
-    """One item at a time, so that no time goes to padding."""
+def predict(module: OptimizedModule, items: Sequence[Item], truncate: bool = False) -> Iterator[Prediction]:
+    """One item at a time, so that no time goes to padding. Only `truncate` lets a sound be cut."""
     entry, files = module._entry_points[WHOLE].entry, module._identity.processor_files
     raw = any(item.modality != "tensors" for item in items)
     processor = Processor.from_files(files) if files and raw else None
-    for item in items:
+    cuts = [_is_cut(item, processor, truncate) for item in items]
+    for item, was_cut in zip(items, cuts, strict=True):
         call = call_for(item, processor, entry)
         args, kwargs = entry.signature.unname(call)
         flat: list[torch.Tensor] = []
         try:
-            tree = flatten(module(*args, **kwargs), flat)
+            tree = flatten(output := module(*args, **kwargs), flat)
+            embedding = (
+                processor.embedding(item, output) if processor and item.modality != "tensors" else None
+            )
         except IntarsiaError:
             raise
         except Exception as error:
-            raise InputError(f"The model fails on {item.label[:60]!r} with {summarize(error)}") from error
+            raise InputError(f"The model fails on {item.name} with {summarize(error)}") from error
         tensors = {name: tensor.cpu() for name, tensor in zip(tree.names(), flat, strict=True)}
         if processor is None or item.modality == "tensors":
-            yield Prediction(tensors, {}, was_cut=False)
-            continue
-        if (embedding := processor.embedding(next(iter(tensors.values())))) is not None:
-            tensors = {"embedding": embedding}
-        yield Prediction(tensors, read_out(processor, module.config, call, tensors), processor.is_cut(item))
+            yield Prediction(tensors, {}, was_cut)
+        elif embedding is not None:
+            yield Prediction({"embedding": embedding}, {}, was_cut)
+        else:
+            yield Prediction(tensors, read_out(processor, module.config, call, tensors), was_cut)
+
+
+def _is_cut(item: Item, processor: Processor | None, truncate: bool) -> bool:
+    if processor is None or item.modality == "tensors" or not processor.is_cut(item):
+        return False
+    if item.modality == "audio" and not truncate:
+        most = processor.most_samples
+        part = f"first {most / processor.encoder.sampling_rate:g} s" if most else "start"
+        raise InputError(
+            f"{item.name} lasts {len(item.content.samples) / item.content.rate:g} s, and this model takes "
+            f"only its {part}. Split the sound, or add --truncate to leave out the rest."
+        )
+    return True
 
 
 def call_for(item: Item, processor: Processor | None, entry: Entry) -> Call:
@@ -68,7 +85,7 @@ def inputs_for(items: Sequence[Item], processor: Processor | None, signature: Si
         return tuple(first.content.values()) if unnamed else first.content
     if processor is None:
         raise InputError(
-            f"{first.label[:60]!r} is {first.modality}, but this model has no tokenizer or processor. "
+            f"{first.name} is {first.modality}, but this model has no tokenizer or processor. "
             "Give a tensor file: .npy, .npz, .safetensors or .pt."
         )
     return {name: tensor for name, tensor in processor.encode(items).items() if name in names}
