@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Literal
@@ -38,28 +38,39 @@ class Fresh:
     """A handler that `module:function` makes from JSON arguments, in a new interpreter.
 
     A runtime that this process has used may hang in a fork of it, waiting for threads that weren't copied.
+    With an `environment`, it gets that one and not this process's.
     """
 
     function: str
     arguments: Sequence[Any]
+    environment: Mapping[str, str] | None = None
 
 
 class Child:
-    """Answers requests with `handle`. Both are JSON. It ends with its parent, as do its children."""
+    """Answers requests with `handle`. Both are JSON. It ends with its parent, as do its children.
 
-    def __init__(self, handle: Callable[[Any], Any] | Fresh) -> None:
+    A fork calls `prepare` with its pipe's descriptor while it still has one thread. If that fails, so does
+    every request.
+    """
+
+    def __init__(
+        self, handle: Callable[[Any], Any] | Fresh, prepare: Callable[[int], None] | None = None
+    ) -> None:
         # A fork, since a user's function may be a closure that no other process could import.
         context = multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(
-            target=_restart if isinstance(handle, Fresh) else _serve, args=(handle, theirs, os.getpid())
-        )
+        if isinstance(handle, Fresh):
+            self._process = context.Process(target=_restart, args=(handle, theirs, os.getpid()))
+        else:
+            self._process = context.Process(target=_serve, args=(handle, theirs, os.getpid(), prepare))
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self._process.start()
         theirs.close()
         if isinstance(handle, Fresh):
+            # Not on its command line, which other users can read.
+            self.tell(handle.arguments)
             # Its imports don't count against the first request's time.
-            with contextlib.suppress(EOFError):
+            with contextlib.suppress(EOFError, ConnectionError):
                 if self._pipe.poll(_IMPORTS_S):
                     self._pipe.recv_bytes()
 
@@ -124,24 +135,31 @@ def _restart(handle: Fresh, pipe: Connection, parent: int) -> None:
         "import json, sys; sys.path[:], *rest = json.loads(sys.argv[1]); "
         "from intarsia.isolation import _resume; _resume(*rest)"
     )
-    given = [list(map(str, sys.path)), handle.function, handle.arguments, pipe.fileno(), parent]
-    os.execv(sys.executable, [sys.executable, "-W", "ignore", "-c", start, json.dumps(given)])
+    given = [list(map(str, sys.path)), handle.function, pipe.fileno(), parent]
+    command = [sys.executable, "-W", "ignore", "-c", start, json.dumps(given)]
+    os.execve(sys.executable, command, os.environ if handle.environment is None else handle.environment)
 
 
-def _resume(function: str, arguments: Sequence[Any], descriptor: int, parent: int) -> None:
+def _resume(function: str, descriptor: int, parent: int) -> None:
     logging.disable(logging.WARNING)
     os.set_inheritable(descriptor, False)
-    pipe, handle = Connection(descriptor), pkgutil.resolve_name(function)(*arguments)
+    pipe = Connection(descriptor)
+    arguments = json.loads(pipe.recv_bytes())
+    handle = pkgutil.resolve_name(function)(*arguments)
     pipe.send_bytes(b"ready")
     _serve(handle, pipe, parent)
 
 
-def _serve(handle: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
+def _serve(
+    handle: Callable[[Any], Any], pipe: Connection, parent: int, prepare: Callable[[int], None] | None = None
+) -> None:
+    failure = None
+
     def work() -> None:
         while True:
             request = json.loads(pipe.recv_bytes())
             try:
-                message = {"result": handle(request)}
+                message = failure or {"result": handle(request)}
             except SystemExit as stop:
                 os._exit(stop.code if isinstance(stop.code, int) else 1)
             except BaseException as error:
@@ -156,10 +174,18 @@ def _serve(handle: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     # What it prints must not land in a command's JSON.
     os.dup2(2, 1)
+    try:
+        if prepare:
+            prepare(pipe.fileno())
+    except Exception as error:
+        failure = {"error": summarize(error)}
     # OpenMP's threads don't survive a fork, but a new thread starts a pool of its own.
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     while thread.is_alive() and os.getppid() == parent:
         thread.join(0.5)
     sys.stderr.flush()
-    os.killpg(0, signal.SIGKILL)
+    # A confined process may be allowed to signal only itself.
+    with contextlib.suppress(PermissionError):
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)

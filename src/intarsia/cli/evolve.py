@@ -47,20 +47,30 @@ def evolve(
     eager_only: Annotated[
         bool, typer.Option("--eager-only", help="Leave torch.compile out of the baseline.")
     ] = False,
+    unconfined: Annotated[
+        bool,
+        typer.Option("--unconfined", help="Give a model's kernels, or a solution, your files and network."),
+    ] = False,
+    trust_winner: Annotated[
+        bool,
+        typer.Option("--trust-winner", help="Let `optimize` run a model's winning kernel, with your rights."),
+    ] = False,
     report: Report = None,
     as_json: Json = False,
 ) -> None:
     """Search for a faster kernel and check its answers, or judge one.
 
-    The judge guards against wrong kernels. It is no sandbox: problems, solutions and a model's code run
-    with your rights.
+    A model's kernels and a judged solution run without your environment, files and network. The problem
+    runs with your rights.
     """
     check_seconds("--budget", budget)
     check_seconds("--timeout", timeout)
     if (llm is None) != (llm_model is None) or (knowledge and not llm):
         raise InputError("--llm and --llm-model go together, and --knowledge goes with both.")
-    if judge and (llm or output or report):
-        raise InputError("--judge searches for nothing, so it goes without --llm, -o and --report.")
+    if judge and (llm or output or report or trust_winner):
+        raise InputError(
+            "--judge searches for nothing, so it goes without --llm, -o, --report and --trust-winner."
+        )
     check_report(report)
     deadline = Deadline(budget)
     with working():
@@ -79,15 +89,15 @@ def evolve(
         )
         # Judging needs no C compiler.
         chosen = None if solution and target == "c" else targets.find(target)
-        rules = Rules(timeout, eager_only, chosen.device if chosen else "cpu", not chosen or chosen.is_timed)
+        device, is_timed = (chosen.device, chosen.is_timed) if chosen else ("cpu", True)
+        rules = Rules(timeout, eager_only, device, is_timed, confines=not unconfined)
         with contextlib.closing(Nursery()) as nursery:
             if solution:
                 outcome = job.Outcome(job.grade(script, solution, values, rules, nursery))
             else:
                 assert chosen is not None
-                wishes = job.Wishes(
-                    output or Path(f"{problem.stem}_evolved"), deadline, policy, endpoint, knowledge or ()
-                )
+                folder = output or Path(f"{problem.stem}_evolved")
+                wishes = job.Wishes(folder, deadline, policy, endpoint, knowledge or (), trust_winner)
                 outcome = job.evolve(script, chosen, rules, wishes, nursery)
     if report:
         from intarsia.report import searches

@@ -14,6 +14,7 @@ from mcp_types.version import LATEST_MODERN_VERSION
 from intarsia.control.client import TOKEN_VARIABLE, Transport
 from intarsia.control.refusals import RefusalError
 from intarsia.errors import InputError, summarize
+from intarsia.hardware.sites import is_loopback
 
 _CONNECT_S = 10
 
@@ -90,6 +91,8 @@ async def _connected(url: str, token: str) -> AsyncIterator[mcp.Client]:
             headers={"Authorization": f"Bearer {token}"},
             # A wait in the queue or a run may take as long as it was allowed to.
             timeout=httpx2.Timeout(_CONNECT_S, read=None),
+            # A proxy would get the token of a request to this machine in the clear.
+            trust_env=not is_loopback(httpx2.URL(url).host),
             event_hooks={"response": [check]},
         ) as http,
         # This version has no handshake, so a client outlives a restart of the server.

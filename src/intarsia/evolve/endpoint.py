@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import time
 import urllib.error
 import urllib.request
@@ -13,6 +12,8 @@ from urllib.parse import urlsplit
 
 from intarsia import progress
 from intarsia.errors import InputError
+from intarsia.hardware.keys import key_in, url_holds_secret
+from intarsia.hardware.sites import is_loopback
 from intarsia.timing import Deadline
 
 KEY_VARIABLE = "INTARSIA_LLM_KEY"
@@ -36,6 +37,11 @@ class Endpoint:
     timeout_s: float
 
     def __post_init__(self) -> None:
+        if url_holds_secret(self.url):
+            raise InputError(
+                "The address after --llm holds a password or a key, which the list of processes shows to "
+                f"everyone. Take it out, and set {KEY_VARIABLE}."
+            )
         try:
             parts = urlsplit(self.url)
             is_valid = (
@@ -50,8 +56,15 @@ class Endpoint:
             raise InputError(
                 f"--llm {self.url} must be a server's address, such as http://localhost:8000/v1."
             )
-        if not ((key := os.environ.get(KEY_VARIABLE, "").strip()).isascii() and key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} holds characters that no key has.")
+        if key_in(KEY_VARIABLE) and parts.scheme == "http" and not self._is_local:
+            raise InputError(
+                f"--llm {self.url} is plain HTTP, so anyone on the way could read {KEY_VARIABLE}. Use https "
+                "or a tunnel to localhost, or unset the key if this server needs none."
+            )
+
+    @property
+    def _is_local(self) -> bool:
+        return is_loopback(urlsplit(self.url).hostname or "")
 
     def reply(self, messages: Sequence[Mapping[str, str]], deadline: Deadline) -> str:
         for attempt in range(_TRIES):
@@ -84,13 +97,16 @@ class Endpoint:
     def _post(self, messages: Sequence[Mapping[str, str]], deadline: Deadline) -> str:
         parts, headers = urlsplit(self.url), {"Content-Type": "application/json"}
         path = (parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1") + "/chat/completions"
-        if key := os.environ.get(KEY_VARIABLE, "").strip():
+        if key := key_in(KEY_VARIABLE):
             headers["Authorization"] = f"Bearer {key}"
         body = {"model": self.model, "messages": messages, "max_tokens": _MOST_TOKENS}
         request = urllib.request.Request(
             parts._replace(path=path).geturl(), json.dumps(body).encode(), headers
         )
-        with urllib.request.build_opener(_NoRedirects).open(request, timeout=deadline.left_s) as response:
+        # A proxy would get the key of a request to this machine in the clear.
+        proxies = urllib.request.ProxyHandler({} if self._is_local else None)
+        opener = urllib.request.build_opener(_NoRedirects, proxies)
+        with opener.open(request, timeout=deadline.left_s) as response:
             data = b""
             # A server that trickles never trips the socket's own time-out.
             while len(data) < _MOST_BYTES and (part := response.read1(2**16)):

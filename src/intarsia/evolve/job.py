@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from intarsia import files, progress
 from intarsia.errors import CaptureError, InputError, suggest, warn_of_fallback
-from intarsia.evolve import targets
+from intarsia.evolve import confinement, sandbox, targets
 from intarsia.evolve.asking import Asker
 from intarsia.evolve.endpoint import Endpoint
 from intarsia.evolve.judge import Judge, Rules, Verdict
@@ -41,6 +41,7 @@ class Wishes:
     policy: str = "greedy"
     endpoint: Endpoint | None = None
     knowledge: Sequence[Path] = ()
+    trusts_winner: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ def grade(
     problem: Script, solution: Script, values: Mapping[str, Any], rules: Rules, nursery: Nursery
 ) -> Verdict:
     """A solution often repeats the problem's sizes, so the `values` of `--set` hold for it too."""
+    if rules.confines and (obstacle := confinement.obstacle()):
+        warn_of_fallback(f"{solution.path} runs with your files and your network, since {obstacle}.")
+        rules = replace(rules, confines=False)
     with contextlib.closing(Judge(problem, nursery, rules)) as judge:
         progress.say(f"Loading and judging {solution.path}")
         try:
@@ -93,6 +97,8 @@ def evolve(
 ) -> Outcome:
     if wishes.policy not in POLICIES:
         raise InputError(f"There is no policy {wishes.policy!r}. {suggest(wishes.policy, POLICIES)}")
+    if wishes.endpoint and rules.confines:
+        sandbox.require()
     _check_folder(wishes.folder, [target.filename, *target.companions()])
     hardware = {
         target.name,
@@ -180,7 +186,12 @@ def _search(
     is_safe = winner.schedule is not None or all(
         own.kind.dtype.is_floating_point for own in task.interface.arguments
     )
-    if is_safe and target.offer(task, winner.source):
+    if is_safe and winner.schedule is None and not wishes.trusts_winner:
+        verdict.notes.append(
+            f"A language model wrote {target.filename}. Read it before you run it, since only the search "
+            "confines it. `intarsia optimize` tries such a kernel only after a search with --trust-winner."
+        )
+    elif is_safe and target.offer(task, winner.source):
         verdict.notes.append(
             "`intarsia optimize` now tries it wherever a model computes the same at this shape."
         )

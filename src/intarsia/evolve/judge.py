@@ -3,10 +3,12 @@
 import contextlib
 import secrets
 import statistics
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +16,9 @@ from torch.utils._pytree import tree_map
 
 from intarsia import files, progress
 from intarsia.errors import InputError, WorkerError
+from intarsia.evolve import sandbox
 from intarsia.evolve.cases import Case, Cases
+from intarsia.evolve.confinement import Access
 from intarsia.evolve.fitting import check_fit
 from intarsia.evolve.problem import Script
 from intarsia.evolve.processes import Nursery, Process, RejectedError
@@ -79,6 +83,7 @@ class Rules:
     eager_only: bool = False
     device: str = "cpu"
     is_timed: bool = True
+    confines: bool = True
 
 
 class Judge:
@@ -88,7 +93,10 @@ class Judge:
         self.cases, self._nursery, self.rules = Cases(reference), nursery, rules
         self.cases.refuse_if_trivial()
         self._closing = contextlib.ExitStack()
-        self._folder = self._closing.enter_context(scratch_folder(files.cache_folder("scratch")))
+        self._scratch = self._closing.enter_context(scratch_folder(files.cache_folder("scratch")))
+        # No solution can write here, where the baselines read and the judge writes.
+        self._folder = self._scratch / "given"
+        self._folder.mkdir()
         self._notes = list(reference.notes)
         empty = tree_map(
             lambda own: torch.empty(0) if isinstance(own, torch.Tensor) else own, reference.arguments
@@ -114,7 +122,11 @@ class Judge:
     @contextlib.contextmanager
     def loaded(self, solution: Script) -> Iterator[Process]:
         timeout_s = self.rules.timeout_s or max(120, 100 * self.reference.seconds)
-        with contextlib.closing(self._start([solution.path, solution.source], timeout_s)) as process:
+        access = None
+        if self.rules.confines and not solution.is_generated:
+            sandbox.require()
+            access = sandbox.access_for(self.reference.problem, solution, self._folder, self.rules.device)
+        with contextlib.closing(self._start([solution.path, solution.source], timeout_s, access)) as process:
             process.listen()
             yield process
 
@@ -165,7 +177,8 @@ class Judge:
             facts = process.ask("call", name=path.name)
             if "declined" in facts and case.is_other_shape:
                 return None
-            if fault := facts.get("declined") or self._fault(case, facts, read_tensors(path)):
+            fault = facts.get("declined") or facts.get("unbuilt")
+            if fault := fault or self._fault(case, facts, read_tensors(process.home / path.name)):
                 raise RejectedError(fault)
         except RejectedError as error:
             raise RejectedError(f"on {case}, {error}") from None
@@ -203,11 +216,12 @@ class Judge:
             raise RejectedError("its process reports far less time than the judge's own clock shows")
         turns.sort(key=lambda turn: turn["ms"])
         for turn in [turns.pop(len(turns) // 2), *turns][:checked]:
-            self._check_timed(turn, checked > 1 and self.cases.is_cheap)
+            self._check_timed(processes[SOLUTION], turn, checked > 1 and self.cases.is_cheap)
         return result
 
-    def _start(self, solution: list[str] | str, timeout_s: float) -> Process:
-        process, reference = Process(self._nursery, timeout_s), self.reference
+    def _start(self, solution: list[str] | str, timeout_s: float, access: Access | None = None) -> Process:
+        home = Path(tempfile.mkdtemp(dir=self._scratch))
+        process, reference = Process(self._nursery, timeout_s, home, access), self.reference
         self._closing.callback(process.close)
         options = {
             "device": self.rules.device,
@@ -301,8 +315,8 @@ class Judge:
         verdict.latency_ms = result.latency_ms(SOLUTION).median
         verdict.baselines_ms = {name: result.latency_ms(name).median for name in self._baselines}
 
-    def _check_timed(self, turn: Mapping[str, Any], both: bool) -> None:
-        samples, kinds = read_tensors(self._folder / f"samples_{turn['seed']}"), self.cases.given.answer.kinds
+    def _check_timed(self, process: Process, turn: Mapping[str, Any], both: bool) -> None:
+        samples, kinds = read_tensors(process.home / f"samples_{turn['seed']}"), self.cases.given.answer.kinds
         inputs = [torch.empty_like(own) for own in self.reference.inputs]
         places = places_in([shape.numel() for _, shape in kinds], turn["seed"])
         if [len(own) for own in samples] != 2 * [len(own) for own in places]:

@@ -2,9 +2,10 @@
 
 import ast
 import contextlib
+import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,11 @@ _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
 
 @dataclass(frozen=True)
 class Script:
+    """One that `is_generated` holds only the problem's code and Intarsia's own."""
+
     path: str
     source: str
+    is_generated: bool = field(default=False, kw_only=True)
 
     @classmethod
     def read(cls, path: Path) -> "Script":
@@ -60,6 +64,10 @@ class Script:
         vars(module).update(given, __name__=name, __file__=str(path))
         exec(compile(self.source, filename or self.path, "exec"), vars(module))
         return vars(module)
+
+
+def is_script(module_name: str) -> bool:
+    return bool(re.fullmatch("script_[0-9a-f]{8}", module_name))
 
 
 def parse_settings(given: Sequence[str]) -> dict[str, Any]:

@@ -1,16 +1,27 @@
-"""A process for each contender. They are forks of one that has only imported torch, so they start at once."""
+"""A process for each contender. They are forks of one that has only imported torch, so they start at once.
+
+That one never has the user's environment, so none of them can find it in the memory that it inherits.
+"""
 
 import contextlib
 import os
+import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from intarsia.errors import InputError, WorkerError
+from intarsia.evolve import sandbox
+from intarsia.evolve.confinement import Access
 from intarsia.evolve.runner import Runner
+from intarsia.hardware.memory import die_first_if_memory_runs_out
 from intarsia.isolation import Child, Death, Fresh
 
 _RELAY_S = 60
+_CONFINED = "Without --unconfined, it has no network, and no files but those that the problem names"
 
 
 class RejectedError(Exception):
@@ -19,7 +30,7 @@ class RejectedError(Exception):
 
 class Nursery:
     def __init__(self) -> None:
-        self._child = Child(Fresh(f"{__name__}:_relay", ()))
+        self._child = Child(Fresh(f"{__name__}:_relay", (), sandbox.environment()))
         self.processes: list[Process] = []
 
     def ask(self, *request: Any, timeout_s: float = 0) -> Any:
@@ -47,10 +58,15 @@ class Nursery:
 
 
 class Process:
-    """A `Runner` at the other end. Its errors, its death and its silence are raised as `RejectedError`."""
+    """A `Runner` at the other end. Its errors, its death and its silence are raised as `RejectedError`.
 
-    def __init__(self, nursery: Nursery, timeout_s: float) -> None:
-        self._nursery, self.timeout_s, self._pid = nursery, timeout_s, nursery.ask("start", 0)
+    It writes its results in `home`. With an `access`, it is confined to that and its home.
+    """
+
+    def __init__(self, nursery: Nursery, timeout_s: float, home: Path, access: Access | None) -> None:
+        self._nursery, self.timeout_s, self.home = nursery, timeout_s, home
+        self.is_confined = access is not None
+        self._pid = nursery.ask("start", 0, str(home), access and asdict(access))
         nursery.processes.append(self)
 
     def ask(self, method: str, **arguments: Any) -> Any:
@@ -63,6 +79,8 @@ class Process:
     def listen(self) -> Any:
         answer = self._nursery.ask("listen", self._pid, self.timeout_s, timeout_s=self.timeout_s)
         if "failure" in answer:
+            if self.is_confined and "PermissionError" in answer["failure"]:
+                raise RejectedError(f"{answer['failure']}. {_CONFINED}")
             raise RejectedError(answer["failure"])
         return answer["result"]
 
@@ -77,6 +95,13 @@ class Process:
             # After Ctrl-C, the nursery may still be waiting for this process.
             with contextlib.suppress(WorkerError, InputError):
                 self._nursery.ask("close", self._pid)
+            shutil.rmtree(self.home, ignore_errors=True)
+
+
+def _prepare(home: str, access: dict[str, Any] | None, pipe: int) -> None:
+    die_first_if_memory_runs_out()
+    if access:
+        sandbox.enter(Access(**access), home, pipe)
 
 
 def _relay() -> Callable[[Sequence[Any]], Any]:
@@ -85,7 +110,7 @@ def _relay() -> Callable[[Sequence[Any]], Any]:
     def handle(request: Sequence[Any]) -> Any:
         action, pid, *rest = request
         if action == "start":
-            child = Child(Runner())
+            child = Child(Runner(Path(rest[0])), partial(_prepare, *rest))
             children[child.pid] = child
             return child.pid
         if action != "listen":

@@ -18,14 +18,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from intarsia.errors import InputError, NotCoveredError
+from intarsia.errors import BackendError, InputError, NotCoveredError
 from intarsia.evolve.problem import Script, build_model
 from intarsia.evolve.watch import Operators, Watch, busy_threads
 from intarsia.graph.copies import named_tensors
-from intarsia.hardware.memory import die_first_if_memory_runs_out
 
 EAGER, COMPILED = "eager", "torch.compile"
-_SAMPLED, _MOST_CALLS = 256, 300
+_SAMPLED, _MOST_CALLS, _MOST_ERROR_TEXT = 256, 300, 1500
 # With this setting, glibc fills new memory with 0xff, which is NaN.
 _PERTURB, _WITH_NAN = -6, 256
 _LIBC = ctypes.CDLL(None)
@@ -77,8 +76,16 @@ def places_in(sizes: Sequence[int], seed: int) -> list[Tensor]:
     return [torch.randint(max(size, 1), [min(size, _SAMPLED)], generator=generator) for size in sizes]
 
 
+def with_notes(error: BackendError) -> str:
+    """The notes hold all that the compiler said."""
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])[:_MOST_ERROR_TEXT].rstrip()
+
+
 class Runner:
-    """A request is a method's name and its arguments."""
+    """A request is a method's name and its arguments. It reads the judge's folder, and writes in `home`."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
 
     def __call__(self, request: Sequence[Any]) -> Any:
         with torch.no_grad():
@@ -92,7 +99,6 @@ class Runner:
         seed: int,
         options: Mapping[str, Any],
     ) -> None:
-        die_first_if_memory_runs_out()
         self._folder, self._device = Path(folder), torch.device(options["device"])
         self._is_baseline, self._earlier = isinstance(solution, str), list[tuple[Tensor, Tensor]]()
         if self._device.type == "cpu":
@@ -106,9 +112,7 @@ class Runner:
         try:
             if not isinstance(solution, str):
                 # Triton reads a kernel's source from its file.
-                (copy := self._folder / f"solution_{os.getpid()}.py").write_text(
-                    solution[1], encoding="utf-8"
-                )
+                (copy := self._home / "solution.py").write_text(solution[1], encoding="utf-8")
                 torch.manual_seed(seed)
                 self.variables = Script(*solution).run(variables | {"ModelNew": None}, str(copy))
             if not callable(kind := self.variables["Model" if self._is_baseline else "ModelNew"]):
@@ -124,7 +128,7 @@ class Runner:
             self._call(self._timing_inputs()[0])
 
     def call(self, name: str) -> dict[str, Any]:
-        """Run on the inputs in this file, and put the results in their place."""
+        """Run on the inputs in this file, and put the results in one of the same name."""
         given = read_tensors(self._folder / name)
         inputs, threads = [self._place(own) for own in given], set(threading.enumerate())
         configure = getattr(_LIBC, "mallopt", lambda *_: 0)
@@ -136,12 +140,14 @@ class Runner:
             copies = [own.clone() for own in results]
         except NotCoveredError as error:
             return {"declined": str(error)}
+        except BackendError as error:
+            return {"unbuilt": with_notes(error)}
         finally:
             configure(_PERTURB, 0)
             self._check()
         if is_busy:
             raise InputError("it returns while a thread of its own is still at work")
-        write_tensors(self._folder / name, copies)
+        write_tensors(self._home / name, copies)
         if not all(map(is_same, results, copies)):
             raise InputError("its result changes after it has returned, so a thread is still at work")
         if not all(is_same(*pair) for pair in self._earlier):
@@ -187,7 +193,7 @@ class Runner:
         calls = sorted(calls[len(calls) > 1 :], key=lambda call: call[0])
         self._check()
         if not self._is_baseline:
-            write_tensors(self._folder / f"samples_{seed}", [*calls[len(calls) // 2][2], *calls[0][2]])
+            write_tensors(self._home / f"samples_{seed}", [*calls[len(calls) // 2][2], *calls[0][2]])
         return {
             "ms": 1e3 * statistics.median(call[0] for call in calls),
             "turns": [calls[len(calls) // 2][1], calls[0][1]],

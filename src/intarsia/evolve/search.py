@@ -13,6 +13,7 @@ from intarsia.evolve.judge import SOLUTION, Judge, Verdict
 from intarsia.evolve.policies import Policy
 from intarsia.evolve.problem import Script
 from intarsia.evolve.processes import Process, RejectedError
+from intarsia.evolve.runner import with_notes
 from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task
 from intarsia.evolve.tree import Kernel, Tree
@@ -21,7 +22,6 @@ from intarsia.units import format_ms
 
 SPENT = "the budget was spent"
 _STALLED, _MOST_REPAIRS, _MOST_FINALISTS = 60, 3, 5
-_MOST_ERROR_TEXT = 1500
 # A kernel that seems this much faster than the best is raced for longer, and must then still be.
 _GAIN = 1.015
 _BEST = "the best kernel so far"
@@ -52,6 +52,7 @@ class Search:
         return Script(
             self._task.reference.problem.path,
             self._task.solution(self._target.bind(self._task, kernel.source)),
+            is_generated=kernel.schedule is not None,
         )
 
     def run(self, operator: Operator, policy: Policy, deadline: Deadline, random: Random) -> str:
@@ -119,13 +120,12 @@ class Search:
         return policy(self.tree, random) if self.tree.ranked else (None, None)
 
     def _build(self, kernel: Kernel) -> None:
+        """A model's kernel is built where it is confined, since a compiler reads any file that it names."""
         try:
-            if not kernel.fault:
+            if not kernel.fault and kernel.schedule is not None:
                 self._target.build(self._task, kernel.source)
         except BackendError as error:
-            kernel.fault = "\n".join([str(error), *getattr(error, "__notes__", ())])[
-                :_MOST_ERROR_TEXT
-            ].rstrip()
+            kernel.fault = with_notes(error)
 
     def _measure(self, kernel: Kernel) -> None:
         """A new schedule meets one case now.
