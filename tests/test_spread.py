@@ -304,8 +304,8 @@ def test_bad_wishes_are_refused(options, message):
 
 
 def test_a_worker_keeps_to_loopback_and_outlives_a_stranger(worker, crew_of_three):
-    refused = command("worker", "--host", "0.0.0.0")
-    assert refused.returncode == 2 and "--trusted-network" in refused.stderr
+    refused = command("worker", "--host", "0.0.0.0", "--trusted-network")
+    assert refused.returncode == 2 and "INTARSIA_WORKER_KEY" in refused.stderr
     with socket.create_connection(Site.parse(f"cpu@{worker}").address) as stranger:
         stranger.sendall(b"GET / HT")
         assert stranger.recv(9) == b""

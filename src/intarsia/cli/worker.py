@@ -17,11 +17,15 @@ def worker(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 29650,
     trusted_network: Annotated[
         bool,
-        typer.Option("--trusted-network", help="Allow an address beyond loopback. Nothing is authenticated."),
+        typer.Option("--trusted-network", help="Join GPUs through NCCL, whose ports take no key."),
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Lend this host's devices to `optimize --devices DEVICE@HOST:PORT`, until it is stopped."""
+    """Lend this host's devices to `optimize --devices DEVICE@HOST:PORT`, until it is stopped.
+
+    Beyond loopback it needs a key, in INTARSIA_WORKER_KEY or in the file INTARSIA_WORKER_KEY_FILE. Callers
+    set the same.
+    """
     from intarsia.runtime.workers.daemon import serve
 
     def ready(address: str) -> None:

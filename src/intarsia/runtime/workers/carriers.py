@@ -1,10 +1,13 @@
-"""Moving tensors' bytes in one direction: through shared memory on one host, and torch.distributed across."""
+"""Moving tensors' bytes in one direction: through shared memory on one host, and a socket or NCCL across."""
 
+import contextlib
 import ctypes
+import math
 import mmap
 import os
 import socket
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -80,21 +83,55 @@ class SharedMemory:
         return loads
 
 
-class Distributed:
-    """A process group of two, apart from any that the user has. It is NCCL's if `device` is a GPU."""
+class Stream:
+    """On the line itself, whose ends have proved themselves. Gloo would listen on a port open to anyone."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, line: Line, timeout_s: float) -> None:
+        self._line, self._timeout_s = line, timeout_s
+
+    def send(self, header: Any, parts: Sequence[torch.Tensor]) -> None:
+        with self._limited(socket.SO_SNDTIMEO):
+            self._line.send(header)
+            for chunk in self._chunks(parts):
+                self._line.socket.sendall(chunk, socket.MSG_NOSIGNAL)
+
+    def receive_into(self, parts: Sequence[torch.Tensor]) -> None:
+        with self._limited(socket.SO_RCVTIMEO):
+            for chunk in self._chunks(parts):
+                filled = 0
+                while filled < len(chunk):
+                    if not (count := self._line.socket.recv_into(chunk[filled:], 0, socket.MSG_WAITALL)):
+                        raise ConnectionError("the connection was closed")
+                    filled += count
+
+    @contextlib.contextmanager
+    def _limited(self, option: int) -> Iterator[None]:
+        """The system's limit. With Python's, each packet would take a turn of the GIL."""
+        seconds = math.ceil(min(self._timeout_s, 2**31))
+        self._line.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
+        try:
+            yield
+        except BlockingIOError:
+            raise ConnectionError(f"nothing moved for {seconds} s") from None
+        self._line.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, 0))
+
+    def _chunks(self, parts: Sequence[torch.Tensor]) -> Iterator[memoryview]:
+        for part in parts:
+            for start in range(0, part.nbytes, _CHUNK_BYTES):
+                kind = ctypes.c_char * min(_CHUNK_BYTES, part.nbytes - start)
+                yield memoryview(kind.from_address(part.data_ptr() + start)).cast("B")
+
+
+class Nccl:
+    """A process group of two GPUs, apart from any that the user has. Its ports take no key."""
 
     def __init__(self, line: Line, sends: bool, device: torch.device, timeout_s: float) -> None:
         self._line, self.device, self._timeout = line, device, timedelta(seconds=timeout_s)
         self._store, rank = _LineStore(line), int(not sends)
         groups: Any = dist
-        if device.type == "cuda":
-            self._group = groups.ProcessGroupNCCL(self._store, rank, 2)
-        else:
-            options = groups.ProcessGroupGloo._Options()
-            # Left alone, gloo listens on whatever the host's name resolves to.
-            options._devices = [groups.ProcessGroupGloo.create_device(hostname=line.socket.getsockname()[0])]
-            options._timeout, options._threads = self._timeout, 1
-            self._group = groups.ProcessGroupGloo(self._store, rank, 2, options)
+        self._group = groups.ProcessGroupNCCL(self._store, rank, 2)
         # A group may connect on first use, and its store needs the line to itself.
         self._move([torch.zeros(1, dtype=torch.uint8, device=device)], sends)
 

@@ -17,9 +17,9 @@ import torch
 
 from intarsia.errors import BackendError, InputError, IntarsiaError, WorkerError, summarize
 from intarsia.hardware.sites import Site, format_address, is_loopback
-from intarsia.runtime.workers import process
+from intarsia.runtime.workers import handshake, process
 from intarsia.runtime.workers.switchboard import CALLER, Header, Named, Switchboard
-from intarsia.runtime.workers.wire import BEAT_S, PROTOCOL, Line
+from intarsia.runtime.workers.wire import BEAT_S, Line
 
 # A runtime's import or its compiler may hold the GIL, and so hold up the heartbeat.
 _LEAST_SETUP_SILENCE_S = 60
@@ -31,6 +31,7 @@ class _Member:
     site: Site
     control: Line
     child: "subprocess.Popen[bytes] | None"
+    secret: bytes = field(repr=False)
     facts: "Future[Header]" = field(default_factory=Future)
     silent_s: float = 0.0
     has_spoken: bool = False
@@ -49,12 +50,14 @@ class Crew:
         self.on_result: Callable[[Header, Named], None] = lambda *_: None
         self.on_end: Callable[[], None] = lambda: None
         self.on_tick: Callable[[], None] = lambda: None
-        self._token, self._tickets, self._lock = secrets.token_hex(16), itertools.count(), threading.Lock()
+        self._tickets, self._lock = itertools.count(), threading.Lock()
+        # Every channel between two of the crew proves this key.
+        self._key = secrets.token_bytes(handshake.SECRET_BYTES)
         self._asked: dict[int, Future[tuple[Header, Named]]] = {}
         self._members: list[_Member] = []
         self._ended = threading.Event()
         self.board = Switchboard(
-            CALLER, self._token, timeout_s, torch.device("cpu"), self._deliver, self._broken
+            CALLER, self._key, timeout_s, torch.device("cpu"), self._deliver, self._broken
         )
         with self.closed_on_error():
             for site in sites:
@@ -83,17 +86,18 @@ class Crew:
         for index in order:
             address = self._address(index, None)
             try:
-                self.board.dial(index, address, between_gpus=False)
+                self.board.dial(index, address, uses_nccl=False)
             except (OSError, RuntimeError) as error:
                 raise self.error or self._unreachable("this host", index, summarize(error)) from error
         for one, other in itertools.combinations(order, 2):
             first, second = self.sites[one], self.sites[other]
-            gpus = first.address != second.address and all(
-                s.device.startswith("cuda") for s in (first, second)
+            uses_nccl = first.address != second.address and all(
+                self.sites[end].device.startswith("cuda") and self.facts(end)["allows_nccl"]
+                for end in (one, other)
             )
             try:
                 self.ask(
-                    one, "dial", peer=other, address=self._address(other, first.address), between_gpus=gpus
+                    one, "dial", peer=other, address=self._address(other, first.address), uses_nccl=uses_nccl
                 )
             except BackendError as error:
                 raise self._unreachable(str(first), other, str(error)) from error
@@ -153,24 +157,31 @@ class Crew:
         self.on_end()
 
     def _start(self, site: Site) -> _Member:
-        child = None
         if site.address is None:
-            connected, theirs = socket.socketpair()
-            child = process.start(theirs)
-        else:
-            try:
-                connected = socket.create_connection(site.address, self.timeout_s)
-            except OSError as error:
-                raise WorkerError(
-                    f"Can't reach a worker at {format_address(*site.address)}: {error.strerror or error}. "
-                    f"Start one on that host with `intarsia worker --port {site.address[1]}`."
-                ) from error
-            connected.settimeout(None)
-        return _Member(site, Line(connected), child)
+            (connected, theirs), secret = socket.socketpair(), secrets.token_bytes(handshake.SECRET_BYTES)
+            # The other end of a link to a GPU here is at a worker, whose flag decides.
+            return _Member(site, Line(connected), process.start(theirs, secret, allows_nccl=True), secret)
+        key, address = handshake.shared_key(), format_address(*site.address)
+        try:
+            with contextlib.ExitStack() as on_error:
+                line = Line(socket.create_connection(site.address, self.timeout_s))
+                on_error.callback(line.close)
+                secret = handshake.greet(line, key)
+                on_error.pop_all()
+        except handshake.RefusedError as error:
+            raise InputError(f"The worker at {address} can't be used: {error}.") from error
+        except OSError as error:
+            raise WorkerError(
+                f"Can't reach a worker at {address}: {error.strerror or error}. "
+                f"Start one on that host with `intarsia worker --port {site.address[1]}`."
+            ) from error
+        line.socket.settimeout(None)
+        return _Member(site, line, None, secret)
 
     def _listen(self, index: int) -> None:
         member = self._members[index]
-        hello = {"protocol": PROTOCOL, "device": member.site.device, "index": index, "token": self._token}
+        masked_key = handshake.masked(self._key, member.secret).hex()
+        hello = {"device": member.site.device, "index": index, "masked_key": masked_key}
         try:
             member.control.send({**hello, "timeout_s": self.timeout_s})
             while True:

@@ -31,7 +31,7 @@ from intarsia.runtime.workers.wiring import Wiring
 
 
 class DeviceServer:
-    def __init__(self, control: Line, site: Site, hello: Header) -> None:
+    def __init__(self, control: Line, site: Site, hello: Header, key: bytes, allows_nccl: bool) -> None:
         logging.disable(logging.WARNING)
         devices = {device.name: device for device in find_devices()}
         if site.torch_device not in devices:
@@ -43,7 +43,7 @@ class DeviceServer:
         self._order = itertools.count()
         self._board = Switchboard(
             hello["index"],
-            hello["token"],
+            key,
             hello["timeout_s"],
             self._device,
             self._deliver,
@@ -63,6 +63,7 @@ class DeviceServer:
             "backends": backends.names(),
             "local_address": self._board.listen(None),
             "port": self._board.listen(control.socket.getsockname()[0]) if is_remote else None,
+            "allows_nccl": allows_nccl,
             "pid": os.getpid(),
         }
         control.send({"ready": facts})
@@ -93,7 +94,7 @@ class DeviceServer:
 
     def _obey(self, header: Header, tensors: Named) -> None:
         commands: dict[str, Callable[[Header, Named], Any]] = {
-            "dial": lambda h, _: self._board.dial(h["peer"], h["address"], h["between_gpus"]),
+            "dial": lambda h, _: self._board.dial(h["peer"], h["address"], h["uses_nccl"]),
             "echo": lambda h, _: self._board.echo(h["peer"], h["nbytes"], h["repeats"]),
             "busy_ms": lambda *_: time.process_time() * 1e3,
             "offers": lambda h, t: surveying.offers(surveying.made_up(h, t, self._device)[0], h["backends"]),

@@ -10,19 +10,26 @@ import time
 
 from intarsia.errors import InputError, summarize
 from intarsia.hardware.sites import Site
-from intarsia.runtime.workers.wire import BEAT_S, PROTOCOL, Line
+from intarsia.runtime.workers.handshake import masked
+from intarsia.runtime.workers.wire import BEAT_S, Line
 
 _GREETING_S = 10
 _UNANSWERED_MS = 60_000
 
 
-def start(control: socket.socket) -> "subprocess.Popen[bytes]":
-    """Hand a connection to a new process, which ends when that is closed, or when this process ends."""
-    command = [sys.executable, "-P", "-W", "ignore", "-m", __name__, str(control.fileno()), str(os.getpid())]
-    with control:
+def start(control: socket.socket, secret: bytes, allows_nccl: bool) -> "subprocess.Popen[bytes]":
+    """Hand a connection to a new process, which ends when that is closed, or when this process ends.
+
+    The `secret` unmasks the crew's key, and goes through a pipe.
+    """
+    arguments = map(str, (control.fileno(), os.getpid(), int(allows_nccl)))
+    reading, writing = os.pipe()
+    os.write(writing, secret)
+    os.close(writing)
+    with control, os.fdopen(reading, "rb") as given:
         return subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
+            [sys.executable, "-P", "-W", "ignore", "-m", __name__, *arguments],
+            stdin=given,
             stdout=2,
             pass_fds=[control.fileno()],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
@@ -31,7 +38,7 @@ def start(control: socket.socket) -> "subprocess.Popen[bytes]":
         )
 
 
-def _main(descriptor: int, parent: int) -> None:
+def _main(descriptor: int, parent: int, allows_nccl: int) -> None:
     control = Line(socket.socket(fileno=descriptor))
     control.socket.set_inheritable(False)
     control.socket.settimeout(_GREETING_S)
@@ -41,14 +48,13 @@ def _main(descriptor: int, parent: int) -> None:
         # A caller whose host loses power never closes the connection.
         control.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNANSWERED_MS)
     try:
-        if hello["protocol"] != PROTOCOL:
-            raise InputError("it runs another version of Intarsia. Install the same one on both hosts")
+        key = masked(bytes.fromhex(hello["masked_key"]), sys.stdin.buffer.read())
         site = Site.parse(hello["device"])
         _take_cores(site)
         threading.Thread(target=_beat, args=(control, parent), daemon=True).start()
         from intarsia.runtime.workers.device import DeviceServer
 
-        server = DeviceServer(control, site, hello)
+        server = DeviceServer(control, site, hello, key, bool(allows_nccl))
     except Exception as error:
         control.send({"refused": summarize(error)})
     else:

@@ -14,7 +14,8 @@ import torch
 
 from intarsia.errors import summarize
 from intarsia.graph.codec import decode_dtype
-from intarsia.runtime.workers.carriers import Carrier, Distributed, SharedMemory
+from intarsia.runtime.workers import handshake
+from intarsia.runtime.workers.carriers import Carrier, Nccl, SharedMemory, Stream
 from intarsia.runtime.workers.wire import Line
 
 CALLER = -1
@@ -28,13 +29,13 @@ class Switchboard:
     def __init__(
         self,
         own: int,
-        token: str,
+        key: bytes,
         timeout_s: float,
         device: torch.device,
         deliver: Callable[[Header, Named], None],
         broken: Callable[[int, str], None],
     ) -> None:
-        self._own, self._token, self._timeout_s, self._device = own, token, timeout_s, device
+        self._own, self._key, self._timeout_s, self._device = own, key, timeout_s, device
         self._deliver, self._broken = deliver, broken
         self._outboxes: dict[int, queue.SimpleQueue[tuple[Header, Named] | None]] = {}
         self._lines: list[Line] = []
@@ -47,10 +48,12 @@ class Switchboard:
         listener = socket.socket(family)
         listener.bind(f"\0intarsia-{secrets.token_hex(8)}" if host is None else (host, 0))
         listener.listen()
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        threading.Thread(
+            target=handshake.admit, args=(listener, self._key, self._accept), daemon=True
+        ).start()
         return listener.getsockname().decode() if host is None else listener.getsockname()[1]
 
-    def dial(self, peer: int, address: Any, between_gpus: bool) -> None:
+    def dial(self, peer: int, address: Any, uses_nccl: bool) -> None:
         for sends in (True, False):
             if isinstance(address, str):
                 connected = socket.socket(socket.AF_UNIX)
@@ -58,10 +61,11 @@ class Switchboard:
             else:
                 connected = socket.create_connection(tuple(address), self._timeout_s)
             line = Line(connected)
-            line.send({"token": self._token, "peer": self._own, "sends": sends, "between_gpus": between_gpus})
+            handshake.greet(line, self._key)
+            line.send({"peer": self._own, "sends": sends, "uses_nccl": uses_nccl})
             # The answer comes first, so that a carrier's own greeting is never read as part of this one.
             line.receive()
-            self._open(line, peer, sends, between_gpus)
+            self._open(line, peer, sends, uses_nccl)
 
     def send(self, peer: int, header: Header, tensors: Named | None = None) -> None:
         self._outbox(peer).put((header, tensors or {}))
@@ -82,7 +86,7 @@ class Switchboard:
             outbox.put(None)
         for line in self._lines:
             line.close()
-        # A thread that came back from gloo while Python was leaving would abort the process.
+        # A thread that came back from PyTorch while Python was leaving would abort the process.
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(self._timeout_s + 1)
@@ -90,27 +94,24 @@ class Switchboard:
     def _outbox(self, peer: int) -> "queue.SimpleQueue[tuple[Header, Named] | None]":
         return self._outboxes.setdefault(peer, queue.SimpleQueue())
 
-    def _accept(self, listener: socket.socket) -> None:
-        while True:
-            line = Line(listener.accept()[0])
+    def _accept(self, line: Line, _: bytes) -> None:
+        try:
             line.socket.settimeout(self._timeout_s)
-            with contextlib.suppress(OSError, RuntimeError, KeyError, TypeError):
-                hello = line.receive()
-                if secrets.compare_digest(hello["token"], self._token):
-                    line.send(None)
-                    self._open(line, hello["peer"], not hello["sends"], hello["between_gpus"])
-                    continue
+            hello = line.receive()
+            line.send(None)
+            self._open(line, hello["peer"], not hello["sends"], hello["uses_nccl"])
+        except (OSError, RuntimeError):
             line.close()
 
-    def _open(self, line: Line, peer: int, sends: bool, between_gpus: bool) -> None:
+    def _open(self, line: Line, peer: int, sends: bool, uses_nccl: bool) -> None:
         self._lines.append(line)
         carrier: Carrier
         if line.socket.family == socket.AF_UNIX:
             carrier = SharedMemory(line, sends)
+        elif uses_nccl:
+            carrier = Nccl(line, sends, self._device, self._timeout_s)
         else:
-            carrier = Distributed(
-                line, sends, self._device if between_gpus else torch.device("cpu"), self._timeout_s
-            )
+            carrier = Stream(line, self._timeout_s)
         line.socket.settimeout(None)
         outbox = self._outbox(peer)
 

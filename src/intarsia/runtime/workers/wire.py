@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Any
 
-PROTOCOL = 1
+PROTOCOL = 2
 BEAT_S = 0.25
 _MAGIC = b"inta"
 _MOST_BYTES = 2**26
@@ -25,9 +25,9 @@ class Line:
         with self._sending:
             self.socket.sendall(_MAGIC + len(body).to_bytes(4, "big") + body, socket.MSG_NOSIGNAL)
 
-    def receive(self) -> Any:
+    def receive(self, most_bytes: int = _MOST_BYTES) -> Any:
         head = self._read(8)
-        if not head.startswith(_MAGIC) or (size := int.from_bytes(head[4:], "big")) > _MOST_BYTES:
+        if not head.startswith(_MAGIC) or (size := int.from_bytes(head[4:], "big")) > most_bytes:
             raise ConnectionError("the other end doesn't speak Intarsia's protocol")
         try:
             return json.loads(self._read(size))
