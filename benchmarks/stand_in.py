@@ -2,6 +2,7 @@
 
 It echoes a request's `user`. Its `pace_ms` is the time between tokens, and `die_after` ends the process after
 so many. In the working folder, a file `sold-out-INSTANCE_TYPE` refuses the launch, and `hold` delays it.
+Like vLLM, it asks for the key in `VLLM_API_KEY`.
 """
 
 import asyncio
@@ -17,6 +18,8 @@ counts: Counter[str] = Counter()
 
 
 async def complete(request: web.Request) -> web.StreamResponse:
+    if (key := os.environ.get("VLLM_API_KEY")) and request.headers.get("Authorization") != f"Bearer {key}":
+        return web.json_response({"error": "Unauthorized"}, status=401)
     body = await request.json()
     tokens, head = (
         body.get("max_tokens", 4),
@@ -28,7 +31,7 @@ async def complete(request: web.Request) -> web.StreamResponse:
         "total_tokens": 0,
     }
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-    counts.update(["started", *["with_key"] * ("Authorization" in request.headers)])
+    counts["started"] += 1
     try:
         if body.get("stream"):
             await response.prepare(request)

@@ -101,7 +101,8 @@ def names(listing):
     return sorted(own.metadata.name for own in listing.items)
 
 
-def test_the_launcher_creates_scales_and_removes_only_its_own(cluster, tmp_path):
+def test_the_launcher_creates_scales_and_removes_only_its_own(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "for-the-engines")
     api, apps, settings = cluster
     planner, plan = fleets.planned(
         tmp_path, [LARGE], serve={"kubernetes": settings}, available={"medium": 9, "*": 0}
@@ -118,9 +119,12 @@ def test_the_launcher_creates_scales_and_removes_only_its_own(cluster, tmp_path)
     running = {"status": {"phase": "Running", "podIP": "127.0.0.9", "podIPs": [{"ip": "127.0.0.9"}]}}
     api.patch_namespaced_pod_status(pod.metadata.name, namespace, running)
     assert ours.observe()["one"].url == "http://127.0.0.9:8000"
+    assert ours.observe()["one"].key == "for-the-engines" and "for-the-engines" not in str(pod)
     api.patch_namespaced_pod_status(
         pod.metadata.name, namespace, {"status": {"phase": "Failed", "reason": "Evicted"}}
     )
+    policies = kubernetes.client.NetworkingV1Api(api.api_client).list_namespaced_network_policy
+    assert names(policies(namespace)) == ["one", "other", "two"]
     ours.stop("other")
     ours.stop("two")
     scales = {
@@ -132,11 +136,12 @@ def test_the_launcher_creates_scales_and_removes_only_its_own(cluster, tmp_path)
     assert names(apps.list_namespaced_deployment(namespace)) == [
         f"other-{n}" for n in range(len(replica.instances))
     ]
+    assert eventually(lambda: names(policies(namespace)) == ["other"])
     with pytest.raises(intarsia.IntarsiaError, match="already exists"):
         ours.start("other", replica)
 
 
-def test_pods_that_find_no_node_spill_and_a_crash_doubles_nothing(cluster, tmp_path):
+def test_pods_that_find_no_node_spill_and_a_crash_doubles_nothing(cluster, tmp_path, monkeypatch):
     api, apps, settings = cluster
     namespace, state = settings["namespace"], tmp_path / "fleet.db"
     labels = {"node.kubernetes.io/instance-type": "large"}
@@ -153,6 +158,9 @@ def test_pods_that_find_no_node_spill_and_a_crash_doubles_nothing(cluster, tmp_p
         available={"east": {"medium": 1}, "large": 1, "*": 0},
     )
     arguments = [sys.executable, "-m", "intarsia", "fleet", "serve", path, "--port", "0", "--json"]
+    refused = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    assert refused.returncode == 2 and "VLLM_API_KEY" in refused.stderr and not state.exists()
+    monkeypatch.setenv("VLLM_API_KEY", "for-the-engines")
 
     def bound():
         return [pod for pod in api.list_namespaced_pod(namespace).items if pod.spec.node_name]
@@ -193,6 +201,9 @@ def test_the_server_takes_the_emitted_manifests(cluster, tmp_path):
     api, apps, settings = cluster
     planner, plan = fleets.planned(tmp_path, [model("7B: Chat"), LARGE], available={"medium": 12, "*": 0})
     creates = {"Service": api.create_namespaced_service, "Deployment": apps.create_namespaced_deployment}
+    creates["NetworkPolicy"] = kubernetes.client.NetworkingV1Api(
+        api.api_client
+    ).create_namespaced_network_policy
     for path in emit("k8s", plan, planner.scenario, tmp_path / "out", pytest.fail):
         for own in yaml.safe_load_all(path.read_text()):
             creates[own["kind"]](settings["namespace"], own, field_validation="Strict")

@@ -203,7 +203,7 @@ def awkward(tmp_path_factory):
 def test_the_scripts_give_vllm_the_plan_and_keep_text_as_text(awkward, tmp_path):
     (tmp_path / "vllm").write_text('#!/bin/sh\nprintf "%s\\n" "$VLLM_PP_LAYER_PARTITION" "$@"\n')
     (tmp_path / "vllm").chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{os.defpath}", "MASTER_ADDR": "first"}
+    environment = {"PATH": f"{tmp_path}:{os.defpath}", "MASTER_ADDR": "first", "VLLM_API_KEY": "key"}
     calls = [
         subprocess.check_output([path], env=environment, cwd=tmp_path, encoding="utf-8").splitlines()
         for path in emit("vllm", *awkward, tmp_path / "out", pytest.fail)

@@ -112,8 +112,9 @@ def test_the_example_serves_a_real_model_to_the_official_client(tmp_path, monkey
         assert fleet.client.completions.create(model="chat", prompt="One, two,", max_tokens=2).model == "chat"
 
 
-def test_the_gateway_guards_its_door_and_counts_what_passes(tmp_path):
-    with Served(write(tmp_path, serve={"max_body_bytes": "2kB"})).start("--api-key", "secret") as fleet:
+def test_the_gateway_guards_its_door_and_counts_what_passes(tmp_path, monkeypatch):
+    monkeypatch.setenv("INTARSIA_API_KEYS", "other, secret")
+    with Served(write(tmp_path, serve={"max_body_bytes": "2kB"})).start() as fleet:
         (replica,) = fleet.ready("medium")
         assert (
             [own.id for own in fleet.client.models.list()]
@@ -138,9 +139,35 @@ def test_the_gateway_guards_its_door_and_counts_what_passes(tmp_path):
         assert all(response.json()["error"]["message"] for response in refused)
         assert 'intarsia_requests_total{model="chat",outcome="200"} 2.0' in metrics and "chad" not in metrics
         assert 'intarsia_tokens_total{kind="output",model="chat"} 5.0' in metrics
-        assert "with_key" not in engine_facts(replica)
+        for key in ("", "secret"):
+            direct = httpx.post(
+                f"{replica['url']}/v1/completions", headers={"Authorization": f"Bearer {key}".strip()}
+            )
+            assert direct.status_code == 401
+        (stored,) = tmp_path.glob("fleet.db.replicas/*/key")
+        assert stored.stat().st_mode & 0o777 == 0o600 and stored.read_text() not in str(fleet.status())
         assert "is using" in command("fleet", "serve", fleet.path, "--port", "0").stderr
-    assert "needs an API key" in command("fleet", "serve", fleet.path, "--host", "0.0.0.0").stderr
+    refused = command("fleet", "serve", fleet.path, "--host", "0.0.0.0", INTARSIA_API_KEYS=" ")
+    assert "needs an API key" in refused.stderr
+
+
+def test_the_users_engine_key_is_sent_and_is_in_no_file_or_argument(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", key := "for-the-engines-only")
+    with Served(write(tmp_path)).start() as fleet:
+        (replica,) = fleet.ready("medium")
+        assert fleet.ask().is_success
+        direct, body = f"{replica['url']}/v1/completions", {"model": "chat"}
+        assert httpx.post(direct, json=body).status_code == 401
+        assert httpx.post(direct, json=body, headers={"Authorization": f"Bearer {key}"}).is_success
+        tasks = Path(f"/proc/{fleet.process.pid}/task").iterdir()
+        children = [pid for task in tasks for pid in (task / "children").read_text().split()]
+        arguments = [Path(f"/proc/{pid}/cmdline").read_text() for pid in children]
+        # The planner is sent the fleet's settings, which may hold anything.
+        assert len(arguments) == 2 and not any(key in line or "ttft_ms" in line for line in arguments)
+        assert not any(key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+        assert not command_json("fleet", "serve", fleet.path, "--dry-run")["drain"]
+        monkeypatch.setenv("VLLM_API_KEY", "rotated")
+        assert command_json("fleet", "serve", fleet.path, "--dry-run")["drain"] == [replica["id"]]
 
 
 def test_a_full_queue_gives_429_and_a_client_that_leaves_frees_its_place(tmp_path):
@@ -292,9 +319,10 @@ def test_a_dry_run_only_prints_and_bad_launchers_are_refused(tmp_path):
         ("echo {prot}", "Did you mean 'port'"),
         ("no-such-engine {port}", "can't be found"),
         (None, "how to start"),
+        ("echo {port} --api-key hunter2", "holds a key"),
     ]:
         done = command("fleet", "serve", write(tmp_path, serve={"command": template}), "--port", "0")
-        assert done.returncode == 2 and message in done.stderr
+        assert done.returncode == 2 and message in done.stderr and "hunter2" not in done.stderr
     assert set(tmp_path.iterdir()) == before
 
 

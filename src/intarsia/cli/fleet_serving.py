@@ -10,7 +10,7 @@ import typer
 from intarsia.cli.fleet import FleetFile
 from intarsia.cli.options import Host
 from intarsia.cli.output import Json, announce, emit, warn, working
-from intarsia.errors import InputError, import_extra
+from intarsia.errors import import_extra
 from intarsia.units import printable
 
 State = Annotated[
@@ -23,10 +23,6 @@ def serve(
     file: FleetFile,
     host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
-    api_key: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY", help="Clients must send one of these, or of INTARSIA_API_KEYS."),
-    ] = None,
     state: State = None,
     keep: Annotated[
         bool, typer.Option("--keep", help="Leave the replicas running at the end, for the next controller.")
@@ -36,18 +32,15 @@ def serve(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Serve the models behind an OpenAI-compatible gateway, and keep their replicas true to the demand."""
+    """Serve the models behind an OpenAI-compatible gateway, and keep their replicas true to the demand.
+
+    Clients must send one of the keys in INTARSIA_API_KEYS, which has commas between them.
+    """
     from intarsia.fleet.scenario import read_scenario
     from intarsia.fleet.serving import reports
     from intarsia.fleet.serving.local import KEYS_VARIABLE
 
-    if not all(map(str.strip, api_key or ())):
-        raise InputError("An --api-key is empty. If it comes from a variable, set that.")
-    keys = [
-        key.strip()
-        for key in (*(api_key or ()), *os.environ.get(KEYS_VARIABLE, "").split(","))
-        if key.strip()
-    ]
+    keys = [key.strip() for key in os.environ.get(KEYS_VARIABLE, "").split(",") if key.strip()]
     state, stdout = state or file.with_suffix(".db"), sys.stdout
     with working():
         scenario = read_scenario(file)

@@ -8,6 +8,10 @@ from intarsia.fleet.plan import Replica
 from intarsia.fleet.scenario import Scenario
 
 PORT = 8000
+VLLM_VERSION = "0.35.0"
+ENGINE_KEY_VARIABLE = "VLLM_API_KEY"
+# With an empty key, vLLM would answer anyone.
+REQUIRE_KEY = f': "${{{ENGINE_KEY_VARIABLE}:?set it to the key that clients must send}}"'
 _LONGEST_SLUG = 24
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 

@@ -11,9 +11,19 @@ import yaml
 from intarsia import files, progress
 from intarsia.errors import InputError, suggest
 from intarsia.fleet import manifests
-from intarsia.fleet.commands import PORT, Command, can_run, command_for, name_of
+from intarsia.fleet.commands import (
+    ENGINE_KEY_VARIABLE,
+    PORT,
+    REQUIRE_KEY,
+    VLLM_VERSION,
+    Command,
+    can_run,
+    command_for,
+    name_of,
+)
 from intarsia.fleet.plan import FleetPlan, Replica
 from intarsia.fleet.scenario import Scenario
+from intarsia.units import plural
 
 _MARK = "# Written by `intarsia fleet plan`, which replaces or removes it the next time."
 _SKY_NAMES = {
@@ -80,7 +90,8 @@ def _shell(command: Command, extra: str) -> str:
     variables = "".join(
         f"export {name}={shlex.quote(value)}\n" for name, value in command.environment.items()
     )
-    return f"{variables}exec {shlex.join(['vllm', 'serve', *command.arguments])} {extra}".rstrip() + "\n"
+    serve = f"exec {shlex.join(['vllm', 'serve', *command.arguments])} {extra}".rstrip()
+    return f"{REQUIRE_KEY}\n{variables}{serve}\n"
 
 
 def _scripts(replicas: Sequence[Replica], scenario: Scenario) -> Files:
@@ -122,10 +133,18 @@ def _kubernetes(replicas: Sequence[Replica], scenario: Scenario) -> Files:
 
 
 def _skypilot(replicas: Sequence[Replica], scenario: Scenario) -> Files:
-    """A task has one shape of node, so a mixed pipeline is a task for each."""
+    """A task has one shape of node, so a mixed pipeline is a task for each.
+
+    None has `ports`, or a `service`, which needs them: SkyPilot opens those to the internet.
+    """
     for replica in replicas:
         nodes, name = range(len(replica.instances)), name_of(replica)
         is_uniform = len(set(replica.instances)) == 1
+        how = (
+            f"# Launch it on {plural(replica.count, 'cluster')}: "
+            f"sky launch -c CLUSTER --secret {ENGINE_KEY_VARIABLE} FILE\n"
+            f"# It opens no port. Reach it through: ssh -L {PORT}:localhost:{PORT} CLUSTER\n"
+        )
         master = (
             '"$(echo "$SKYPILOT_NODE_IPS" | head -n 1)"'
             if is_uniform
@@ -135,7 +154,7 @@ def _skypilot(replicas: Sequence[Replica], scenario: Scenario) -> Files:
             _shell(
                 command_for(replica, node, scenario),
                 " ".join(
-                    [f"--host 0.0.0.0 --port {PORT}"] * (node == 0)
+                    [f'--host "$SERVE_HOST" --port {PORT}'] * (node == 0)
                     + [f"--master-addr {master}"] * (len(nodes) > 1)
                 ),
             )
@@ -144,10 +163,10 @@ def _skypilot(replicas: Sequence[Replica], scenario: Scenario) -> Files:
         if not is_uniform:
             for node in nodes:
                 task = _task(f"{name}-node{node}", replica, node, scripts[node], scenario)
-                task |= {"envs": {"MASTER_ADDR": None}} if node else {}
+                task["envs"] |= {"MASTER_ADDR": None} if node else {}
                 yield (
                     f"{name}-node{node}.yaml",
-                    f"# Launch it {replica.count} times, the others after node 0.\n{_yaml([task])}",
+                    f"{how}# Launch node 0 before the others.\n{_yaml([task])}",
                 )
             continue
         cases = "".join(f"{node})\n{script};;\n" for node, script in enumerate(scripts))
@@ -158,11 +177,7 @@ def _skypilot(replicas: Sequence[Replica], scenario: Scenario) -> Files:
             f'case "$SKYPILOT_NODE_RANK" in\n{cases}esac\n' if len(nodes) > 1 else scripts[0],
             scenario,
         )
-        service = {
-            "readiness_probe": {"path": "/health", "initial_delay_seconds": 3600},
-            "replicas": replica.count,
-        }
-        yield f"{name}.yaml", _yaml([task | {"num_nodes": len(nodes), "service": service}])
+        yield f"{name}.yaml", how + _yaml([task | {"num_nodes": len(nodes)}])
 
 
 def _task(name: str, replica: Replica, node: int, run: str, scenario: Scenario) -> dict[str, Any]:
@@ -173,11 +188,15 @@ def _task(name: str, replica: Replica, node: int, run: str, scenario: Scenario) 
     resources: dict[str, Any] = (place if offer.cloud else {}) | (
         {"accelerators": f"{gpu}:{offer.kind.gpus}"} if offer.cloud in ("", "gcp") else {}
     )
-    resources |= {
-        "disk_size": 100 + 2 * math.ceil(shape.weight_bytes / 2**30),
-        **({"ports": PORT} if node == 0 else {}),
+    resources["disk_size"] = 100 + 2 * math.ceil(shape.weight_bytes / 2**30)
+    return {
+        "name": name,
+        "resources": resources,
+        "envs": {"SERVE_HOST": "127.0.0.1"},
+        "secrets": {ENGINE_KEY_VARIABLE: None},
+        "setup": f"pip install vllm=={VLLM_VERSION}\n",
+        "run": run,
     }
-    return {"name": name, "resources": resources, "setup": "pip install vllm\n", "run": run}
 
 
 class _Dumper(yaml.SafeDumper):

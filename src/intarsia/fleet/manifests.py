@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from intarsia import files
-from intarsia.fleet.commands import PORT, command_for, slug
+from intarsia.fleet.commands import ENGINE_KEY_VARIABLE, PORT, REQUIRE_KEY, command_for, slug
 from intarsia.fleet.plan import Replica
 from intarsia.fleet.scenario import Scenario
 
@@ -12,6 +12,8 @@ MANAGED = {"app.kubernetes.io/managed-by": "intarsia"}
 REPLICA_LABEL = "intarsia/replica"
 _MODEL_LABEL = "intarsia/model"
 NODE_LABEL = "intarsia/node"
+KEY_SECRET = {"name": "vllm", "key": "api-key"}
+_CLIENT = {"intarsia/client": "true"}
 _STARTUP_S = 3600
 Manifest = dict[str, Any]
 
@@ -19,7 +21,10 @@ Manifest = dict[str, Any]
 def workloads(
     replica: Replica, name: str, count: int, scenario: Scenario, labels: Mapping[str, str]
 ) -> list[Manifest]:
-    """A Service for the first node, and a Deployment for each node. With several nodes, `count` must be 1."""
+    """A Service for the first node, a NetworkPolicy, and a Deployment for each node.
+
+    With several nodes, `count` must be 1.
+    """
     own = {**MANAGED, **labels, REPLICA_LABEL: name, _MODEL_LABEL: model_label(replica.model)}
     service = _service(name, own, {**own, NODE_LABEL: "0"})
     if len(replica.instances) > 1:
@@ -43,7 +48,7 @@ def workloads(
         }
         for node in range(len(replica.instances))
     ]
-    return [service, *deployments]
+    return [service, _policy(name, own), *deployments]
 
 
 def model_service(model: str) -> Manifest:
@@ -66,6 +71,29 @@ def _service(name: str, labels: Mapping[str, str], selector: Mapping[str, str]) 
     }
 
 
+def _policy(name: str, labels: Mapping[str, str]) -> Manifest:
+    """vLLM's key guards neither `/invocations` nor the ports between its nodes.
+
+    Whoever can start a pod in the namespace can read the key anyway.
+    """
+    peers = {key: value for key, value in labels.items() if key != REPLICA_LABEL}
+    clients = [{"podSelector": {}}, {"namespaceSelector": {}, "podSelector": {"matchLabels": _CLIENT}}]
+    ingress = [
+        {"from": clients, "ports": [{"protocol": "TCP", "port": PORT}]},
+        {"from": [{"podSelector": {"matchLabels": peers}}]},
+    ]
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": name, "labels": dict(labels)},
+        "spec": {
+            "podSelector": {"matchLabels": dict(labels)},
+            "policyTypes": ["Ingress"],
+            "ingress": ingress,
+        },
+    }
+
+
 def _pod(replica: Replica, node: int, service: str, scenario: Scenario) -> Manifest:
     offer, command = scenario.offer_at[replica.places[node]], command_for(replica, node, scenario)
     resource = f"{offer.kind.gpu.vendor}.com/gpu"
@@ -78,6 +106,7 @@ def _pod(replica: Replica, node: int, service: str, scenario: Scenario) -> Manif
         *({"name": name, "value": value} for name, value in command.environment.items()),
         {"name": "POD_IP", **own_address},
         *[{"name": "VLLM_NIXL_SIDE_CHANNEL_HOST", **own_address}] * (replica.phase != "both"),
+        {"name": ENGINE_KEY_VARIABLE, "valueFrom": {"secretKeyRef": KEY_SECRET}},
         {
             "name": "HF_TOKEN",
             "valueFrom": {"secretKeyRef": {"name": "hugging-face", "key": "token", "optional": True}},
@@ -88,7 +117,7 @@ def _pod(replica: Replica, node: int, service: str, scenario: Scenario) -> Manif
     container = {
         "name": "vllm",
         "image": scenario.settings.image,
-        "command": ["vllm", "serve"],
+        "command": ["sh", "-c", f'{REQUIRE_KEY}; exec "$@"', "sh", "vllm", "serve"],
         "args": arguments,
         "env": environment,
         "resources": {"limits": {resource: str(offer.kind.gpus)}},

@@ -12,10 +12,11 @@ import yaml
 
 from intarsia.errors import InputError, import_extra, summarize
 from intarsia.fleet import manifests, spec
-from intarsia.fleet.commands import PORT
+from intarsia.fleet.commands import ENGINE_KEY_VARIABLE, PORT
 from intarsia.fleet.plan import Replica
 from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving.launching import LaunchError, Sighting
+from intarsia.hardware.keys import key_in
 from intarsia.hardware.sites import format_address
 
 FLEET_LABEL = "intarsia/fleet"
@@ -53,6 +54,10 @@ class ClusterLauncher:
             self._library.client.AppsV1Api(client),
             self._library.client.CoreV1Api(client),
         )
+        self._networking, self._key = (
+            self._library.client.NetworkingV1Api(client),
+            key_in(ENGINE_KEY_VARIABLE),
+        )
 
     def engine_name(self, model: str) -> str:
         return model
@@ -61,14 +66,18 @@ class ClusterLauncher:
         return yaml.safe_dump_all(json.loads(json.dumps(self._objects(id, replica))), sort_keys=False)
 
     def start(self, id: str, replica: Replica) -> None:
-        for own in self._objects(id, replica):
-            is_service = own["kind"] == "Service"
-            create = (
-                self._core.create_namespaced_service
-                if is_service
-                else self._apps.create_namespaced_deployment
-            )
-            self._call(create, body=own, field_validation="Strict")
+        def create(method: Any, body: dict[str, Any]) -> Any:
+            return self._call(method, body=body, field_validation="Strict")
+
+        service, policy, *deployments = self._objects(id, replica)
+        uid = create(self._core.create_namespaced_service, service)["metadata"]["uid"]
+        # The cluster removes it with the Service, which goes only after the pods.
+        policy["metadata"]["ownerReferences"] = [
+            {"apiVersion": "v1", "kind": "Service", "name": id, "uid": uid}
+        ]
+        create(self._networking.create_namespaced_network_policy, policy)
+        for deployment in deployments:
+            create(self._apps.create_namespaced_deployment, deployment)
 
     def observe(self) -> dict[str, Sighting]:
         deployments, pods, services = self._listed()
@@ -135,7 +144,7 @@ class ClusterLauncher:
             is_live = "deletionTimestamp" not in pod["metadata"] and status.get("phase") == "Running"
             if is_live and _node_of(pod) == 0 and status.get("podIP"):
                 url = f"http://{format_address(status['podIP'], PORT)}"
-        return Sighting(url)
+        return Sighting(url, key=self._key)
 
     def _change(self, method: Any, target: dict[str, Any], body: dict[str, Any]) -> None:
         self._call(functools.partial(method, name=target["metadata"]["name"]), may_be_gone=True, body=body)

@@ -16,6 +16,7 @@ from yarl import URL
 
 from intarsia.errors import suggest
 from intarsia.fleet import spec
+from intarsia.fleet.commands import ENGINE_KEY_VARIABLE
 from intarsia.fleet.serving import answers
 from intarsia.fleet.serving.metering import Meter
 from intarsia.fleet.serving.metrics import Metrics
@@ -215,12 +216,19 @@ class Gateway:
                 posting = engine.session.post(
                     engine.url + call.request.path,
                     data=body,
-                    headers={"Content-Type": "application/json"},
+                    headers={"Content-Type": "application/json", **engine.credentials},
                     allow_redirects=False,
                 )
                 answer = await stack.enter_async_context(posting)
                 engine.answers.add(answer)
                 stack.callback(engine.answers.discard, answer)
+                if answer.status == 401:
+                    # Passed on, it would tell the client that its own key is wrong.
+                    raise RefusalError(
+                        502,
+                        "engine_key",
+                        f"The engine has another key than the gateway's {ENGINE_KEY_VARIABLE}.",
+                    )
                 if answer.status in _TRY_ELSEWHERE and may_retry:
                     return None
                 events = answers.whole_events(answer.content)

@@ -1,14 +1,16 @@
 """What the controller needs of a launcher. Its calls may block, and each can be repeated safely."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from intarsia import files
 from intarsia.errors import InputError, IntarsiaError
+from intarsia.fleet.commands import ENGINE_KEY_VARIABLE
 from intarsia.fleet.plan import Replica
 from intarsia.fleet.scenario import Scenario
+from intarsia.hardware.keys import key_in
 
 
 class LaunchError(IntarsiaError):
@@ -19,11 +21,15 @@ class LaunchError(IntarsiaError):
 
 @dataclass(frozen=True)
 class Sighting:
-    """A replica that exists. `lacking` lists its nodes, by index, for which there was no capacity."""
+    """A replica that exists. `lacking` lists its nodes, by index, for which there was no capacity.
+
+    `key` is the one that its engine asks for.
+    """
 
     url: str | None = None
     failure: str | None = None
     lacking: tuple[int, ...] = ()
+    key: str = field(default="", repr=False)
 
 
 class Launcher(Protocol):
@@ -45,7 +51,8 @@ class Launcher(Protocol):
 
 
 def launch_digest(launcher: Launcher, replica: Replica) -> str:
-    return files.digest(launcher.describe("replica", replica))
+    """An engine keeps the key that it started with, so another key takes another replica."""
+    return files.digest(launcher.describe("replica", replica), key_in(ENGINE_KEY_VARIABLE))
 
 
 def launcher_for(scenario: Scenario, state: Path, fleet_id: str) -> Launcher:

@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import os
 import re
+import secrets
 import shlex
 import shutil
 import signal
@@ -17,10 +18,11 @@ import time
 from pathlib import Path
 
 from intarsia.errors import InputError, suggest
-from intarsia.fleet.commands import command_for
+from intarsia.fleet.commands import ENGINE_KEY_VARIABLE, command_for
 from intarsia.fleet.plan import Replica
 from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving.launching import LaunchError, Sighting
+from intarsia.hardware.keys import command_holds_secret, key_in
 
 KEYS_VARIABLE = "INTARSIA_API_KEYS"
 _FIELDS = ("name", "model", "port", "id", "instance_type", "region", "gpus", "tp", "vllm_args")
@@ -46,6 +48,13 @@ class LocalLauncher:
             self._template = shlex.split(given) if isinstance(given, str) else given
         except ValueError as error:
             raise InputError(f"{scenario.path}: the command can't be split into words: {error}.") from error
+        if command_holds_secret(self._template):
+            raise InputError(
+                f"{scenario.path}: the command holds a key or a password, which the list of processes shows "
+                "to everyone. Take it out. The engine gets the environment of `fleet serve`, and its own key "
+                f"in {ENGINE_KEY_VARIABLE}."
+            )
+        self._given_key = key_in(ENGINE_KEY_VARIABLE)
         self._fields = {field for word in self._template for field in _FIELD.findall(word)}
         if unknown := sorted(self._fields - set(_FIELDS)):
             raise InputError(
@@ -81,6 +90,7 @@ class LocalLauncher:
             port = self._free_port()
             folder.mkdir(parents=True)
             (folder / "port").write_text(port)
+            environment[ENGINE_KEY_VARIABLE] = self._given_key or _new_key(folder / "key")
             with (folder / "lock").open("w") as lock, (folder / "log").open("w") as log:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 self._children[id] = subprocess.Popen(
@@ -123,7 +133,8 @@ class LocalLauncher:
     def _sighting(self, folder: Path) -> Sighting:
         is_held, status = _is_held(folder), _read(folder / "exit")
         if is_held and not status:
-            return Sighting(f"http://127.0.0.1:{_read(folder / 'port')}")
+            key = _read(folder / "key") or self._given_key
+            return Sighting(f"http://127.0.0.1:{_read(folder / 'port')}", key=key)
         said = _read(folder / "log", last_bytes=4096)
         is_lacking = status == str(_TRY_AGAIN_LATER) or bool(_NO_CAPACITY.search(said))
         failure = f"it ended with status {status}" if status else "it was killed"
@@ -160,6 +171,13 @@ class LocalLauncher:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 if (port := str(probe.getsockname()[1])) not in promised:
                     return port
+
+
+def _new_key(path: Path) -> str:
+    """Kept for the next controller, where only this user can read it."""
+    path.touch(0o600)
+    path.write_text(key := secrets.token_hex(24))
+    return key
 
 
 def _is_held(folder: Path) -> bool:

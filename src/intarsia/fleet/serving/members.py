@@ -142,7 +142,7 @@ class Members:
             elif self._has_been_silent_too_long(member):
                 await self._fail(member, Sighting(failure="it doesn't pass its health check"))
             elif record.state != "draining" and sighting.url != (member.engine and member.engine.url):
-                await self._attach(member, sighting.url)
+                await self._attach(member, sighting)
         if record.state == "stopping":
             await self._detach(member)
             if sighting is None:
@@ -182,16 +182,17 @@ class Members:
         await self._detach(member)
         self._on_failure(reason)
 
-    async def _attach(self, member: Member, url: str | None) -> None:
+    async def _attach(self, member: Member, sighting: Sighting) -> None:
         await self._detach(member)
-        if url and (replica := member.replica).model in self._routers:
+        if sighting.url and (replica := member.replica).model in self._routers:
             slots = round(_SLOTS_PER_SEQUENCE * replica.max_sequences * replica.copies)
             member.engine = Engine(
                 member.record.id,
-                url,
+                sighting.url,
                 member.record.name,
                 max(replica.rate, 1e-6),
                 self._settings.max_running or slots,
+                key=sighting.key,
             )
             self._routers[replica.model].engines.append(member.engine)
 
@@ -206,7 +207,10 @@ class Members:
     async def _check(self, member: Member, engine: Engine) -> None:
         try:
             async with engine.session.get(
-                engine.url + self._settings.health_path, timeout=_CHECK_TIMEOUT, allow_redirects=False
+                engine.url + self._settings.health_path,
+                headers=engine.credentials,
+                timeout=_CHECK_TIMEOUT,
+                allow_redirects=False,
             ) as answer:
                 await answer.read()
                 engine.is_healthy = answer.status == 200

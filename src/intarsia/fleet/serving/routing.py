@@ -22,6 +22,7 @@ class Engine:
     name: str
     rate: float
     slots: int
+    key: str = field(default="", repr=False, kw_only=True)
     is_healthy: bool = False
     is_open: bool = True
     in_flight: int = 0
@@ -34,6 +35,10 @@ class Engine:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
     )
+
+    @property
+    def credentials(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
     async def close(self) -> None:
         """End the requests that an engine which hangs would hold for ever."""

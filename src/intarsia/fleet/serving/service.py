@@ -13,6 +13,8 @@ from aiohttp import web
 
 from intarsia import progress
 from intarsia.errors import InputError
+from intarsia.fleet.commands import ENGINE_KEY_VARIABLE
+from intarsia.fleet.manifests import KEY_SECRET
 from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving import store
 from intarsia.fleet.serving.controller import Controller
@@ -20,6 +22,7 @@ from intarsia.fleet.serving.gateway import Gateway
 from intarsia.fleet.serving.launching import launcher_for
 from intarsia.fleet.serving.local import KEYS_VARIABLE
 from intarsia.fleet.serving.replanning import Replanner
+from intarsia.hardware.keys import key_in
 from intarsia.hardware.sites import format_address, is_loopback, listen_on
 
 
@@ -36,8 +39,11 @@ def serve(
     scenario: Scenario, options: Options, ready: Callable[[str], None], warn: Callable[[str], None]
 ) -> None:
     if not is_loopback(options.host) and not options.keys:
+        raise InputError(f"On {options.host}, the gateway needs an API key. Set {KEYS_VARIABLE}.")
+    if scenario.settings.serve.kubernetes and not key_in(ENGINE_KEY_VARIABLE):
         raise InputError(
-            f"On {options.host}, the gateway needs an API key. Set {KEYS_VARIABLE}, or pass --api-key."
+            f"Engines on Kubernetes need a key. Put one under `{KEY_SECRET['key']}` in a Secret named "
+            f"`{KEY_SECRET['name']}` in their namespace, and set {ENGINE_KEY_VARIABLE} to the same."
         )
     # Whatever is wrong with the launcher's settings is said before any state is made.
     launcher_for(scenario, options.state, "check")
