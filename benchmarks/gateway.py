@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import random
+import secrets
 import signal
 import statistics
 import subprocess
@@ -131,7 +132,10 @@ async def kill_the_busiest(session: aiohttp.ClientSession, state: Path) -> str:
 async def drive(url: str, folder: Path, count: int) -> dict:
     state, draw, done, asked = folder / "fleet.db", random.Random(0), asyncio.Event(), []
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(120)
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(120),
+        # Some requests go straight to an engine.
+        headers={"Authorization": f"Bearer {os.environ['VLLM_API_KEY']}"},
     ) as session:
         while {own["state"] for own in status_of(state)["replicas"]} != {"ready"}:
             await asyncio.sleep(0.5)
@@ -183,6 +187,7 @@ def main() -> None:
             "0",
             "--json",
         ]
+        os.environ["VLLM_API_KEY"] = secrets.token_hex(16)
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as server:
             try:
                 results = asyncio.run(

@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import secrets
 import statistics
 import subprocess
 import sys
@@ -160,6 +161,7 @@ def two_hosts(rate: str) -> Iterator[list[list[str]]]:
 
 def link(_: list[str]) -> dict:
     workloads.load("dinov2-small")  # The namespaces can't download it.
+    os.environ["INTARSIA_WORKER_KEY"] = secrets.token_hex(16)
     with two_hosts("100mbit") as (board, server):
         serve = [
             sys.executable,
@@ -168,7 +170,6 @@ def link(_: list[str]) -> dict:
             "worker",
             "--host",
             "10.77.0.2",
-            "--trusted-network",
             "--json",
         ]
         with subprocess.Popen([*server, *serve], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as worker:

@@ -323,6 +323,6 @@ def test_optimize_uses_evolved_kernels_only_where_they_were_verified(nursery, tm
     other, others = build(**sizes | {"width": 24})
     assert "evolved" not in str(intarsia.optimize(other, others, budget_s=1).plan)
 
-    monkeypatch.setenv("INTARSIA_CACHE_DIR", str(tmp_path / "another machine"))
+    monkeypatch.setenv("INTARSIA_DATA_DIR", str(tmp_path / "another machine"))
     with pytest.warns(intarsia.FallbackWarning, match="pieces for evolved run eagerly"):
         assert_same(intarsia.load(tmp_path / "model.intarsia")(*inputs), model(*inputs), 1e-5)

@@ -21,6 +21,7 @@ from test_fleet_plans import awkward  # noqa: F401
 
 import intarsia
 from intarsia import cli
+from intarsia.fleet import commands
 from intarsia.fleet.emitting import emit
 from intarsia.hardware.sites import Site, parse_sites
 from intarsia.runtime.workers.crew import Crew
@@ -192,6 +193,7 @@ def launches(kind, paths):
                 (container,) = document["spec"]["template"]["spec"]["containers"]
                 (key,) = (variable for variable in container["env"] if variable["name"] == "VLLM_API_KEY")
                 assert key["valueFrom"] == {"secretKeyRef": {"name": "vllm", "key": "api-key"}}
+                assert container["image"] == f"vllm/vllm-openai:v{commands.VLLM_VERSION}"
                 yield container["command"] + container["args"], {}
 
 
@@ -219,9 +221,10 @@ def test_no_emitted_file_starts_an_engine_without_a_key(kind, awkward, tmp_path,
             assert arguments[arguments.index("--host") + 1] == "127.0.0.1"
 
 
-def test_a_policy_covers_each_pod(tmp_path):
+def test_a_policy_covers_each_pod_and_an_image_with_no_version_is_named(tmp_path):
     planner, plan = planned(tmp_path, [model(requests_per_s=1)], image="registry.invalid:5000/vllm")
-    paths = emit("k8s", plan, planner.scenario, tmp_path / "out", pytest.fail)
+    paths = emit("k8s", plan, planner.scenario, tmp_path / "out", (warnings := []).append)
+    assert len(warnings) == 1 and "names no version" in warnings[0]
     specs = {item["kind"]: item["spec"] for item in yaml.safe_load_all(paths[0].read_text())}
     pod, policy = specs["Deployment"]["template"]["metadata"]["labels"], specs["NetworkPolicy"]
     assert policy["podSelector"]["matchLabels"].items() <= pod.items()

@@ -57,6 +57,8 @@ def emit(
             )
         elif replica.phase != "both":
             warn(f"{name_of(replica)} does only {replica.phase}, and needs a proxy, such as vLLM's router.")
+    if kind == "k8s" and not manifests.is_pinned(scenario.settings.image):
+        warn(f"The image {scenario.settings.image} names no version, so replicas may differ. Add a tag.")
     written = dict(_WRITERS[kind]([replica for replica in plan.replicas if can_run(replica)], scenario))
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -51,6 +51,11 @@ def workloads(
     return [service, _policy(name, own), *deployments]
 
 
+def is_pinned(image: str) -> bool:
+    tag = image.rpartition("/")[2].partition(":")[2]
+    return "@" in image or not (tag in ("", "nightly") or tag.startswith("latest"))
+
+
 def model_service(model: str) -> Manifest:
     """It spreads requests evenly over the model's replicas, whatever their rates."""
     own = {**MANAGED, _MODEL_LABEL: model_label(model)}

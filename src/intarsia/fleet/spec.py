@@ -102,7 +102,7 @@ class Fleet(Settings):
     max_usd_per_hour: PositiveFloat | None = None
     startup_minutes: NonNegativeFloat = 5
     interval_minutes: PositiveFloat = 60
-    image: Name = "vllm/vllm-openai:latest"
+    image: Name = "vllm/vllm-openai:v0.35.0"
     serve: Serve = Serve()
 
     @model_validator(mode="after")
