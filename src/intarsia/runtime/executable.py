@@ -15,6 +15,7 @@ from intarsia.graph import operators
 from intarsia.graph.interpreter import last_uses
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.quiet import quietly
+from intarsia.runtime.forking import survive_forks
 from intarsia.runtime.guards import guarded
 
 
@@ -88,6 +89,7 @@ class Executable:
         self._stages = list(zip(stages, expiries, strict=True))
         self._constants = {name: graph.weights[name] for name in graph.outputs if name in graph.weights}
         self._shared = _shares_memory(graph)
+        survive_forks(self)
 
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         values = dict(zip(self._graph.inputs, inputs, strict=True), **self._constants)
