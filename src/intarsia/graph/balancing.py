@@ -16,12 +16,12 @@ from intarsia.graph.ir import Graph, Node
 from intarsia.graph.reference import repeatable
 
 # The input, the weight, and the weight's dimension that holds the input's channels.
-_OPERANDS = {
+OPERANDS = {
     "aten.linear": ("input", "weight", 1),
     "aten.addmm": ("mat1", "mat2", 0),
     "aten.mm": ("self", "mat2", 0),
     "aten.matmul": ("self", "other", 0),
-    **dict.fromkeys(("aten.conv1d", "aten.conv2d"), ("input", "weight", 1)),
+    **dict.fromkeys(("aten.conv1d", "aten.conv2d", "aten.convolution"), ("input", "weight", 1)),
 }
 # A channel that was quiet in the samples may not always be, so none counts as far below the usual.
 _FLOOR = 0.25
@@ -35,13 +35,13 @@ def balances(
     """For a weight's name, the exponent `e` of each input channel. Weights with one input get equal ones."""
     readers: dict[str, list[Node]] = {}
     for node in filter(lambda node: _is_balanceable(node, graph), graph.nodes):
-        readers.setdefault(node[_OPERANDS[node.kind][0]].name, []).append(node)
+        readers.setdefault(node[OPERANDS[node.kind][0]].name, []).append(node)
     energies: dict[str, torch.Tensor] = {}
 
     def observe(name: str, value: torch.Tensor) -> None:
         if name in readers and value.numel():
             node = readers[name][0]
-            spatial = len(graph.weights[node[_OPERANDS[node.kind][1]].name].shape) - 2
+            spatial = len(graph.weights[node[OPERANDS[node.kind][1]].name].shape) - 2
             energies[name] = energies.get(name, 0) + _energy(value, -1 - spatial, each_row_alike=True)
 
     interpreter = Interpreter(graph)
@@ -50,7 +50,7 @@ def balances(
             interpreter.watch(inputs, sizes, observe)
     found: dict[str, torch.Tensor] = {}
     for name, energy in energies.items():
-        weights = {node[_OPERANDS[node.kind][1]].name: _OPERANDS[node.kind][2] for node in readers[name]}
+        weights = {node[OPERANDS[node.kind][1]].name: OPERANDS[node.kind][2] for node in readers[name]}
         in_weights = torch.stack([_energy(graph.weights[w], axis) for w, axis in weights.items()]).mean(0)
         exponents = (_relative(energy) / _relative(in_weights)).log2() / 4
         exponents = (
@@ -60,7 +60,7 @@ def balances(
             found = dict.fromkeys(weights, exponents) | found
     # A weight that is multiplied along both of its axes has no one balance.
     axes = {
-        (node[_OPERANDS[node.kind][1]].name, _OPERANDS[node.kind][2])
+        (node[OPERANDS[node.kind][1]].name, OPERANDS[node.kind][2])
         for own in readers.values()
         for node in own
     }
@@ -68,9 +68,9 @@ def balances(
 
 
 def _is_balanceable(node: Node, graph: Graph) -> bool:
-    if node.kind not in _OPERANDS or node["groups"] not in (None, 1):
+    if node.kind not in OPERANDS or node["transposed"] or node["groups"] not in (None, 1):
         return False
-    weight = graph.weights.get(node[_OPERANDS[node.kind][1]].name)
+    weight = graph.weights.get(node[OPERANDS[node.kind][1]].name)
     if weight is None or weight.dtype != torch.float32 or not weight.numel():
         return False
     return weight.dim() == 2 or node.kind in operators.CONVOLUTIONS

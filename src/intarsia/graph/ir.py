@@ -1,9 +1,10 @@
 """The graph: a pure function of tensors, as a list of ATen operator calls."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,12 +63,19 @@ class Node:
         return self.arguments[name] if name in self.arguments else operators.defaults(self.op).get(name)
 
 
+class Envelope(NamedTuple):
+    """The rows that may be rounded: the largest sum of `squares`, and `share` of it in one value."""
+
+    squares: float = math.inf
+    share: float = math.inf
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A whole model, or a region of one.
 
     A value is missing from `types` when it is a Python number, or when its shape depends on data.
-    `balances` is advice for backends that round: see `balancing`.
+    `balances` and `envelopes` are for backends that round: see the modules `balancing` and `envelopes`.
     """
 
     inputs: tuple[str, ...]
@@ -78,6 +86,7 @@ class Graph:
     ranges: Mapping[str, Range]
     device: torch.device
     balances: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
+    envelopes: Mapping[str, Envelope] = field(default_factory=dict, repr=False)
 
     @property
     def typical_sizes(self) -> dict[str, int]:

@@ -85,7 +85,6 @@ def _version(command: tuple[str, ...]) -> str:
     return _run([*command, "--version"]).partition("\n")[0]
 
 
-@functools.cache
 def _compile(source: str, command: tuple[str, ...]) -> Path:
     def compile_to(path: Path) -> None:
         _run([*command, "-x", "c", "-", "-o", str(path), "-lm"], source)

@@ -17,6 +17,7 @@ from intarsia.graph.capture import Capture
 from intarsia.graph.codec import structure_digest
 from intarsia.graph.copies import HALF, borrow, widen
 from intarsia.graph.entry import Entry
+from intarsia.graph.envelopes import envelopes
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.ir import Graph
 from intarsia.graph.matching import gather
@@ -94,16 +95,16 @@ def place(name: str, capture: Capture, model: nn.Module, goal: Goal) -> Placed:
 
 
 def prepare(entry: Entry, evidence: Evidence) -> tuple[Entry, Graph]:
-    """The entry with its advice for rounding, and its graph with the constants folded."""
+    """The entry with its balances and envelopes, and its graph with the constants folded."""
     graph = fold_constants(entry.graph)
-    if not graph.balances and (evidence.has_metric or evidence.tolerance >= LEAST_REDUCED_ERROR):
-        real = [case for case in evidence.choosing if case not in evidence.range_ends]
-        found = balances(graph, [(case.inputs, case.sizes) for case in spread(real, _MOST_BALANCED_ON)])
-        graph, entry = (
-            replace(graph, balances=found),
-            replace(entry, graph=replace(entry.graph, balances=found)),
-        )
-    return entry, graph
+    if evidence.has_metric or evidence.tolerance >= LEAST_REDUCED_ERROR:
+        typical = [(case.inputs, case.sizes) for case in spread(evidence.real, _MOST_BALANCED_ON)]
+        graph = replace(graph, balances=graph.balances or balances(graph, typical))
+        verified = [(case.inputs, case.sizes) for case in evidence.choosing]
+        graph = replace(graph, envelopes=envelopes(graph, verified))
+    return replace(
+        entry, graph=replace(entry.graph, balances=graph.balances, envelopes=graph.envelopes)
+    ), graph
 
 
 def with_circumstances(plan: Plan, capture: Capture, model: nn.Module, evidence: Evidence) -> Plan:

@@ -8,6 +8,10 @@
 #define LEAST_INT16_KEYS 48
 // Scores may pass the shift of their softmax by this much before the sums so far are rescaled.
 #define HEADROOM 5.0f
+// A key's largest value becomes this. With weights whose norm is ELEMENT_LIMIT, no block's sum can then overflow.
+#define VALUE_LIMIT (65400 / sqrtf(KEY_BLOCK))
+
+static const Scale UNSCALED[MAX_HEAD_SIZE] = {[0 ... MAX_HEAD_SIZE - 1] = {1}};
 
 // For a panel of queries: no key outside `first` to `end` is seen, and from `first` to `clear` the mask is 0.
 typedef struct { i64 first, clear, end; } Span;
@@ -36,24 +40,40 @@ void mask_panels(const MaskPanels *s, Team *team) {
     }
 }
 
-// Keys and values. If `words` is given, `stage_keys` rounds them to int16 there, a block of keys at a time:
-// first each key, and then each channel of the values.
-typedef struct { Strided key, value; i64 batches, heads, queries, keys, key_size, value_size; int32_t *words; Scale *scales; } Memory;
+// Keys and values. If `words` is given, `stage_keys` rounds them to int16 there, a block of keys at a time.
+typedef struct {
+    Strided key, value;
+    i64 batches, heads, queries, keys, key_size, value_size;
+    Envelope query_envelope, key_envelope, value_envelope;
+    int32_t *words;
+    float *scales;
+} Memory;
 
 INLINE int uses_int16(const Memory *m) { return m->words && m->queries >= LEAST_INT16_QUERIES && m->keys >= LEAST_INT16_KEYS; }
 
-typedef struct { int32_t *keys, *values; Scale *key_scales, *value_scales; } StagedBlock;
+// The values lie by channel. Each key's values have a step of their own, which goes into its weights, so a key
+// that is hidden leaves no trace. `outside` marks the keys beyond the envelopes, and `any_outside` their block.
+typedef struct { int32_t *keys, *values; Scale *key_scales; float *value_steps, *outside, *any_outside; } StagedBlock;
 
 INLINE StagedBlock staged_block(const Memory *m, i64 batch, i64 head, i64 start) {
     i64 block = (batch * m->heads + head) * ceil_div(m->keys, KEY_BLOCK) + start / KEY_BLOCK;
     i64 key_words = KEY_BLOCK * input_words(INT16, m->key_size);
     int32_t *words = m->words + block * (key_words + m->value_size * KEY_BLOCK / 2);
-    Scale *scales = m->scales + block * (KEY_BLOCK + m->value_size);
-    return (StagedBlock){words, words + key_words, scales, scales + KEY_BLOCK};
+    float *steps = m->scales + block * (4 * KEY_BLOCK + 1);
+    return (StagedBlock){words, words + key_words, (Scale *)steps, steps + 2 * KEY_BLOCK, steps + 3 * KEY_BLOCK, steps + 4 * KEY_BLOCK};
+}
+
+INLINE Extent extent_of(const float *x, i64 count) {
+    floats top = {0}, squares = {0};
+    for (i64 i = 0; i < count; i += LANES) {
+        floats v = load_some(x + i, count - i, 0);
+        top = greater(magnitude(v), top), squares += v * v;
+    }
+    return (Extent){max_lanes(top), sum_lanes(squares)};
 }
 
 void stage_keys(const Memory *m, Team *team) {
-    _Alignas(64) float channels[LANES][KEY_BLOCK];
+    _Alignas(64) float channels[LANES][KEY_BLOCK], factors[KEY_BLOCK];
     i64 blocks = ceil_div(m->keys, KEY_BLOCK), key_words = input_words(INT16, m->key_size);
     if (uses_int16(m)) EACH_TASK(task, m->batches * m->heads * blocks) {
         i64 start = task % blocks * KEY_BLOCK, head = task / blocks % m->heads, batch = task / blocks / m->heads;
@@ -61,17 +81,30 @@ void stage_keys(const Memory *m, Team *team) {
         const float *key = matrix_at(&m->key, batch, head) + start * m->key.row;
         const float *value = matrix_at(&m->value, batch, head) + start * m->value.row;
         StagedBlock to = staged_block(m, batch, head, start);
-        for (i64 k = 0; k < keys; k++) to.key_scales[k] = stage_input(INT16, key + k * m->key.row, m->key_size, to.keys + k * key_words);
+        int any_outside = 0;
+        memset(factors, 0, sizeof factors);
+        for (i64 k = 0; k < keys; k++) {
+            Rounded rounded = stage_input(INT16, key + k * m->key.row, m->key_size, to.keys + k * key_words);
+            Extent values = extent_of(value + k * m->value.row, m->value_size);
+            // Weights are squared with the step in them, and must not underflow then.
+            int is_faint = values.peak < 0x1p-24f;
+            int outside = lies_outside(rounded.extent, m->key_envelope) || lies_outside(values, m->value_envelope) || (is_faint && values.peak > 0);
+            to.key_scales[k] = rounded.scale, to.outside[k] = outside, any_outside |= outside;
+            to.value_steps[k] = isnan(values.squares) ? NAN : values.peak * (1 / VALUE_LIMIT);
+            factors[k] = is_faint ? 0 : VALUE_LIMIT / values.peak;
+        }
+        *to.any_outside = any_outside;
         for (i64 channel = 0; channel < m->value_size; channel += LANES) {
-            for (i64 k = 0; k < keys; k += LANES) {
+            for (i64 k = 0; k < 2 * input_words(INT16, keys); k += LANES) {
                 floats square[LANES];
                 UNROLLED for (int i = 0; i < LANES; i++)
                     square[i] = load_some(value + least(k + i, keys - 1) * m->value.row + channel, m->value_size - channel, 0);
                 transpose(square);
-                UNROLLED for (int i = 0; i < LANES; i++) store(channels[i] + k, square[i]);
+                UNROLLED for (int i = 0; i < LANES; i++) store(channels[i] + k, square[i] * load(factors + k));
             }
             for (i64 i = channel; i < least(channel + LANES, m->value_size); i++)
-                to.value_scales[i] = stage_input(INT16, channels[i - channel], keys, to.values + i * KEY_BLOCK / 2);
+                for (i64 k = 0; k < keys; k += 2 * LANES)
+                    store(to.values + (i * KEY_BLOCK + k) / 2, (floats)rounded_pairs(load(channels[i - channel] + k), load(channels[i - channel] + k + LANES)));
         }
     }
 }
@@ -89,8 +122,8 @@ typedef struct {
 // A softmax in progress for each lane: the weights so far are e^(score - shift).
 typedef struct { floats shift[VECTORS], total[VECTORS]; } Softening;
 
-// Turns a block of scores into weights. With `rounds` they become a panel of int16, with its steps before it.
-INLINE void soften(Softening *state, float *scores, const float *mask, i64 keys, float *sums, i64 sum_rows, int rounds, const int vectors) {
+// Turns a block of scores into weights. Times `value_steps`, if given, they become a panel of int16, with its steps before it.
+INLINE void soften(Softening *state, float *scores, const float *mask, i64 keys, float *sums, i64 sum_rows, const float *value_steps, const int vectors) {
     floats highest[VECTORS], shift[VECTORS], added[VECTORS], squares[VECTORS];
     UNROLLED for (int j = 0; j < vectors; j++) highest[j] = splat(-INFINITY), added[j] = squares[j] = (floats){0};
     for (i64 at = 0; at < keys * PANEL; at += PANEL)
@@ -108,15 +141,15 @@ INLINE void soften(Softening *state, float *scores, const float *mask, i64 keys,
         }
         shift[j] = pick(state->shift[j] == -INFINITY, (floats){0}, state->shift[j]);
     }
-    for (i64 at = 0; at < keys * PANEL; at += PANEL)
+    for (i64 k = 0; k < keys; k++)
         UNROLLED for (int j = 0; j < vectors; j++) {
-            floats weight = exp_of_score(load(scores + at + j * LANES) - shift[j]);
-            store(scores + at + j * LANES, weight);
+            floats weight = exp_of_score(load(scores + k * PANEL + j * LANES) - shift[j]);
             added[j] += weight;
-            if (rounds) squares[j] += weight * weight;
+            if (value_steps) weight *= value_steps[k], squares[j] += weight * weight;
+            store(scores + k * PANEL + j * LANES, weight);
         }
     UNROLLED for (int j = 0; j < vectors; j++) state->total[j] += added[j];
-    if (!rounds) return;
+    if (!value_steps) return;
     floats factor[VECTORS];
     UNROLLED for (int j = 0; j < vectors; j++) {
         floats step;
@@ -133,15 +166,16 @@ INLINE void soften(Softening *state, float *scores, const float *mask, i64 keys,
         }
 }
 
-// The reverse of `fill_panel`, dividing each lane by its total. A fully masked query gets zeros.
-static void write_answers(float *out, i64 out_row, const float *sums, const floats *total, i64 queries, i64 size) {
+// The reverse of `fill_panel`, for the `wanted` lanes, each divided by its total. A fully masked query gets zeros.
+static void write_answers(float *out, i64 out_row, const float *sums, const floats *total, i64 queries, i64 size, uint64_t wanted) {
     for (i64 lane = 0; lane < queries; lane += LANES) {
         floats inverse = pick(total[lane / LANES] == 0, (floats){0}, 1 / total[lane / LANES]);
         for (i64 k = 0; k < size; k += LANES) {
             floats square[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(sums + least(k + i, size - 1) * PANEL + lane) * inverse;
             transpose(square);
-            for (i64 i = 0; i < least(LANES, queries - lane); i++) store_some(out + (lane + i) * out_row + k, square[i], size - k);
+            for (i64 i = 0; i < least(LANES, queries - lane); i++)
+                if (wanted >> (lane + i) & 1) store_some(out + (lane + i) * out_row + k, square[i], size - k);
         }
     }
 }
@@ -154,8 +188,15 @@ static Span keys_to_visit(const Memory *m, const float *key, const float *value,
     return harmless ? span : (Span){0, 0, m->keys};
 }
 
-// One panel of queries. Returns 0 if int16 met NaN or Inf, which only fp32 puts in the right places.
-static int attend(const Attention *s, i64 batch, i64 head, i64 panel, int int16) {
+// A query that sees a key outside the envelopes gets NaN for it. No score makes up for a mask below -1e30.
+static void spoil_scores(float *scores, const float *mask, const float *outside, i64 keys, i64 vectors) {
+    for (i64 k = 0; k < keys; k++)
+        for (i64 at = k * PANEL; outside[k] && at < k * PANEL + vectors * LANES; at += LANES)
+            store(scores + at, mask ? pick(load(mask + at) < -1e30f, load(scores + at), splat(NAN)) : splat(NAN));
+}
+
+// One panel of queries, of which the `wanted` are written. Returns those for which int16 gave NaN or Inf.
+static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int int16, uint64_t wanted) {
     const Memory *m = &s->memory;
     _Alignas(64) float query[MAX_HEAD_SIZE * PANEL], block[(1 + KEY_BLOCK + ROWS) * PANEL], sums[(MAX_HEAD_SIZE + ROWS) * PANEL];
     float *scores = block + PANEL;
@@ -163,7 +204,7 @@ static int attend(const Attention *s, i64 batch, i64 head, i64 panel, int int16)
     i64 key_head = head / s->heads_per_key, key_words = input_words(INT16, m->key_size);
     const float *key = matrix_at(&m->key, batch, key_head), *value = matrix_at(&m->value, batch, key_head);
     const float *rows = matrix_at(&s->query, batch, head) + first * s->query.row;
-    if (int16) pack_block(INT16, rows, queries, s->query.row, m->key_size, memset(query, 0, 4 * PANEL));
+    if (int16) pack_block(INT16, rows, queries, s->query.row, m->key_size, &m->query_envelope, memset(query, 0, 4 * PANEL));
     else fill_panel(query, rows, queries, s->query.row, m->key_size, 1);
     for (i64 k = 0; k < (int16 ? 1 : m->key_size); k++)
         for (i64 j = 0; j < vectors; j++) store(query + k * PANEL + j * LANES, load(query + k * PANEL + j * LANES) * (float)s->scale);
@@ -180,19 +221,23 @@ static int attend(const Attention *s, i64 batch, i64 head, i64 panel, int int16)
         Pass scoring = {staged.keys, staged.key_scales, 0, (int32_t *)query, ZEROS, scores, key_words, key_words, 0, PANEL, (char *)staged.values, 8};
         if (int16) multiply(&scoring, keys, queries, INT16);
         else product(scores, key + start * m->key.row, m->key.row, 1, query, keys, m->key_size, vectors, 0);
+        const float *mask = start < span.first || start + keys > span.clear ? s->mask + (mask_panel * m->keys + start) * PANEL : 0;
+        if (int16 && *staged.any_outside) spoil_scores(scores, mask, staged.outside, keys, vectors);
         for (i64 k = most(first + 1 - start, 0); s->causal && k < keys; k++)
             for (i64 lane = 0; lane < start + k - first; lane++) scores[k * PANEL + lane] = -INFINITY;
-        const float *mask = start < span.first || start + keys > span.clear ? s->mask + (mask_panel * m->keys + start) * PANEL : 0;
         UNROLLED for (int v = 1; v <= VECTORS; v++)
-            if (v == vectors) soften(&state, scores, mask, keys, sums, is_later * m->value_size, int16, v);
-        Pass mixing = {staged.values, staged.value_scales, 0, (int32_t *)block, is_later ? sums : ZEROS, sums,
+            if (v == vectors) soften(&state, scores, mask, keys, sums, is_later * m->value_size, staged.value_steps, v);
+        Pass mixing = {staged.values, UNSCALED, 0, (int32_t *)block, is_later ? sums : ZEROS, sums,
                        KEY_BLOCK / 2, input_words(INT16, keys), is_later * PANEL, PANEL, (char *)(staged.values + m->value_size * KEY_BLOCK / 2), 24};
         if (int16) multiply(&mixing, m->value_size, queries, INT16);
         else product(sums, value + start * m->value.row, 1, m->value.row, scores, m->value_size, keys, vectors, is_later);
     }
-    if (int16 && !all_finite(sums, m->value_size, PANEL, queries)) return 0;
-    write_answers(matrix_at(&s->out, batch, head) + first * s->out.row, s->out.row, sums, state.total, queries, m->value_size);
-    return 1;
+    float *out = matrix_at(&s->out, batch, head) + first * s->out.row;
+    write_answers(out, s->out.row, sums, state.total, queries, m->value_size, wanted);
+    uint64_t spoiled = 0;
+    if (int16 && !all_finite(sums, m->value_size, PANEL, queries))
+        for (i64 lane = 0; lane < queries; lane++) spoiled |= (uint64_t)!all_finite(out + lane * s->out.row, 1, 0, m->value_size) << lane;
+    return spoiled;
 }
 
 void attention(const Attention *s, Team *team) {
@@ -200,6 +245,7 @@ void attention(const Attention *s, Team *team) {
     i64 panels = ceil_div(m->queries, PANEL), heads = m->heads * s->heads_per_key;
     EACH_TASK(task, m->batches * heads * panels) {
         i64 panel = task % panels, head = task / panels % heads, batch = task / panels / heads;
-        if (!attend(s, batch, head, panel, uses_int16(m))) attend(s, batch, head, panel, 0);
+        uint64_t spoiled = attend(s, batch, head, panel, uses_int16(m), -1);
+        if (spoiled) attend(s, batch, head, panel, 0, spoiled);
     }
 }

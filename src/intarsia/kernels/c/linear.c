@@ -23,28 +23,52 @@ typedef struct {
     Formula epilogue;
 } Linear;
 
-// One tap's share of a result, from the original values in fp64. There is no `x` in the padding.
-static double exact_product(const float *x, i64 depth, const Weights *w, i64 column, i64 tap) {
-    const float *weights = w->original + column * w->column + tap * w->tap;
-    double sum = 0;
-    for (i64 k = 0; k < depth && sum == sum; k++) sum += (double)(x ? x[k] : 0) * weights[k * w->step];
-    return w->gain ? sum * w->gain[column] : sum;
+// Rows of a result that are yet to be computed from the original values. Each reads the input's row
+// `sources[read + tap_offset]` for a tap, or with no `sources` the row `read`. Past `x_rows` lies the padding.
+typedef struct {
+    const float *x;
+    i64 x_rows, x_row, depth, taps;
+    const int32_t *sources;
+    i64 tap_step, line_gap;  // The taps lie `tap_step` apart, with this many more after every third.
+    i64 count, reads[TASK_ROWS];
+    float *outs[TASK_ROWS];
+} Redo;
+
+// One panel of those rows in fp32, which puts NaN and Inf where PyTorch does. Its weights are packed on the way.
+// The panel starts at `column` of the weights, and at `at` in the rows and the bias.
+OUTLINED void redo_panel(const Redo *r, const Weights *w, i64 column, i64 columns, const float *bias, i64 at) {
+    enum { RUN = BLOCK_SIZE / 2 };
+    _Alignas(64) float panel[RUN * PANEL], rows[TASK_ROWS * RUN], sums[TASK_ROWS * PANEL];
+    if (columns < PANEL) memset(panel, 0, sizeof panel);
+    for (i64 tap = 0; tap < r->taps; tap++)
+        for (i64 k = 0; k < r->depth; k += RUN) {
+            i64 count = least(RUN, r->depth - k), is_later = tap || k;
+            fill_panel(panel, w->original + column * w->column + tap * w->tap + k * w->step, columns, w->column, count, w->step);
+            for (i64 i = 0; i < r->count; i++) {
+                i64 source = r->sources ? r->sources[r->reads[i] + (tap + tap / 3 * r->line_gap) * r->tap_step] : r->reads[i];
+                stage_input(FP32, source < r->x_rows ? r->x + source * r->x_row + k : ZEROS, count, (int32_t *)rows + i * RUN);
+            }
+            Pass pass = {(int32_t *)rows, 0, 0, (int32_t *)panel, is_later ? sums : ZEROS, sums, RUN, count, is_later * PANEL, PANEL, (char *)panel};
+            multiply(&pass, r->count, columns, FP32);
+        }
+    for (i64 i = 0; i < r->count; i++)
+        for (i64 j = 0; j < columns; j += LANES) {
+            floats gain = w->gain ? load_some(w->gain + column + j, columns - j, 1) : splat(1);
+            store_some(r->outs[i] + at + j, load(sums + i * PANEL + j) * gain + load_some(bias + at + j, columns - j, 0), columns - j);
+        }
 }
 
-// An irregular block gives NaN. Such results are computed again, so NaN and Inf land as in fp32.
-static void repair(const Linear *s, float *out, const float *bias, i64 group, i64 first, i64 rows, i64 column, i64 columns) {
+// An irregular row of the input has made its whole row of results NaN, and an irregular weight its column.
+static void redo_irregular(const Linear *s, float *out, const float *bias, i64 group, i64 first, i64 rows, i64 column, i64 columns) {
     const Stage *in = &s->input;
-    for (i64 row = first; row < first + rows; row++, out += s->out_row)
-        for (i64 i = 0; i < columns; i++) {
-            if (isfinite(out[i])) continue;
-            double sum = bias[i];
-            for (i64 tap = 0; tap < s->taps; tap++) {
-                i64 source = s->sources ? s->sources[tap * s->rows + row] : row;
-                const float *x = source < in->rows ? in->x + source * in->x_row + group * in->blocking.depth : 0;
-                sum += exact_product(x, in->blocking.depth, &s->weights, group * s->columns + column + i, tap);
-            }
-            out[i] = sum;
-        }
+    Redo redo;
+    redo.count = 0;
+    for (i64 row = 0; row < rows; row++, out += s->out_row)
+        if (s->weights.irregular ? !all_finite(out, 1, 0, columns) : isnan(*out)) redo.reads[redo.count] = first + row, redo.outs[redo.count++] = out;
+    if (!redo.count) return;
+    redo.x = in->x + group * in->blocking.depth, redo.x_rows = in->rows, redo.x_row = in->x_row, redo.depth = in->blocking.depth;
+    redo.taps = s->taps, redo.sources = s->sources, redo.tap_step = s->rows, redo.line_gap = 0;
+    redo_panel(&redo, &s->weights, group * s->columns + column, columns, bias, 0);
 }
 
 // `panel` counts through all the groups.
@@ -83,7 +107,7 @@ static void multiply_panel(const Linear *s, i64 first, i64 rows, i64 panel, Team
     for (i64 row = 0; columns < PANEL && row < rows; row++)
         for (i64 i = 0; i < columns; i += LANES) store_some(out + row * s->out_row + i, load(partial + row * PANEL + i), columns - i);
     if (in->x && b->format >= INT16 && (s->weights.irregular || team->findings->irregular))
-        repair(s, out, bias, group, first, rows, column, columns);
+        redo_irregular(s, out, bias, group, first, rows, column, columns);
     column += group * s->columns;
     apply(&s->epilogue, first, first + rows, column, column + columns, team);
 }

@@ -7,6 +7,7 @@ enum { SIDE = 5, PIXELS = SIDE * SIDE, DEPTH = 301, COLUMNS = 75, TOKENS = 141, 
 static _Alignas(64) float numbers[ROOM], results[ROOM];
 static _Alignas(64) int32_t staged[ROOM], packed[ROOM], table[9 * PIXELS];
 static Scale staged_scales[4096];
+static const Envelope ANY = {INFINITY, INFINITY};
 static double squared_error, squared_size;
 
 #define RUN(kernel, arguments) kernel(arguments, &(Team){0, 1, 0, &(Queue){0}, &(Findings){0}})
@@ -22,7 +23,7 @@ static int was_within(double tolerance) {
 static int convolves(i64 format, double tolerance) {
     const float *x = numbers, *weights = numbers + PIXELS * DEPTH;
     Slide slide = {SIDE, SIDE, 3, 1, 1, 1};
-    Stage input = {{format, 1, DEPTH, 3, 128}, PIXELS, x, DEPTH, 0, staged, staged_scales};
+    Stage input = {{format, 1, DEPTH, 3, 128}, PIXELS, x, DEPTH, 0, ANY, staged, staged_scales};
     pack_weights(&input.blocking, weights, COLUMNS, 9, memset(packed, 0, sizeof packed));
     RUN(window_sources, (&(WindowSources){{1, slide, slide}, table}));
     RUN(stage, &input);
@@ -42,7 +43,7 @@ static int convolves(i64 format, double tolerance) {
 static int attends(i64 format, int few, double tolerance) {
     Strided query = {numbers, 0, 0, HEAD, 1}, key = query, value = query, out = query;
     key.data += TOKENS * HEAD, value.data += 2 * TOKENS * HEAD, out.data = memset(results, 0, 4 * TOKENS * HEAD);
-    Memory memory = {key, value, 1, 1, TOKENS, TOKENS, HEAD, HEAD, format == INT16 ? staged : 0, staged_scales};
+    Memory memory = {key, value, 1, 1, TOKENS, TOKENS, HEAD, HEAD, ANY, ANY, ANY, format == INT16 ? staged : 0, (float *)staged_scales};
     RUN(stage_keys, &memory);
     if (few) RUN(attend_few, (&(AttendFew){{{key, value, TOKENS}}, query, out, {0}, 1, 1, 1, TOKENS, HEAD, HEAD, 1}));
     else RUN(attention, (&(Attention){memory, query, out, 1, 0, 1}));

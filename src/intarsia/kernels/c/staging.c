@@ -18,6 +18,16 @@ typedef struct { i64 format, groups, depth, blocks, block_size; } Blocking;
 // NaN or Inf, or that is so large or small that no fp32 step serves.
 typedef struct { float step, offset; } Scale;
 
+// What the quantizer sees of a row, or of a block of it: its largest magnitude, and the sum of its squares.
+typedef struct { float peak, squares; } Extent;
+typedef struct { Scale scale; Extent extent; } Rounded;
+
+// The rows that a plan was verified on: the most `squares`, and the largest `share` of them in one value.
+typedef struct { double squares, share; } Envelope;
+
+INLINE Extent joined(Extent a, Extent b) { return (Extent){a.peak > b.peak ? a.peak : b.peak, a.squares + b.squares}; }
+INLINE int lies_outside(Extent row, Envelope e) { return row.squares > e.squares || row.peak * row.peak > e.share * row.squares; }
+
 INLINE i64 values_in(const Blocking *b, i64 block) { return least(b->block_size, b->depth - block * b->block_size); }
 
 INLINE i64 input_words(i64 format, i64 count) {
@@ -32,13 +42,14 @@ INLINE int is_regular(float peak, float total) { return total == total && peak <
 
 INLINE ints rounded_pairs(floats low, floats high) { return ((ints)(low + ROUNDER) & 0xffff) | (ints)(high + ROUNDER) << 16; }
 
-INLINE Scale quantize_int16(const float *x, i64 count, int32_t *words) {
+INLINE Rounded quantize_int16(const float *x, i64 count, int32_t *words) {
     floats top = {0}, squares = {0};
     for (i64 i = 0; i < count; i += LANES) {
         floats v = load_some(x + i, count - i, 0);
         top = greater(magnitude(v), top), squares += v * v;
     }
-    float peak = max_lanes(top), unit = 1;
+    const Extent extent = {max_lanes(top), sum_lanes(squares)};
+    float peak = extent.peak, unit = 1, total = extent.squares;
     if (!(peak > 0x1p-50f && peak < 0x1p50f)) {
         // The squares have left the range of fp32.
         unit = peak >= 0x1p-104f ? 1 / peak : 0, squares = (floats){0};
@@ -46,15 +57,16 @@ INLINE Scale quantize_int16(const float *x, i64 count, int32_t *words) {
             floats v = load_some(x + i, count - i, 0) * unit;
             squares += v * v;
         }
+        total = sum_lanes(squares);
     }
-    float norm = sqrtf(sum_lanes(squares)), by_norm = norm * (1 / NORM_LIMIT), by_peak = peak * unit * (1 / ELEMENT_LIMIT);
+    float norm = sqrtf(total), by_norm = norm * (1 / NORM_LIMIT), by_peak = peak * unit * (1 / ELEMENT_LIMIT);
     float step = unit == 1 ? (by_norm > by_peak ? by_norm : by_peak) : (by_norm > by_peak ? by_norm : by_peak) * peak;
     float factor = step > 0 ? 1 / step : 0;
     for (i64 i = 0; i < count; i += 2 * LANES) {
         floats low = load_some(x + i, count - i, 0), high = load_some(x + i + LANES, count - i - LANES, 0);
         store(words + i / 2, (floats)rounded_pairs(low * factor, high * factor));
     }
-    return (Scale){is_regular(peak, norm) ? step : NAN, 0};
+    return (Rounded){{is_regular(peak, norm) ? step : NAN, 0}, extent};
 }
 
 // Rounds (x - offset) * factor to bytes, and returns their sum.
@@ -72,15 +84,16 @@ INLINE float round_to_bytes(const float *x, i64 count, float offset, float facto
 }
 
 // Inputs are unsigned bytes from the lowest value up, which gains a bit after a ReLU.
-INLINE Scale quantize_input_int8(const float *x, i64 count, int32_t *words) {
-    floats top = splat(x[0]), bottom = -top, total = {0};
+INLINE Rounded quantize_input_int8(const float *x, i64 count, int32_t *words) {
+    floats top = splat(x[0]), bottom = -top, squares = {0};
     for (i64 i = 0; i < count; i += LANES) {
         floats v = load_some(x + i, count - i, x[0]);
-        top = greater(v, top), bottom = greater(-v, bottom), total += v;
+        top = greater(v, top), bottom = greater(-v, bottom), squares += v * load_some(x + i, count - i, 0);
     }
-    float low = -max_lanes(bottom), span = max_lanes(top) - low;
+    float low = -max_lanes(bottom), high = max_lanes(top), span = high - low, total = sum_lanes(squares);
     round_to_bytes(x, count, low, span > 0 ? 255 / span : 0, words);
-    return (Scale){is_regular(span, sum_lanes(total)) && is_regular(fabsf(low) + span, 0) ? span * (1.0f / 255) : NAN, low};
+    float step = is_regular(span, total) && is_regular(fabsf(low) + span, 0) ? span * (1.0f / 255) : NAN;
+    return (Rounded){{step, low}, {high > -low ? high : -low, total}};
 }
 
 // Weights are signed. The offset is their sum, which is what an input's offset multiplies.
@@ -109,20 +122,20 @@ static Scale quantize_weights_int8(const float *x, i64 count, int32_t *words) {
     return (Scale){is_regular(peak, sum_lanes(total)) ? step : NAN, sum * step};
 }
 
-OUTLINED Scale stage_input(i64 format, const float *x, i64 count, int32_t *words) {
+OUTLINED Rounded stage_input(i64 format, const float *x, i64 count, int32_t *words) {
     if (format == INT16) return quantize_int16(x, count, words);
     if (format == INT8) return quantize_input_int8(x, count, words);
     for (i64 i = 0; i < count; i += LANES) store(words + i, load_some(x + i, count - i, 0));
-    return (Scale){1, 0};
+    return (Rounded){{1, 0}};
 }
 
 // Inputs lie as [group][block][row][word], with one more row of zeros for the padding of a convolution.
 // Each channel is multiplied by its `balance`, if there is one, and its weights have been divided by that.
-typedef struct { Blocking blocking; i64 rows; const float *x; i64 x_row; const float *balance; int32_t *words; Scale *scales; } Stage;
+typedef struct { Blocking blocking; i64 rows; const float *x; i64 x_row; const float *balance; Envelope envelope; int32_t *words; Scale *scales; } Stage;
 
 INLINE i64 staged_row(const Stage *s, i64 group, i64 block, i64 row) { return (group * s->blocking.blocks + block) * (s->rows + 1) + row; }
 
-INLINE void stage_block(const Stage *s, const float *x, i64 group, i64 block, i64 row, Team *team) {
+INLINE Extent stage_block(const Stage *s, const float *x, i64 group, i64 block, i64 row, Team *team) {
     const Blocking *b = &s->blocking;
     _Alignas(64) float balanced[BLOCK_SIZE];
     i64 count = values_in(b, block), at = staged_row(s, group, block, row);
@@ -131,8 +144,15 @@ INLINE void stage_block(const Stage *s, const float *x, i64 group, i64 block, i6
         for (i64 i = 0; i < count; i += LANES) store(balanced + i, load_some(x + i, count - i, 0) * load_some(balance + i, count - i, 0));
         x = balanced;
     }
-    s->scales[at] = stage_input(b->format, x, count, s->words + at * input_words(b->format, b->block_size));
-    if (isnan(s->scales[at].step)) team->findings->irregular = 1;
+    Rounded rounded = stage_input(b->format, x, count, s->words + at * input_words(b->format, b->block_size));
+    s->scales[at] = rounded.scale;
+    if (isnan(rounded.scale.step)) team->findings->irregular = 1;
+    return rounded.extent;
+}
+
+// A row outside the envelope counts as irregular, and so is multiplied in fp32.
+INLINE void check_row(const Stage *s, Extent extent, i64 group, i64 row, Team *team) {
+    if (lies_outside(extent, s->envelope)) s->scales[staged_row(s, group, 0, row)].step = NAN, team->findings->irregular = 1;
 }
 
 static const _Alignas(64) float ZEROS[BLOCK_SIZE];
@@ -140,11 +160,14 @@ static const _Alignas(64) float ZEROS[BLOCK_SIZE];
 void stage(const Stage *s, Team *team) {
     const Blocking *b = &s->blocking;
     EACH_ROW(row, s->rows + 1, b->groups * b->depth)
-        for (i64 group = 0; group < b->groups; group++)
+        for (i64 group = 0; group < b->groups; group++) {
+            Extent extent = {0};
             for (i64 block = 0; block < b->blocks; block++) {
                 const float *x = s->x + row * s->x_row + group * b->depth + block * b->block_size;
-                stage_block(s, row < s->rows ? x : ZEROS, group, block, row, team);
+                extent = joined(extent, stage_block(s, row < s->rows ? x : ZEROS, group, block, row, team));
             }
+            check_row(s, extent, group, row, team);
+        }
 }
 
 // One block of a panel of weights is a row of steps for integers, a row of offsets for int8, and then the
@@ -153,13 +176,14 @@ INLINE i64 header_rows(i64 format) { return most(format - BF16, 0); }
 i64 block_words(i64 format, i64 block_size) { return (header_rows(format) + weight_words(format, block_size)) * PANEL; }
 
 // Packs `count` values of each of at most PANEL columns. Returns whether one was irregular, or no bf16.
-static int pack_block(i64 format, const float *x, i64 columns, i64 x_column, i64 count, float *to) {
+static int pack_block(i64 format, const float *x, i64 columns, i64 x_column, i64 count, const Envelope *envelope, float *to) {
     _Alignas(64) int32_t words[LANES][BLOCK_SIZE];
     int irregular = 0;
     for (i64 column = 0; column < columns; column++, x += x_column) {
         int32_t *own = words[column % LANES];
         const uint32_t *bits = (const uint32_t *)x;
-        Scale scale = format == INT8 ? quantize_weights_int8(x, count, own) : format == BF16 ? (Scale){1, 0} : stage_input(format, x, count, own);
+        Rounded rounded = format == INT8 ? (Rounded){quantize_weights_int8(x, count, own)} : format == BF16 ? (Rounded){{1, 0}} : stage_input(format, x, count, own);
+        Scale scale = envelope && lies_outside(rounded.extent, *envelope) ? (Scale){NAN} : rounded.scale;
         for (i64 k = 0; format == BF16 && k < count / 2; k++) own[k] = bits[2 * k] >> 16 | bits[2 * k + 1];
         if (format == BF16 && count % 2) own[count / 2] = bits[count - 1] >> 16;
         for (i64 k = 0; format == BF16 && k < count; k++) irregular |= bits[k] & 0xffff;
@@ -181,7 +205,7 @@ int pack_weights(const Blocking *b, const float *weights, i64 columns, i64 taps,
         for (i64 tap = 0; tap < taps; tap++)
             for (i64 block = 0; block < b->blocks; block++, panels += block_words(b->format, b->block_size)) {
                 const float *x = weights + (column * taps + tap) * b->depth + block * b->block_size;
-                irregular |= pack_block(b->format, x, least(PANEL, columns - column), taps * b->depth, values_in(b, block), panels);
+                irregular |= pack_block(b->format, x, least(PANEL, columns - column), taps * b->depth, values_in(b, block), 0, panels);
             }
     return irregular;
 }

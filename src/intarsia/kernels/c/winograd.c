@@ -21,7 +21,8 @@ typedef struct { Tiling tiling; Stage stage; } WinogradIn;
 void winograd_in(const WinogradIn *s, Team *team) {
     const Blocking *b = &s->stage.blocking;
     _Alignas(64) float transformed[16][BLOCK_SIZE];
-    EACH_ROW(tile, s->tiling.tiles, 16 * b->depth)
+    EACH_ROW(tile, s->tiling.tiles, 16 * b->depth) {
+        Extent extents[16] = {0};
         for (i64 block = 0; block < b->blocks; block++) {
             const float *pixels[16];
             i64 count = values_in(b, block);
@@ -36,8 +37,10 @@ void winograd_in(const WinogradIn *s, Team *team) {
                 UNROLLED for (int line = 0; line < 4; line++) spread(v + 4 * line, 1);
                 UNROLLED for (int tap = 0; tap < 16; tap++) store(transformed[tap] + i, v[tap]);
             }
-            for (int tap = 0; tap < 16; tap++) stage_block(&s->stage, transformed[tap], tap, block, tile, team);
+            for (int tap = 0; tap < 16; tap++) extents[tap] = joined(extents[tap], stage_block(&s->stage, transformed[tap], tap, block, tile, team));
         }
+        for (int tap = 0; tap < 16; tap++) check_row(&s->stage, extents[tap], tap, tile, team);
+    }
 }
 
 typedef struct {
@@ -51,20 +54,21 @@ typedef struct {
     Formula epilogue;
 } WinogradOut;
 
-// The transforms turn Inf into NaN, so special values are computed again directly.
-static void repair_pixel(const WinogradOut *s, i64 tile, int y, int x, float *out) {
-    for (i64 column = 0; column < s->columns; column++) {
-        if (isfinite(out[column])) continue;
-        double sum = s->bias[column];
-        for (int tap = 0; tap < 9; tap++)
-            sum += exact_product(pixel_of(&s->tiling, tile, (y + tap / 3) * 4 + x + tap % 3), s->tiling.channels, &s->weights, column, tap);
-        out[column] = sum;
+// An irregular tile gives NaN, and the transforms turn Inf into NaN too. Its pixels are computed directly.
+static void redo_pixels(const WinogradOut *s, Redo *redo, Team *team) {
+    for (i64 column = 0; column < s->columns; column += PANEL)
+        redo_panel(redo, &s->weights, column, least(PANEL, s->columns - column), s->bias, column);
+    while (redo->count) {
+        i64 row = (redo->outs[--redo->count] - s->out) / s->columns;
+        apply(&s->epilogue, row, row + 1, 0, s->columns, team);
     }
 }
 
 void winograd_out(const WinogradOut *s, Team *team) {
     const i64 across = ceil_div(s->width, 2), down = ceil_div(s->height, 2), columns = s->columns;
-    EACH_ROW(tile, s->tiling.tiles, 16 * columns) {
+    const Tiling *t = &s->tiling;
+    Redo redo = {t->x, t->pixels, t->x_row, t->channels, 9, t->sources, t->tiles, 1};
+    EACH_ROW(tile, t->tiles, 16 * columns) {
         i64 left = tile % across * 2, top = tile / across % down * 2, wide = least(2, s->width - left), high = least(2, s->height - top);
         i64 corner = (tile / across / down * s->height + top) * s->width + left;
         floats total = {0};
@@ -79,10 +83,14 @@ void winograd_out(const WinogradOut *s, Team *team) {
                     total += result;
                 }
         }
+        const int is_finished = isfinite(sum_lanes(total));
+        if (redo.count + 4 > TASK_ROWS) redo_pixels(s, &redo, team);
         for (int y = 0; y < high; y++) {
             i64 row = corner + y * s->width;
-            for (int x = 0; !isfinite(sum_lanes(total)) && x < wide; x++) repair_pixel(s, tile, y, x, s->out + (row + x) * columns);
-            apply(&s->epilogue, row, row + wide, 0, columns, team);
+            if (is_finished) apply(&s->epilogue, row, row + wide, 0, columns, team);
+            else for (int x = 0; x < wide; x++)
+                redo.reads[redo.count] = (4 * y + x) * t->tiles + tile, redo.outs[redo.count++] = s->out + (row + x) * columns;
         }
     }
+    if (redo.count) redo_pixels(s, &redo, team);
 }

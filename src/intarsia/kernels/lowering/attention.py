@@ -90,13 +90,14 @@ def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argumen
         keys,
         key_size,
         value_size,
+        *(limit for name in ("query", "key", "value") for limit in c.envelope(name)),
     ]
     if c.precision == "fp32":
         return [*memory, 0, 0]
     block = 16 * builder.target.rows
     blocks = batches * heads * ((keys + block - 1) // block)
     words = block * (round_up(key_size, 2 * builder.target.lanes) + value_size) // 2
-    staged = [Buffer(torch.int32, blocks * words), Buffer(FLOAT, blocks * 2 * (block + value_size))]
+    staged = [Buffer(torch.int32, blocks * words), Buffer(FLOAT, blocks * (4 * block + 1))]
     builder.call("stage_keys", memory := [*memory, *map(Pointer, staged)], staged)
     return memory
 

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from intarsia.graph.ir import Graph, Node, Ref, TensorType, map_leaves
+from intarsia.graph.envelopes import envelope_of
+from intarsia.graph.ir import Envelope, Graph, Node, Ref, TensorType, map_leaves
 from intarsia.kernels.builder import Builder
 from intarsia.kernels.values import Buffer, Read, UnsupportedError, Value
 
@@ -38,6 +39,10 @@ class Context:
         """What to multiply each input channel by before rounding, for the weight in this argument."""
         exponents = self.region.balances.get(self.node[name].name) if self.precision != "fp32" else None
         return None if exponents is None else torch.exp2(-exponents.float())
+
+    def envelope(self, name: str) -> Envelope:
+        """The rows of this argument that may be rounded."""
+        return envelope_of(self.region, self.node, name) if self.precision != "fp32" else Envelope()
 
     def axis(self, name: str, rank: int) -> int:
         require(rank > 0 and isinstance(self.node[name], int), "it needs a tensor with dimensions here")

@@ -5,6 +5,7 @@ from dataclasses import astuple
 
 import torch
 
+from intarsia.graph.ir import Envelope
 from intarsia.graph.sizes import Size, product
 from intarsia.kernels.builder import Builder, Stored
 from intarsia.kernels.lowering.context import Context, constant, named, require
@@ -15,7 +16,7 @@ from intarsia.kernels.values import Buffer, Value
 
 
 def stage_struct(
-    builder: Builder, weights: Weights, rows: Size, x: Stored | None
+    builder: Builder, weights: Weights, envelope: Envelope, rows: Size, x: Stored | None
 ) -> tuple[list[Argument], list[Buffer]]:
     """The `Stage` struct for these weights' input, and the buffers that it fills."""
     blocking, balance = weights.blocking, weights.balance
@@ -24,7 +25,7 @@ def stage_struct(
     staged = [Buffer(torch.int32, blocks * blocking.input_words), Buffer(FLOAT, 2 * blocks)]
     source: Sequence[Argument] = (x.pointer, x.strides[0]) if x else (0, 0)
     factors = 0 if balance is None else builder.constant(balance)
-    return [*astuple(blocking), rows, *source, factors, *map(Pointer, staged)], staged
+    return [*astuple(blocking), rows, *source, factors, *envelope, *map(Pointer, staged)], staged
 
 
 def padded_bias(builder: Builder, bias: torch.Tensor | None, columns: int, groups: int = 1) -> Pointer:
@@ -37,15 +38,16 @@ def multiply_staged(
     builder: Builder,
     x: Stored,
     weights: Weights,
+    envelope: Envelope,
     bias: torch.Tensor | None,
     rows: Size,
     sources: Argument = 0,
 ) -> Value:
     """Stage the input, once for all its readers, and multiply it. Gives [rows, columns]."""
     (columns, taps, _), groups = weights.matrix.shape, weights.blocking.groups
-    key = x, weights.blocking, weights.balance is not None and weights.balance.numpy().tobytes()
+    key = x, weights.blocking, envelope, weights.balance is not None and weights.balance.numpy().tobytes()
     if key not in builder.shared:
-        builder.shared[key], staged = stage_struct(builder, weights, x.shape[0], x)
+        builder.shared[key], staged = stage_struct(builder, weights, envelope, x.shape[0], x)
         builder.call("stage", builder.shared[key], staged)
     out, result = builder.new((rows, columns))
     arguments = [*builder.shared[key], rows, taps, sources, columns // groups, weights]
@@ -54,16 +56,13 @@ def multiply_staged(
     return result
 
 
-def linear(
-    c: Context, x: Value, matrix: torch.Tensor, bias: torch.Tensor | None, balance: torch.Tensor | None
-) -> Value:
-    builder, (columns, depth) = c.builder, matrix.shape
+def _linear(c: Context, x: Value, matrix: torch.Tensor, bias: torch.Tensor | None, weight: str) -> Value:
+    builder, (columns, depth), balance = c.builder, matrix.shape, c.balance(weight)
     require(x.shape[-1] == depth, "its input doesn't match its weights")
     weights = Weights(matrix[:, None], Blocking.of(depth, c.precision, builder.target), balance=balance)
     rows = builder.rows(x)
-    return builder.reshape(
-        multiply_staged(builder, rows, weights, bias, rows.shape[0]), (*x.shape[:-1], columns)
-    )
+    result = multiply_staged(builder, rows, weights, c.envelope(weight), bias, rows.shape[0])
+    return builder.reshape(result, (*x.shape[:-1], columns))
 
 
 def strided(builder: Builder, value: Value) -> list[Argument]:
@@ -82,8 +81,8 @@ def _multiply(c: Context, a: Value, b: Value, weight: str, bias: Value | None = 
     matrix, vector = constant(b), constant(bias)
     if matrix is not None and matrix.dim() == 2 and matrix.numel():
         if vector is not None and vector.shape == matrix.shape[1:]:
-            return linear(c, a, matrix.T, vector, c.balance(weight))
-        result = linear(c, a, matrix.T, None, c.balance(weight))
+            return _linear(c, a, matrix.T, vector, weight)
+        result = _linear(c, a, matrix.T, None, weight)
     else:
         batch = c.result.shape[: len(c.result.shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
         a = builder.settle(a if len(a.shape) > 1 else a.arrange([None, 0]))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from intarsia.graph.ir import Envelope
 from intarsia.graph.sizes import Size, product
 from intarsia.kernels.builder import Builder, Stored
 from intarsia.kernels.lowering.context import Context, constant, named, require
@@ -118,15 +119,15 @@ def _patches(builder: Builder, image: Value, window: _Window) -> Stored:
     return builder.stored(result)
 
 
-def _winograd(
-    builder: Builder, x: Stored, window: _Window, weights: Weights, bias: torch.Tensor | None
-) -> Value:
-    columns, _, channels = weights.matrix.shape
+def _winograd(c: Context, x: Stored, window: _Window, weights: Weights, bias: torch.Tensor | None) -> Value:
+    builder, (columns, _, channels) = c.builder, weights.matrix.shape
     wide = (replace(s, outputs=(s.outputs + 1) // 2, taps=4, stride=2) for s in (window.y, window.x))
     tiles = _Window(window.batches, *wide)
     count = tiles.outputs
     tiling = [x.pointer, x.shape[0], x.strides[0], channels, count, tiles.sources(builder)]
-    stage, staged = stage_struct(builder, weights, count, None)
+    # A transformed row is a sum of four pixels, whose differences may be of any shape.
+    envelope = Envelope(16 * c.envelope("weight").squares)
+    stage, staged = stage_struct(builder, weights, envelope, count, None)
     builder.call("winograd_in", [*tiling, *stage], staged)
     # The odd gap keeps the 16 products of a tile out of each other's cache sets.
     group = count * columns + builder.target.lanes
@@ -182,17 +183,19 @@ def _convolve(c: Context) -> Value:
         precision = "fp32" if groups == 1 and depth <= _RAW_CHANNELS else c.precision
         blocking = Blocking.of(depth * window.taps, precision, builder.target, groups)
         weights = Weights(weight.flatten(1)[:, None], blocking, gain)
-        result = multiply_staged(builder, _patches(builder, image, window), weights, bias, window.outputs)
+        x, envelope = _patches(builder, image, window), c.envelope("weight")
+        envelope = envelope._replace(squares=window.taps * envelope.squares)
+        result = multiply_staged(builder, x, weights, envelope, bias, window.outputs)
     else:
         x, winograd = _pixels(builder, image), _winograd_wins(c, window, matrix)
         blocking = Blocking.of(depth, c.precision, builder.target, 16 if winograd else groups)
         weights = Weights(matrix, blocking, gain, c.balance("weight"), winograd)
         if winograd:
-            result = _winograd(builder, x, window, weights, bias)
+            result = _winograd(c, x, window, weights, bias)
         else:
             in_order = all((s.taps, s.stride, s.padding) == (1, 1, 0) for s in (window.y, window.x))
             sources = 0 if in_order and x.shape[0] == window.outputs else window.sources(builder)
-            result = multiply_staged(builder, x, weights, bias, window.outputs, sources)
+            result = multiply_staged(builder, x, weights, c.envelope("weight"), bias, window.outputs, sources)
     return _as_result(c, result, window)
 
 

@@ -1,0 +1,96 @@
+"""The envelope of each operand that may be rounded: how large and how lopsided its verified rows were.
+
+Rounding errs in proportion to a row's size. So a row that is larger than any on which the error was measured,
+or in which one value drowns the rest, is not rounded.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from intarsia.graph import operators
+from intarsia.graph.balancing import OPERANDS
+from intarsia.graph.interpreter import Interpreter
+from intarsia.graph.ir import Envelope, Graph, Node
+from intarsia.graph.reference import repeatable
+
+_ATTENDED = ("query", "key", "value")
+# A row's norm may pass the largest that was seen by this factor. The error grows about as much.
+_ROOM = 1.5
+# Behind a first convolution, features swing with what a picture shows, and the outputs swing along.
+_ROOM_FOR_FEATURES = 4.0
+# The same for a row's largest value against the norm of the others.
+_ROOM_FOR_PEAKS = 3.0
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """Its rows lie along `axis`, and are cut into `groups`."""
+
+    key: str
+    axis: int = -1
+    groups: int = 1
+    room: float = _ROOM
+
+
+def envelope_of(graph: Graph, node: Node, argument: str) -> Envelope:
+    """For an operand of attention, or for what meets a product's weight. With none, any row is rounded."""
+    return graph.envelopes.get(_key(node, argument), Envelope())
+
+
+def envelopes(
+    graph: Graph, calls: Iterable[tuple[Sequence[torch.Tensor], Mapping[str, int]]]
+) -> dict[str, Envelope]:
+    """Those of the graph, widened to hold these calls. Rows are measured as its balances leave them."""
+    operands: dict[str, list[_Operand]] = {}
+    for name, operand in _operands(graph):
+        operands.setdefault(name, []).append(operand)
+    found = dict(graph.envelopes)
+
+    def observe(name: str, value: torch.Tensor) -> None:
+        for operand in operands.get(name, ()):
+            seen = _measure(value, operand, graph.balances.get(operand.key))
+            found[operand.key] = Envelope(*map(max, seen, found.get(operand.key, seen)))
+
+    interpreter = Interpreter(graph)
+    for inputs, sizes in calls if operands else ():
+        with repeatable():
+            interpreter.watch(inputs, sizes, observe)
+    return found
+
+
+def _key(node: Node, argument: str) -> str:
+    """A weight's name is the same in all the graphs of one model."""
+    return f"{node.name}.{argument}" if argument in _ATTENDED else node[argument].name
+
+
+def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
+    features: set[str] = set()
+    for node in graph.nodes:
+        if node.kind == "aten.scaled_dot_product_attention":
+            yield from ((node[name].name, _Operand(_key(node, name))) for name in _ATTENDED)
+        elif node.kind in OPERANDS and not node["transposed"]:
+            given, weight, _ = OPERANDS[node.kind]
+            if (matrix := graph.weights.get(node[weight].name)) is not None and matrix.dim() > 1:
+                name, is_convolution = node[given].name, node.kind in operators.CONVOLUTIONS
+                axis = 1 - matrix.dim() if is_convolution else -1
+                room = _ROOM_FOR_FEATURES if is_convolution and name in features else _ROOM
+                yield name, _Operand(_key(node, weight), axis, node["groups"] or 1, room)
+        if node.kind in operators.CONVOLUTIONS or features.intersection(node.inputs):
+            features.update(node.outputs)
+
+
+def _measure(value: torch.Tensor, operand: _Operand, balance: torch.Tensor | None) -> Envelope:
+    if not value.numel() or not value.is_floating_point():
+        return Envelope(0.0, 0.0)
+    rows = value.movedim(operand.axis, -1)
+    squares = (rows if balance is None else rows * torch.exp2(-balance.float())).square()
+    squares = squares.unflatten(-1, (operand.groups, -1))
+    totals = squares.sum(-1)
+    total, share = (float(x.nan_to_num(0, 0, 0).max()) for x in (totals, squares.amax(-1) / totals))
+    # The room multiplies the odds of the largest square against the rest. Near 1, rounding would decide.
+    widened = share * _ROOM_FOR_PEAKS**2
+    share = widened / (widened + 1 - share)
+    return Envelope(total * operand.room**2, share if share < 0.9999 else math.inf)
