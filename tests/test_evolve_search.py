@@ -49,7 +49,7 @@ int kernel(const float *in_x, float *out0, char *scratch) {
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    """Winners go to the cache, where other tests' models would find them."""
+    """Winners' schedules go to the cache, where other searches would find them."""
     monkeypatch.setenv("INTARSIA_CACHE_DIR", str(tmp_path / "cache"))
 
 

@@ -14,17 +14,22 @@ ROUNDING = 1e-3
 
 @dataclass(frozen=True)
 class Score:
-    """The worst error, and how many rows of logits picked the reference's class."""
+    """The worst error, and how many rows of logits picked the reference's class.
+
+    `sampled` holds the error on each real input, where the caller tells those from made ones.
+    """
 
     error: float
     agreeing: int = 0
     rows: int = 0
+    sampled: tuple[float, ...] = ()
 
     @classmethod
     def worst(cls, scores: Iterable["Score"]) -> "Score":
         scores = list(scores)
         error = max((score.error for score in scores), default=0.0)
-        return cls(error, sum(score.agreeing for score in scores), sum(score.rows for score in scores))
+        agreeing, rows = sum(score.agreeing for score in scores), sum(score.rows for score in scores)
+        return cls(error, agreeing, rows, tuple(each for score in scores for each in score.sampled))
 
     @property
     def top1_agreement(self) -> float | None:

@@ -1,5 +1,9 @@
 """Stand-in samples, for when the user gives none. Images and sounds are synthetic."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from intarsia.models.inputs import Item, Modality, Sound
@@ -39,17 +43,45 @@ _TEXTS = (
     "conclusive, and we recommend a larger study across several countries before any change is made to "
     "current guidelines.",
 )
-_COUNT = 5
+# Rare tokens and repeats round worse than English prose does.
+_HARD_TEXTS = (
+    "Der Zug nach Görlitz fällt heute wegen einer Weichenstörung aus. Fahrgäste können stattdessen den "
+    "Ersatzbus nehmen, der um 18:40 Uhr hinter dem Bahnhofsgebäude abfährt.",
+    "Вчера вечером в нашем доме отключили воду, и соседи до полуночи спорили во дворе, кто должен звонить "
+    "мастеру. Утром всё заработало само.",
+    "图书馆下周一起延长开放时间。读者可以在网上预约座位、续借图书。雨の日は傘を忘れずに持ってきてください。",
+    "وصلت الشحنة متأخرة يومين بسبب العاصفة. कृपया अपना टिकट संभाल कर रखें। ¿Cuándo llegará el próximo envío?",
+    "def area(w: float, h: float) -> float:\treturn max(0.0, w * h)  # https://example.com/?id=0x7f3a&v=2.718",
+    "no " * 40 + "!!!! 🙂🙂🙂",
+)
+_RATE = 16_000
+_VOICES = (
+    {},
+    {"seconds": 1, "hiss": 0, "gain": 3},
+    {"seconds": 2, "gain": 30},
+    {"seconds": 8, "pitch_hz": 220, "hiss": 0, "gain": 3},
+    {"seconds": 15, "pitch_hz": 110, "hiss": 1e-4, "gain": 3},
+    {"seconds": 4, "hiss": 0.05, "gain": 0.02},
+)
 
 
 def samples(modality: Modality) -> list[Item]:
     if modality == "text":
-        return [Item(text, "text", text) for text in _TEXTS]
-    make = _picture if modality == "image" else _voice
-    return [Item(f"built-in {modality} {n}", modality, make(np.random.default_rng(n))) for n in range(_COUNT)]
+        return [Item(text, "text", text) for text in (*_TEXTS, *_HARD_TEXTS)]
+    kinds: Sequence[Callable[[np.random.Generator], object]] = (
+        (_picture, _picture, _night, _pattern, _page)
+        if modality == "image"
+        else [partial(_voice, **way) for way in _VOICES]
+    )
+    # After the example each kind comes twice, since samples take turns to confirm a plan and to choose it.
+    makers = [kind for kind in kinds for _ in range(2)][1:]
+    return [
+        Item(f"built-in {modality} {n}", modality, make(np.random.default_rng(n)))
+        for n, make in enumerate(makers)
+    ]
 
 
-def _picture(random: np.random.Generator, size: int = 320) -> object:
+def _picture(random: np.random.Generator, size: int = 320) -> Any:
     """Overlapping discs of all sizes under fine noise, which gives the edges and spectrum of a photograph."""
     from PIL import Image, ImageDraw, ImageFilter
 
@@ -68,15 +100,55 @@ def _picture(random: np.random.Generator, size: int = 320) -> object:
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
-def _voice(random: np.random.Generator, rate: int = 16_000) -> Sound:
+def _night(random: np.random.Generator) -> Any:
+    """Dim, tinted and out of focus. A flat picture rounds alike everywhere, so errors don't average out."""
+    from PIL import Image, ImageFilter
+
+    pixels = np.asarray(_picture(random).filter(ImageFilter.GaussianBlur(random.uniform(4, 12))))
+    return Image.fromarray((pixels * random.uniform(0.02, 0.15, 3)).astype(np.uint8))
+
+
+def _pattern(random: np.random.Generator, size: int = 320) -> Any:
+    """Stripes and rings in full colour, which excite features as strongly as fur, petals or fabric do."""
+    from PIL import Image
+
+    y, x = np.mgrid[:size, :size] - random.uniform(0, size, (2, 1, 1))
+    waves = np.sin(np.hypot(x, y) ** 1.5 / random.uniform(20, 60)) * np.sin(np.arctan2(y, x) * 12)
+    colours = random.choice([0, 255], (2, 3)) * 0.6 + np.asarray(_picture(random, size))[..., None, :] * 0.4
+    return Image.fromarray(
+        np.where(waves[..., None] > 0, colours[..., 0, :], 255 - colours[..., 1, :]).astype(np.uint8)
+    )
+
+
+def _page(random: np.random.Generator, size: int = 320) -> Any:
+    """Black print on white, as in a scan or a screenshot."""
+    from PIL import Image, ImageDraw
+
+    image, lines = (
+        Image.new("RGB", (size, size), "white"),
+        random.permutation(_TEXTS)[: random.integers(2, 12)],
+    )
+    ImageDraw.Draw(image).multiline_text(
+        (24, 24), "\n".join(lines), "black", font_size=random.uniform(10, 28)
+    )
+    return image
+
+
+def _voice(
+    random: np.random.Generator,
+    seconds: float = 3,
+    pitch_hz: float = 140,
+    hiss: float = 0.003,
+    gain: float = 1,
+) -> Sound:
     """Syllables: the harmonics of a gliding pitch, shaped by three formants, over a little hiss."""
     syllables = []
-    for _ in range(random.integers(8, 16)):
-        count = int(rate * random.uniform(0.12, 0.3))
-        pitch = np.linspace(random.uniform(100, 180), random.uniform(100, 180), count)
-        harmonics = np.arange(1, 30)[:, None]
+    for _ in range(round(seconds / 0.21)):
+        count = int(_RATE * random.uniform(0.12, 0.3))
+        pitch = pitch_hz * np.linspace(*random.uniform(0.7, 1.3, 2), count)
+        harmonics = np.arange(1, 4000 // pitch_hz)[:, None]
         formants = random.uniform((300, 900, 2300), (800, 2200, 3000))
         gains = sum(1 / (1 + ((harmonics * pitch - formant) / 90) ** 2) for formant in formants) / harmonics
-        wave = (gains * np.sin(2 * np.pi * harmonics * pitch.cumsum() / rate)).sum(axis=0)
-        syllables.append(0.4 * wave * np.hanning(count) + random.normal(0, 0.003, count))
-    return Sound(np.concatenate(syllables).astype(np.float32), rate)
+        wave = (gains * np.sin(2 * np.pi * harmonics * pitch.cumsum() / _RATE)).sum(axis=0)
+        syllables.append(0.4 * wave * np.hanning(count) + random.normal(0, hiss, count))
+    return Sound((gain * np.concatenate(syllables)).clip(-1, 1).astype(np.float32), _RATE)

@@ -71,10 +71,8 @@ def examine(
         return contender
     contender.score = Score.worst(scores)
     contender.worst_case = max(zip(scores, evidence.choosing, strict=True), key=lambda pair: pair[0].error)[1]
-    if contender.score.error > evidence.limit:
-        contender.outcome = f"too inexact: the limit is {evidence.limit:.1e}"
-    elif contender.score.error > evidence.allowed_error(contender.score):
-        contender.outcome = f"too inexact: its top-1 agreement is {contender.score.top1_agreement:.1%}"
+    if objection := evidence.objection(contender.score):
+        contender.outcome = f"too inexact: {objection}"
     return contender
 
 

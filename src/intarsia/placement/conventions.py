@@ -27,7 +27,6 @@ from intarsia.placement.job import Job, check_model, name_calls, name_shapes
 from intarsia.runtime.predicting import inputs_for
 
 _MOST_SAMPLES = 48
-_PADDED_BATCH = 3
 _SEQUENCES = ("input_ids", "input_values", "attention_mask", "token_type_ids", "position_ids")
 
 
@@ -46,9 +45,6 @@ def job_from_source(source: Source, items: Sequence[Item]) -> Job:
         calls = _typical_first(name_calls(model, samples[0], None, samples[1:]))
     else:
         raise InputError("The model has no tokenizer or processor. Give it tensor files with --samples.")
-    if processor and processor.modality == "text" and processor.tokenizer.pad_token:
-        batches = [inputs_for(batch, processor, Signature.of(model)) for batch in _padded_batches(items)]
-        calls[1:1] = [Signature.of(model).name((), batch) for batch in batches]
     calls = [_cast_like(call, calls[0] if source.example else {}, model) for call in calls]
     files = processor.to_files() if processor else {}
     return Job(model, calls, _usual_shapes(model, calls[0]), True, files, notes)
@@ -128,15 +124,6 @@ def _with_optional_inputs(job: Job) -> Job:
             calls = filled
             shapes = shapes and {name: shapes.get("input_ids"), **shapes}
     return replace(job, calls=calls, dynamic_shapes=shapes)
-
-
-def _padded_batches(items: Sequence[Item]) -> list[list[Item]]:
-    """One to confirm on and one to choose on. Errors are largest in the padding after a single word."""
-    texts = sorted((item for item in items if item.modality == "text"), key=lambda item: len(item.content))
-    words = [replace(item, content=word) for item in texts for word in item.content.split()[:1]]
-    return [
-        [texts[len(texts) // 2], *words[start::2][:_PADDED_BATCH]] for start in (0, 1) if len(words) > start
-    ]
 
 
 def _built_in_note(count: int, modality: str) -> str:

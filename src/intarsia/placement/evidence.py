@@ -1,9 +1,10 @@
 """The inputs that a plan is judged on, with the model's own answers to them."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from intarsia.graph.capture import Capture
 from intarsia.graph.entry import solve_sizes
 from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.structure import Tree, unflatten
+from intarsia.placement.hard_inputs import hard_variants
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
 
@@ -24,6 +26,8 @@ _MOST_DISAGREEMENT = 0.035
 # The share of the tolerance that a plan may use on the inputs that it was chosen on.
 MARGIN = 0.8
 MARGIN_WITHOUT_SAMPLES = 0.5
+# A few samples miss the worst inputs. So this many standard deviations above their mean error must fit too.
+_DEVIATIONS, _FEWEST_FOR_DEVIATION = 5, 4
 # Each sample costs a run of every contender, and its reference output stays in memory.
 _MOST_CHOOSING = 8
 _MOST_HELD_OUT = 24
@@ -42,7 +46,10 @@ class Case:
 
 
 class Evidence:
-    """Plans are chosen on the example, the ends of the ranges and half the samples. The rest confirm."""
+    """Plans are chosen on the `real` cases, their hard variants and the ends of the ranges.
+
+    The real ones are the example and half the samples. The other half is `held_out`, to confirm.
+    """
 
     def __init__(self, capture: Capture, tolerance: float, metric: Metric | None) -> None:
         self._answering_s, entry = 0.0, capture.entry
@@ -60,11 +67,12 @@ class Evidence:
         self.example, *samples = map(case, capture.samples)
         self.range_ends = list(map(case, capture.range_ends))
         self.held_out = spread(samples[::2], _MOST_HELD_OUT)
-        real = [self.example, *spread(samples[1::2], _MOST_CHOOSING)]
-        self.choosing = real + self.range_ends
+        self.real = [self.example, *spread(samples[1::2], _MOST_CHOOSING)]
+        hard = [variant for variant in map(case, hard_variants(capture)) if _has_an_answer(variant)]
+        self.choosing = [*self.real, *hard, *self.range_ends]
         self.tolerance = tolerance
         self.limit = tolerance * (MARGIN if self.held_out else MARGIN_WITHOUT_SAMPLES)
-        self.judge = make_judge([case.expected for case in real[:_TYPICAL]], entry.result, metric)
+        self.judge = make_judge([case.expected for case in self.real[:_TYPICAL]], entry.result, metric)
         self.has_metric = metric is not None
 
     def answer_all(self) -> float:
@@ -79,16 +87,49 @@ class Evidence:
             with repeatable():
                 actual = run(case.inputs, case.sizes)
             score = self.judge.score(case.expected, actual)
-            # The ends of the ranges repeat their text, which makes the next token too easy to agree on.
-            scores.append(Score(score.error) if case in self.range_ends else score)
+            # Made cases repeat their tokens, which makes the next one too easy to agree on.
+            is_real = case in self.real or case in self.held_out
+            scores.append(replace(score, sampled=(score.error,)) if is_real else Score(score.error))
         return scores
 
     def allowed_error(self, score: Score) -> float:
-        """The limit, or less if such errors change too many classes. One change may be a near tie."""
-        changed = (score.rows - score.agreeing - 1) / (score.rows or 1)
-        if self.has_metric or changed <= _MOST_DISAGREEMENT or not math.isfinite(score.error):
+        """The limit, or less if such errors vary widely or change too many classes."""
+        if self.has_metric or not math.isfinite(score.error):
             return self.limit
-        return min(self.limit, max(score.error * _MOST_DISAGREEMENT / changed, USUAL_TOLERANCE))
+        return min(self.limit, self._allowed_by_spread(score), _allowed_by_agreement(score))
+
+    def objection(self, score: Score) -> str:
+        """Why a plan with this score on the choosing cases can't be chosen, or nothing."""
+        if score.error > self.limit:
+            return f"the limit is {self.limit:.1e}"
+        if score.error <= self.allowed_error(score):
+            return ""
+        if score.error > _allowed_by_agreement(score):
+            return f"its top-1 agreement is {score.top1_agreement:.1%}"
+        return f"its error varies from {min(score.sampled):.1e} to {max(score.sampled):.1e} between samples"
+
+    def _allowed_by_spread(self, score: Score) -> float:
+        if len(score.sampled) < _FEWEST_FOR_DEVIATION:
+            return math.inf
+        # An input that is unusually easy says nothing about the hard ones.
+        errors = [max(error, statistics.median(score.sampled)) for error in score.sampled]
+        reach = statistics.fmean(errors) + _DEVIATIONS * statistics.stdev(errors)
+        return score.error * self.tolerance / reach if reach else math.inf
+
+
+def _allowed_by_agreement(score: Score) -> float:
+    """One changed class may be a near tie."""
+    changed = (score.rows - score.agreeing - 1) / (score.rows or 1)
+    if changed <= _MOST_DISAGREEMENT:
+        return math.inf
+    return max(score.error * _MOST_DISAGREEMENT / changed, USUAL_TOLERANCE)
+
+
+def _has_an_answer(case: Case) -> bool:
+    try:
+        return case.expected is not None
+    except InputError:
+        return False
 
 
 def make_judge(typical: Sequence[Tensors], result: Tree, metric: Metric | None) -> Judge:

@@ -1,6 +1,7 @@
 """Plans that mix backends or precisions: measured by the piece, solved, and entered in the field."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from intarsia.placement import costs, segments, solver
 from intarsia.placement.field import QUICK_S, Field
@@ -10,6 +11,20 @@ from intarsia.timing import Deadline
 # A backend this much slower than the best at full precision is unlikely to win any piece.
 _HOPELESS = 2.0
 _MOST_TIGHTENINGS = 3
+# So many of the segments that each take over this share of the budget are measured product by product.
+_MOST_DIVIDED, _TOUCHY = 2, 0.6
+
+
+@dataclass(frozen=True, eq=False)
+class _Piece:
+    nodes: slice
+    times: Mapping[Choice, float]
+    errors: Mapping[Choice, float]
+
+    @property
+    def least_error(self) -> float:
+        """Of the choices that round."""
+        return min(filter(None, self.errors.values()), default=0.0)
 
 
 def try_mixes(field: Field, within: str | None) -> None:
@@ -21,27 +36,34 @@ def try_mixes(field: Field, within: str | None) -> None:
     deadline = Deadline(field.spare_s - field.checking_s)
     times = costs.segment_times(field.support, parts, choices, field.evidence.example, deadline)
     errors = {choice: _errors_of(field, choice, parts, deadline) for choice in choices}
+    budget = min(field.evidence.allowed_error(s) for c in choices if (s := field.whole[c].score))
+    pieces = [_Piece(part, times[n], {c: errors[c][n] for c in choices}) for n, part in enumerate(parts)]
+    if within and field.support.backends[within].mixes_precisions:
+        touchy = sorted((p for p in pieces if p.least_error > _TOUCHY * budget), key=lambda p: -p.least_error)
+        divided = {piece: _divide(field, piece, deadline) for piece in touchy[:_MOST_DIVIDED]}
+        pieces = [smaller for piece in pieces for smaller in divided.get(piece, [piece])]
     hand_overs = costs.hand_over_costs(field.support, sorted({choice.backend for choice in choices}))
     exact = min((c for c in choices if field.whole[c].is_exact), key=lambda c: field.whole[c].relative)
     options = [
         [
-            solver.Option(*choice, max(0.0, ms - hand_overs[choice.backend][0]), errors[choice][index])
-            for choice, ms in (measured or {exact: 0.0}).items()
+            solver.Option(*choice, max(0.0, ms - hand_overs[choice.backend][0]), piece.errors[choice])
+            for choice, ms in (piece.times or {exact: 0.0}).items()
         ]
-        for index, measured in enumerate(times)
+        for piece in pieces
     ]
 
     def hand_over_ms(previous: str | None, following: str) -> float:
         call, switch = hand_overs[following]
         return call + (switch + hand_overs[previous][1] if previous else 0)
 
-    budget = min(field.evidence.allowed_error(s) for c in choices if (s := field.whole[c].score))
     for _ in range(_MOST_TIGHTENINGS):
         if (path := solver.solve(options, hand_over_ms, budget)) is None:
             return
         cover: Cover = ()
-        for part, option in zip(parts, path.options, strict=True):
-            cover += field.support.cover(Choice(option.backend, option.precision), field.graph.nodes[part])
+        for piece, option in zip(pieces, path.options, strict=True):
+            cover += field.support.cover(
+                Choice(option.backend, option.precision), field.graph.nodes[piece.nodes]
+            )
         if any(cover == other.cover for other in field.contenders) or not field.affords(
             field.compile_guess(cover)
         ):
@@ -77,6 +99,23 @@ def try_overlays(field: Field) -> None:
                 field.affords(guess) or (not number and guess < QUICK_S)
             ):
                 field.enter(field.examine(f"{name} + {other.name}", cover))
+
+
+def _divide(field: Field, piece: _Piece, deadline: Deadline) -> list[_Piece]:
+    """One or two products often cause most of a segment's error. It stays whole if time runs out."""
+    parts = segments.divide(field.graph, piece.nodes)
+    if len(parts) < 2 or deadline.left_s <= 0:
+        return [piece]
+    times = costs.segment_times(field.support, parts, list(piece.errors), field.evidence.example, deadline)
+    errors = {choice: [0.0] * len(parts) for choice in piece.errors}
+    for choice, total in piece.errors.items():
+        if total and (case := field.whole[choice].worst_case):
+            errors[choice] = costs.segment_errors(
+                field.support, field.evidence, parts, choice, case, total, deadline
+            )
+    if deadline.left_s <= 0 or any(measured.keys() != piece.errors.keys() for measured in times):
+        return [piece]
+    return [_Piece(part, times[n], {c: errors[c][n] for c in errors}) for n, part in enumerate(parts)]
 
 
 def _promising(field: Field, parts: Sequence[slice], within: str | None) -> list[Choice]:

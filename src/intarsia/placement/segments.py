@@ -42,5 +42,11 @@ def cut(graph: Graph) -> list[slice]:
     return [slice(start, end) for start, end in itertools.pairwise([*cuts, len(nodes)])]
 
 
+def divide(graph: Graph, segment: slice) -> list[slice]:
+    """A segment cut before each of its heavy nodes but the first."""
+    heavy = [index for index in range(segment.start, segment.stop) if is_heavy(graph.nodes[index])]
+    return [slice(start, end) for start, end in itertools.pairwise([segment.start, *heavy[1:], segment.stop])]
+
+
 def is_heavy(node: Node) -> bool:
     return node.kind in _HEAVY
