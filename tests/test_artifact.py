@@ -81,7 +81,7 @@ def test_any_truncation_or_changed_byte_is_a_clear_error(saved, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "newer.*Upgrade"),
+        (lambda m: m.update(version=3), "newer.*Upgrade"),
         (lambda m: first_node(m).update(op="aten.from_file.default"), "allow-list"),
         (lambda m: first_node(m).update(op="debugprims.load_tensor.default"), "allow-list"),
         (lambda m: first_node(m).update(op="os.system.default"), "not registered"),

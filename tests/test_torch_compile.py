@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from helpers import Function, assert_same, mlp, tiny_bert
 from torch import nn
 
 import intarsia
+from intarsia.graph import fingerprints
 from intarsia.placement import dynamo
 
 OPTIONS = {"backends": ["native"], "budget_s": 3}
@@ -85,3 +88,41 @@ def test_a_view_stays_a_view_across_graph_breaks():
         assert_same(
             torch.compile(function, backend="intarsia", options=OPTIONS)(x := torch.randn(2, 3)), function(x)
         )
+
+
+def test_a_small_write_through_data_is_noticed(made):
+    model, x = mlp(), torch.randn(4, 16)
+    compiled = torch.compile(model, backend="intarsia", options={"backends": ["eager"], "budget_s": 0.5})
+    alias = model[2].weight.data[5]
+    with torch.no_grad():
+        compiled(x)
+        model[2].weight.data_ptr()
+        compiled(x)
+        assert len(made) == 1
+        alias[7] += 1e-2
+        assert_same(compiled(x), model(x), 1e-6)
+
+
+def from_a_checkpoint(folder):
+    safetensors.torch.save_file({"weight": torch.randn(8, 8)}, folder / "w.safetensors")
+    return nn.Parameter(safetensors.torch.load_file(folder / "w.safetensors")["weight"])
+
+
+@pytest.mark.parametrize("make", [lambda folder: nn.Parameter(torch.randn(8, 8)), from_a_checkpoint])
+def test_a_weight_is_read_again_only_after_a_write(make, tmp_path, monkeypatch):
+    weight, hashed, real = make(tmp_path), [], fingerprints._hash
+    monkeypatch.setattr(fingerprints, "_hash", lambda storage: hashed.append(1) or real(storage))
+    values, first = weight.detach().clone(), fingerprints.fingerprint(weight)
+    assert torch.equal(weight, values) and fingerprints.fingerprint(weight) == first and len(hashed) == 1
+    weight.data[3, 3] = weight.data[3, 3].nextafter(torch.tensor(9.0))
+    assert fingerprints.fingerprint(weight) != first
+
+
+@pytest.mark.parametrize("is_numpys", [True, False])
+def test_a_write_through_numpy_is_noticed(is_numpys):
+    weight = torch.from_numpy(array := np.ones(8, np.float32)) if is_numpys else torch.ones(8)
+    fingerprints.fingerprint(weight)
+    array = array if is_numpys else weight.numpy()
+    first = fingerprints.fingerprint(weight)
+    array[2] = 3
+    assert fingerprints.fingerprint(weight) != first and weight[2] == 3

@@ -13,6 +13,7 @@ from intarsia.graph.dimensions import Axis, Dimension, close_ranges, find_dimens
 from intarsia.graph.entry import Entry
 from intarsia.graph.quiet import quietly
 from intarsia.graph.ranges import confirm_ranges
+from intarsia.graph.reach import preserved
 from intarsia.graph.reference import Reference, Tensors, give_the_same, is_filled_with, try_call
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
 from intarsia.graph.structure import Tree, flatten, leaves_like
@@ -47,7 +48,11 @@ def capture(
 
     With `bounded`, a range with no end of its own is given one.
     """
-    traced = trace(model, signature, calls, dynamic_shapes, bounded)
+    return confirm(trace(model, signature, calls, dynamic_shapes, bounded))
+
+
+def confirm(traced: Trace) -> Capture:
+    """Compare the graph with its model, and narrow its ranges to where they agree."""
     traced.reference.confirm_repeatable(traced.samples[0])
     entry, range_ends, notes = confirm_ranges(traced.reference, traced.samples, traced.dimensions)
     return Capture(entry, replace(traced.reference, entry=entry), traced.samples, range_ends, notes)
@@ -76,11 +81,29 @@ def trace(
     samples = [[widen(tensor.detach()).contiguous() for tensor in sample] for sample in as_given]
     dimensions = find_dimensions(signature, samples, dynamic_shapes)
     dimensions = close_ranges(dimensions, samples) if bounded else dimensions
+    return _export(copy_model(model, widen, widen), signature, example, answer, samples, dimensions)
 
-    wide = copy_model(model, widen, widen)
+
+def retrace(
+    model: nn.Module, first: Reference, samples: Sequence[Tensors], dimensions: Mapping[Axis, Dimension]
+) -> Trace:
+    """The model that `first` came from, at the sizes of another example. The graphs share their weights."""
+    signature, example = first.entry.signature, first.entry.as_given(samples[0])
+    answer = try_call(model, signature, signature.unflatten(example))
+    return _export(first.model, signature, example, answer, samples, dimensions)
+
+
+def _export(
+    wide: nn.Module,
+    signature: Signature,
+    example: Tensors,
+    answer: Any,
+    samples: Sequence[Tensors],
+    dimensions: Mapping[Axis, Dimension],
+) -> Trace:
     traced = _Flat(borrow(wide), signature, dimensions)
     try:
-        with quietly():
+        with quietly(), preserved(traced.model):
             program = traced.export(_widen_ones(samples[0], dimensions))
             translation = translate(program, dimensions, example[0].device)
     except IntarsiaError:

@@ -1,16 +1,19 @@
-"""Copies of the user's model, which itself is never run or changed."""
+"""Copies of the user's model, which itself is never changed."""
 
 import copy
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from intarsia.errors import InputError, summarize
+from intarsia.graph.reach import Reach
+from intarsia.graph.rebinding import rebind_functions
 
 HALF = (torch.float16, torch.bfloat16)
+_WRITTEN = "_intarsia_written"
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -24,6 +27,13 @@ def borrow(model: nn.Module) -> nn.Module:
     return copy_model(model, lambda tensor: tensor, torch.clone)
 
 
+def mark_written(model: nn.Module, names: Iterable[str]) -> None:
+    """Calls write to these parameters, as merging an adapter does, so no further copy may share them."""
+    tensors = named_tensors(model)
+    for name in names:
+        setattr(tensors[name], _WRITTEN, True)
+
+
 def widen(tensor: torch.Tensor) -> torch.Tensor:
     """Half-precision values as fp32, and anything else as it is."""
     return tensor.float() if tensor.dtype in HALF else tensor
@@ -31,7 +41,9 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for two tensors exactly when they are tied."""
-    return (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+    # `data_ptr` would count as a write: see `fingerprints`.
+    address = tensor.const_data_ptr()  # type: ignore[attr-defined]
+    return (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride())
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -53,6 +65,10 @@ def copy_model(model: nn.Module, parameters: Convert, others: Convert) -> nn.Mod
     converted: dict[tuple[Any, ...], torch.Tensor] = {}
     memo: dict[int, Any] = {}
     tensors = list(named_tensors(model).values())
+    if any(tensor.requires_grad for tensor in tensors):
+        # `deepcopy` refuses an output that a hook has kept, with its place in the autograd graph.
+        kept = (value for value in Reach(model).values.values() if isinstance(value, torch.Tensor))
+        memo = {id(tensor): others(tensor.detach()) for tensor in kept if not tensor.is_leaf}
     views = Counter(
         address
         for address, _ in {(_storage(t), identity(t)) for t in tensors if not isinstance(t, nn.Parameter)}
@@ -61,14 +77,20 @@ def copy_model(model: nn.Module, parameters: Convert, others: Convert) -> nn.Mod
         is_parameter = isinstance(tensor, nn.Parameter)
         if not is_parameter and views[_storage(tensor)] > 1 and tensor.is_leaf and tensor.dtype not in HALF:
             continue  # `deepcopy` keeps overlapping buffers overlapping.
+        is_written = hasattr(tensor, _WRITTEN)
         if (key := identity(tensor)) not in converted:
-            converted[key] = (parameters if is_parameter else others)(tensor.detach())
-        value = converted[key]
-        memo.setdefault(id(tensor), nn.Parameter(value, requires_grad=False) if is_parameter else value)
+            value = (parameters if is_parameter else others)(tensor.detach())
+            converted[key] = value.clone() if is_written else value
+        value = nn.Parameter(converted[key], requires_grad=False) if is_parameter else converted[key]
+        if is_written:
+            setattr(value, _WRITTEN, True)
+        memo.setdefault(id(tensor), value)
     try:
-        return copy.deepcopy(model, memo)
+        copied = copy.deepcopy(model, memo)
     except Exception as error:
         raise InputError(
             f"The model can't be copied ({summarize(error)}), and Intarsia works on a copy so that yours "
             "stays as it is. Remove the attribute that can't be copied, or define __deepcopy__."
         ) from error
+    rebind_functions(memo)
+    return copied

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,12 +18,18 @@ Axis = tuple[int, int]
 
 @dataclass(frozen=True)
 class Dimension:
-    """Dimensions of one name vary together. Only `tied` ones are required to be equal."""
+    """Dimensions of one name vary together. Only `tied` ones are required to be equal.
+
+    A `declared` range is one that the user asked for, where `Dim.AUTO` with no bounds leaves it to export.
+    The `root` of `2 * Dim("n") + 1` is `("n", 2, 1)`.
+    """
 
     name: str
     low: int
     high: int | None
     tied: bool
+    declared: bool = field(default=False, compare=False)
+    root: tuple[str, int, int] | None = field(default=None, compare=False)
 
 
 def find_dimensions(
@@ -54,7 +60,13 @@ def find_dimensions(
                 named = type(spec) is torch.export.Dim
                 name = spec.__name__ if named else automatic or f"size_{index}_{axis}"
                 high = spec.max if isinstance(spec.max, int) else None
-                dimension = Dimension(name, max(spec.min or 1, 1), high, tied=named)
+                is_declared = getattr(spec, "type", None) != torch.export.Dim.AUTO.type or bool(
+                    spec.min or high
+                )
+                root = None
+                if hasattr(spec, "root"):
+                    root = spec.root.__name__, int(spec.fn(1) - spec.fn(0)), int(spec.fn(0))
+                dimension = Dimension(name, max(spec.min or 1, 1), high, named, is_declared, root)
             span = Range(dimension.low, dimension.high, seen[0])
             if outside := [size for size in seen if size not in span]:
                 raise InputError(

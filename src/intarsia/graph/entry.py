@@ -20,7 +20,7 @@ class Entry:
     Its outputs are the tensors of `result`, then a new value for each input that `writes` lists by
     index. The dtypes are the caller's, since the graph of a half-precision model works in fp32.
     `result_orders` gives the order in memory of each result's dimensions, or nothing if that is the usual.
-    `assumes` holds the plain attributes of a submodule, which the Python around it could change.
+    `assumes` describes all that a submodule reaches, which the Python around it could change.
     `padding_mask` is the index of an input that marks each row's tokens, if no answer for a row or for one of
     its tokens depends on other rows, or on the padding after it.
     """
@@ -47,7 +47,7 @@ class Entry:
 
     def sizes_for(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
         """The value of each symbol in this call. Raises unless the graph stands for these tensors."""
-        labelled = list(zip(self.signature.labels, tensors, self.input_types, strict=True))
+        labelled = zip(self.signature.labels, tensors, self.input_types, strict=True)
         for (label, tensor, kind), dtype in zip(labelled, self.input_dtypes, strict=True):
             for what, got, wanted in (
                 ("dtype", tensor.dtype, dtype),
@@ -59,9 +59,14 @@ class Entry:
                     raise NotCoveredError(
                         f"{label} has {what} {got}, but the model was optimized for {wanted}"
                     )
-        sizes = solve_sizes(self.input_types, tensors)
-        for label, tensor, kind in labelled:
-            for axis, (got, size) in enumerate(zip(tensor.shape, kind.shape, strict=True)):
+        return self.sizes_at([tensor.shape for tensor in tensors])
+
+    def sizes_at(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """As `sizes_for`, from the shapes alone."""
+        types = self.input_types
+        sizes = solve_shapes(types, shapes)
+        for label, shape, kind in zip(self.signature.labels, shapes, types, strict=True):
+            for axis, (got, size) in enumerate(zip(shape, kind.shape, strict=True)):
                 name, _ = solve(size, got) or ("", 0)
                 if name and sizes[name] not in (span := self.graph.ranges[name]):
                     meaning = name if size == symbol(name) else f"{size}, with {name} = {sizes[name]}"
@@ -82,10 +87,14 @@ class Entry:
 
 
 def solve_sizes(types: Sequence[TensorType], tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+    return solve_shapes(types, [tensor.shape for tensor in tensors])
+
+
+def solve_shapes(types: Sequence[TensorType], shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
     """Each symbol's value, read from the first dimension that gives it."""
     sizes: dict[str, Any] = {}
-    for kind, tensor in zip(types, tensors, strict=True):
-        for size, got in zip(kind.shape, tensor.shape, strict=True):
+    for kind, shape in zip(types, shapes, strict=True):
+        for size, got in zip(kind.shape, shape, strict=True):
             if solved := solve(size, got):
                 sizes.setdefault(*solved)
     return sizes

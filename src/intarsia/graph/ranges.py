@@ -1,11 +1,12 @@
 """Testing a graph at the ends of its size ranges, and narrowing them to where it is right."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from intarsia.errors import CaptureError, NotCoveredError
 from intarsia.graph.dimensions import Axis, Dimension, open_end, resize
-from intarsia.graph.entry import Entry, solve_sizes
+from intarsia.graph.entry import Entry, solve_shapes, solve_sizes
 from intarsia.graph.reference import Reference, Tensors
 from intarsia.graph.sizes import Guard, Range, evaluate, solve, symbol
 
@@ -36,13 +37,16 @@ def confirm_ranges(
             continue
         prober = _Prober(reference, samples[0], seen, names)
         span = ranges[names[0]]
-        low = prober.furthest(span.low)
+        low = lowest = prober.furthest(span.low)
+        if dimension.declared and lowest == prober.permitted(span.low):
+            # Only a guard stopped the test, and beside other sizes it may let smaller ones through.
+            low = min(lowest, max(span.low, 2))
         goal = prober.affordable(span)
         tested = prober.furthest(goal)
         high = span.high if tested == prober.permitted(goal) else tested
         for name in names:
             ranges[name] = replace(ranges[name], low=low, high=high)
-        ends += [prober.inputs(size) for size in dict.fromkeys((low, tested)) if size != span.typical]
+        ends += [prober.inputs(size) for size in dict.fromkeys((lowest, tested)) if size != span.typical]
         if (low, high) != (dimension.low, dimension.high):
             asked = Range(dimension.low, dimension.high, span.typical)
             notes.append(
@@ -61,6 +65,17 @@ def confirm_ranges(
         if ones and not reference.matches_graph(samples[index]):
             raise CaptureError(f"its exported graph doesn't give its answers at the sizes {seen[index]}")
     return entry, ends, notes
+
+
+def expense(entry: Entry, shapes: Sequence[Sequence[int]]) -> float:
+    """What a call with these shapes costs, as a multiple of the most that the test of a range may."""
+    graph, sizes = entry.graph, solve_shapes(entry.input_types, shapes)
+    varying = {kind.nbytes for kind in graph.types.values() if not isinstance(kind.nbytes, int)}
+    nbytes = [evaluate(size, sizes) for size in varying]
+    nbytes += [
+        math.prod(shape) * kind.dtype.itemsize for shape, kind in zip(shapes, entry.input_types, strict=True)
+    ]
+    return max(max(nbytes) / _MOST_BYTES, evaluate(sum(map(graph.flops, graph.nodes)), sizes) / _MOST_FLOPS)
 
 
 def _guard_the_corner(

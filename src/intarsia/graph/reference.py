@@ -11,15 +11,17 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from intarsia.errors import CaptureError, InputError, summarize
+from intarsia.graph.assumptions import Settings
 from intarsia.graph.copies import borrow, named_tensors
 from intarsia.graph.entry import Entry, solve_sizes
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import CONSTANT_TYPES, flatten, leaves_like
+from intarsia.graph.variants import nearby
 
 Tensors = list[torch.Tensor]
 # The graph calls the model's own operators, so only the choice among their kernels can differ.
-_AGREEMENT = 1e-4
+AGREEMENT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Reference:
     def confirm_repeatable(self, example: Tensors) -> None:
         """Export misses what a call keeps in Python for the next one, so look at several calls in a row."""
         model, state, attributes = borrow(self.model), list(self.entry.state.values()), []
-        different = [_varied(tensor) for tensor in example]
+        different = nearby(example)
         for given in (example, example, different):
             try:
                 expected = self.outputs(given, model)
@@ -75,11 +77,13 @@ class Reference:
     def confirm_self_contained(self, example: Tensors) -> None:
         """A submodule's caller may read what the call left in an attribute, or write through a view."""
         model, signature, inputs = borrow(self.model), self.entry.signature, [t.clone() for t in example]
-        before = self._attributes(model)
+        before = Settings(model, self.entry.state)
         results = leaves_like(self.entry.result, run_model(model, signature, signature.unflatten(inputs)))
-        for name, value in self._attributes(model).items():
-            if before.get(name) != value and not name.rpartition(".")[2].startswith("_"):
-                raise CaptureError(f"a call sets its attribute {name}")
+        changed = before.difference(Settings(model, self.entry.state))
+        with contextlib.suppress(InputError):  # The model is particular about its inputs.
+            run_model(model, signature, signature.unflatten(nearby(example)))
+        if changed := changed or before.difference(Settings(model, self.entry.state)):
+            raise CaptureError(f"a call sets its attribute {changed}")
         written = {index for index in self.entry.writes if index < len(inputs)}
         given = {
             t.untyped_storage().data_ptr() for i, t in enumerate(inputs) if t.numel() and i not in written
@@ -113,12 +117,6 @@ def _summary(value: Any, depth: int = 4) -> str:
             [_summary(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)]
         )
     return repr(value) if isinstance(value, CONSTANT_TYPES) else type(value).__name__
-
-
-def _varied(tensor: torch.Tensor) -> torch.Tensor:
-    """Other values of the same kind."""
-    moved = tensor.roll(1, -1) if tensor.dim() else tensor
-    return moved * 0.75 if tensor.is_floating_point() else moved
 
 
 def try_call(model: nn.Module, signature: Signature, call: Call) -> Any:
@@ -179,13 +177,13 @@ def attribute(model: nn.Module, path: str) -> torch.Tensor:
     return getattr(model.get_submodule(parent), name)
 
 
-def agree(expected: Tensors, actual: Tensors) -> bool:
+def agree(expected: Tensors, actual: Tensors, limit: float = AGREEMENT) -> bool:
     """Whether two lists of tensors differ by rounding at most."""
     if [(t.shape, t.dtype) for t in expected] != [(t.shape, t.dtype) for t in actual]:
         return False
     for want, got in zip(expected, actual, strict=True):
         inexact = want.is_floating_point() or want.is_complex()
         scale = float(want.abs().nan_to_num(0, 0, 0).max()) if inexact and want.numel() else 0
-        if not torch.allclose(got, want, rtol=0, atol=_AGREEMENT * scale, equal_nan=True):
+        if not torch.allclose(got, want, rtol=0, atol=limit * scale, equal_nan=True):
             return False
     return True

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 _MAX_TEXT = 2000
@@ -19,8 +20,8 @@ _MAX_TERMS = 256
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
+    "min": lambda a, b: np.minimum(a, b) if _has_array(a, b) else torch.sym_min(a, b),
+    "max": lambda a, b: np.maximum(a, b) if _has_array(a, b) else torch.sym_max(a, b),
 }
 _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     "==": operator.eq,
@@ -116,12 +117,12 @@ class Guard:
         if self.comparison not in _COMPARISONS:
             raise ValueError(f"{self.comparison!r} is not a comparison")
 
-    def holds(self, values: Mapping[str, int]) -> bool:
+    def holds(self, values: Mapping[str, Any]) -> bool:
         # Export reasons as if no size were 1, and capture tests that size against the model instead.
         # It tests each size alone, so a true comparison of two of them must still be made.
         compares = self.comparison != "!=" and {self.left, self.right}.isdisjoint({1, 2})
         if not compares or len(symbols_in(self.left) | symbols_in(self.right)) < 2:
-            values = {name: max(value, 2) for name, value in values.items()}
+            values = {name: value + (value == 1) for name, value in values.items()}
         return self.holds_exactly(values)
 
     def holds_exactly(self, values: Mapping[str, int]) -> bool:
@@ -169,7 +170,7 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
-    """The size's value. Symbols may stand for integers, or for `torch.SymInt`s during tracing."""
+    """The size's value. Symbols may stand for integers, arrays of them, or `torch.SymInt`s during tracing."""
     if isinstance(size, int):
         return size
     return sum(
@@ -234,6 +235,10 @@ def _from_syntax(node: ast.expr) -> Size:
         case ast.Call(ast.Name(function), [left, right], []) if function in _FUNCTIONS:
             return call(function, _from_syntax(left), _from_syntax(right))
     raise ValueError(f"it may hold only integers, names, +, -, * and {', '.join(_FUNCTIONS)}")
+
+
+def _has_array(left: Any, right: Any) -> bool:
+    return isinstance(left, np.ndarray) or isinstance(right, np.ndarray)
 
 
 def _terms(size: Size) -> _Terms:

@@ -1,5 +1,6 @@
 """From a job to an optimized module: capture it whole or in parts, place each part, and put them together."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -24,11 +25,14 @@ from intarsia.errors import (
 )
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import HALF, borrow, copy_model, identity, named_tensors, snapshot, widen
+from intarsia.graph.covering import cover_ranges
+from intarsia.graph.entry import solve_sizes
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.reference import Tensors, cloned, run_model, try_call
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.spilling import Scratch
-from intarsia.graph.structure import Tree, flatten
+from intarsia.graph.structure import flatten
+from intarsia.graph.variants import nearby
 from intarsia.kernels.packing import sharing
 from intarsia.models.causal import is_causal_lm
 from intarsia.models.identity import Identity, is_transformers_model
@@ -38,14 +42,15 @@ from intarsia.placement.evidence import FULL_PRECISION_TOLERANCE, MARGIN, USUAL_
 from intarsia.placement.field import LARGE_BYTES
 from intarsia.placement.generation import Steps
 from intarsia.placement.job import Job
+from intarsia.placement.original import Answer, answer, confirm_copy, made_up, working_copy
 from intarsia.placement.padding import find_padding_mask, padding_notes, with_room_to_skip
-from intarsia.placement.parts import capture_parts
+from intarsia.placement.parts import MOST_CALLS, capture_parts
 from intarsia.placement.planner import Goal, Placed, place
 from intarsia.placement.sweeping import sweep
-from intarsia.runtime.entrypoint import EntryPoint, Tally, original_for
+from intarsia.runtime.entrypoint import EntryPoint, Tally, join_graphs, original_for
 from intarsia.runtime.executable import EAGER, Executable, obey, probe
 from intarsia.runtime.module import OptimizedModule
-from intarsia.runtime.plan import WHOLE, Plan
+from intarsia.runtime.plan import WHOLE, Plan, graph_name
 from intarsia.timing import Deadline, finished, race
 
 _MOST_CHECKS = 24
@@ -57,16 +62,21 @@ _MOST_CHECKS = 24
 def assemble(job: Job, goal: Goal, sweeps: bool = False) -> OptimizedModule:
     # A large model's weights are copied only after the search, whose contenders need the memory.
     large = sum(parameter.nbytes for parameter in job.model.parameters()) > LARGE_BYTES
-    model = borrow(job.model) if large else snapshot(job.model)
-    job, model_identity = settle(replace(job, model=model))
+    with working_copy(job, borrow if large else snapshot) as model:
+        return _assemble(replace(job, model=model), job.model, goal, sweeps, large)
+
+
+def _assemble(job: Job, original: nn.Module, goal: Goal, sweeps: bool, large: bool) -> OptimizedModule:
+    job, model_identity = settle(job)
+    model = job.model
     try:
-        whole = capture_whole(with_room_to_skip(job), goal.needs_bounded_sizes)
+        graphs = capture_graphs(with_room_to_skip(job), goal.needs_bounded_sizes)
     except CaptureError as error:
         progress.say(f"It doesn't export whole, because {error}")
         notes = [*job.notes, *["There is no sweep, which needs one whole graph."] * sweeps]
         job = replace(job, model=snapshot(model) if large else model, notes=notes)
-        return _assemble_parts(job, goal, model_identity, str(error))
-    placed, plan = _place_whole(job, whole, goal, sweeps)
+        return _assemble_parts(job, original, goal, model_identity, str(error))
+    placed, plan = _place_whole(job, graphs, goal, sweeps)
     _warn_if_unused(plan, goal)
     entries = {name: (own.entry, own.cover) for name, own in placed.items()}
     executables = {} if large else {name: own.executable for name, own in placed.items()}
@@ -84,7 +94,16 @@ def assemble(job: Job, goal: Goal, sweeps: bool = False) -> OptimizedModule:
         name: EntryPoint(entry, executables[name], original_for(name, model), tally)
         for name, (entry, _) in entries.items()
     }
+    join_graphs(entry_points)
     return OptimizedModule.standing_in_for(model_identity)(plan, model_identity, entry_points, model, tally)
+
+
+def capture_graphs(job: Job, bounded: bool) -> list[Capture]:
+    """The example's graph, and any others that the declared ranges need."""
+    if job.shapes_are_guessed:
+        return [capture_whole(job, bounded)]
+    progress.say("Capturing the model with torch.export")
+    return cover_ranges(job.model, Signature.of(job.model), job.calls, job.dynamic_shapes, bounded)
 
 
 def spilled(model: nn.Module) -> tuple[nn.Module, dict[object, torch.Tensor]]:
@@ -96,7 +115,10 @@ def spilled(model: nn.Module) -> tuple[nn.Module, dict[object, torch.Tensor]]:
     )
 
 
-def _place_whole(job: Job, whole: Capture, goal: Goal, sweeps: bool) -> tuple[dict[str, Placed], Plan]:
+def _place_whole(
+    job: Job, graphs: Sequence[Capture], goal: Goal, sweeps: bool
+) -> tuple[dict[str, Placed], Plan]:
+    whole, *others = graphs
     whole = replace(whole, entry=replace(whole.entry, padding_mask=find_padding_mask(whole, goal.tolerance)))
     steps, notes = None, padding_notes(whole.entry)
     no_generation = "generate() is not optimized and needs the original model, because {}."
@@ -113,11 +135,17 @@ def _place_whole(job: Job, whole: Capture, goal: Goal, sweeps: bool) -> tuple[di
             )
     elif is_transformers_model(job.model) and job.model.can_generate():  # type: ignore[operator]
         notes.append(no_generation.format("this is no causal language model"))
-    shares = 1 + sweeps + 1.5 * bool(steps)
+    # The example's graph keeps a whole share, and all the others have one between them.
+    shares = 1 + bool(others) + sweeps + 1.5 * bool(steps)
     placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares))}
     plan = placed[WHOLE].plan
     if sweeps:
         plan = replace(plan, sweep=sweep(whole, job.model, placed[WHOLE], goal.share(1 / (shares - 1))))
+    for done, other in enumerate(others):
+        name, share = graph_name(done + 2), goal.share(1 / (shares - 1 - sweeps) / (len(others) - done))
+        progress.say(f"Placing {name}")
+        placed[name] = place(name, other, job.model, replace(share, favourite=placed[WHOLE].winner))
+        plan = _widened(plan, placed[name].plan, solve_sizes(whole.entry.input_types, other.samples[0]))
     if steps:
         try:
             generating = steps.place(placed[WHOLE], goal)
@@ -127,6 +155,21 @@ def _place_whole(job: Job, whole: Capture, goal: Goal, sweeps: bool) -> tuple[di
             placed |= generating.placed
             plan, notes = replace(plan, generation=generating.summary), [*notes, *generating.notes]
     return placed, replace(plan, **_joined(placed), notes=[*job.notes, *plan.notes, *notes])
+
+
+def _widened(plan: Plan, other: Plan, example: Mapping[str, int]) -> Plan:
+    """The plan with the sizes and the error of one more graph, which may take only the sizes `example`."""
+    ranges = dict(plan.ranges)
+    for name, (low, high) in ({name: [size, size] for name, size in example.items()} | other.ranges).items():
+        known_low, known_high = ranges.get(name, (low, high))
+        ranges[name] = [min(low or 1, known_low or 1), max(high, known_high) if high and known_high else None]
+    return replace(
+        plan,
+        ranges=ranges,
+        error=max(plan.error, other.error),
+        samples=plan.samples + other.samples,
+        held_out_samples=plan.held_out_samples + other.held_out_samples,
+    )
 
 
 def _joined(placed: Mapping[str, Placed]) -> dict[str, Any]:
@@ -145,8 +188,12 @@ def _warn_if_unused(plan: Plan, goal: Goal) -> None:
         )
 
 
-def _assemble_parts(job: Job, goal: Goal, model_identity: Identity, cause: str) -> OptimizedModule:
-    model = job.model
+def _assemble_parts(
+    job: Job, original: nn.Module, goal: Goal, model_identity: Identity, cause: str
+) -> OptimizedModule:
+    model, calls = job.model, spread(job.calls, _MOST_CHECKS)
+    # Each of them may take a branch of its own.
+    confirm_copy(original, model, list({id(c): c for c in (*calls, *spread(job.calls, MOST_CALLS))}.values()))
     parts = capture_parts(model, job.calls, job.dynamic_shapes, goal)
     notes = [
         f"The model doesn't export whole, because {cause}. The artifact needs it: load(path, model=model).",
@@ -155,8 +202,13 @@ def _assemble_parts(job: Job, goal: Goal, model_identity: Identity, cause: str) 
     ]
     notes += ["generate() is not optimized, and runs the model's own."] * bool(model_identity.generation_json)
     notes += ["Nothing was optimized, since no submodule exports either."] * (not parts.captures)
-    calls = spread(job.calls, _MOST_CHECKS)
+    with contextlib.suppress(InputError):  # The model is particular about its inputs.
+        answer(original, other := made_up(calls[0], nearby))
+        calls.append(other)
     reference, reference_calls = _in_fp32(model, calls, notes)
+    answers = [
+        answer(original if reference is model else borrow(reference), call) for call in reference_calls
+    ]
     # The parts' errors add like independent noise. A metric is for the whole model only.
     first = (
         MARGIN * (USUAL_TOLERANCE if goal.metric else goal.tolerance) / math.sqrt(len(parts.captures) or 1)
@@ -171,7 +223,7 @@ def _assemble_parts(job: Job, goal: Goal, model_identity: Identity, cause: str) 
         unchecked = _merged(placed, goal, notes)
         judged = placed if reference is model else {path: _unrounded(own) for path, own in placed.items()}
         fresh = partial(_build, plan=unchecked, model_identity=model_identity, placed=judged)
-        score = _score(reference, fresh, reference_calls, goal)
+        score = _score(reference, fresh, reference_calls, answers, goal)
         if score.error <= goal.tolerance:
             break
         notes.append(f"With its parts held to {tolerance}, the whole model was off by {score.error:.1e}.")
@@ -252,26 +304,27 @@ def _build(
 ) -> OptimizedModule:
     tally = Tally()
     entry_points = {
-        f"{path}.{WHOLE}": EntryPoint(part.entry, part.executable, model.get_submodule(path), tally)
+        f"{path}.{WHOLE}": EntryPoint(
+            part.entry, part.executable, model.get_submodule(path), tally, is_part=True
+        )
         for path, part in placed.items()
     }
     return OptimizedModule.standing_in_for(model_identity)(plan, model_identity, entry_points, model, tally)
 
 
 def _score(
-    model: nn.Module, optimized: Callable[[nn.Module], nn.Module], calls: Sequence[Call], goal: Goal
+    model: nn.Module,
+    optimized: Callable[[nn.Module], nn.Module],
+    calls: Sequence[Call],
+    answers: Sequence[Answer],
+    goal: Goal,
 ) -> Score:
     """End to end, since a small error in a part may flip a branch in Python."""
     signature, scores = Signature.of(model), []
-    for call in calls:
-        expected, tree = _tensors(try_call(model, signature, call))
+    for call, (answered, tree) in zip(calls, answers, strict=True):
+        results: Tensors = []
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-            actual, _ = _tensors(run_model(optimized(borrow(model)), signature, cloned(call)))
+            flatten(run_model(optimized(borrow(model)), signature, cloned(call)), results, opaque=True)
+        expected, actual = list(map(widen, answered)), list(map(widen, results))
         scores.append(make_judge([expected], tree, goal.metric).score(expected, actual))
     return Score.worst(scores)
-
-
-def _tensors(result: object) -> tuple[Tensors, Tree]:
-    tensors: Tensors = []
-    tree = flatten(result, tensors, opaque=True)
-    return list(map(widen, tensors)), tree

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from intarsia.errors import InputError, suggest, warn_of_fallback
+from intarsia.graph.fingerprints import fingerprint
 from intarsia.placement.api import optimize
 
 _OPTIONS = ("tolerance", "backends", "budget_s")
@@ -53,12 +54,6 @@ def _why_not(graph: torch.fx.GraphModule) -> str | None:
     return None
 
 
-def _version(weight: torch.Tensor) -> object:
-    # A tensor made in inference mode doesn't count its writes, so look at some of its values.
-    seen = weight.flatten()[:: weight.numel() // 8 + 1].tolist() if weight.is_inference() else weight._version
-    return weight.data_ptr(), seen
-
-
 class _LazyGraph:
     """Optimizes on the first call, since Dynamo's own tracing is still under way when it asks for a backend.
 
@@ -95,7 +90,7 @@ class _LazyGraph:
         # One compiled graph serves all the modules of a class, each with its own weights.
         owner, version = (
             tuple(map(id, weights)),
-            list(map(_version, weights)),
+            list(map(fingerprint, weights)),
         )
         numbers = self._numbers(args)
         with self.lock:

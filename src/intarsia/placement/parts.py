@@ -9,18 +9,20 @@ from torch import nn
 
 from intarsia import progress
 from intarsia.errors import CaptureError, InputError
+from intarsia.graph.assumptions import Settings
 from intarsia.graph.capture import Capture, capture
 from intarsia.graph.copies import borrow
 from intarsia.graph.dimensions import find_dimensions, resize
 from intarsia.graph.ir import leaves
+from intarsia.graph.reach import preserved
 from intarsia.graph.reference import cloned, run_model, try_call
 from intarsia.graph.signature import Call, Signature
-from intarsia.graph.structure import CONSTANT_TYPES, flatten
+from intarsia.graph.structure import flatten
 from intarsia.placement.evidence import spread
 from intarsia.placement.planner import Goal
 from intarsia.timing import Deadline
 
-_MOST_CALLS = 8
+MOST_CALLS = 8
 # With an open range, the submodules are shown an input this many times the example's size.
 _OPEN_END_FACTOR = 4
 
@@ -35,7 +37,7 @@ def capture_parts(
     model: nn.Module, calls: Sequence[Call], dynamic_shapes: Mapping[str, Any] | None, goal: Goal
 ) -> Parts:
     """Each submodule's samples are the calls that it gets when the model runs."""
-    calls = spread(calls, _MOST_CALLS)
+    calls = spread(calls, MOST_CALLS)
     calls += [resized for call in calls for resized in _range_ends(model, call, dynamic_shapes)]
     deadline = Deadline(goal.deadline.left_s / 2)
     captures: dict[str, Capture] = {}
@@ -65,15 +67,12 @@ def capture_parts(
 
 
 def _capture_part(module: nn.Module, samples: Sequence[Call], shapes: Any, bounded: bool) -> Capture:
-    part = capture(module, Signature.of(module), samples, shapes, bounded)
-    part.reference.confirm_self_contained(part.samples[0])
-    assumes = {
-        f"{path}.{name}".lstrip("."): value
-        for path, inner in module.named_modules()
-        for name, value in vars(inner).items()
-        if isinstance(value, CONSTANT_TYPES) and not name.startswith("_") and value == value
-    }
-    return replace(part, entry=replace(part.entry, assumes=assumes))
+    # Its hooks may write to the model around it.
+    with preserved(module):
+        part = capture(module, Signature.of(module), samples, shapes, bounded)
+    with preserved(module):
+        part.reference.confirm_self_contained(part.samples[0])
+    return replace(part, entry=replace(part.entry, assumes=Settings(module, part.entry.state).portable()))
 
 
 def _children(module: nn.Module, path: str) -> Iterator[str]:
@@ -104,8 +103,8 @@ def _with_extremes(calls: Sequence[Call]) -> list[Call]:
         calls, key=lambda call: sum(t.numel() for t in leaves(call) if isinstance(t, torch.Tensor))
     )
     return [
-        *spread(calls, 2 * _MOST_CALLS),
-        *(by_size[:1] + by_size[-1:] if len(calls) > 2 * _MOST_CALLS else []),
+        *spread(calls, 2 * MOST_CALLS),
+        *(by_size[:1] + by_size[-1:] if len(calls) > 2 * MOST_CALLS else []),
     ]
 
 

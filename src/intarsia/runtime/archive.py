@@ -15,7 +15,7 @@ from intarsia.errors import ArtifactError, IntarsiaError, summarize
 from intarsia.runtime.plan import Plan
 
 FORMAT = "intarsia"
-VERSION = 1
+VERSION = 2
 _MANIFEST = "manifest.json"
 # The zip comment, and so the file's last bytes: this, then the SHA-256 of all that comes before the digits.
 _SEAL = b"intarsia sha256 "

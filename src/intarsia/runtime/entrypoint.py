@@ -13,6 +13,7 @@ from torch import nn
 
 from intarsia.backends.base import Compiled
 from intarsia.errors import InputError, IntarsiaError, NotCoveredError, summarize, warn_of_fallback
+from intarsia.graph.assumptions import Watch
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry
 from intarsia.graph.interpreter import Interpreter
@@ -22,7 +23,7 @@ from intarsia.graph.structure import unflatten
 from intarsia.models.causal import Decode, Prefill
 from intarsia.runtime.executable import Executable
 from intarsia.runtime.padding import PaddingSkipper
-from intarsia.runtime.plan import DECODE, PREFILL, WHOLE
+from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, is_whole
 
 
 class Tally:
@@ -59,24 +60,25 @@ def settled(call: Callable[[], Any], future: "Future[Any] | None" = None) -> "Fu
 
 def original_for(name: str, model: nn.Module | None) -> nn.Module | None:
     """The module that an entry point stands for."""
-    if model is None:
-        return None
+    if model is None or is_whole(name):
+        return model
     if name in (PREFILL, DECODE):
         return (Prefill if name == PREFILL else Decode)(model)
     return model.get_submodule(name.removesuffix(WHOLE).rstrip("."))
 
 
 class BaseEntryPoint(ABC):
-    """`original` takes the calls that the graph doesn't cover. If there is one, it also holds the state."""
+    """`original` takes the calls that the graph doesn't cover. If there is one, it also holds the state.
 
-    def __init__(self, entry: Entry, original: nn.Module | None, tally: Tally) -> None:
+    With `is_part`, it is a submodule, which the Python around it may change between calls.
+    """
+
+    def __init__(self, entry: Entry, original: nn.Module | None, tally: Tally, is_part: bool = False) -> None:
         self.entry, self._original, self._tally = entry, original, tally
         self._own_state = {name: tensor.clone() for name, tensor in entry.state.items() if original is None}
-        self._assumed = [
-            (vars(original.get_submodule(path.rpartition(".")[0])), path.rpartition(".")[2], value)
-            for path, value in entry.assumes.items()
-            if original is not None
-        ]
+        self._watch = (
+            Watch(original, entry.assumes, entry.state) if is_part and original is not None else None
+        )
         self._reads_strides = any(node.kind.startswith("aten.as_strided") for node in entry.graph.nodes)
 
     @property
@@ -123,9 +125,10 @@ class BaseEntryPoint(ABC):
             raise NotCoveredError("it is being traced, and a tracer can't see into other runtimes")
         if self._reads_strides and not all(tensor.is_contiguous() for tensor in tensors):
             raise NotCoveredError("the model uses as_strided, and an input is not contiguous")
-        for attributes, name, value in self._assumed:
-            if type(now := attributes.get(name, value)) is not type(value) or now != value:
-                raise NotCoveredError(f"a submodule's attribute {name} is no longer {value!r}")
+        if self._watch and (change := self._watch.change()):
+            raise NotCoveredError(
+                f"a {type(self._original).__name__} has changed its {change} since it was optimized"
+            )
         # In the graph, a write to one input never shows in another.
         for written in (tensors[index] for index in self.entry.writes if index < len(tensors)):
             address = written.untyped_storage().data_ptr()
@@ -153,13 +156,25 @@ class EntryPoint(BaseEntryPoint):
     """It computes in the caller's own thread."""
 
     def __init__(
-        self, entry: Entry, executable: Executable, original: nn.Module | None, tally: Tally
+        self,
+        entry: Entry,
+        executable: Executable,
+        original: nn.Module | None,
+        tally: Tally,
+        is_part: bool = False,
     ) -> None:
-        super().__init__(entry, original, tally)
+        super().__init__(entry, original, tally, is_part)
         self.executable = executable
         self._compute: Compiled = executable
+        self._others: Sequence[EntryPoint] = ()
         self.skip_padding(caller_ignores_it=False)
         self._turns = threading.Lock() if entry.state else contextlib.nullcontext()
+
+    def share_calls_with(self, others: Sequence["EntryPoint"]) -> None:
+        """The same model's graphs for other sizes. They all update one state."""
+        self._others = others
+        for other in others:
+            other._own_state = self._own_state
 
     def skip_padding(self, caller_ignores_it: bool) -> None:
         """An output for each token has values at the padding too, which only the caller can waive."""
@@ -174,8 +189,19 @@ class EntryPoint(BaseEntryPoint):
             try:
                 tensors, sizes = self._admit(call)
             except NotCoveredError as error:
-                return self._fall_back(call, str(error))
+                return self._pass_on(call, str(error))
             return self._run([*tensors, *self.state.values()], sizes)
+
+    def _pass_on(self, call: Call, reason: str) -> Any:
+        for other in self._others:
+            try:
+                tensors, sizes = other._admit(call)
+            except NotCoveredError:
+                continue
+            return other._run([*tensors, *other.state.values()], sizes)
+        if self._others:
+            reason = f"none of its {len(self._others) + 1} graphs takes it, and for the first, {reason}"
+        return self._fall_back(call, reason)
 
     def _run(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Any:
         entry = self.entry
@@ -193,6 +219,15 @@ class EntryPoint(BaseEntryPoint):
         for index, value in zip(entry.writes, outputs[len(entry.result_dtypes) :], strict=True):
             inputs[index].copy_(value)
         return self._result_from(outputs)
+
+
+def join_graphs(entry_points: Mapping[str, BaseEntryPoint]) -> None:
+    """Let the first of a whole model's graphs pass on the calls that another one takes."""
+    graphs = [
+        point for name, point in entry_points.items() if is_whole(name) and isinstance(point, EntryPoint)
+    ]
+    if graphs:
+        graphs[0].share_calls_with(graphs[1:])
 
 
 def _as_the_model_gives(result: torch.Tensor, dtype: torch.dtype, order: Sequence[int]) -> torch.Tensor:

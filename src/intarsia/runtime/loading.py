@@ -25,12 +25,12 @@ from intarsia.graph.spilling import Scratch, no_room
 from intarsia.hardware import find_devices
 from intarsia.kernels.packing import sharing
 from intarsia.models.hosts import find_host
-from intarsia.models.identity import Identity
+from intarsia.models.identity import Identity, drop_cache
 from intarsia.runtime import archive
-from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, original_for
+from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs, original_for
 from intarsia.runtime.executable import EAGER, Choice, Executable, compile_region, obey, probe
 from intarsia.runtime.module import OptimizedModule
-from intarsia.runtime.plan import WHOLE, Piece
+from intarsia.runtime.plan import Piece, is_whole
 from intarsia.runtime.workers.entrypoint import SpreadEntryPoint, resume_pipeline
 
 _ON_LOADING = "On loading: "
@@ -102,8 +102,9 @@ def load(
                 entry_points[name] = SpreadEntryPoint(entry, pipeline, original, tally)
             else:
                 entry_points[name] = EntryPoint(
-                    entry, _compile(entry.graph, pieces, changes), original, tally
+                    entry, _compile(entry.graph, pieces, changes), original, tally, plan.needs_model
                 )
+        join_graphs(entry_points)
         changes = list(dict.fromkeys(changes))
         # Those of an earlier load were saved with the plan, and may be about another machine.
         notes = [note for note in plan.notes if not note.startswith(_ON_LOADING)]
@@ -186,12 +187,12 @@ def _with_saved_weights(
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, but is of type {type(model).__name__}.")
     model = snapshot(model).eval()
-    identity.configure(model)
+    drop_cache(model)
     own = named_tensors(model)
-    whole = manifest["entries"].get(WHOLE, {"weights": {}, "state": {}})
+    graphs = [data for name, data in manifest["entries"].items() if is_whole(name)]
     # A graph also has constants that the model makes on the fly.
     saved = manifest["model_tensors"] or {
-        n: key for n, key in (whole["weights"] | whole["state"]).items() if n in own
+        n: key for data in graphs for n, key in (data["weights"] | data["state"]).items() if n in own
     }
     for name, key in saved.items():
         if name not in own or own[name].shape != tensors[key].shape:

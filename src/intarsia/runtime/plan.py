@@ -15,6 +15,15 @@ PREFILL, DECODE = "prefill", "decode"
 _MOST_ROWS = 32
 
 
+def graph_name(number: int) -> str:
+    """The name of a whole model's entry point for some of its sizes. The example's is number 1."""
+    return WHOLE if number == 1 else f"{WHOLE}#{number}"
+
+
+def is_whole(entry: str) -> bool:
+    return entry.partition("#")[0] == WHOLE and not entry.endswith(f".{WHOLE}")
+
+
 @dataclass(frozen=True)
 class Trial:
     """A way to run an entry point that was considered. Figures that were not measured are None."""

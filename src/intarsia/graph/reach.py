@@ -1,0 +1,312 @@
+"""The Python state that a module's code reaches: attributes, containers, closures, globals and hooks."""
+
+import contextlib
+import contextvars
+import dis
+import functools
+import inspect
+import logging
+import operator
+import sys
+import sysconfig
+import threading
+import types
+import weakref
+from argparse import Namespace
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_modules
+
+from intarsia.graph.structure import CONSTANT_TYPES
+
+ABSENT = object()
+CONTAINERS = (dict, list, set, deque)
+_REGISTRIES = ("_modules", "_parameters", "_buffers")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+# A module's own fields that no forward pass depends on, or that only mirror its hooks.
+_UNREAD = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", *_REGISTRIES, *_HOOKS}
+# Their objects and globals are machinery, and hold no model's settings.
+_FRAMEWORKS = {*sys.stdlib_module_names, "torch", "numpy", "intarsia"}
+_RECORDS = (nn.Module, types.SimpleNamespace, Namespace, UserDict, UserList, ChainMap)
+_LIBRARIES = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
+
+Parts = Iterable[tuple[str, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A place outside any container, such as a closure's cell or a global."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object] | None = None
+
+
+class Reach:
+    """`values` has all that `root` reaches, by paths such as `up.scaling['default']`, as it was when made."""
+
+    def __init__(self, root: Any) -> None:
+        self.values: dict[str, Any] = {}
+        self._containers: list[Any] = []
+        self._objects: list[Any] = []
+        self._variables: list[tuple[Variable, Any]] = []
+        self._walk(root)
+        self._filled = [container for container in self._containers if container]
+        self._dicts = [container for container in self._filled if isinstance(container, dict)]
+        self._lengths, self._items = list(map(len, self._containers)), list(self._all_items())
+        self._types = list(map(type, self._objects))
+
+    def is_intact(self) -> bool:
+        """Whether each place still holds the very same object. The loops run in C, as each call asks this."""
+        return (
+            list(map(len, self._containers)) == self._lengths
+            and all(map(operator.is_, self._all_items(), self._items))
+            and list(map(type, self._objects)) == self._types
+            and all(variable.read() is value for variable, value in self._variables)
+        )
+
+    @property
+    def dicts(self) -> list[dict[Any, Any]]:
+        return self._dicts
+
+    def restorer(self) -> Callable[[], None]:
+        """A function that gives each place back what it holds now."""
+        contents = [(container, _contents(container)) for container in self._containers]
+
+        def restore() -> None:
+            for container, items in contents:
+                now = _contents(container)
+                if len(now) != len(items) or not all(map(operator.is_, now, items)):
+                    _refill(container, items)
+            for instance, kind in zip(self._objects, self._types, strict=True):
+                if type(instance) is not kind:
+                    instance.__class__ = kind
+            for variable, value in self._variables:
+                if variable.write and variable.read() is not value:
+                    variable.write(value)
+
+        return restore
+
+    def _all_items(self) -> Iterator[Any]:
+        return chain(chain.from_iterable(self._filled), chain.from_iterable(map(dict.values, self._dicts)))
+
+    def _walk(self, root: Any) -> None:
+        hooks = [(f"<global{name}>", getattr(torch_modules, f"_global{name}")) for name in _HOOKS]
+        waiting, seen = deque([("", root), *hooks]), set[int]()
+        while waiting:
+            path, value = waiting.popleft()
+            if isinstance(value, Variable):
+                self._variables.append((value, value := value.read()))
+            self.values[path.lstrip(".")] = value
+            if not isinstance(value, CONSTANT_TYPES) and id(value) not in seen:
+                seen.add(id(value))
+                waiting += [(path + step, part) for step, part in self._parts(value, path.endswith(_HOOKS))]
+                waiting += [(path + step, part) for step, part in self._attributes(value)]
+
+    def _parts(self, value: Any, are_hooks: bool) -> Parts:
+        if isinstance(value, CONTAINERS):
+            self._containers.append(value)
+        match value:
+            case dict() if not are_hooks:
+                return [(f"[{label(key)}]", item) for key, item in value.items()]
+            case dict() | list() | tuple() | deque():
+                # A hook's key is a count of all the hooks in the process, so its position names it.
+                items = value.values() if isinstance(value, dict) else value
+                return [(f"[{index}]", item) for index, item in enumerate(items)]
+            case set() | frozenset():
+                return [(f"{{{label(item)}}}", item) for item in value]
+            case types.FunctionType():
+                return _function_parts(value)
+            case types.MethodType():
+                return [(".__self__", value.__self__), (".__func__", value.__func__)]
+            case types.BuiltinMethodType() | types.MethodWrapperType():
+                return [(".__self__", value.__self__)]
+            case functools.partial():
+                return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+            case staticmethod() | classmethod():
+                return [(".__func__", value.__func__)]
+            case property():
+                return [(".fget", value.fget)]
+            case weakref.ref():
+                return [("()", value())]
+            case contextvars.ContextVar():
+                return [(".get()", Variable(functools.partial(value.get, ABSENT)))]
+            case threading.local():
+                return [(".__dict__", Variable(functools.partial(vars, value)))]
+            case type() if _is_users(value):
+                return _class_parts(value)
+        return []
+
+    def _attributes(self, value: Any) -> Parts:
+        if not is_record(value):
+            return []
+        self._objects.append(value)
+        fields = getattr(value, "__dict__", {})
+        self._containers.append(fields)
+        if isinstance(value, nn.Module):
+            self._containers += [fields[name] for name in _REGISTRIES]
+            named = chain(fields.items(), *(fields[name].items() for name in _REGISTRIES))
+            fields = {name: item for name, item in named if name not in _UNREAD and name not in _REGISTRIES}
+        kind: type = type(value)
+        slots = {name: _attribute(value, name) for name in _slots(kind)}
+        parts = [(f".{name}", item) for name, item in (fields | slots).items()]
+        return [*parts, (".__class__", kind)]
+
+
+@contextlib.contextmanager
+def preserved(root: Any) -> Iterator[Reach]:
+    """Undo what the block does to all that `root` reaches, short of writes to a parameter's memory."""
+    reach = Reach(root)
+    restore, distinct = reach.restorer(), {id(value): value for value in reach.values.values()}.values()
+    arrays = [
+        (array, array.copy()) for array in distinct if type(array) is np.ndarray and array.flags.writeable
+    ]
+    tensors = [
+        (
+            tensor,
+            tensor.data,
+            tensor.requires_grad,
+            None if isinstance(tensor, nn.Parameter) else tensor.data.clone(),
+        )
+        for tensor in distinct
+        if is_plain_tensor(tensor)
+    ]
+    try:
+        yield reach
+    finally:
+        restore()
+        for array, values in arrays:
+            array[...] = values
+        for tensor, data, requires_grad, saved in tensors:
+            with torch.inference_mode(tensor.is_inference()):
+                if not tensor.is_set_to(data):
+                    tensor.data = data
+                if tensor.requires_grad != requires_grad:
+                    tensor.requires_grad = requires_grad
+                if saved is not None and not ((data == saved) | (data.isnan() & saved.isnan())).all():
+                    data.copy_(saved)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    return (
+        type(value) in (torch.Tensor, nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested)
+    )
+
+
+def is_record(value: Any) -> bool:
+    """Whether the value's attributes are followed."""
+    kind: type = type(value)
+    return _is_record_type(kind)
+
+
+def label(key: Any) -> str:
+    """A key's name in a path."""
+    if isinstance(key, tuple):
+        return f"({', '.join(map(label, key))})"
+    is_literal = isinstance(key, (*CONSTANT_TYPES, Enum, torch.dtype, torch.device))
+    return repr(key) if is_literal else f"<{type(key).__name__} {id(key)}>"
+
+
+@functools.lru_cache(1024)
+def _is_record_type(kind: type) -> bool:
+    if issubclass(kind, (torch.Tensor, type, Enum, logging.Logger, types.ModuleType, threading.local)):
+        return False
+    is_hook = kind.__module__.startswith("torch.nn.utils.")
+    return issubclass(kind, _RECORDS) or is_hook or _package(kind.__module__) not in _FRAMEWORKS
+
+
+@functools.lru_cache(1024)
+def _slots(kind: type) -> list[str]:
+    members = chain.from_iterable(vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def _is_users(code: Any) -> bool:
+    """Whether a class or a Python module comes from outside the installed libraries."""
+    name = code.__name__ if isinstance(code, types.ModuleType) else code.__module__
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+    return _package(name) not in _FRAMEWORKS and not file.startswith(_LIBRARIES)
+
+
+def _class_parts(kind: type) -> Parts:
+    names = [name for name in vars(kind) if name == "__call__" or not name.startswith(("__", "_abc_"))]
+    bases = [(f".__bases__[{index}]", base) for index, base in enumerate(kind.__bases__)]
+    return [*((f".{name}", _entry(kind, name)) for name in names), *bases]
+
+
+def _function_parts(function: types.FunctionType) -> Parts:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    parts: list[tuple[str, Any]] = [(f".{name}", _attribute(cell, "cell_contents")) for name, cell in cells]
+    parts += [(".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__)]
+    scope = function.__globals__
+    if _package(scope.get("__name__")) in _FRAMEWORKS:
+        return parts
+    code = function.__code__
+    in_library = code.co_filename.startswith(_LIBRARIES)
+    for name in filter(scope.__contains__, _names(code, "_GLOBAL")):
+        value = scope[name]
+        if isinstance(value, types.ModuleType):
+            if _is_users(value):
+                used = filter(vars(value).__contains__, _names(code, ("_ATTR", "_METHOD")))
+                parts += [(f".<global {name}.{inner}>", _entry(value, inner)) for inner in used]
+        # Following a library's own functions would lead through all of it.
+        elif not (in_library and callable(value)):
+            read = functools.partial(scope.get, name, ABSENT)
+            parts.append((f".<global {name}>", Variable(read, functools.partial(scope.__setitem__, name))))
+    return parts
+
+
+@functools.lru_cache(1024)
+def _names(code: types.CodeType, instructions: str | tuple[str, ...]) -> list[str]:
+    """What the code's instructions with these endings refer to."""
+    names = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(instructions))
+    inner = (_names(constant, instructions) for constant in code.co_consts if inspect.iscode(constant))
+    return list(dict.fromkeys(chain(names, *inner)))
+
+
+def _entry(owner: Any, name: str) -> Variable:
+    return Variable(functools.partial(vars(owner).get, name, ABSENT), functools.partial(setattr, owner, name))
+
+
+def _attribute(owner: Any, name: str) -> Variable:
+    def read() -> Any:
+        try:
+            return getattr(owner, name)
+        except (AttributeError, ValueError):  # An empty slot, or an empty cell.
+            return ABSENT
+
+    def write(value: Any) -> None:
+        if value is ABSENT:
+            object.__delattr__(owner, name)
+        else:
+            object.__setattr__(owner, name, value)
+
+    return Variable(read, write)
+
+
+def _contents(container: Any) -> list[Any]:
+    return list(chain.from_iterable(container.items()) if isinstance(container, dict) else container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in zip(contents[::2], contents[1::2], strict=True):
+            container[key] = item
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
