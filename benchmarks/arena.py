@@ -14,6 +14,7 @@ from unittest import mock
 
 from intarsia.timing import Race, alternate, take_turn
 
+SOURCE = Path(__file__).resolve().parents[1] / "src"
 # Idle thread pools spin for up to this long.
 _SPINNING_S = 0.25
 Prepare = Callable[[], tuple[Callable[[], object], dict[str, Any]]]
@@ -35,9 +36,9 @@ class Arena:
         for process in self._processes:
             process.terminate()
 
-    def enter(self, name: str, prepare: Prepare, python: str = sys.executable) -> None:
-        """`python` may be that of another environment, for a peer that needs other versions."""
-        self._finish(name, self._start(name, prepare, python))
+    def enter(self, name: str, prepare: Prepare, python: str = sys.executable, source: Path = SOURCE) -> None:
+        """`python` may be that of another environment, and `source` that of another checkout of Intarsia."""
+        self._finish(name, self._start(name, prepare, python, source))
 
     def enter_together(self, contenders: dict[str, Prepare]) -> None:
         """For those that measure nothing while they are built, and so can share the cores."""
@@ -46,11 +47,11 @@ class Arena:
         while waiting or building:
             while waiting and len(building) < len(os.sched_getaffinity(0)):
                 name, prepare = waiting.pop()
-                building[self._start(name, prepare, sys.executable)] = name
+                building[self._start(name, prepare, sys.executable, SOURCE)] = name
             for pipe in wait(building):
                 self._finish(building.pop(pipe), pipe)
 
-    def _start(self, name: str, prepare: Prepare, python: str) -> Connection:
+    def _start(self, name: str, prepare: Prepare, python: str, source: Path) -> Connection:
         print(f"building {name}", file=sys.stderr)
         context = multiprocessing.get_context("spawn")
         context.set_executable(python)
@@ -61,7 +62,7 @@ class Arena:
             [python, "-I", "-c", "import sys; print(*sys.path, sep='\\n')"], text=True
         )
         here = Path(__file__).parent
-        with mock.patch.object(sys, "path", [str(here), str(here.parent / "src"), *theirs_only.splitlines()]):
+        with mock.patch.object(sys, "path", [str(here), str(source), *theirs_only.splitlines()]):
             self._processes[-1].start()
         theirs.close()
         return pipe

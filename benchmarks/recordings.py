@@ -4,11 +4,12 @@ import sys
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
-from intarsia.models.inputs import Item, Modality, Sound, read_path
+from intarsia.models.inputs import Modality, read_path
 
 PACKAGES = (
     "mate-backgrounds pocketsphinx-testdata asterisk-core-sounds-{en,es,fr,it,ru}-wav "
@@ -25,11 +26,12 @@ _FORTUNES = {
     "zh": "tang300",
 }
 _SPEAKERS = ("en_US_f_Allison", "es_MX_f_Allison", "fr_CA_f_June", "it_IT_m_Carlo", "ru_RU_f_IvrvoiceRU")
-Batches = list[list[Item]]
+RATE = 16_000
+Batches = list[tuple[str, list[Any]]]
 
 
 def batches(modality: Modality) -> Batches:
-    """Over 100 calls, each labelled with its kind."""
+    """Over 100 calls, each with its kind and its texts, pictures or waves."""
     make: dict[str, Callable[[np.random.Generator], Batches]] = {
         "text": _texts,
         "image": _photographs,
@@ -45,7 +47,7 @@ def _installed(name: str) -> Path:
 
 
 def _texts(random: np.random.Generator) -> Batches:
-    found: list[tuple[str, list[str]]] = []
+    found: Batches = []
     for language, name in _FORTUNES.items():
         sayings = _installed(f"games/fortunes/{name}").read_text(errors="replace").split("\n%\n")
         texts = [" ".join(text.split()) for text in random.permutation(sayings) if text.strip()]
@@ -56,7 +58,7 @@ def _texts(random: np.random.Generator) -> Batches:
     source = Path(textwrap.__file__).read_text()
     found += [("code", [source[start : start + 400]]) for start in range(4000, 16000, 2000)]
     found += [("numbers", [", ".join(f"{x:.3f}" for x in random.normal(0, 100, 20))]) for _ in range(3)]
-    return [[Item(kind, "text", text) for text in texts] for kind, texts in found]
+    return found
 
 
 def _photographs(random: np.random.Generator) -> Batches:
@@ -80,7 +82,7 @@ def _photographs(random: np.random.Generator) -> Batches:
     for number, photograph in enumerate(photographs):
         found += [("whole", photograph), *(("crop", crop(photograph)) for _ in range(5))]
         found += [(kind, changes[kind](crop(photograph))) for kind in list(changes)[number % 2 :: 2]]
-    return [[Item(kind, "image", image)] for kind, image in found]
+    return [(kind, [image]) for kind, image in found]
 
 
 def _speech(random: np.random.Generator) -> Batches:
@@ -89,9 +91,9 @@ def _speech(random: np.random.Generator) -> Batches:
     found = []
     for kind, paths in folders.items():
         chosen = (read_path(paths[index])[0].content for index in random.permutation(len(paths))[:40])
-        sounds = [sound.at_rate(16_000) for sound in chosen]
+        sounds = [sound.at_rate(RATE) for sound in chosen]
         found += [(kind, samples) for samples in sounds[:14]]
         found += [("30 s", np.concatenate(sounds)), ("quiet", sounds[0] / 100)]
         found += [("clipped", (sounds[1] * 20).clip(-1, 1))]
         found += [("noisy", sounds[2] + random.normal(0, 0.03, len(sounds[2])).astype(np.float32))]
-    return [[Item(kind, "audio", Sound(samples[: 30 * 16_000], 16_000))] for kind, samples in found]
+    return [(kind, [samples[: 30 * RATE]]) for kind, samples in found]
