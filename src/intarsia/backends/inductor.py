@@ -3,7 +3,8 @@
 It is called below Dynamo, on symbolic shapes, so that no later shape can set off another compile.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -27,6 +28,7 @@ class Inductor(Backend):
 
         exported = export_region(region)
         module = exported.program.module(check_guards=False)
+        _widen_searches(module.graph)
         module.graph.set_codegen(torch.fx.CodeGen())
         module.recompile()
         examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
@@ -46,3 +48,24 @@ class Inductor(Backend):
             return compiled(*arguments(inputs, sizes))  # type: ignore[operator, arg-type]
 
         return run
+
+
+def _widen_searches(graph: torch.fx.Graph) -> None:
+    """Under 32 bits, its vector code for an extreme's position reads lanes that it never set.
+
+    The wrong answers come and go with what the memory held, so no probe can be relied on to see them.
+    """
+    aten = torch.ops.aten
+    for search in (aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim):
+        for node in [node for node in graph.nodes if node.target is search]:
+            dtype = node.all_input_nodes[0].meta["val"].dtype
+            if dtype.itemsize < 4 and not dtype.is_floating_point:
+                node.target = _in_int32(search)
+
+
+def _in_int32(search: Callable[..., Any]) -> Callable[..., Any]:
+    def widened(values: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        found = search(values.int(), *arguments, **keywords)
+        return found if isinstance(found, torch.Tensor) else (found[0].to(values.dtype), found[1])
+
+    return widened

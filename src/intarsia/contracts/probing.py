@@ -1,51 +1,32 @@
 """Which contracts a backend breaks on the very operators that a graph uses.
 
-Each distinct operator is run on the hard inputs of the contracts, beside PyTorch. There is no list of known
-faults: verdicts are measured, and cached by operator, dtypes, backend version and processor.
+Each distinct operator is run on the hard inputs of the contracts, beside PyTorch, and so is each chain of
+integer operators. There is no list of known faults: verdicts are measured, and cached by operator, dtypes,
+backend version and processor.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from enum import StrEnum
-from functools import partial
+import hashlib
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from intarsia import backends, files, progress
-from intarsia.backends.base import FULL_PRECISION
-from intarsia.errors import summarize
+from intarsia.contracts import integers
+from intarsia.contracts.trials import Fault, Probe, all_that_apply, measure
 from intarsia.graph import operators
-from intarsia.graph.interpreter import Interpreter
-from intarsia.graph.ir import Graph, Node, Ref, leaves, map_leaves
-from intarsia.graph.quiet import quietly
+from intarsia.graph.ir import Graph, Node, Ref, leaves
 from intarsia.graph.sizes import evaluate
 from intarsia.hardware import cpu
 from intarsia.units import plural
 
-# Changed whenever the inputs below are, so that older verdicts are not reused.
-_PROBE_VERSION = 3
-# Samples judge the rounding. Here a result only has to be recognizably the same, even if ill-conditioned.
-_LOOSE = 0.25
-_FP64 = 1e-10
+__all__ = ["Fault", "Faults", "find_faults"]
 
-
-class Fault(StrEnum):
-    """A guard can catch the first three. A node with any other must run elsewhere."""
-
-    SPECIAL_VALUES = "it doesn't pass NaN and Inf on as PyTorch does (C-EXC-01)"
-    MASKED_ROWS = "it doesn't treat a fully masked row as PyTorch does (C-EXC-01)"
-    INDICES = "it doesn't promise an IndexError for an index out of range (C-EXC-02)"
-    RANGE = "it differs from PyTorch on large or zero inputs (C-PRC-02)"
-    INTEGERS = "it doesn't keep integers whole (C-INT)"
-    DIVISOR = "it doesn't promise an error for an integer division by zero (C-INT)"
-    FLOAT64 = "it doesn't compute float64 in float64 (C-PRC-01)"
-
-    @property
-    def is_guardable(self) -> bool:
-        return self in (Fault.SPECIAL_VALUES, Fault.MASKED_ROWS, Fault.INDICES)
-
+# Changed whenever the trials are, so that older verdicts are not reused.
+_PROBE_VERSION = 4
+# Compilers write scalar code for dimensions under about this size, and vector code for the others.
+_FEW = 32
 
 Faults = Mapping[str, frozenset[Fault]]
 """By the node's name."""
@@ -53,275 +34,215 @@ Faults = Mapping[str, frozenset[Fault]]
 
 def find_faults(backend_name: str, graph: Graph, precisions: Mapping[Node, str]) -> Faults:
     """The faults of each of these nodes, at its precision."""
-    backend = backends.find(backend_name)
-    if backend_name == backends.FALLBACK or not backend.runs_single_nodes:
+    if backend_name == backends.FALLBACK:
         return {}
-    machine = (
-        _PROBE_VERSION,
-        backend_name,
-        backend.version(),
-        str(torch.__version__),
-        cpu().model,
-        graph.device,
-    )
-    keys = {
-        node: files.digest(machine, _kind(node, graph), precision) for node, precision in precisions.items()
-    }
-    verdicts = {key: files.recall("verdicts", key) for key in set(keys.values())}
-    untried = (node for node, key in keys.items() if verdicts[key] is None)
-    by_size = sorted(untried, key=lambda node: -evaluate(graph.bytes_moved(node), graph.typical_sizes))
-    if unknown := {keys[node]: node for node in by_size}:
-        progress.say(f"Probing {plural(len(unknown), 'operator')} on {backend_name} with hard inputs")
-        found = _probe(backend, graph, {node: precisions[node] for node in unknown.values()})
-        for key, node in unknown.items():
-            measured = found.get(node)
-            verdicts[key] = sorted(
-                fault.name for fault in (_all_that_apply(node, graph) if measured is None else measured)
-            )
-            if measured is not None:
-                files.remember("verdicts", key, verdicts[key])
-
-    # Integers made from sizes alone, such as positions, are small, and the samples have tested them.
-    from_data = _depends_on_data(graph)
-    faults = {}
-    for node, key in keys.items():
-        own = {Fault[name] for name in verdicts[key]} - (set() if node in from_data else {Fault.INTEGERS})
-        # A bad index or a zero divisor is never tried here, since it could take this process down.
-        own |= {Fault.INDICES} if operators.index_arguments(node.op) and not backend.checks_indices else set()
-        own |= {Fault.DIVISOR} if node in from_data and _divides_integers(node, graph) else set()
-        if own:
-            faults[node.name] = frozenset(own)
-    return faults
+    verdicts, unbounded = _Verdicts(backend_name, graph), integers.unbounded_nodes(graph)
+    at_risk = [
+        node for node in precisions if node in unbounded and integers.computes_with_integers(node, graph)
+    ]
+    if verdicts.backend.runs_single_nodes:
+        found = _by_operator(verdicts, precisions, at_risk)
+    else:
+        found = _by_stage(verdicts, precisions, at_risk)
+    return {node.name: frozenset(faults) for node, faults in found.items() if faults}
 
 
-def _divides_integers(node: Node, graph: Graph) -> bool:
-    divides = node.kind in ("aten.div", "aten.floor_divide", "aten.remainder", "aten.fmod")
-    return (
-        divides
-        and isinstance(node["other"], Ref)
-        and not graph.types[node.outputs[0]].dtype.is_floating_point
-    )
-
-
-def _depends_on_data(graph: Graph) -> set[Node]:
-    tainted, found = {*graph.inputs, *graph.weights}, set()
-    for node in graph.nodes:
-        numbers = [
-            item for item in leaves(node.arguments) if type(item) is int and node.kind not in operators.VIEWS
-        ]
-        if tainted.intersection(node.inputs) or any(abs(number) >= 2**15 for number in numbers):
-            tainted.update(node.outputs)
-            found.add(node)
-    return found
-
-
-def _kind(node: Node, graph: Graph) -> object:
-    """All that picks a kernel, but for sizes."""
-
-    def describe(item: object) -> object:
-        if isinstance(item, Ref):
-            return str(graph.types[item.name].dtype), item.name in graph.weights
-        return item if isinstance(item, str | bool | torch.dtype | None) else "number"
-
-    arguments = {
-        name: list(dict.fromkeys(map(describe, leaves(value)))) for name, value in node.arguments.items()
-    }
-    return node.op, arguments
-
-
-@dataclass(frozen=True)
-class _Alone:
-    """A node with inputs of its own, and ordinary values for them."""
-
-    node: Node
-    region: Graph
-    ordinary: Mapping[str, Tensor]
-    free: Sequence[str]
-
-
-def _probe(backend: backends.Backend, graph: Graph, precisions: Mapping[Node, str]) -> dict[Node, set[Fault]]:
-    """All the nodes go side by side into one region, since compiles take the time. Failures are left out."""
-    parts = [_isolate(node, graph) for node in precisions]
-    joined = replace(
-        graph,
-        inputs=tuple(name for part in parts for name in part.region.inputs),
-        nodes=tuple(part.region.nodes[0] for part in parts),
-        outputs=tuple(name for part in parts for name in part.region.outputs),
-        types={name: kind for part in parts for name, kind in part.region.types.items()},
-        weights={name: weight for part in parts for name, weight in part.region.weights.items()},
-    )
-    joined, sizes = joined.region(joined.nodes), graph.typical_sizes
-    found: dict[Node, set[Fault]] = {node: set() for node in precisions}
-    rounds = {
-        node: precision != FULL_PRECISION and set(backend.precisions(node, graph)) != {FULL_PRECISION}
+def _by_operator(
+    verdicts: "_Verdicts", precisions: Mapping[Node, str], at_risk: Sequence[Node]
+) -> dict[Node, set[Fault]]:
+    graph, risky = verdicts.graph, set(at_risk)
+    alone = [
+        Probe(
+            [node],
+            _alone(node, graph),
+            precision,
+            thorough=node in risky and node.kind not in operators.VIEWS,
+        )
         for node, precision in precisions.items()
-    }
-    try:
-        with quietly(), torch.no_grad():
-            compiled = backend.compile(
-                joined, {node.name: precision for node, precision in precisions.items()}
-            )
-            for fault, change in _trials():
-                given = {part.node: change(part) for part in parts}
-                if any(given.values()):
-                    values = {
-                        n: t for part in parts for n, t in {**part.ordinary, **given[part.node]}.items()
-                    }
-                    actual = dict(
-                        zip(
-                            joined.outputs,
-                            compiled([values[n].clone() for n in joined.inputs], sizes),
-                            strict=True,
-                        )
-                    )
-                    for part in parts:
-                        if given[part.node] and not _agrees(
-                            part, values, actual, sizes, fault, rounds[part.node]
-                        ):
-                            found[part.node].add(fault)
-    except Exception as error:
-        if len(parts) > 1:
-            halves = (dict(list(precisions.items())[start::2]) for start in (0, 1))
-            return {node: faults for half in halves for node, faults in _probe(backend, graph, half).items()}
-        progress.say(f"{parts[0].node.op} can't be probed ({summarize(error)}), so it is not trusted")
-        return {}
+    ]
+    # A bad index or a zero divisor is never tried, since it could take this process down.
+    fusable = [
+        node for node in at_risk if not integers.indices_of(node) and not integers.may_trap(node, graph)
+    ]
+    # Most chains outlive the verdicts on their nodes, so one compile serves both.
+    measured = verdicts.of(alone, along_with=list(_fusions(fusable, graph)))
+    found = dict(zip(precisions, measured, strict=True))
+    _excuse_small_positions(found, risky, graph)
+    for node, faults in found.items():
+        if operators.index_arguments(node.op) and not verdicts.backend.checks_indices:
+            faults.add(Fault.INDICES)
+        if node in risky and integers.may_trap(node, graph):
+            faults.add(Fault.DIVISOR)
+    while True:
+        staying = [node for node in fusable if all(fault.is_guardable for fault in found[node])]
+        fusions = list(_fusions(staying, graph))
+        wrong = [probe for probe, faults in zip(fusions, verdicts.of(fusions), strict=True) if faults]
+        if not wrong:
+            return found
+        # A short one that fails may be all that is wrong with a longer one.
+        for probe in [probe for probe in wrong if len(probe.nodes) == 1] or wrong:
+            for node in probe.nodes:
+                found[node].add(Fault.FUSED_INTEGERS)
+
+
+def _by_stage(
+    verdicts: "_Verdicts", precisions: Mapping[Node, str], at_risk: Sequence[Node]
+) -> dict[Node, set[Fault]]:
+    """A backend that takes only whole regions has been judged on them, but not at the edges of integers."""
+    graph, found = verdicts.graph, dict[Node, set[Fault]]()
+    for is_given, run in itertools.groupby(graph.nodes, key=precisions.__contains__):
+        stage = list(run)
+        if not is_given or not any(n.kind not in operators.VIEWS for n in set(stage).intersection(at_risk)):
+            continue
+        if any(integers.may_trap(node, graph) for node in stage):
+            found |= {node: {Fault.DIVISOR} for node in stage}
+        elif verdicts.of([Probe(stage, graph.region(stage), precisions[stage[0]], only_integers=True)])[0]:
+            found |= {node: {Fault.INTEGERS} for node in stage}
     return found
 
 
-def _all_that_apply(node: Node, graph: Graph) -> set[Fault]:
-    part = _isolate(node, graph)
-    return {fault for fault, change in _trials() if change(part)}
-
-
-def _isolate(node: Node, graph: Graph) -> _Alone:
-    def own(name: str) -> str:
-        return name if name in graph.weights else f"{node.name}/{name}"
-
-    arguments = map_leaves(
-        lambda item: Ref(own(item.name)) if isinstance(item, Ref) else item, node.arguments
-    )
-    alone = replace(node, arguments=arguments, outputs=tuple(map(own, node.outputs)))
-    types = {own(name): graph.types[name] for name in (*node.inputs, *node.outputs)}
-    used = tuple(own(name) for name in node.outputs if name in graph.readers or name in graph.outputs)
-    region = replace(graph, nodes=(alone,), outputs=used, types=types).region([alone])
-    indices = {
-        item.name
-        for key in operators.index_arguments(node.op)
-        for item in leaves(alone[key])
-        if isinstance(item, Ref)
+def _excuse_small_positions(
+    found: Mapping[Node, set[Fault]], at_risk: Collection[Node], graph: Graph
+) -> None:
+    """A node that is wrong only on large integers may stay, behind a guard, if the sizes give it none."""
+    watched = {
+        node: integers.integers_of([node], graph)
+        for node, faults in found.items()
+        if Fault.LARGE_INTEGERS in faults and node not in at_risk
     }
-    random, ordinary = torch.Generator().manual_seed(0), {}
-    for name in region.inputs:
-        shape, dtype = types[name].shape_at(graph.typical_sizes), types[name].dtype
-        if dtype.is_floating_point:
-            value = torch.rand(shape, generator=random, dtype=torch.float64) + 0.5
-        else:
-            value = torch.full(shape, 0 if name in indices else 1)
-        ordinary[name] = value.to(graph.device, dtype)
-    return _Alone(
-        node,
-        region,
-        ordinary,
-        [name for name in region.inputs if name not in indices and ordinary[name].numel()],
-    )
+    names = {name for values in watched.values() for name in values}
+    large = integers.large_finder(sorted(names), graph)({}, graph.typical_sizes)
+    for node, faults in found.items():
+        if Fault.LARGE_INTEGERS in faults and (node not in watched or large.intersection(watched[node])):
+            faults.remove(Fault.LARGE_INTEGERS)
+            faults.add(Fault.INTEGERS)
 
 
-Change = Callable[[_Alone], dict[str, Tensor]]
+def _alone(node: Node, graph: Graph) -> Graph:
+    region = graph.region([node])
+    # Its indices will reach few entries of a table, so one with large integers is filled like an input.
+    tables = [
+        name
+        for name, weight in region.weights.items()
+        if name not in integers.indices_of(node)
+        and integers.indices_of(node)
+        and integers.is_integer(weight.dtype)
+        and not integers.is_small(weight)
+    ]
+    weights = {name: weight for name, weight in region.weights.items() if name not in tables}
+    return replace(region, inputs=(*region.inputs, *tables), weights=weights)
 
 
-def _trials() -> Iterator[tuple[Fault, Change]]:
-    """Each hard input, as the values that it replaces. None are replaced where it doesn't apply."""
-    for value in (math.nan, math.inf, -math.inf):
-        for operand in range(3):
-            yield (Fault.SPECIAL_VALUES, partial(_plant, value=value, operand=operand))
-    yield Fault.RANGE, _spread_out
-    yield Fault.MASKED_ROWS, _mask_a_row
-    for bits in (6, 20, 34, 62):
-        yield Fault.INTEGERS, partial(_widen_integers, bits=bits)
-    yield (
-        Fault.FLOAT64,
-        lambda part: {n: part.ordinary[n] for n in part.free if part.ordinary[n].dtype == torch.float64},
-    )
+def _fusions(nodes: Sequence[Node], graph: Graph) -> Iterator[Probe]:
+    """A compiler that fuses nodes may skip the wrapping or the truncation between them.
 
-
-def _makes_integers(part: _Alone) -> bool:
-    dtype = part.region.types[part.region.outputs[0]].dtype
-    return part.node.kind == "aten._to_copy" and not dtype.is_floating_point and dtype != torch.bool
-
-
-def _plant(part: _Alone, value: float, operand: int) -> dict[str, Tensor]:
-    """At the first place, the last, and one between: vector code treats heads and tails apart."""
-    floats = [name for name in part.free if part.ordinary[name].is_floating_point()]
-    # What NaN becomes as an integer is undefined in PyTorch too.
-    if operand >= len(floats) or _makes_integers(part):
-        return {}
-    planted = part.ordinary[floats[operand]].clone()
-    planted.view(-1)[[0, planted.numel() // 2 + (planted.numel() > 2), -1][planted.numel() < 4 :]] = value
-    return {floats[operand]: planted}
-
-
-def _spread_out(part: _Alone) -> dict[str, Tensor]:
-    """Zeros, and values whose exponential leaves the range of fp32."""
-    random, levels = torch.Generator().manual_seed(0), torch.tensor([0, 1.5, -1.5, 20, -20, 110, -110])
-    floats = {name: x for name in part.free if (x := part.ordinary[name]).is_floating_point()}
-    picks = {name: torch.randint(len(levels), x.shape, generator=random) for name, x in floats.items()}
-    return {} if _makes_integers(part) else {name: levels[picks[name]].to(x) for name, x in floats.items()}
-
-
-def _mask_a_row(part: _Alone) -> dict[str, Tensor]:
-    mask = part.region.nodes[0]["attn_mask"]
-    if not isinstance(mask, Ref) or mask.name not in part.free:
-        return {}
-    masked = part.ordinary[mask.name].clone()
-    masked.view(-1, masked.shape[-1])[-1] = -math.inf if masked.is_floating_point() else False
-    return {mask.name: masked}
-
-
-def _widen_integers(part: _Alone, bits: int) -> dict[str, Tensor]:
-    """Odd values of both signs, so that none is a zero divisor. Some have no low bits but the last."""
-    random = torch.Generator().manual_seed(bits)
-    changed: dict[str, Tensor] = {}
-    for name in part.free:
-        x = part.ordinary[name]
-        if x.dtype != torch.bool and (not x.is_floating_point() or (_makes_integers(part) and bits < 62)):
-            magnitude = torch.randint(2, 2**bits, x.shape, generator=random) | 3
-            values = magnitude * (1 - 2 * torch.randint(0, 2, x.shape, generator=random))
-            if bits > 32 and x.dtype == torch.int64 and x.numel() > 1:
-                values.view(-1)[0] = 2**32
-            fits = (
-                x.is_floating_point()
-                and bits >= 8 * part.region.types[part.region.outputs[0]].dtype.itemsize - 1
+    A chain can hide that from most inputs, so each narrow result is also tried with a cast to fp32 after it.
+    And each cast from floats is tried after a product, which stands for whatever makes them.
+    """
+    for chain in integers.chains(nodes, graph):
+        yield Probe(chain, graph.region(chain), only_integers=True)
+        for node in chain:
+            result = node.outputs[0]
+            is_passed_on = not set(chain).isdisjoint(graph.readers.get(result, ()))
+            if (
+                is_passed_on
+                and integers.is_narrow(graph.types[result].dtype)
+                and node.kind not in operators.VIEWS
+            ):
+                arguments = {"self": Ref(result), "dtype": torch.float32}
+                cast = Node("as_float", "aten._to_copy.default", arguments, (f"{result}/as_float",))
+                kind = replace(graph.types[result], dtype=torch.float32)
+                pair = replace(graph, nodes=(node, cast), types={**graph.types, cast.outputs[0]: kind})
+                yield Probe(
+                    [node], replace(pair, outputs=cast.outputs).region(pair.nodes), only_integers=True
+                )
+    for node in nodes:
+        if node.kind == "aten._to_copy" and integers.truncates(node, graph):
+            (source,) = node.inputs
+            product = Node(
+                "doubled", "aten.mul.Tensor", {"self": Ref(f"{source}/half"), "other": 2}, (source,)
             )
-            changed |= {} if fits else {name: values.to(x.device, x.dtype)}
-    return changed
+            types = {**graph.types, f"{source}/half": graph.types[source]}
+            pair = replace(graph, nodes=(product, node), outputs=node.outputs, types=types, weights={})
+            yield Probe([node], pair.region(pair.nodes), only_integers=True)
 
 
-def _agrees(
-    part: _Alone,
-    values: Mapping[str, Tensor],
-    actual: Mapping[str, Tensor],
-    sizes: Mapping[str, int],
-    fault: Fault,
-    rounds: bool,
-) -> bool:
-    """A node that `rounds` is judged on its special values. Hard inputs would only magnify its rounding."""
-    inputs = [values[name] for name in part.region.inputs]
-    try:
-        expected = Interpreter(part.region)(inputs, sizes)
-    except (RuntimeError, IndexError, ValueError):
-        return True  # PyTorch rejects this input, so it has no answer to match.
-    for name, want in zip(part.region.outputs, expected, strict=True):
-        got = actual[name]
-        if not want.is_floating_point():
-            if not torch.equal(got, want):
-                return False
-            continue
-        tolerance = _FP64 if fault == Fault.FLOAT64 and want.dtype == torch.float64 else _LOOSE
-        scale = float(want.nan_to_num(0, 0, 0).abs().max()) if want.numel() else 0
-        same = torch.isclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
-        if rounds and fault in (Fault.RANGE, Fault.SPECIAL_VALUES):
-            same |= want.isfinite() & got.isfinite()
-        # Where an infinity goes in, PyTorch's own kernels disagree on whether Inf or NaN comes out.
-        if not (same | (want.isnan() & got.isinf() & any(x.isinf().any() for x in inputs))).all():
-            return False
-    return True
+class _Verdicts:
+    """Recalled from the cache, or measured and then kept there."""
+
+    def __init__(self, backend_name: str, graph: Graph) -> None:
+        self.backend, self.graph, self._name = backends.find(backend_name), graph, backend_name
+        versions = (_PROBE_VERSION, self.backend.version(), str(torch.__version__))
+        self._machine = (backend_name, *versions, cpu().model, graph.device)
+        self._known: dict[str, list[str] | None] = {}
+
+    def of(self, probes: Sequence[Probe], along_with: Sequence[Probe] = ()) -> list[set[Fault]]:
+        """If any of the probes has to be run, those `along_with` them are run too."""
+        keys = [self._key(probe) for probe in probes]
+        if unknown := self._unknown(keys, probes):
+            unknown |= self._unknown([self._key(probe) for probe in along_with], along_with)
+            progress.say(f"Probing {plural(len(unknown), 'operator')} on {self._name} with hard inputs")
+            found = measure(self.backend, list(unknown.values()))
+            for key, probe in unknown.items():
+                faults = found[probe] if probe in found else all_that_apply(probe)
+                self._known[key] = sorted(fault.name for fault in faults)
+                if probe in found:
+                    files.remember("verdicts", key, self._known[key])
+        return [{Fault[name] for name in self._known[key] or ()} for key in keys]
+
+    def _key(self, probe: Probe) -> str:
+        return files.digest(self._machine, _kind(probe), probe.precision)
+
+    def _unknown(self, keys: Sequence[str], probes: Sequence[Probe]) -> dict[str, Probe]:
+        """The smallest probe of each kind that has no verdict."""
+        for key in set(keys) - self._known.keys():
+            self._known[key] = files.recall("verdicts", key)
+        untried = [(key, probe) for key, probe in zip(keys, probes, strict=True) if self._known[key] is None]
+        sizes = self.graph.typical_sizes
+        return dict(
+            sorted(untried, key=lambda pair: -evaluate(self.graph.bytes_moved(pair[1].nodes[0]), sizes))
+        )
+
+
+def _kind(probe: Probe) -> object:
+    """All that picks a kernel. For integers that includes the constants, and roughly the shapes."""
+    region = probe.region
+    with_integers = any(integers.computes_with_integers(node, region) for node in region.nodes)
+    order = {name: place for place, name in enumerate(region.types)}
+
+    def describe_tensor(name: str, node: Node) -> object:
+        kind, weight = region.types[name], region.weights.get(name)
+        facts: list[object] = [str(kind.dtype), weight is not None]
+        if with_integers:
+            # A tensor with no dimensions is promoted as a number is.
+            facts += [order[name], bool(kind.shape), name in region.outputs]
+        if with_integers and probe.thorough:
+            facts.append(
+                [min(size, 2) + (size >= _FEW) if isinstance(size, int) else None for size in kind.shape]
+            )
+        if with_integers and weight is not None and not weight.is_floating_point():
+            facts.append(None if integers.indices_of(node) else _content(weight))
+        return str(facts)
+
+    def describe(item: object, node: Node, is_listed: bool) -> object:
+        if isinstance(item, Ref):
+            return describe_tensor(item.name, node)
+        is_operand = with_integers and not is_listed and node.kind not in operators.VIEWS
+        if isinstance(item, str | bool | torch.dtype | None) or (
+            is_operand and isinstance(item, int | float)
+        ):
+            return repr(item)
+        return "number"
+
+    def describe_node(node: Node) -> object:
+        arguments = {
+            name: list(dict.fromkeys(describe(item, node, isinstance(value, list)) for item in leaves(value)))
+            for name, value in node.arguments.items()
+        }
+        return node.op, arguments, [describe_tensor(name, node) for name in node.outputs if with_integers]
+
+    return probe.only_integers, list(map(describe_node, region.nodes))
+
+
+def _content(weight: torch.Tensor) -> str:
+    return hashlib.sha256(weight.cpu().contiguous().numpy().tobytes()).hexdigest()

@@ -4,7 +4,6 @@ A guard looks at a stage's inputs, and at a few extra outputs that the backend c
 If it trips, the stage runs on PyTorch instead, which gives the right answer or raises the right error.
 """
 
-import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from intarsia.backends.base import FULL_PRECISION, Compiled
+from intarsia.contracts import integers
 from intarsia.contracts.probing import Fault, Faults
 from intarsia.graph import operators
 from intarsia.graph.copies import widen
@@ -58,14 +58,14 @@ def guarded(
     before = [(region.inputs.index(name), check) for name, check in guards.before]
     after = [check for _, check in guards.after]
 
-    by_size, symbols = guards.by_size, tuple(region.ranges)
-
-    @functools.lru_cache(maxsize=_SHAPES_KEPT)
-    def sizes_are_safe(*values: int) -> bool:
-        return all(check(dict(zip(symbols, values, strict=True))) for check in by_size)
+    by_size, verdicts = guards.by_size, dict[tuple[object, ...], bool]()
 
     def run(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Sequence[torch.Tensor]:
-        safe = sizes_are_safe(*(sizes[name] for name in symbols))
+        if (safe := verdicts.get(key := tuple(sizes.items()))) is None:
+            if len(verdicts) >= _SHAPES_KEPT:
+                verdicts.clear()
+            given = dict(zip(region.inputs, inputs, strict=True))
+            safe = verdicts[key] = all(check(given, sizes) for check in by_size)
         if safe and all(check(inputs[index], sizes) for index, check in before):
             outputs = compiled(inputs, sizes)
             if all(check(value, sizes) for value, check in zip(outputs[count:], after, strict=True)):
@@ -85,7 +85,10 @@ class _Guards:
         self.before: list[tuple[str, Check]] = []
         self.after: list[tuple[str, Check]] = []
         # Positions and the like depend on the sizes alone, and so are checked once for each shape.
-        self.by_size: list[Callable[[Mapping[str, int]], bool]] = []
+        self.by_size: list[Callable[[Mapping[str, torch.Tensor], Mapping[str, int]], bool]] = []
+        if small := [node for node in region.nodes if Fault.LARGE_INTEGERS in faults.get(node.name, ())]:
+            find_large = integers.large_finder(integers.integers_of(small, region), region)
+            self.by_size.append(lambda given, sizes: not find_large(given, sizes))
         self.done: dict[Any, Any] = {}
         dropping = [node for node in region.nodes if Fault.SPECIAL_VALUES in faults.get(node.name, ())]
         feeding = {name for node in dropping for name in node.inputs}
@@ -168,7 +171,7 @@ class _Guards:
         makers = self.region.ancestors([index])
         if set(self.region.inputs).isdisjoint(name for node in makers for name in node.inputs):
             compute = Interpreter(replace(self.region, inputs=(), nodes=tuple(makers), outputs=(index,)))
-            self.by_size.append(lambda sizes: in_range(compute([], sizes)[0], sizes))
+            self.by_size.append(lambda given, sizes: in_range(compute([], sizes)[0], sizes))
             return index
         clamped = self.add("clamp.default", index, kind.shape, kind.dtype, min=low, max=size - 1)
         moved = self.add("ne.Tensor", clamped, kind.shape, other=Ref(index))

@@ -38,6 +38,9 @@ def operand(c: Context, argument: Any, dtype: torch.dtype) -> Term:
     if dtype == FLOAT:
         return Number(float(argument), dtype)
     require(abs(argument) < 2**63 or argument == -(2**63), "a number doesn't fit the tensor's dtype")
+    if dtype == torch.int32:
+        # PyTorch wraps it too, even for a comparison.
+        argument = (int(argument) + 2**31) % 2**32 - 2**31
     return Number(int(bool(argument) if dtype == BOOL else argument), dtype)
 
 

@@ -23,8 +23,11 @@ def size_text(size: Size) -> str:
 def number_text(value: Size | float, dtype: torch.dtype) -> str:
     if isinstance(value, Expr):
         return size_text(value)
+    if dtype == torch.int64:
+        # C would multiply two plain literals in 32 bits.
+        return "INT64_MIN" if value == -(2**63) else f"({int(value)}L)"
     if not dtype.is_floating_point:
-        return "INT64_MIN" if value == -(2**63) else size_text(int(value))
+        return size_text(int(value))
     with np.errstate(over="ignore"):
         narrow = np.float32(value)
     text = "NAN" if math.isnan(narrow) else "INFINITY" if math.isinf(narrow) else f"{abs(narrow)!s}f"
