@@ -34,7 +34,7 @@ class Edges:
         self._divides = bool(divisions)
         self._divisors = {node["other"].name for node in divisions if isinstance(node["other"], Ref)}
         self._random, constants = torch.Generator().manual_seed(0), _constants(region)
-        self._edges = {name: _edges(x.dtype, constants) for name, x in self._inputs.items()}
+        self._edges = {name: edges_of(x.dtype, constants) for name, x in self._inputs.items()}
         counts = [x.numel() for x in self._inputs.values()]
         needed = [len(self._edges[name]) / x.numel() for name, x in self._inputs.items()]
         if len(counts) > 1:
@@ -113,7 +113,7 @@ def _constants(region: Graph) -> list[int]:
     return list(dict.fromkeys(map(int, numbers)))[:_MOST_CONSTANTS]
 
 
-def _edges(dtype: torch.dtype, constants: Sequence[int]) -> Tensor:
+def edges_of(dtype: torch.dtype, constants: Sequence[int] = ()) -> Tensor:
     """As int64, which wraps to the dtype. The least and the greatest come first, and then -1, 0 and 1."""
     if dtype == torch.bool:
         return torch.tensor([0, 1, 1, 0, 1])
