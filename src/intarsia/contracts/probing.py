@@ -90,9 +90,12 @@ def _by_stage(
 ) -> dict[Node, set[Fault]]:
     """A backend that takes only whole regions has been judged on them, but not at the edges of integers."""
     graph, found = verdicts.graph, dict[Node, set[Fault]]()
+    computing = {
+        node for node in at_risk if node.kind not in operators.VIEWS and not integers.indices_of(node)
+    }
     for is_given, run in itertools.groupby(graph.nodes, key=precisions.__contains__):
         stage = list(run)
-        if not is_given or not any(n.kind not in operators.VIEWS for n in set(stage).intersection(at_risk)):
+        if not is_given or computing.isdisjoint(stage):
             continue
         if any(integers.may_trap(node, graph) for node in stage):
             found |= {node: {Fault.DIVISOR} for node in stage}

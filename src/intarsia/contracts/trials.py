@@ -188,7 +188,7 @@ def _integer_faults(parts: Sequence[_Part], run: Run) -> Iterator[tuple[_Part, F
     rounds = {part: iter(part.edges) for part in parts if part.edges}
     while given := {part: values for part in rounds if (values := next(rounds[part], None)) is not None}:
         expected = {part: results for part in given if (results := part.expected(given[part])) is not None}
-        actual = run({part: given[part] for part in expected})
+        actual = run({part: given[part] for part in expected}) if expected else {}
         for part, results in expected.items():
             if not all(map(_equal, (actual[name] for name in part.region.outputs), results)):
                 whole = [x for x in (*given[part].values(), *results) if integers.is_integer(x.dtype)]
