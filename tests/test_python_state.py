@@ -90,6 +90,17 @@ def test_a_hook_that_feeds_the_python_around_a_part_still_runs():
     assert fast.stats["optimized_calls"] > 0 == fast.stats["fallbacks"]
 
 
+def test_what_a_closure_keeps_of_its_first_input_is_not_frozen():
+    kept = {}
+    model = Function(lambda m, x: m.layer(x - kept.setdefault("mean", x.mean(0))), layer=nn.Linear(4, 4))
+    fast = optimize(model, (torch.randn(3, 4),), on="eager", budget_s=0.5)
+    assert not kept
+    inputs = [torch.randn(3, 4) + 5, torch.randn(3, 4)]
+    actual = list(map(fast, inputs))
+    kept.clear()
+    assert_same(actual, list(map(model, inputs)))
+
+
 def through_a_global(model):
     return model.body[1].register_forward_hook(lambda *given: keep_in(TAPPED.seen, *given))
 

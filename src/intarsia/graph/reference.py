@@ -15,6 +15,7 @@ from intarsia.graph.assumptions import Settings
 from intarsia.graph.copies import borrow, named_tensors
 from intarsia.graph.entry import Entry, solve_sizes
 from intarsia.graph.interpreter import Interpreter
+from intarsia.graph.reach import preserved
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import CONSTANT_TYPES, flatten, leaves_like
 from intarsia.graph.variants import nearby
@@ -121,7 +122,9 @@ def _summary(value: Any, depth: int = 4) -> str:
 
 def try_call(model: nn.Module, signature: Signature, call: Call) -> Any:
     """What the model returns, with neither the model nor the call's tensors changed."""
-    return run_model(borrow(model), signature, cloned(call))
+    # Even a copy shares the globals and closures in which a call may leave something for the next.
+    with preserved(copy := borrow(model)):
+        return run_model(copy, signature, cloned(call))
 
 
 def give_the_same(model: nn.Module, signature: Signature, first: Call, second: Call) -> bool:
