@@ -94,6 +94,14 @@ def test_too_many_graphs_are_refused(monkeypatch):
         optimize(model, (torch.randn(3),), dynamic_shapes=({0: Dim("n", max=20)},))
 
 
+def test_a_split_refuses_a_range_that_takes_two_graphs():
+    model = Function(lambda m, x: x * 2 if x.shape[0] > 4 else x + 1)
+    with pytest.raises(intarsia.IntarsiaError, match=r"spread as one graph.*\(5,\) need another"):
+        intarsia.optimize(
+            model, (torch.randn(3),), dynamic_shapes=({0: Dim("n", max=9)},), devices=["cores:0"]
+        )
+
+
 def test_a_range_that_was_only_guessed_is_narrowed_and_says_so():
     model, x = Function(lambda m, x: x * 2 if x.shape[0] % 2 else x + 1), torch.randn(9)
     fast = optimize(model, (x[:4],), samples=[(x[:8],)], on="eager")

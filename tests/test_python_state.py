@@ -17,6 +17,8 @@ from torch.nn.modules.module import register_module_forward_hook
 import intarsia
 from intarsia.graph.assumptions import Settings, Watch
 from intarsia.graph.copies import borrow
+from intarsia.placement.job import Job
+from intarsia.placement.shipping import ship
 
 pytestmark = pytest.mark.filterwarnings("ignore::intarsia.FallbackWarning")
 GAIN = 1.0
@@ -128,6 +130,18 @@ def test_a_model_that_no_copy_stands_for_is_refused_and_left_alone(monkeypatch, 
         with pytest.raises(intarsia.IntarsiaError, match="hook"):
             optimize(model, (x,), on="eager", budget_s=0.5)
     assert list(map(id, model.seen)) == before
+
+
+def test_a_split_and_an_export_are_checked_against_the_model_too(monkeypatch, tmp_path):
+    model, x = tapped(), torch.zeros(3, 4)
+    monkeypatch.setitem(globals(), "TAPPED", model)
+    through_a_global(model)
+    model(x)
+    with pytest.raises(intarsia.IntarsiaError, match="hook"):
+        intarsia.optimize(model, (x,), devices=["cores:0"])
+    with pytest.raises(intarsia.IntarsiaError, match="hook"):
+        ship(Job(model, [{"0": x}]), tmp_path / "m.onnx", False, 1e-3)
+    assert not (tmp_path / "m.onnx").exists()
 
 
 def test_what_a_hook_collects_for_the_user_is_left_alone():

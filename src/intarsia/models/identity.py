@@ -121,11 +121,6 @@ class Identity:
             return lambda: bool(self.generation_json)
         return getattr(self, name) if name.endswith("config") else self.attributes[name]
 
-    def configure(self, model: nn.Module) -> None:
-        """Give a copy of the model the options that it had when it was optimized."""
-        if is_transformers_model(model) and self.options.get("use_cache") is False:
-            drop_cache(model)
-
     def without_neutral_options(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """The keywords that change what is computed, and whether the caller wants the result as a tuple."""
         if self.options.keys().isdisjoint(kwargs):

@@ -14,6 +14,7 @@ from intarsia.errors import CaptureError, InputError
 from intarsia.graph.capture import Capture, capture
 from intarsia.graph.copies import borrow
 from intarsia.graph.ir import leaves
+from intarsia.graph.reach import preserved
 from intarsia.graph.reference import is_filled_with
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
 from intarsia.models import builtin
@@ -57,8 +58,9 @@ def job_from_host(host: Host, items: Sequence[Any], dynamic_shapes: Any) -> Job:
             raise InputError(f"Give the {type(host.owner).__name__} some of its inputs as samples.")
         items = [item.content for item in builtin.samples(modality_of(host.model))]
         notes.append(_built_in_note(len(items), modality_of(host.model)))
-    model = borrow(host.model).eval()
-    recorded = host.record(borrow(model), spread(items, _MOST_SAMPLES))
+    model = host.model
+    with preserved(model):
+        recorded = host.record(borrow(model).eval(), spread(items, _MOST_SAMPLES))
     calls = _typical_first(name_calls(model, recorded[0], None, recorded[1:]))
     try:
         files = processor.to_files() if (processor := host.processor()) else {}

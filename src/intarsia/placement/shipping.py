@@ -16,6 +16,7 @@ from intarsia.graph.quiet import quietly
 from intarsia.placement.conventions import capture_whole, settle
 from intarsia.placement.evidence import Evidence
 from intarsia.placement.job import Job
+from intarsia.placement.original import working_copy
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,12 @@ def find_format(path: Path) -> Format:
 @torch.no_grad()
 def ship(job: Job, path: Path, int8: bool, tolerance: float) -> Shipment:
     target = find_format(path)
-    job, _ = settle(replace(job, model=borrow(job.model)))
+    with working_copy(job, borrow) as model:
+        job, _ = settle(replace(job, model=model))
+        return _write(job, target, path, int8, tolerance)
+
+
+def _write(job: Job, target: Format, path: Path, int8: bool, tolerance: float) -> Shipment:
     try:
         capture = capture_whole(job, target.needs_bounded_sizes)
     except CaptureError as error:

@@ -11,11 +11,12 @@ from intarsia.errors import BackendError, CaptureError, InputError, ToleranceErr
 from intarsia.graph import operators as kinds
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import snapshot
-from intarsia.placement.assembly import spilled
-from intarsia.placement.conventions import capture_whole, settle
+from intarsia.placement.assembly import capture_graphs, spilled
+from intarsia.placement.conventions import settle
 from intarsia.placement.evidence import Evidence
 from intarsia.placement.field import LARGE_BYTES
 from intarsia.placement.job import Job
+from intarsia.placement.original import working_copy
 from intarsia.placement.planner import Goal, prepare, with_circumstances
 from intarsia.placement.split import layouts, predictor
 from intarsia.placement.split.contest import Contest
@@ -41,9 +42,10 @@ from intarsia.runtime.workers.pipeline import Pipeline
 def assemble_spread(job: Job, goal: Goal, team: Team) -> OptimizedModule:
     # The workers import torch while the model is captured.
     crew = Crew(team.sites, team.timeout_s)
-    with crew.closed_on_error():
-        large = sum(parameter.nbytes for parameter in job.model.parameters()) > LARGE_BYTES
-        job, identity = settle(replace(job, model=spilled(job.model)[0] if large else snapshot(job.model)))
+    large = sum(parameter.nbytes for parameter in job.model.parameters()) > LARGE_BYTES
+    make_copy = (lambda model: spilled(model)[0]) if large else snapshot
+    with crew.closed_on_error(), working_copy(job, make_copy) as model:
+        job, identity = settle(replace(job, model=model))
         capture = capture_for_devices(job)
         crew.check()
         evidence = Evidence(capture, goal.tolerance, goal.metric)
@@ -64,11 +66,18 @@ def assemble_spread(job: Job, goal: Goal, team: Team) -> OptimizedModule:
 def capture_for_devices(job: Job) -> Capture:
     alone = "Optimize it without devices."
     try:
-        capture = capture_whole(job, bounded=False)
+        capture, *others = capture_graphs(job, bounded=False)
     except CaptureError as error:
         raise CaptureError(
             f"A model is spread as one graph, and this one doesn't export, because {error}. {alone}"
         ) from error
+    if others:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in others[0].samples[0])
+        raise InputError(
+            f"A model is spread as one graph, but dynamic_shapes takes {1 + len(others)}: inputs of the "
+            f"shapes {shapes} need another. Declare a narrower range, or a multiple such as 8 * Dim('n'). "
+            + alone
+        )
     for node in capture.entry.graph.nodes:
         if kinds.is_custom(node.op):
             raise InputError(
