@@ -68,6 +68,7 @@ def resident_bytes(pid: int) -> int:
 def run(command: list[str], cache: str) -> tuple[dict[str, float], str]:
     environment = os.environ | {
         "INTARSIA_CACHE_DIR": cache,
+        "INTARSIA_DATA_DIR": cache,
         "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor",
         "TMPDIR": cache,
     }

@@ -63,7 +63,7 @@ class Backend(ABC):
         return None
 
     def precisions(self, node: Node, graph: Graph) -> Sequence[str]:
-        """The precisions at which it can run a node that it doesn't refuse."""
+        """The precisions at which it can run a node that it doesn't refuse, the most exact first."""
         return (FULL_PRECISION,)
 
     def operand_error(self, precision: str) -> float:

@@ -17,7 +17,7 @@ import torch
 from intarsia import files
 from intarsia.graph import operators, sizes
 from intarsia.graph.entry import Entry
-from intarsia.graph.ir import Graph, Node, Ref, TensorType
+from intarsia.graph.ir import Envelope, Graph, Node, Ref, TensorType
 from intarsia.graph.signature import Parameter, Signature
 from intarsia.graph.sizes import Expr, Guard, Range, Size
 from intarsia.graph.structure import Tree, is_model_output
@@ -58,6 +58,7 @@ def encode_graph(graph: Graph) -> Json:
             for n in graph.nodes
         ],
         "types": {name: [_constant(t.dtype), list(map(_size, t.shape))] for name, t in graph.types.items()},
+        "envelopes": {name: _encode(list(limits)) for name, limits in graph.envelopes.items()},
     }
 
 
@@ -98,6 +99,10 @@ def decode_graph(data: Json, weights: Mapping[str, torch.Tensor], device: torch.
         weights=weights,
         ranges={name: Range(**span) for name, span in data["ranges"].items()},
         device=device,
+        envelopes={
+            name: Envelope(*map(float, _decode(limits, device)))
+            for name, limits in data.get("envelopes", {}).items()
+        },
     )
     _check(graph)
     return graph

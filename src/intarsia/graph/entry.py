@@ -14,6 +14,20 @@ from intarsia.graph.structure import Tree
 
 
 @dataclass(frozen=True, eq=False)
+class SpotCheck:
+    """Made-up calls at these sizes, and some values of the graph's answers. See `runtime.spot_checks`.
+
+    `inputs` holds, for each call, the values that repeat through each of the graph's inputs.
+    """
+
+    sizes: Mapping[str, int]
+    inputs: Sequence[Sequence[torch.Tensor]]
+    answers: Sequence[torch.Tensor]
+    limit: float
+    machine: str = ""
+
+
+@dataclass(frozen=True, eq=False)
 class Entry:
     """The graph's inputs are the call's tensors, then `state`: the buffers that calls update.
 
@@ -36,6 +50,7 @@ class Entry:
     writes: tuple[int, ...]
     assumes: Mapping[str, Any] = field(default_factory=dict)
     padding_mask: int | None = None
+    spot_check: SpotCheck | None = None
 
     @property
     def input_types(self) -> list[TensorType]:

@@ -55,7 +55,7 @@ _HARD_TEXTS = (
     "no " * 40 + "!!!! 🙂🙂🙂",
 )
 _RATE = 16_000
-_VOICES = (
+_VOICES: Sequence[dict[str, Any]] = (
     {},
     {"seconds": 1, "hiss": 0, "gain": 3},
     {"seconds": 2, "gain": 30},
@@ -145,7 +145,7 @@ def _voice(
     syllables = []
     for _ in range(round(seconds / 0.21)):
         count = int(_RATE * random.uniform(0.12, 0.3))
-        pitch = pitch_hz * np.linspace(*random.uniform(0.7, 1.3, 2), count)
+        pitch = pitch_hz * np.linspace(random.uniform(0.7, 1.3), random.uniform(0.7, 1.3), count)
         harmonics = np.arange(1, 4000 // pitch_hz)[:, None]
         formants = random.uniform((300, 900, 2300), (800, 2200, 3000))
         gains = sum(1 / (1 + ((harmonics * pitch - formant) / 90) ** 2) for formant in formants) / harmonics

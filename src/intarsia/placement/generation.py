@@ -145,12 +145,18 @@ class Steps:
 
 
 def _like(step: Capture, forward: Placed) -> Capture:
-    """With the model's own module names, and with `forward`'s balances so as to share its packed weights."""
-    nodes = tuple(replace(node, module=node.module.partition(".")[2]) for node in step.entry.graph.nodes)
-    balances = {f"model.{name}": exponents for name, exponents in forward.entry.graph.balances.items()}
-    return replace(
-        step, entry=replace(step.entry, graph=replace(step.entry.graph, nodes=nodes, balances=balances))
+    """With the model's own module names, and with `forward`'s balances so as to share its packed weights.
+
+    It starts from the envelopes of `forward`'s products too, since a step's samples have few rows.
+    """
+    graph, whole = step.entry.graph, forward.entry.graph
+    graph = replace(
+        graph,
+        nodes=tuple(replace(node, module=node.module.partition(".")[2]) for node in graph.nodes),
+        balances={f"model.{name}": exponents for name, exponents in whole.balances.items()},
+        envelopes={f"model.{name}": rows for name, rows in whole.envelopes.items() if name in whole.weights},
     )
+    return replace(step, entry=replace(step.entry, graph=graph))
 
 
 def _prompts(whole: Capture) -> list[tuple[Tensor, Tensor]]:

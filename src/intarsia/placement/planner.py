@@ -9,6 +9,7 @@ from torch import nn
 
 from intarsia import files, progress
 from intarsia.backends import EVOLVED, Backend
+from intarsia.backends.base import Compiled
 from intarsia.backends.evolved import EvolvedKernels, find_matches
 from intarsia.contracts.judge import Score
 from intarsia.errors import BackendError
@@ -24,15 +25,18 @@ from intarsia.graph.matching import gather
 from intarsia.graph.reference import Reference
 from intarsia.placement.costs import machine_key
 from intarsia.placement.describing import describe, finite
-from intarsia.placement.evidence import MARGIN_WITHOUT_SAMPLES, Evidence, Metric, spread
+from intarsia.placement.evidence import MARGIN, MARGIN_WITHOUT_SAMPLES, Evidence, Metric, spread
 from intarsia.placement.field import OUT_OF_TIME, Field
 from intarsia.placement.search import LEAST_REDUCED_ERROR, search
 from intarsia.placement.support import Support
+from intarsia.runtime import spot_checks
 from intarsia.runtime.executable import Choice, Cover, Executable, obey, probe
 from intarsia.runtime.plan import Plan
 from intarsia.timing import Deadline
 
 _MOST_BALANCED_ON = 4
+# Other blocks and tiles change an error by about this much, with the same arithmetic.
+_LEAST_ROOM = 1.1
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ def place(name: str, capture: Capture, model: nn.Module, goal: Goal) -> Placed:
             "plans", key, {"budget_s": goal.budget_s, "cover": found[0], "plan": found[2].to_dict()}
         )
     cover, executable, plan = found
+    entry = with_spot_check(entry, executable, plan, evidence, spot_checks.machine_of(cover))
     return Placed(entry, cover, executable, with_circumstances(plan, capture, model, evidence))
 
 
@@ -105,6 +110,14 @@ def prepare(entry: Entry, evidence: Evidence) -> tuple[Entry, Graph]:
     return replace(
         entry, graph=replace(entry.graph, balances=graph.balances, envelopes=graph.envelopes)
     ), graph
+
+
+def with_spot_check(entry: Entry, run: Compiled, plan: Plan, evidence: Evidence, machine: str) -> Entry:
+    """Elsewhere its error may grow by the room that the plan has left here. A metric's room is unknown."""
+    room = MARGIN * evidence.tolerance / plan.error if plan.error and not evidence.has_metric else 0
+    check = spot_checks.make_up(entry, evidence.example.sizes, evidence.example.inputs, evidence.tolerance)
+    check = check and spot_checks.calibrated(entry, check, run, max(room, _LEAST_ROOM), machine)
+    return replace(entry, spot_check=check)
 
 
 def with_circumstances(plan: Plan, capture: Capture, model: nn.Module, evidence: Evidence) -> Plan:

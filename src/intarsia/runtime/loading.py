@@ -1,4 +1,4 @@
-"""Reading an artifact, and compiling its plan for this machine."""
+"""Reading an artifact."""
 
 import contextlib
 import functools
@@ -14,13 +14,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from intarsia import backends, files
-from intarsia.backends.base import Compiled
-from intarsia.errors import ArtifactError, BackendError, InputError, warn_of_fallback
+from intarsia import files
+from intarsia.errors import ArtifactError, InputError, warn_of_fallback
 from intarsia.graph.codec import decode_dtype, decode_entry
-from intarsia.graph.copies import named_tensors, snapshot
-from intarsia.graph.interpreter import fold_constants
-from intarsia.graph.ir import Graph
+from intarsia.graph.copies import named_tensors, snapshot, widen
+from intarsia.graph.entry import SpotCheck
 from intarsia.graph.spilling import Scratch, no_room
 from intarsia.hardware import find_devices
 from intarsia.kernels.packing import sharing
@@ -28,9 +26,9 @@ from intarsia.models.hosts import find_host
 from intarsia.models.identity import Identity, drop_cache
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs, original_for
-from intarsia.runtime.executable import EAGER, Choice, Executable, compile_region, obey, probe
 from intarsia.runtime.module import OptimizedModule
-from intarsia.runtime.plan import Piece, is_whole
+from intarsia.runtime.plan import is_whole
+from intarsia.runtime.rebuilding import rebuild
 from intarsia.runtime.workers.entrypoint import SpreadEntryPoint, resume_pipeline
 
 _ON_LOADING = "On loading: "
@@ -95,15 +93,15 @@ def load(
             )
             entry = decode_entry(data, weights, state, identity.device)
             balances = {n: tensors[key] for n, key in data.get("balances", {}).items()}
-            entry = replace(entry, graph=replace(entry.graph, balances=balances))
+            check = data.get("spot_check") and _read_check(data["spot_check"], tensors)
+            entry = replace(entry, graph=replace(entry.graph, balances=balances), spot_check=check)
             pieces = [piece for piece in plan.pieces if piece.entry == name]
             original = original_for(name, model)
             if plan.spread and (pipeline := resume_pipeline(entry, plan.spread, devices, changes)):
                 entry_points[name] = SpreadEntryPoint(entry, pipeline, original, tally)
             else:
-                entry_points[name] = EntryPoint(
-                    entry, _compile(entry.graph, pieces, changes), original, tally, plan.needs_model
-                )
+                executable = rebuild(entry, pieces, plan.tolerance, changes)
+                entry_points[name] = EntryPoint(entry, executable, original, tally, plan.needs_model)
         join_graphs(entry_points)
         changes = list(dict.fromkeys(changes))
         # Those of an earlier load were saved with the plan, and may be about another machine.
@@ -112,8 +110,8 @@ def load(
         module = OptimizedModule.standing_in_for(identity)(plan, identity, entry_points, model, tally)
     if changes:
         warn_of_fallback(
-            f"{path} doesn't run here as planned: {'; '.join(changes)}. The answers hold, but the speed "
-            "may not. Optimize again on this machine to plan for it."
+            f"{path} doesn't run here as planned: {'; '.join(changes)}. It may be slower. "
+            "Optimize again on this machine to plan for it."
         )
     return host.around(module) if host else module
 
@@ -132,6 +130,14 @@ def _read_tensors(opened: archive.Archive) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def _read_check(data: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> SpotCheck:
+    def read(keys: Sequence[str]) -> list[torch.Tensor]:
+        return [widen(tensors[key]).cpu() for key in keys]
+
+    inputs, answers = list(map(read, data["inputs"])), read(data["answers"])
+    return SpotCheck(data["sizes"], inputs, answers, float(data["limit"]), data["machine"])
+
+
 def _mapped(member: IO[bytes]) -> dict[str, torch.Tensor]:
     """safetensors maps only whole files. From bytes, it would hold the shard in memory twice."""
     try:
@@ -141,43 +147,6 @@ def _mapped(member: IO[bytes]) -> dict[str, torch.Tensor]:
             return safetensors.torch.load_file(shard.name)
     except OSError as error:
         raise no_room(error) from error
-
-
-def _compile(graph: Graph, pieces: Sequence[Piece], changes: list[str]) -> Executable:
-    """Whatever can't run as planned runs eagerly, and is added to `changes`."""
-    usable = [piece for piece in pieces if _is_usable(piece, graph, changes)]
-    choices = {node: Choice(piece.backend, piece.precision) for piece in usable for node in piece.nodes}
-    graph = fold_constants(graph)
-    planned = tuple(choices.get(node.name, EAGER) for node in graph.nodes)
-
-    def compile_or_fall_back(name: str, region: Graph, precisions: Mapping[str, str]) -> Compiled:
-        try:
-            return compile_region(name, region, precisions)
-        except BackendError as error:
-            changes.append(f"the pieces for {name} run eagerly, because {error}")
-            return compile_region(EAGER.backend, region, {})
-
-    # Verdicts are never taken from the file. The cache has them, unless the backend or the processor is new.
-    cover, faults = obey(graph, planned, probe(graph, planned))
-    for node, was, now in zip(graph.nodes, planned, cover, strict=True):
-        if was != now:
-            changes.append(f"{node.kind} runs eagerly, because here {was.backend} breaks a contract on it")
-    return Executable(graph, cover, faults, compile_or_fall_back)
-
-
-def _is_usable(piece: Piece, graph: Graph, changes: list[str]) -> bool:
-    try:
-        backend = backends.find(piece.backend)
-        if graph.device.type not in backend.device_types and piece.backend != EAGER.backend:
-            raise BackendError(f"it doesn't run on {graph.device}")
-    except BackendError as error:
-        changes.append(f"the pieces for {piece.backend} run eagerly, because {error}")
-        return False
-    if piece.instruction_set not in (here := backend.instruction_set(), ""):
-        changes.append(
-            f"{piece.backend} was planned with the instruction set {piece.instruction_set}, and uses {here}"
-        )
-    return True
 
 
 def _with_saved_weights(

@@ -180,7 +180,7 @@ class Plan:
             (
                 self._within(trial.entry, trial.name),
                 "" if trial.latency_ms is None else format_ms(trial.latency_ms),
-                "" if trial.interval_ms is None else "{:.3g} to {:.3g}".format(*trial.interval_ms),
+                " to ".join(f"{ms:.3g}" for ms in trial.interval_ms or ()),
                 "" if trial.error is None else f"{trial.error:.1e}",
                 trial.outcome,
             )

@@ -1,7 +1,7 @@
 """Writing an artifact. `docs/artifact.md` describes the format."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 
 from intarsia.graph.codec import encode_entry
 from intarsia.graph.copies import HALF, identity, named_tensors
+from intarsia.graph.entry import SpotCheck
 from intarsia.graph.spilling import release
 from intarsia.models.identity import Identity
 from intarsia.runtime import archive
@@ -44,12 +45,25 @@ def save(
                 "weights": store.add(name.removesuffix(WHOLE), point.entry.graph.weights),
                 "state": store.add(name.removesuffix(WHOLE), point.state),
                 "balances": store.add(f"{name}/balance/", point.entry.graph.balances),
+                "spot_check": point.entry.spot_check and _stored_check(name, point.entry.spot_check, store),
             }
             for name, point in entry_points.items()
         },
     }
     processor = ((f"processor/{name}", content) for name, content in model_identity.processor_files.items())
     archive.write(path, manifest, itertools.chain(store.shards(), processor))
+
+
+def _stored_check(entry: str, check: SpotCheck, store: "_Store") -> dict[str, Any]:
+    def keys(part: object, tensors: Sequence[torch.Tensor]) -> list[str]:
+        named = {str(index): tensor for index, tensor in enumerate(tensors)}
+        return list(store.add(f"{entry}/check/{part}/", named).values())
+
+    return {
+        **vars(check),
+        "inputs": [keys(call, tensors) for call, tensors in enumerate(check.inputs)],
+        "answers": keys("answers", check.answers),
+    }
 
 
 class _Store:

@@ -17,7 +17,7 @@ from intarsia.placement.evidence import Evidence
 from intarsia.placement.field import LARGE_BYTES
 from intarsia.placement.job import Job
 from intarsia.placement.original import working_copy
-from intarsia.placement.planner import Goal, prepare, with_circumstances
+from intarsia.placement.planner import Goal, prepare, with_circumstances, with_spot_check
 from intarsia.placement.split import layouts, predictor
 from intarsia.placement.split.contest import Contest
 from intarsia.placement.split.links import measure_links, shared_cores
@@ -57,6 +57,7 @@ def assemble_spread(job: Job, goal: Goal, team: Team) -> OptimizedModule:
         plan = with_circumstances(
             _place(operators, pipeline, evidence, goal, team), capture, job.model, evidence
         )
+        entry = with_spot_check(entry, pipeline.answer, plan, evidence, machine="")
         notes = ["generate() runs the original model, on this host."] * bool(identity.generation_json)
         plan, tally = replace(plan, notes=[*job.notes, *plan.notes, *notes]), Tally()
         entry_points = {WHOLE: SpreadEntryPoint(entry, pipeline, job.model, tally)}

@@ -12,7 +12,6 @@ from intarsia.graph.entry import Entry
 from intarsia.placement.evidence import Case
 from intarsia.runtime.workers.deploying import Deployed
 from intarsia.runtime.workers.pipeline import Pipeline, Request, depth
-from intarsia.runtime.workers.wiring import returned_values, state_updates
 from intarsia.timing import Deadline
 
 
@@ -25,21 +24,16 @@ class Trials:
     def answer(
         self, route: Deployed, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]
     ) -> list[torch.Tensor]:
-        """All of the graph's outputs, the new state among them."""
         self.pipeline.use({"": [route]})
-        values = dict(
-            zip(returned_values(self.entry), self._start(inputs, sizes).future.result(), strict=True)
-        )
-        updates = state_updates(self.entry)
-        values |= {updates[name]: value for name, value in self.pipeline.get_state().items()}
-        return [values[name].to(self.entry.graph.device) for name in self.entry.graph.outputs]
+        return self.pipeline.answer(inputs, sizes)
 
     def alone(self, routes: Sequence[Deployed], seconds: float) -> list[Request]:
         """One request at a time, after one that wakes the workers."""
         self.pipeline.use({"": routes})
         deadline, done = Deadline(seconds), list[Request]()
         while len(done) < 2 or deadline.left_s > 0:
-            done.append(self._start(self.example.inputs, self.example.sizes, keeps=False))
+            self.pipeline.set_state(dict(zip(self.entry.graph.inputs, self.example.inputs, strict=True)))
+            done.append(self.pipeline.submit(self.example.inputs, self.example.sizes, lambda _: None))
             done[-1].future.result()
         return done[1:]
 
@@ -58,10 +52,6 @@ class Trials:
         for request in started:
             request.future.result()
         return sorted(started, key=lambda request: request.finished_s)[: -room + 2 or None]
-
-    def _start(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int], keeps: bool = True) -> Request:
-        self.pipeline.set_state(dict(zip(self.entry.graph.inputs, inputs, strict=True)))
-        return self.pipeline.submit(inputs, sizes, lambda outputs: outputs if keeps else None)
 
 
 def latency_ms(requests: Sequence[Request]) -> float:

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from intarsia.errors import BackendError, InputError, NotCoveredError, WorkerError
+from intarsia.errors import BackendError, InputError, NotCoveredError, ToleranceError, WorkerError
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.signature import Call
 from intarsia.graph.structure import flatten
 from intarsia.hardware.sites import Site, is_loopback, parse_sites
+from intarsia.runtime import spot_checks
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally, settled
 from intarsia.runtime.layout import Spread
 from intarsia.runtime.workers.crew import Crew
@@ -42,7 +43,7 @@ def resume_pipeline(entry: Entry, spread: Spread, devices: object, changes: list
         return None
     try:
         return _start(entry, spread, needed)
-    except (InputError, BackendError, WorkerError) as error:
+    except (InputError, BackendError, ToleranceError, WorkerError) as error:
         if devices is not None:
             raise
         changes.append(f"it runs in this process and not on its devices ({error})")
@@ -58,6 +59,9 @@ def _start(entry: Entry, spread: Spread, sites: Mapping[str, Site]) -> Pipeline:
         crew.connect()
         deployer, pipeline = Deployer(crew, entry, list(sites)), Pipeline(crew, entry)
         pipeline.use({name: list(map(deployer.deploy, own.routes)) for name, own in spread.held.items()})
+        # The workers' processors may be others than the plan was made on.
+        if entry.spot_check and (excess := spot_checks.excess(entry, entry.spot_check, pipeline.answer)):
+            raise ToleranceError(f"On these devices {excess}. Optimize the model again for them.")
     return pipeline
 
 

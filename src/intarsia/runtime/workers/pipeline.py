@@ -22,7 +22,7 @@ from intarsia.runtime.workers.deploying import Deployed
 from intarsia.runtime.workers.monitor import Monitor
 from intarsia.runtime.workers.switchboard import CALLER, Header, Named
 from intarsia.runtime.workers.wire import BEAT_S
-from intarsia.runtime.workers.wiring import returned_values
+from intarsia.runtime.workers.wiring import returned_values, state_updates
 
 MOST_WAITING = 32
 _MOST_DEPTH = 16
@@ -98,6 +98,15 @@ class Pipeline:
             self._waiting.append(request)
             self._dispatch()
         return request
+
+    def answer(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
+        """All of the graph's outputs from all its inputs, the state among both."""
+        graph, updates = self._entry.graph, state_updates(self._entry)
+        self.set_state(dict(zip(graph.inputs, inputs, strict=True)))
+        returned = self.submit(inputs, sizes, list).future.result()
+        values = dict(zip(returned_values(self._entry), returned, strict=True))
+        values |= {updates[name]: value for name, value in self.get_state().items()}
+        return [values[name].to(graph.device) for name in graph.outputs]
 
     def drain(self) -> None:
         with self._changed:

@@ -1,0 +1,89 @@
+"""Compiling a stored plan for this machine, and checking it if that is not where it was made."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from intarsia import backends
+from intarsia.backends.base import FULL_PRECISION, Compiled
+from intarsia.errors import BackendError
+from intarsia.graph.entry import Entry
+from intarsia.graph.interpreter import fold_constants
+from intarsia.graph.ir import Graph, Node
+from intarsia.runtime import spot_checks
+from intarsia.runtime.executable import EAGER, Choice, Cover, Executable, compile_region, obey, probe
+from intarsia.runtime.plan import Piece
+
+
+def rebuild(entry: Entry, pieces: Sequence[Piece], tolerance: float, changes: list[str]) -> Executable:
+    """Whatever can't run as planned runs more exactly, or eagerly, and is added to `changes`."""
+    usable = [piece for piece in pieces if _is_usable(piece, entry.graph, changes)]
+    choices = {node: Choice(piece.backend, piece.precision) for piece in usable for node in piece.nodes}
+    graph = fold_constants(entry.graph)
+    cover = tuple(choices.get(node.name, EAGER) for node in graph.nodes)
+    executable, check = _compile(graph, cover, changes), entry.spot_check
+    is_at_home = check.machine == spot_checks.machine_of(executable.cover) if check else not changes
+    if is_at_home:
+        return executable
+    check, fault, change = check or spot_checks.improvised(entry, tolerance), "", ""
+    for how, safer in _ever_safer(graph, cover):
+        if check:
+            excess = spot_checks.excess(entry, check, executable)
+        else:
+            rounds = any(choice.precision != FULL_PRECISION for choice in executable.cover)
+            excess = "it takes no made-up inputs to be checked on" if rounds else ""
+        if not excess:
+            break
+        fault = fault or excess
+        executable, change = _compile(graph, safer, changes), f"here {fault}, so it runs {how}"
+    if change:
+        changes.append(change)
+    elif changes and check:
+        changes.append("its answers were checked here on made-up inputs, and hold")
+    return executable
+
+
+def _ever_safer(graph: Graph, cover: Cover) -> Iterator[tuple[str, Cover]]:
+    """The last is PyTorch itself, which needs no check."""
+
+    def finer(node: Node, choice: Choice) -> Choice:
+        offered = backends.find(choice.backend).precisions(node, graph)
+        return Choice(choice.backend, offered[1] if choice.precision in offered[2:] else FULL_PRECISION)
+
+    while any(choice.precision != FULL_PRECISION for choice in cover):
+        cover = tuple(
+            choice if choice.precision == FULL_PRECISION else finer(node, choice)
+            for node, choice in zip(graph.nodes, cover, strict=True)
+        )
+        yield f"in {' and '.join(sorted({choice.precision for choice in cover}))}", cover
+    if any(choice != EAGER for choice in cover):
+        yield "eagerly", (EAGER,) * len(cover)
+
+
+def _compile(graph: Graph, planned: Cover, changes: list[str]) -> Executable:
+    def compile_or_fall_back(name: str, region: Graph, precisions: Mapping[str, str]) -> Compiled:
+        try:
+            return compile_region(name, region, precisions)
+        except BackendError as error:
+            changes.append(f"the pieces for {name} run eagerly, because {error}")
+            return compile_region(EAGER.backend, region, {})
+
+    # Verdicts are never taken from the file. The cache has them, unless the backend or the processor is new.
+    cover, faults = obey(graph, planned, probe(graph, planned))
+    for node, was, now in zip(graph.nodes, planned, cover, strict=True):
+        if was != now:
+            changes.append(f"{node.kind} runs eagerly, because here {was.backend} breaks a contract on it")
+    return Executable(graph, cover, faults, compile_or_fall_back)
+
+
+def _is_usable(piece: Piece, graph: Graph, changes: list[str]) -> bool:
+    try:
+        backend = backends.find(piece.backend)
+        if graph.device.type not in backend.device_types and piece.backend != EAGER.backend:
+            raise BackendError(f"it doesn't run on {graph.device}")
+    except BackendError as error:
+        changes.append(f"the pieces for {piece.backend} run eagerly, because {error}")
+        return False
+    if piece.instruction_set not in (here := backend.instruction_set(), ""):
+        changes.append(
+            f"{piece.backend} was planned with the instruction set {piece.instruction_set}, and uses {here}"
+        )
+    return True

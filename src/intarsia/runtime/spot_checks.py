@@ -1,0 +1,111 @@
+"""Made-up inputs with their answers, by which a plan is checked where it was not made."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from intarsia import backends, files
+from intarsia.backends.base import Compiled
+from intarsia.contracts.judge import Judge
+from intarsia.graph.copies import widen
+from intarsia.graph.entry import Entry, SpotCheck
+from intarsia.graph.interpreter import Interpreter
+from intarsia.graph.reference import repeatable
+from intarsia.hardware import cpu
+from intarsia.runtime.executable import Cover
+
+_CALLS = 3
+# A larger input repeats so many values. It is a prime, so that the rows of a tensor still differ.
+_PATTERN = 8191
+_MOST_ANSWERED = 2**15
+# Two machines' fp32 may differ by this much.
+_ROUNDING = 1e-5
+_REFUSALS = (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError)
+
+
+def machine_of(cover: Cover) -> str:
+    """Changes with all that may change a cover's answers."""
+    versions = {name: backends.find(name).version() for name in {choice.backend for choice in cover}}
+    return files.digest(cpu().model, sorted(cpu().features), versions)
+
+
+def make_up(entry: Entry, sizes: Mapping[str, int], like: Sequence[Tensor], limit: float) -> SpotCheck | None:
+    """Only the sign and the order of magnitude of `like` are used. None if the graph takes no such inputs."""
+    random = torch.Generator().manual_seed(0)
+    for is_plain in (False, True):
+        inputs = [[_pattern(x, random, is_plain) for x in like] for _ in range(_CALLS)]
+        check = SpotCheck(dict(sizes), inputs, [], limit)
+        with contextlib.suppress(*_REFUSALS):
+            return replace(check, answers=_answers(entry, check, Interpreter(entry.graph)))
+    return None
+
+
+def calibrated(entry: Entry, check: SpotCheck, run: Compiled, room: float, machine: str) -> SpotCheck | None:
+    """Made-up inputs may be easier or harder than real ones, so the limit is `room` times the error here."""
+    error = _error(entry, check, run)
+    return replace(check, limit=max(room * error, _ROUNDING), machine=machine) if error < math.inf else None
+
+
+def improvised(entry: Entry, limit: float) -> SpotCheck | None:
+    """For an entry that was stored with none."""
+    sizes = entry.graph.typical_sizes
+    kinds = (entry.graph.types[name] for name in entry.graph.inputs)
+    like = [torch.full(k.shape_at(sizes), -1 if k.dtype.is_signed else 1, dtype=k.dtype) for k in kinds]
+    return make_up(entry, sizes, like, limit)
+
+
+def excess(entry: Entry, check: SpotCheck, run: Compiled) -> str:
+    """How `run` fails the check, or nothing."""
+    error = _error(entry, check, run)
+    return "" if error <= check.limit else f"it errs by {error:.1e} on made-up inputs, over {check.limit:.1e}"
+
+
+def _error(entry: Entry, check: SpotCheck, run: Compiled) -> float:
+    logits = [index for index, name in enumerate(entry.result.names()) if name.endswith("logits")]
+    try:
+        return Judge([check.answers], logits).score(check.answers, _answers(entry, check, run)).error
+    except _REFUSALS:
+        return math.inf
+
+
+def _pattern(like: Tensor, random: torch.Generator, is_plain: bool) -> Tensor:
+    """With `is_plain`, integers are zero, which even a particular model may take."""
+    count, values = min(like.numel(), _PATTERN), like.detach().flatten().cpu()
+    if like.is_complex():
+        return torch.randn(count, generator=random, dtype=like.dtype, device="cpu")
+    values = values.double().nan_to_num(0, 0, 0)
+    if like.is_floating_point():
+        drawn, magnitudes = torch.randn(count, generator=random, device="cpu"), values[values != 0].abs()
+        scale = 2.0 ** magnitudes.median().log2().round() if len(magnitudes) else 1
+        return ((drawn if (values < 0).any() else drawn.abs()) * scale).to(like.dtype)
+    if is_plain or not count or values.max() <= 1:
+        # Zeros and ones are a mask or a switch.
+        return torch.full((count,), not is_plain and bool(values.any()), dtype=like.dtype, device="cpu")
+    # An id below one that was looked up is in range.
+    end = 2 ** min(int(values.max().log2()), 62)
+    return torch.randint(end, (count,), generator=random, device="cpu").to(like.dtype)
+
+
+def _answers(entry: Entry, check: SpotCheck, run: Compiled) -> list[Tensor]:
+    """For each output, some of its values in all the calls."""
+    graph, results = entry.graph, list[list[Tensor]]()
+    shapes = [graph.types[name].shape_at(check.sizes) for name in graph.inputs]
+    for patterns in check.inputs:
+        inputs = [
+            pattern.repeat(math.prod(shape) // _PATTERN + 1)[: math.prod(shape)].view(shape).to(graph.device)
+            for pattern, shape in zip(patterns, shapes, strict=True)
+        ]
+        with repeatable():
+            results.append(list(map(_thinned, run(inputs, check.sizes))))
+    return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+
+def _thinned(output: Tensor) -> Tensor:
+    """Rows stay rows, since logits are centred along them."""
+    rows = output.reshape(-1, output.shape[-1]) if output.dim() and output.numel() else output.reshape(1, -1)
+    rows = rows[:, :: rows.shape[1] // (_MOST_ANSWERED // 8) + 1]
+    return widen(rows[:: rows.numel() // _MOST_ANSWERED + 1]).to("cpu", copy=True)
