@@ -152,6 +152,13 @@ def test_positions_stay_on_the_backend_until_they_grow_large(caplog):
         assert ("guard tripped" in caplog.text) == trips
 
 
+def test_narrow_positions_wrap_on_inductor_at_sizes_past_the_example():
+    model = Function(lambda m, x: torch.arange(x.shape[0]).to(torch.uint8).float() + x)
+    graph = graph_of(model, torch.zeros(4), dynamic_shapes={"0": {0: torch.export.Dim("n")}})
+    run = Executable(graph, (Choice("inductor"),) * len(graph.nodes))
+    assert torch.equal(run([x := torch.zeros(300)], {"n": 300})[0], model(x))
+
+
 @pytest.mark.parametrize("build", [lambda: tiny_bert(layers=1), lambda: tiny_lm(num_hidden_layers=1)])
 def test_a_transformer_keeps_its_positions_and_masks_on_the_backend(build):
     model = Function(lambda m, ids, mask: m.inner(ids, mask, use_cache=False)[0], inner=build())

@@ -39,6 +39,8 @@ class Inductor(Backend):
             "compile_threads": 1,
             # Its checks insist on the strides of dimensions of size 1, which PyTorch leaves open.
             "size_asserts": False,
+            # It would compute them as it does indices, in numbers that neither wrap nor round.
+            "constant_and_index_propagation": not _narrows_positions(region),
         }
         with torch.no_grad(), tracing(TracingContext(detect_fake_mode(examples))):
             compiled = compile_fx(module, examples, config_patches=settings)
@@ -48,6 +50,20 @@ class Inductor(Backend):
             return compiled(*arguments(inputs, sizes))  # type: ignore[operator, arg-type]
 
         return run
+
+
+def _narrows_positions(region: Graph) -> bool:
+    """Whether integers that follow from the sizes alone have under 64 bits, or are made from floats."""
+    from_data = {*region.inputs, *region.weights}
+    for node in region.nodes:
+        if from_data.intersection(node.inputs):
+            from_data.update(node.outputs)
+            continue
+        from_floats = any(region.types[name].dtype.is_floating_point for name in node.inputs)
+        for dtype in (region.types[name].dtype for name in node.outputs):
+            if not dtype.is_floating_point and dtype != torch.bool and (from_floats or dtype.itemsize < 8):
+                return True
+    return False
 
 
 def _widen_searches(graph: torch.fx.Graph) -> None:

@@ -112,7 +112,9 @@ class _Part:
             else:
                 value = torch.full(shape, 0 if name in indices else 1)
             self.ordinary[name] = value.to(region.device, dtype)
-        self.free = [name for name in region.inputs if name not in indices and self.ordinary[name].numel()]
+        # A bag's offsets are addresses too, which not every kernel checks.
+        fixed = indices | {node["offsets"].name for node in region.nodes if isinstance(node["offsets"], Ref)}
+        self.free = [name for name in region.inputs if name not in fixed and self.ordinary[name].numel()]
         self.truncates = any(integers.truncates(node, region) for node in region.nodes)
         self.edges = None
         if any(integers.computes_with_integers(node, region) for node in region.nodes):
