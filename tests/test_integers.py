@@ -6,7 +6,7 @@ import logging
 import pytest
 import torch
 from evolving import problem
-from helpers import Function, graph_of, nodes_on, optimize, tiny_bert, tiny_lm
+from helpers import Function, graph_of, in_process, nodes_on, optimize, tiny_bert, tiny_lm
 from torch import nn
 
 import intarsia
@@ -14,6 +14,7 @@ from intarsia import backends
 from intarsia.backends.formats import FORMATS, Request
 from intarsia.contracts.respelling import with_exact_integers
 from intarsia.evolve import targets
+from intarsia.evolve.cases import Cases
 from intarsia.evolve.reference import Reference
 from intarsia.evolve.task import Task
 from intarsia.runtime import executable
@@ -211,3 +212,29 @@ def test_an_evolved_kernel_that_counts_in_floats_is_kept_out():
         fast = optimize(model, (x,), on="evolved")
     assert torch.equal(fast(x + 2**24), model(x + 2**24))
     assert "C-INT" in fast.plan.to_dict()["refusals"][0]["reason"]
+
+
+def test_the_export_command_writes_exact_sums(tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import torch\n"
+        "class Total(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x.sum(-1)\n"
+        "def build():\n"
+        "    return Total().eval(), (torch.ones(1, 3, dtype=torch.int64),)\n"
+    )
+    in_process("export", f"{tmp_path}/model.py:build", "-o", tmp_path / "m.onnx")
+    run = FORMATS[".onnx"].load(tmp_path / "m.onnx")
+    assert run([torch.tensor([[2**60, 2, 1]])])[0].tolist() == [2**60 + 3]
+
+
+def test_the_search_judges_kernels_on_the_edges_of_integers_but_keeps_indices():
+    inputs = "torch.randint(9, (batch_size, width)), torch.randint(9, (batch_size, width))"
+    script = problem("x.gather(1, at) * 3", inputs=inputs, arguments="x, at")
+    cases = list(Cases(Reference(script, seed=0)).at(0, every_kind=False))
+
+    def faulted(kernel):
+        return [case.kind for case in cases if case.answer.fault([kernel(*case.inputs)])]
+
+    assert faulted(lambda x, at: x.gather(1, at) * 3) == []
+    assert faulted(lambda x, at: (x.gather(1, at) * 3.0).long()) == ["edges"]

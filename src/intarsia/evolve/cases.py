@@ -1,5 +1,6 @@
 """The hidden inputs: the problem's own, and the contracts' at several scales and at other shapes."""
 
+import contextlib
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from intarsia.contracts.edges import edges_of
 from intarsia.contracts.generators import FILLS
+from intarsia.contracts.integers import is_integer
 from intarsia.errors import InputError
 from intarsia.evolve.oracle import Answer
 from intarsia.evolve.reference import Reference
@@ -27,6 +30,7 @@ _DESCRIPTIONS = {
     "inf": "inputs with an Inf",
     "negative_inf": "inputs with a -Inf",
     "subnormal": "subnormal inputs",
+    "edges": "integers at the edges of their type",
 }
 _ODD_SIZES = (19, 37, 23, 29, 31)
 _CHEAP_S, _CHEAP_BYTES = 0.01, 2**22
@@ -68,7 +72,7 @@ class Cases:
     def at(self, shape: int, every_kind: bool) -> Iterator[Case]:
         # A fast path for round sizes meets only the problem's own shape, so that gets what it can afford.
         is_affordable = self._reference.seconds < _AFFORDABLE_S and self._reference.nbytes < _AFFORDABLE_BYTES
-        few = ["given", "normal", *["large", "offset", "nan"] * (shape == 0 and is_affordable)]
+        few = ["given", "normal", *["large", "offset", "nan", "edges"] * (shape == 0 and is_affordable)]
         kinds = _DESCRIPTIONS if every_kind else few
         return filter(None, (self._case(shape, kind) for kind in kinds))
 
@@ -166,6 +170,8 @@ class Cases:
         if kind == "given":
             with users_code(self._reference.problem.path):
                 return Case(kind, inputs, self._reference.answer(inputs), bool(shape))
+        if kind == "edges":
+            return self._at_edges(inputs, bool(shape))
         floats = [index for index, own in enumerate(inputs) if own.is_floating_point() and own.numel()]
         is_planted = kind.endswith(("nan", "inf"))
         if not floats or (kind == "subnormal" and (len(floats) > 1 or self._reference.weights)):
@@ -187,3 +193,17 @@ class Cases:
         ):
             return None
         return Case(kind, inputs, answer, bool(shape))
+
+    def _at_edges(self, inputs: list[Tensor], is_other_shape: bool) -> Case | None:
+        """Each integer input gets such values, unless the reference refuses them, as it does for indices."""
+        case, random = None, torch.Generator().manual_seed(secrets.randbits(31))
+        for index, given in enumerate(inputs):
+            if is_integer(given.dtype):
+                # The least integer divided by -1 would end this process.
+                edges = edges_of(given.dtype)[1:]
+                values = edges[torch.randint(len(edges), given.shape, generator=random)].to(given)
+                changed = [*(case.inputs if case else inputs)]
+                changed[index] = values
+                with contextlib.suppress(Exception):
+                    case = Case("edges", changed, self._reference.answer(changed), is_other_shape)
+        return case

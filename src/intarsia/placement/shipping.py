@@ -9,6 +9,7 @@ import torch
 from intarsia import backends, files, progress
 from intarsia.backends.formats import FORMATS, Format, Request
 from intarsia.contracts.judge import Score
+from intarsia.contracts.respelling import with_exact_integers
 from intarsia.errors import BackendError, CaptureError, InputError, ToleranceError, summarize
 from intarsia.graph.copies import borrow
 from intarsia.graph.interpreter import fold_constants
@@ -70,9 +71,10 @@ def _write(job: Job, target: Format, path: Path, int8: bool, tolerance: float) -
     cases = [*evidence.choosing, *evidence.held_out]
     with files.atomic_path(path) as scratch:
         try:
+            graph = with_exact_integers(target.runtime, fold_constants(entry.graph))
             progress.say(f"Converting for {target.runtime}")
             with quietly():
-                target.write(Request(fold_constants(entry.graph), inputs, outputs, calibration), scratch)
+                target.write(Request(graph, inputs, outputs, calibration), scratch)
             progress.say(f"Running the file on {target.runtime}, on {len(cases)} inputs")
             run = target.load(scratch)
             score = Score.worst(evidence.scores(lambda tensors, sizes: run(tensors), cases))
