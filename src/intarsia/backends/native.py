@@ -16,9 +16,9 @@ class Native(Backend):
     checks_indices = True
 
     def operand_error(self, precision: str) -> float:
-        # Rounding moves each operand's block of 256 by at most 8 steps, against a norm of at least so many.
-        # int8's weights may move by 10, but its inputs have twice that norm. None is derived for Winograd.
-        return {"int16": 2 * 8 / 32_760, WINOGRAD: math.inf, "int8": 2 * 8 / 89}.get(precision, 0)
+        # Rounding moves each operand's block of 256 by at most 8 steps, or 10 for weights, against a norm of
+        # at least so many. int8's inputs have twice that norm. None is derived for Winograd.
+        return {"int16": (8 + 10) / 32_760, WINOGRAD: math.inf, "int8": 2 * 8 / 89}.get(precision, 0)
 
     def version(self) -> str:
         threading = "" if thread_pool() else ", on one thread since this PyTorch has no OpenMP"

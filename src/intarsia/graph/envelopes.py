@@ -20,6 +20,7 @@ _ATTENDED = ("query", "key", "value")
 # A row's norm may pass the largest that was seen by this factor. The error grows about as much.
 _ROOM = 1.5
 # Behind a first convolution, features swing with what a picture shows, and the outputs swing along.
+# That doesn't hold for a linear layer ahead of attention, whose softmax magnifies errors.
 _ROOM_FOR_FEATURES = 4.0
 # The same for a row's largest value against the norm of the others.
 _ROOM_FOR_PEAKS = 3.0
@@ -68,15 +69,18 @@ def _key(node: Node, argument: str) -> str:
 
 def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
     features: set[str] = set()
+    attentions = [node for node in graph.nodes if node.kind == "aten.scaled_dot_product_attention"]
+    attended = set(graph.ancestors([node.outputs[0] for node in attentions]))
     for node in graph.nodes:
-        if node.kind == "aten.scaled_dot_product_attention":
+        if node in attentions:
             yield from ((node[name].name, _Operand(_key(node, name))) for name in _ATTENDED)
         elif node.kind in OPERANDS and not node["transposed"]:
             given, weight, _ = OPERANDS[node.kind]
             if (matrix := graph.weights.get(node[weight].name)) is not None and matrix.dim() > 1:
                 name, is_convolution = node[given].name, node.kind in operators.CONVOLUTIONS
                 axis = 1 - matrix.dim() if is_convolution else -1
-                room = _ROOM_FOR_FEATURES if is_convolution and name in features else _ROOM
+                swings = name in features and (is_convolution or node not in attended)
+                room = _ROOM_FOR_FEATURES if swings else _ROOM
                 yield name, _Operand(_key(node, weight), axis, node["groups"] or 1, room)
         if node.kind in operators.CONVOLUTIONS or features.intersection(node.inputs):
             features.update(node.outputs)

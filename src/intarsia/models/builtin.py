@@ -69,7 +69,7 @@ def samples(modality: Modality) -> list[Item]:
     if modality == "text":
         return [Item(text, "text", text) for text in (*_TEXTS, *_HARD_TEXTS)]
     kinds: Sequence[Callable[[np.random.Generator], object]] = (
-        (_picture, _picture, _night, _pattern, _page)
+        (_picture, _picture, _night, _haze, _pattern, _page)
         if modality == "image"
         else [partial(_voice, **way) for way in _VOICES]
     )
@@ -106,6 +106,14 @@ def _night(random: np.random.Generator) -> Any:
 
     pixels = np.asarray(_picture(random).filter(ImageFilter.GaussianBlur(random.uniform(4, 12))))
     return Image.fromarray((pixels * random.uniform(0.02, 0.15, 3)).astype(np.uint8))
+
+
+def _haze(random: np.random.Generator) -> Any:
+    """Soft bands of muted colour, as of a horizon in fog."""
+    from PIL import Image
+
+    bands = random.uniform(30, 160) + random.normal(0, 25, (4, 1, 3)) + random.normal(0, 3, (4, 2, 3))
+    return Image.fromarray(bands.clip(0, 255).astype(np.uint8)).resize((320, 320), Image.Resampling.BICUBIC)
 
 
 def _pattern(random: np.random.Generator, size: int = 320) -> Any:

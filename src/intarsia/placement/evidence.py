@@ -27,7 +27,7 @@ _MOST_DISAGREEMENT = 0.035
 MARGIN = 0.8
 MARGIN_WITHOUT_SAMPLES = 0.5
 # A few samples miss the worst inputs. So this many standard deviations above their mean error must fit too.
-_DEVIATIONS, _FEWEST_FOR_DEVIATION = 5, 4
+_DEVIATIONS, _FEWEST_FOR_DEVIATION = 4, 4
 # Each sample costs a run of every contender, and its reference output stays in memory.
 _MOST_CHOOSING = 8
 _MOST_HELD_OUT = 24

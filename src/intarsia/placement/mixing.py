@@ -10,7 +10,8 @@ from intarsia.timing import Deadline
 
 # A backend this much slower than the best at full precision is unlikely to win any piece.
 _HOPELESS = 2.0
-_MOST_TIGHTENINGS = 3
+# What is left of the budget after each mix that errs too much, beyond the share by which it does.
+_TIGHTENINGS = (0.9, 0.8, 0.6, 0.0)
 # So many of the segments that each take over this share of the budget are measured product by product.
 _MOST_DIVIDED, _TOUCHY = 2, 0.6
 
@@ -56,7 +57,7 @@ def try_mixes(field: Field, within: str | None) -> None:
         call, switch = hand_overs[following]
         return call + (switch + hand_overs[previous][1] if previous else 0)
 
-    for _ in range(_MOST_TIGHTENINGS):
+    for tightening in _TIGHTENINGS:
         if (path := solver.solve(options, hand_over_ms, budget)) is None:
             return
         cover: Cover = ()
@@ -76,7 +77,7 @@ def try_mixes(field: Field, within: str | None) -> None:
         # Errors didn't add up as measured, so ask for less.
         budget = (
             min(budget, path.squared_error**0.5)
-            * 0.9
+            * tightening
             * field.evidence.allowed_error(mix.score)
             / mix.score.error
         )

@@ -8,10 +8,11 @@
 #define LEAST_INT16_KEYS 48
 // Scores may pass the shift of their softmax by this much before the sums so far are rescaled.
 #define HEADROOM 5.0f
-// A key's largest value becomes this. With weights whose norm is ELEMENT_LIMIT, no block's sum can then overflow.
-#define VALUE_LIMIT (65400 / sqrtf(KEY_BLOCK))
+// A key's largest value, and the sum of a block's weights. Their product fits 31 bits, rounding included.
+#define VALUE_LIMIT 16383.0f
+#define WEIGHTS_LIMIT 130900.0f
 
-static const Scale UNSCALED[MAX_HEAD_SIZE] = {[0 ... MAX_HEAD_SIZE - 1] = {1}};
+static const Scale VALUE_SCALES[MAX_HEAD_SIZE] = {[0 ... MAX_HEAD_SIZE - 1] = {1 / VALUE_LIMIT}};
 
 // For a panel of queries: no key outside `first` to `end` is seen, and from `first` to `clear` the mask is 0.
 typedef struct { i64 first, clear, end; } Span;
@@ -51,9 +52,9 @@ typedef struct {
 
 INLINE int uses_int16(const Memory *m) { return m->words && m->queries >= LEAST_INT16_QUERIES && m->keys >= LEAST_INT16_KEYS; }
 
-// The values lie by channel. Each key's values have a step of their own, which goes into its weights, so a key
+// The values lie by channel. Each key's values are divided by their peak, which goes into its weights, so a key
 // that is hidden leaves no trace. `outside` marks the keys beyond the envelopes, and `any_outside` their block.
-typedef struct { int32_t *keys, *values; Scale *key_scales; float *value_steps, *outside, *any_outside; } StagedBlock;
+typedef struct { int32_t *keys, *values; Scale *key_scales; float *value_peaks, *outside, *any_outside; } StagedBlock;
 
 INLINE StagedBlock staged_block(const Memory *m, i64 batch, i64 head, i64 start) {
     i64 block = (batch * m->heads + head) * ceil_div(m->keys, KEY_BLOCK) + start / KEY_BLOCK;
@@ -86,11 +87,11 @@ void stage_keys(const Memory *m, Team *team) {
         for (i64 k = 0; k < keys; k++) {
             Rounded rounded = stage_input(INT16, key + k * m->key.row, m->key_size, to.keys + k * key_words);
             Extent values = extent_of(value + k * m->value.row, m->value_size);
-            // Weights are squared with the step in them, and must not underflow then.
-            int is_faint = values.peak < 0x1p-24f;
+            // The peak goes into the weights, which must not underflow then.
+            int is_faint = values.peak < 0x1p-64f;
             int outside = lies_outside(rounded.extent, m->key_envelope) || lies_outside(values, m->value_envelope) || (is_faint && values.peak > 0);
             to.key_scales[k] = rounded.scale, to.outside[k] = outside, any_outside |= outside;
-            to.value_steps[k] = isnan(values.squares) ? NAN : values.peak * (1 / VALUE_LIMIT);
+            to.value_peaks[k] = isnan(values.squares) ? NAN : values.peak;
             factors[k] = is_faint ? 0 : VALUE_LIMIT / values.peak;
         }
         *to.any_outside = any_outside;
@@ -122,10 +123,10 @@ typedef struct {
 // A softmax in progress for each lane: the weights so far are e^(score - shift).
 typedef struct { floats shift[VECTORS], total[VECTORS]; } Softening;
 
-// Turns a block of scores into weights. Times `value_steps`, if given, they become a panel of int16, with its steps before it.
-INLINE void soften(Softening *state, float *scores, const float *mask, i64 keys, float *sums, i64 sum_rows, const float *value_steps, const int vectors) {
-    floats highest[VECTORS], shift[VECTORS], added[VECTORS], squares[VECTORS];
-    UNROLLED for (int j = 0; j < vectors; j++) highest[j] = splat(-INFINITY), added[j] = squares[j] = (floats){0};
+// Turns a block of scores into weights. Times `value_peaks`, if given, they become a panel of int16, with its steps before it.
+INLINE void soften(Softening *state, float *scores, const float *mask, i64 keys, float *sums, i64 sum_rows, const float *value_peaks, const int vectors) {
+    floats highest[VECTORS], shift[VECTORS], added[VECTORS], scaled[VECTORS], largest[VECTORS];
+    UNROLLED for (int j = 0; j < vectors; j++) highest[j] = splat(-INFINITY), added[j] = scaled[j] = largest[j] = (floats){0};
     for (i64 at = 0; at < keys * PANEL; at += PANEL)
         UNROLLED for (int j = 0; j < vectors; j++) {
             floats score = load(scores + at + j * LANES);
@@ -143,17 +144,19 @@ INLINE void soften(Softening *state, float *scores, const float *mask, i64 keys,
     }
     for (i64 k = 0; k < keys; k++)
         UNROLLED for (int j = 0; j < vectors; j++) {
-            floats weight = exp_of_score(load(scores + k * PANEL + j * LANES) - shift[j]);
+            floats score = load(scores + k * PANEL + j * LANES) - shift[j];
+            floats weight = value_peaks ? rough_exp_of_score(score) : exp_of_score(score);
             added[j] += weight;
-            if (value_steps) weight *= value_steps[k], squares[j] += weight * weight;
+            if (value_peaks) weight *= value_peaks[k], scaled[j] += weight, largest[j] = greater(weight, largest[j]);
             store(scores + k * PANEL + j * LANES, weight);
         }
     UNROLLED for (int j = 0; j < vectors; j++) state->total[j] += added[j];
-    if (!value_steps) return;
+    if (!value_peaks) return;
     floats factor[VECTORS];
     UNROLLED for (int j = 0; j < vectors; j++) {
-        floats step;
-        for (int i = 0; i < LANES; i++) step[i] = sqrtf(squares[j][i] + 0x1p-100f) * (1 / ELEMENT_LIMIT);
+        floats step = greater(largest[j] * (1 / ELEMENT_LIMIT), scaled[j] * (1 / WEIGHTS_LIMIT)) + 0x1p-120f;
+        // The largest weight becomes a whole number, since equal weights would all round the same way.
+        step = greater(largest[j] / (largest[j] / step - 0.5f + ROUNDER - ROUNDER), step);
         store(scores - PANEL + j * LANES, step);
         factor[j] = 1 / step;
     }
@@ -226,8 +229,8 @@ static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int i
         for (i64 k = most(first + 1 - start, 0); s->causal && k < keys; k++)
             for (i64 lane = 0; lane < start + k - first; lane++) scores[k * PANEL + lane] = -INFINITY;
         UNROLLED for (int v = 1; v <= VECTORS; v++)
-            if (v == vectors) soften(&state, scores, mask, keys, sums, is_later * m->value_size, staged.value_steps, v);
-        Pass mixing = {staged.values, UNSCALED, 0, (int32_t *)block, is_later ? sums : ZEROS, sums,
+            if (v == vectors) soften(&state, scores, mask, keys, sums, is_later * m->value_size, staged.value_peaks, v);
+        Pass mixing = {staged.values, VALUE_SCALES, 0, (int32_t *)block, is_later ? sums : ZEROS, sums,
                        KEY_BLOCK / 2, input_words(INT16, keys), is_later * PANEL, PANEL, (char *)(staged.values + m->value_size * KEY_BLOCK / 2), 24};
         if (int16) multiply(&mixing, m->value_size, queries, INT16);
         else product(sums, value + start * m->value.row, 1, m->value.row, scores, m->value_size, keys, vectors, is_later);

@@ -7,7 +7,7 @@
 // BF16 is fp32 arithmetic on weights that bf16 holds exactly.
 enum { FP32, BF16, INT16, INT8 };
 
-// Rounding adds at most sqrt(256) / 2 to a norm, and the limit is 46,340.
+// Rounding adds at most sqrt(256) * 5 / 8 to a norm, and the limit is 46,340.
 #define NORM_LIMIT 46320.0f
 #define ELEMENT_LIMIT 32760.0f
 
@@ -67,6 +67,28 @@ INLINE Rounded quantize_int16(const float *x, i64 count, int32_t *words) {
         store(words + i / 2, (floats)rounded_pairs(low * factor, high * factor));
     }
     return (Rounded){{is_regular(peak, norm) ? step : NAN, 0}, extent};
+}
+
+// Inputs share a mean, which would add up the weights' rounding errors. A nudge before rounding makes those cancel.
+static Scale quantize_weights_int16(const float *x, i64 count, int32_t *words) {
+    Scale scale = quantize_int16(x, count, words).scale;
+    float factor = 1 / scale.step, nudge = 0, best = 0, least_miss = INFINITY;
+    if (!(scale.step > 0)) return scale;
+    for (int attempt = 0; attempt < 4 && least_miss > 1; attempt++) {
+        floats misses = {0};
+        for (i64 i = 0; i < count; i += LANES) {
+            floats exact = load_some(x + i, count - i, 0) * factor;
+            misses += exact + nudge + ROUNDER - ROUNDER - exact;
+        }
+        float miss = sum_lanes(misses);
+        if (fabsf(miss) < least_miss) least_miss = fabsf(miss), best = nudge;
+        nudge = fmaxf(-0.125f, fminf(0.125f, nudge - miss / count));
+    }
+    for (i64 i = 0; i < count; i += 2 * LANES) {
+        floats low = load_some(x + i, count - i, 0), high = load_some(x + i + LANES, count - i - LANES, 0);
+        store(words + i / 2, (floats)rounded_pairs(low * factor + best, high * factor + best));
+    }
+    return scale;
 }
 
 // Rounds (x - offset) * factor to bytes, and returns their sum.
@@ -175,15 +197,26 @@ void stage(const Stage *s, Team *team) {
 INLINE i64 header_rows(i64 format) { return most(format - BF16, 0); }
 i64 block_words(i64 format, i64 block_size) { return (header_rows(format) + weight_words(format, block_size)) * PANEL; }
 
-// Packs `count` values of each of at most PANEL columns. Returns whether one was irregular, or no bf16.
+INLINE Scale stage_weights(i64 format, const float *x, i64 count, int32_t *words) {
+    if (format == INT8) return quantize_weights_int8(x, count, words);
+    if (format == INT16) return quantize_weights_int16(x, count, words);
+    return format == BF16 ? (Scale){1, 0} : stage_input(format, x, count, words).scale;
+}
+
+INLINE Scale stage_query(const float *x, i64 count, Envelope envelope, int32_t *words) {
+    Rounded rounded = stage_input(INT16, x, count, words);
+    return lies_outside(rounded.extent, envelope) ? (Scale){NAN} : rounded.scale;
+}
+
+// Packs `count` values of each of at most PANEL columns: weights, or with an `envelope` the queries of attention.
+// Returns whether one was irregular, or no bf16.
 static int pack_block(i64 format, const float *x, i64 columns, i64 x_column, i64 count, const Envelope *envelope, float *to) {
     _Alignas(64) int32_t words[LANES][BLOCK_SIZE];
     int irregular = 0;
     for (i64 column = 0; column < columns; column++, x += x_column) {
         int32_t *own = words[column % LANES];
         const uint32_t *bits = (const uint32_t *)x;
-        Rounded rounded = format == INT8 ? (Rounded){quantize_weights_int8(x, count, own)} : format == BF16 ? (Rounded){{1, 0}} : stage_input(format, x, count, own);
-        Scale scale = envelope && lies_outside(rounded.extent, *envelope) ? (Scale){NAN} : rounded.scale;
+        Scale scale = envelope ? stage_query(x, count, *envelope, own) : stage_weights(format, x, count, own);
         for (i64 k = 0; format == BF16 && k < count / 2; k++) own[k] = bits[2 * k] >> 16 | bits[2 * k + 1];
         if (format == BF16 && count % 2) own[count / 2] = bits[count - 1] >> 16;
         for (i64 k = 0; format == BF16 && k < count; k++) irregular |= bits[k] & 0xffff;

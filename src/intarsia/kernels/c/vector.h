@@ -181,3 +181,21 @@ INLINE floats exp_of_score(floats x) {
     floats p = 1 + f * (0.693147004f + f * (0.240222424f + f * (0.0555073395f + f * (0.00967152324f + f * 0.0013264718f))));
     return p * (floats)((ints)rounded << 23);
 }
+
+// The same to 3e-6, for weights that are then rounded to int16.
+INLINE floats rough_exp_of_score(floats x) {
+#if LANES == 16
+    floats t = x * 1.44269504f, f, result;
+    uint16_t is_normal;
+    __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(t));  // What lies above the floor.
+    __asm__("vcmpnltps %2, %1, %0" : "=Yk"(is_normal) : "v"(t), "v"(splat(-126.0f)));
+    floats p = 1 + f * (0.693044845f + f * (0.241280205f + f * (0.0522424735f + f * 0.0134266846f)));
+    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(result) : "v"(p), "v"(t), "Yk"(is_normal));
+    return result;
+#else
+    floats t = greater(splat(-127.0f), x * 1.44269504f);
+    floats rounded = t + (ROUNDER + 127), f = t - (rounded - (ROUNDER + 127));
+    floats p = 1 + f * (0.693124193f + f * (0.240240986f + f * (0.0559064249f + f * 0.00958285287f)));
+    return p * (floats)((ints)rounded << 23);
+#endif
+}
