@@ -40,3 +40,9 @@ def test_a_long_chain_spends_its_budget_on_the_cheapest_errors():
     segments = [[Option("a", "fp32", 2), Option("a", "int16", 1, 1 + index / 1000)] for index in range(200)]
     found = solve(segments, lambda *_: 0, budget=10.5)
     assert found.ms == pytest.approx(400 - 100)
+
+
+def test_slack_buys_the_most_exactness_that_is_nearly_free():
+    segments = [[Option("a", "int16", 100, 1), Option("a", "fp32", 100 + extra)] for extra in (1, 2, 50)]
+    paths = [solve(segments, lambda *_: 0, 2, slack) for slack in (0, 0.005, 0.02)]
+    assert [(path.ms, path.squared_error) for path in paths] == [(300, 3), (301, 2), (303, 1)]

@@ -12,6 +12,8 @@ from intarsia.timing import Deadline
 _HOPELESS = 2.0
 # What is left of the budget after each mix that errs too much, beyond the share by which it does.
 _TIGHTENINGS = (0.9, 0.8, 0.6, 0.0)
+# A mix spends this share of its time on margin, for inputs that are harder than the samples.
+_SLACK = 0.02
 # So many of the segments that each take over this share of the budget are measured product by product.
 _MOST_DIVIDED, _TOUCHY = 2, 0.6
 
@@ -58,7 +60,7 @@ def try_mixes(field: Field, within: str | None) -> None:
         return call + (switch + hand_overs[previous][1] if previous else 0)
 
     for tightening in _TIGHTENINGS:
-        if (path := solver.solve(options, hand_over_ms, budget)) is None:
+        if (path := solver.solve(options, hand_over_ms, budget, _SLACK)) is None:
             return
         cover: Cover = ()
         for piece, option in zip(pieces, path.options, strict=True):

@@ -25,12 +25,16 @@ class Path:
 
 
 def solve(
-    segments: Sequence[Sequence[Option]], hand_over_ms: Callable[[str | None, str], float], budget: float
+    segments: Sequence[Sequence[Option]],
+    hand_over_ms: Callable[[str | None, str], float],
+    budget: float,
+    slack: float = 0,
 ) -> Path | None:
     """The quickest choice of one option a segment, or None if none stays within the budget.
 
     Rounding errors of different segments are independent, so their squares add. A change of backend
-    costs `hand_over_ms(previous, next)`, where the first segment has no previous one.
+    costs `hand_over_ms(previous, next)`, where the first segment has no previous one. With `slack`, it is the
+    most exact choice that takes at most that share longer.
     """
     limit = budget**2
     frontiers: dict[str | None, list[Path]] = {None: [Path((), 0.0, 0.0)]}
@@ -45,8 +49,10 @@ def solve(
                     if (squared := path.squared_error + option.error**2) <= limit
                 )
         frontiers = {backend: _frontier(paths, limit / _RESOLUTION) for backend, paths in reached.items()}
+    found = [path for paths in frontiers.values() for path in paths]
+    longest_ms = (1 + slack) * min((path.ms for path in found), default=0)
     return min(
-        (path for paths in frontiers.values() for path in paths), key=lambda path: path.ms, default=None
+        (path for path in found if path.ms <= longest_ms), key=lambda path: path.squared_error, default=None
     )
 
 
