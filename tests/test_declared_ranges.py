@@ -135,3 +135,11 @@ def test_a_file_of_format_version_2_still_opens():
     for rows in range(1, 9):
         x = torch.randn(rows, 2)
         assert_same(loaded(x), x @ torch.tensor([[1.0, 2.0], [3.0, 4.0]]) * (2 if rows % 2 else -1), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "pool", [nn.MaxPool1d(2), nn.MaxPool1d(3, 2, 1, 2, ceil_mode=True)], ids=["plain", "ceil"]
+)
+def test_max_pooling_in_one_dimension(pool, tmp_path):
+    model, lengths = nn.Sequential(nn.Conv1d(2, 4, 3), pool).eval(), (16, 17, 33, 512)
+    assert_covers(model, (1, 2, 64), {2: Dim("n", min=16, max=512)}, [(1, 2, n) for n in lengths], tmp_path)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from helpers import Function, mlp, optimize, relative_error
+from helpers import Function, mlp, optimize, relative_error, reloaded
 from test_artifact import resealed
 from torch import nn
 
@@ -107,3 +107,35 @@ def test_a_stored_check_of_format_version_2_is_read(monkeypatch):
         loaded = intarsia.load(Path(__file__).parent / "data" / "checked_2.intarsia")
     x = torch.ones(4, 16).index_fill(1, torch.tensor([15]), 1e6)
     assert relative_error(loaded(x), x[:, :8]) < 1e-6
+
+
+@needs_avx2
+def test_made_up_inputs_that_are_never_rounded_prove_nothing(tmp_path, monkeypatch):
+    # Equal magnitudes give an envelope that random numbers fall outside of.
+    model, x = nn.Linear(2048, 64).eval(), torch.randn(4, 16, 2048).sign()
+    in_int8(model, [(rows,) for rows in x], 5e-2, tmp_path / "m")
+    monkeypatch.setenv("INTARSIA_ISA", "avx2")
+    with pytest.warns(intarsia.FallbackWarning, match="can't show its error, so it runs in fp32"):
+        assert relative_error(intarsia.load(tmp_path / "m")(x[0]), model(x[0])) < 1e-6
+
+
+def test_answers_that_safetensors_cannot_hold_are_left_out(tmp_path):
+    model, x = Function(lambda m, x: torch.fft.fft(m.layer(x).double()), layer=mlp()), torch.randn(4, 16)
+    torch.testing.assert_close(reloaded(optimize(model, (x,)), tmp_path)(x), model(x), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("saved_merged", [False, True])
+def test_a_model_given_to_load_may_have_merged_its_adapter_since(saved_merged, tmp_path):
+    import peft
+
+    model = peft.get_peft_model(
+        mlp(), peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    ).eval()
+    first, second = (
+        (model.merge_adapter, model.unmerge_adapter) if saved_merged else (list, model.merge_adapter)
+    )
+    first()
+    fast, x = optimize(model, (torch.randn(4, 16),), on="eager", budget_s=0.5), torch.randn(3, 16)
+    second()
+    with pytest.warns(intarsia.FallbackWarning, match="plain PyTorch"):
+        assert relative_error(reloaded(fast, tmp_path, model=model)(x), model(x)) < 1e-5

@@ -207,3 +207,47 @@ def test_errors_that_vary_widely_need_more_margin():
 
     assert objection(*[7e-4] * 6) == objection(1e-6, *[7e-4] * 5) == ""
     assert "varies" in objection(*[3e-4] * 5, 7.8e-4)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_pytorchs_own_encoder_keeps_its_zeros_at_the_padding(is_padded):
+    layer, at = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.arange(12)
+    model, x = nn.TransformerEncoder(layer, 2, nn.LayerNorm(16)).eval(), torch.randn(2, 12, 16)
+    masks = [torch.stack(rows) for rows in ((at < 0, at < 0), (at > 8, at > 2), (at > 8, at < 3))]
+    fast = optimize(model, (x,), {"src_key_padding_mask": masks[is_padded]}, budget_s=2)
+    assert not fast.plan.needs_model
+    for mask in masks:
+        assert relative_error(fast(x, src_key_padding_mask=mask), model(x, src_key_padding_mask=mask)) < 1e-3
+
+
+def test_ids_with_several_codebooks_get_a_variant():
+    class Codebooks(nn.Embedding):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids).sum(2) * attention_mask[..., None]
+
+    call = {"input_ids": torch.randint(9, (1, 8, 2)), "attention_mask": torch.ones(1, 8)}
+    ((_, mask),) = hard_variants(captured(Codebooks(9, 4).eval(), [call]))
+    assert mask.sum() == 3
+
+
+def test_an_operand_that_is_returned_too_has_an_envelope():
+    layer, x, _ = layer_that_ignores_channel_7("linear")
+    model = Function(lambda m, x: (m.layer(h := x * 2), h), layer=layer)
+    run, x = (
+        rounded(verified(model, x), "int16", runnable_targets()[0]),
+        x.index_fill(1, torch.tensor([7]), 1e3),
+    )
+    assert relative_error(run(x), model(x)[0]) < 1e-6
+
+
+def test_sentinels_and_spikes_in_the_samples_make_no_room():
+    model, x, keep, _ = attention("bool")
+    keep = keep & (torch.arange(150) < 50)
+    graph = verified(model, x.masked_fill(~keep[..., None], -9999), keep)
+    run = rounded(graph, "int16", runnable_targets()[0])
+    assert relative_error(run(x, keep), model(x, keep)) > 2e-5
+    assert relative_error(run(x * 30, keep), model(x * 30, keep)) < 1e-4
+    model, x, _ = layer_that_ignores_channel_7("linear")
+    spiked = x.index_fill(1, torch.tensor([7]), 1e3)
+    run = rounded(verified(model, torch.cat([spiked[:1], x[1:]])), "int16", runnable_targets()[0])
+    assert relative_error(run(spiked), model(spiked)) < 1e-6

@@ -17,6 +17,7 @@ from intarsia.graph.reach import preserved
 from intarsia.graph.reference import Reference, Tensors, give_the_same, is_filled_with, try_call
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
 from intarsia.graph.structure import Tree, flatten, leaves_like
+from intarsia.graph.substitutes import PoolingOfAnyLength, imitate_nested_tensors
 from intarsia.graph.tidying import tidy
 from intarsia.graph.translate import translate
 
@@ -68,6 +69,8 @@ def trace(
     signature = replace(signature, arguments={name: flatten(value, example) for name, value in given.items()})
     if not example:
         raise CaptureError("it takes no tensors")
+    if any(tensor.is_nested for tensor in example):
+        raise CaptureError("it takes a nested tensor")
     answer = try_call(model, signature, calls[0])
     signature = replace(
         signature,
@@ -102,6 +105,7 @@ def _export(
     dimensions: Mapping[Axis, Dimension],
 ) -> Trace:
     traced = _Flat(borrow(wide), signature, dimensions)
+    imitate_nested_tensors(traced.model)
     try:
         with quietly(), preserved(traced.model):
             program = traced.export(_widen_ones(samples[0], dimensions))
@@ -154,7 +158,8 @@ class _Flat(nn.Module):
         args, kwargs = self.signature.unname(self.signature.unflatten(tensors))
         results: Tensors = []
         buffers = [(module, *named) for module in self.model.modules() for named in module._buffers.items()]
-        self.record(flatten(self.model(*args, **kwargs), results))
+        with PoolingOfAnyLength():
+            self.record(flatten(self.model(*args, **kwargs), results))
         replaced = [(module, name, old) for module, name, old in buffers if module._buffers[name] is not old]
         if replaced:
             results = [result.clone() for result in results]

@@ -24,16 +24,20 @@ _ROOM = 1.5
 _ROOM_FOR_FEATURES = 4.0
 # The same for a row's largest value against the norm of the others.
 _ROOM_FOR_PEAKS = 3.0
+# A sentinel or a spike in the samples, this many times the usual norm, must not make room for all other rows.
+_WILD = 4.0
+_NORMALIZATIONS = operators.aten("layer_norm native_layer_norm rms_norm group_norm native_group_norm")
 
 
 @dataclass(frozen=True)
 class _Operand:
-    """Its rows lie along `axis`, and are cut into `groups`."""
+    """Its rows lie along `axis`, and are cut into `groups`. If it `is_raw`, it scales with the inputs."""
 
     key: str
     axis: int = -1
     groups: int = 1
     room: float = _ROOM
+    is_raw: bool = False
 
 
 def envelope_of(graph: Graph, node: Node, argument: str) -> Envelope:
@@ -48,17 +52,20 @@ def envelopes(
     operands: dict[str, list[_Operand]] = {}
     for name, operand in _operands(graph):
         operands.setdefault(name, []).append(operand)
-    found = dict(graph.envelopes)
+    seen: dict[_Operand, list[torch.Tensor]] = {}
 
     def observe(name: str, value: torch.Tensor) -> None:
         for operand in operands.get(name, ()):
-            seen = _measure(value, operand, graph.balances.get(operand.key))
-            found[operand.key] = Envelope(*map(max, seen, found.get(operand.key, seen)))
+            seen.setdefault(operand, []).append(_measure(value, operand, graph.balances.get(operand.key)))
 
     interpreter = Interpreter(graph)
     for inputs, sizes in calls if operands else ():
         with repeatable():
             interpreter.watch(inputs, sizes, observe)
+    found = dict(graph.envelopes)
+    for operand, rows in seen.items():
+        envelope = _around(torch.cat(rows, 1), operand)
+        found[operand.key] = Envelope(*map(max, envelope, found.get(operand.key, envelope)))
     return found
 
 
@@ -68,33 +75,49 @@ def _key(node: Node, argument: str) -> str:
 
 
 def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
-    features: set[str] = set()
     attentions = [node for node in graph.nodes if node.kind == "aten.scaled_dot_product_attention"]
     attended = set(graph.ancestors([node.outputs[0] for node in attentions]))
+    features: set[str] = set()
+    raw = {name for name in graph.inputs if graph.types[name].dtype.is_floating_point}
     for node in graph.nodes:
+        is_convolution = node.kind in operators.CONVOLUTIONS
         if node in attentions:
-            yield from ((node[name].name, _Operand(_key(node, name))) for name in _ATTENDED)
+            for argument in _ATTENDED:
+                name = node[argument].name
+                yield name, _Operand(_key(node, argument), is_raw=name in raw)
         elif node.kind in OPERANDS and not node["transposed"]:
             given, weight, _ = OPERANDS[node.kind]
             if (matrix := graph.weights.get(node[weight].name)) is not None and matrix.dim() > 1:
-                name, is_convolution = node[given].name, node.kind in operators.CONVOLUTIONS
-                axis = 1 - matrix.dim() if is_convolution else -1
+                name, axis = node[given].name, 1 - matrix.dim() if is_convolution else -1
                 swings = name in features and (is_convolution or node not in attended)
                 room = _ROOM_FOR_FEATURES if swings else _ROOM
-                yield name, _Operand(_key(node, weight), axis, node["groups"] or 1, room)
-        if node.kind in operators.CONVOLUTIONS or features.intersection(node.inputs):
+                yield name, _Operand(_key(node, weight), axis, node["groups"] or 1, room, name in raw)
+        if is_convolution or features.intersection(node.inputs):
             features.update(node.outputs)
+        if not is_convolution and node.kind not in _NORMALIZATIONS and raw.intersection(node.inputs):
+            raw.update(node.outputs)
 
 
-def _measure(value: torch.Tensor, operand: _Operand, balance: torch.Tensor | None) -> Envelope:
+def _measure(value: torch.Tensor, operand: _Operand, balance: torch.Tensor | None) -> torch.Tensor:
+    """[2, rows]: each row's sum of squares, and its largest square."""
     if not value.numel() or not value.is_floating_point():
-        return Envelope(0.0, 0.0)
+        return torch.zeros(2, 0, device="cpu")
     rows = value.movedim(operand.axis, -1)
     squares = (rows if balance is None else rows * torch.exp2(-balance.float())).square()
     squares = squares.unflatten(-1, (operand.groups, -1))
-    totals = squares.sum(-1)
-    total, share = (float(x.nan_to_num(0, 0, 0).max()) for x in (totals, squares.amax(-1) / totals))
+    return torch.stack([squares.sum(-1), squares.amax(-1)]).flatten(1).to("cpu", torch.float32)
+
+
+def _around(rows: torch.Tensor, operand: _Operand) -> Envelope:
+    totals, peaks = rows[:, rows[0].isfinite() & (rows[0] > 0)].double()
+    if not len(totals):
+        return Envelope(0.0, 0.0)
+    if operand.is_raw:
+        # Sizes within about 1% count once, since padding may be most of the rows.
+        usual = (totals.log() * 50).round().unique().median().div(50).exp()
+        totals, peaks = (each[totals <= usual * _WILD**2] for each in (totals, peaks))
+    share = float((peaks / totals).max())
     # The room multiplies the odds of the largest square against the rest. Near 1, rounding would decide.
     widened = share * _ROOM_FOR_PEAKS**2
     share = widened / (widened + 1 - share)
-    return Envelope(total * operand.room**2, share if share < 0.9999 else math.inf)
+    return Envelope(float(totals.max()) * operand.room**2, share if share < 0.9999 else math.inf)

@@ -40,6 +40,8 @@ class Interpreter:
             step(values, sizes)
             for name in expired:
                 observe(name, values.pop(name))
+        for name in dict.fromkeys(self._graph.outputs):
+            observe(name, values[name])
 
 
 def last_uses(steps: Sequence[Iterable[str]], keep: Iterable[str]) -> list[list[str]]:

@@ -39,7 +39,9 @@ class Host:
         owner.__class__ = type(
             type(owner).__name__, (type(owner),), offered | {"__module__": type(owner).__module__}
         )
-        return owner.eval() if isinstance(owner, nn.Module) else owner
+        if isinstance(owner, nn.Module):
+            owner.eval()
+        return owner
 
     def record(self, model: nn.Module, items: Sequence[Any]) -> list[dict[str, Any]]:
         """The keywords that the owner calls its model with for each item. `model` is a copy to run."""

@@ -14,6 +14,8 @@ from torch import nn
 # Options of a transformers model that default to its config's value.
 _OPTIONS = ("return_dict", "use_cache", "output_attentions", "output_hidden_states")
 # What pipelines read from a model, besides its config.
+# As PEFT and loralib name them.
+_MERGE_MARKS = {"merged_adapters": list, "merged": bool}
 _PLAIN_ATTRIBUTES = (
     "name_or_path",
     "main_input_name",
@@ -33,6 +35,23 @@ def sharing_weights(model: nn.Module) -> Any:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
+def merges_of(model: nn.Module) -> dict[str, Any]:
+    """Which adapters are folded into the weights, by the path of the attribute that says so."""
+    return {
+        f"{path}.{name}": value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, _MERGE_MARKS.get(name, ()))
+    }
+
+
+def restore_merges(model: nn.Module, merges: Mapping[str, Any]) -> None:
+    """For a model that has just been given the weights that these describe."""
+    for key in merges.keys() & merges_of(model).keys():
+        path, _, name = key.rpartition(".")
+        setattr(model.get_submodule(path), name, copy.copy(merges[key]))
+
+
 @dataclass(frozen=True)
 class Identity:
     """`processor_files` are the tokenizer's or processor's files, by name. Only transformers has a config."""
@@ -45,6 +64,7 @@ class Identity:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     processor_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     generation_json: str = ""
+    merges: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -82,6 +102,7 @@ class Identity:
             attributes,
             processor_files,
             data.get("generation_config", ""),
+            dict(data.get("merges", {})),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -93,6 +114,7 @@ class Identity:
             "options": self.options,
             "attributes": self.attributes,
             "generation_config": self.generation_json,
+            "merges": self.merges,
         }
 
     @cached_property

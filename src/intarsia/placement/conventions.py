@@ -60,7 +60,8 @@ def job_from_host(host: Host, items: Sequence[Any], dynamic_shapes: Any) -> Job:
         notes.append(_built_in_note(len(items), modality_of(host.model)))
     model = host.model
     with preserved(model):
-        recorded = host.record(borrow(model).eval(), spread(items, _MOST_SAMPLES))
+        (recorder := borrow(model)).eval()
+        recorded = host.record(recorder, spread(items, _MOST_SAMPLES))
     calls = _typical_first(name_calls(model, recorded[0], None, recorded[1:]))
     try:
         files = processor.to_files() if (processor := host.processor()) else {}

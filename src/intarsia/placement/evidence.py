@@ -68,8 +68,8 @@ class Evidence:
         self.range_ends = list(map(case, capture.range_ends))
         self.held_out = spread(samples[::2], _MOST_HELD_OUT)
         self.real = [self.example, *spread(samples[1::2], _MOST_CHOOSING)]
-        hard = [variant for variant in map(case, hard_variants(capture)) if _has_an_answer(variant)]
-        self.choosing = [*self.real, *hard, *self.range_ends]
+        self.hard = [variant for variant in map(case, hard_variants(capture)) if _has_an_answer(variant)]
+        self.choosing = [*self.real, *self.hard, *self.range_ends]
         self.tolerance = tolerance
         self.limit = tolerance * (MARGIN if self.held_out else MARGIN_WITHOUT_SAMPLES)
         self.judge = make_judge([case.expected for case in self.real[:_TYPICAL]], entry.result, metric)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from intarsia import progress
-from intarsia.contracts.judge import Score
+from intarsia.contracts.judge import ROUNDING, Score
 from intarsia.contracts.probing import Faults
 from intarsia.errors import InputError, ToleranceError, summarize
 from intarsia.placement.contenders import Contender, inherit_times, race_at_ends, race_on_example, run_off
@@ -53,6 +53,11 @@ def decide(field: Field) -> Result:
     last = field.enter(field.examine("eager (last resort)", field.support.cover(EAGER), {}))
     if last.score is not None and (result := _confirm(field, last)):
         return result
+    if last.score is not None and last.score.error > ROUNDING and last.worst_case in evidence.hard:
+        raise ToleranceError(
+            f"On padded rows or flat pictures, the exported graph is off by {last.score.error:.1e}. The model "
+            "takes another path there than under torch.export, so optimize the submodules below that branch."
+        )
     raise ToleranceError(
         f"Nothing stays within the tolerance {evidence.tolerance:g}, not even the graph on PyTorch's own "
         f"operators ({last.outcome}). Raise the tolerance."

@@ -61,13 +61,13 @@ def _lengthened(entry: Entry, sample: Tensors, mask: int) -> Tensors:
 def _padded(capture: Capture, sample: Tensors, mask: int, real: int) -> Tensors:
     """Each row's start and its closing token, and then padding."""
     padded = [x.clone() for x in _lengthened(capture.entry, sample, mask)]
-    by_token = [x.shape[:2] == padded[mask].shape for x in padded]
+    by_token = [x.shape[:2] == padded[mask].shape and x is not padded[mask] for x in padded]
     has_signal = any(x.is_floating_point() for x, cut in zip(padded, by_token, strict=True) if cut)
     kept = max(padded[mask].shape[1] // 4, 1) if has_signal else _FEWEST_TOKENS
     for label, x, given, cut in zip(capture.entry.signature.labels, padded, sample, by_token, strict=True):
         if x is padded[mask]:
             x[:, :kept], x[:, kept:] = real, 1 - real
-        elif cut and label == "input_ids":
+        elif cut and label == "input_ids" and x.dim() == 2:
             closing = (sample[mask] == real).cumsum(1).argmax(1, keepdim=True)
             x[:, kept - 1 : kept], x[:, kept:] = given.gather(1, closing), _pad_id(capture.reference.model)
         elif cut and x.is_floating_point():

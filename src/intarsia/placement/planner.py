@@ -9,7 +9,7 @@ from torch import nn
 
 from intarsia import files, progress
 from intarsia.backends import EVOLVED, Backend
-from intarsia.backends.base import Compiled
+from intarsia.backends.base import FULL_PRECISION, Compiled
 from intarsia.backends.evolved import EvolvedKernels, find_matches
 from intarsia.contracts.judge import Score
 from intarsia.errors import BackendError
@@ -115,9 +115,11 @@ def prepare(entry: Entry, evidence: Evidence) -> tuple[Entry, Graph]:
 def with_spot_check(entry: Entry, run: Compiled, plan: Plan, evidence: Evidence, machine: str) -> Entry:
     """Elsewhere its error may grow by the room that the plan has left here. A metric's room is unknown."""
     room = MARGIN * evidence.tolerance / plan.error if plan.error and not evidence.has_metric else 0
-    check = spot_checks.make_up(entry, evidence.example.sizes, evidence.example.inputs, evidence.tolerance)
-    check = check and spot_checks.calibrated(entry, check, run, max(room, _LEAST_ROOM), machine)
-    return replace(entry, spot_check=check)
+    rounds = any(piece.precision != FULL_PRECISION for piece in plan.pieces)
+    least = (LEAST_REDUCED_ERROR if evidence.has_metric else plan.error / 10) if rounds else 0
+    example = evidence.example
+    check = spot_checks.record(entry, example.inputs, example.sizes, run, least, max(room, _LEAST_ROOM))
+    return replace(entry, spot_check=replace(check, machine=machine))
 
 
 def with_circumstances(plan: Plan, capture: Capture, model: nn.Module, evidence: Evidence) -> Plan:

@@ -23,7 +23,7 @@ from intarsia.graph.spilling import Scratch, no_room
 from intarsia.hardware import find_devices
 from intarsia.kernels.packing import sharing
 from intarsia.models.hosts import find_host
-from intarsia.models.identity import Identity, drop_cache
+from intarsia.models.identity import Identity, drop_cache, restore_merges
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs, original_for
 from intarsia.runtime.module import OptimizedModule
@@ -155,8 +155,9 @@ def _with_saved_weights(
     """A copy of the model that holds the file's tensors. `tensors` then refers to the copy's."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, but is of type {type(model).__name__}.")
-    model = snapshot(model).eval()
+    (model := snapshot(model)).eval()
     drop_cache(model)
+    restore_merges(model, identity.merges)
     own = named_tensors(model)
     graphs = [data for name, data in manifest["entries"].items() if is_whole(name)]
     # A graph also has constants that the model makes on the fly.

@@ -25,18 +25,18 @@ def rebuild(entry: Entry, pieces: Sequence[Piece], tolerance: float, changes: li
         return executable
     check, fault, change = check or spot_checks.improvised(entry, tolerance), "", ""
     for how, safer in _ever_safer(graph, cover):
-        if check:
+        if check.inputs:
             excess = spot_checks.excess(entry, check, executable)
         else:
             rounds = any(choice.precision != FULL_PRECISION for choice in executable.cover)
-            excess = "it takes no made-up inputs to be checked on" if rounds else ""
+            excess = "made-up inputs can't show its error" if rounds else ""
         if not excess:
             break
         fault = fault or excess
         executable, change = _compile(graph, safer, changes), f"here {fault}, so it runs {how}"
     if change:
         changes.append(change)
-    elif changes and check:
+    elif changes and check.inputs:
         changes.append("its answers were checked here on made-up inputs, and hold")
     return executable
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from intarsia.graph.codec import encode_entry
 from intarsia.graph.copies import HALF, identity, named_tensors
 from intarsia.graph.entry import SpotCheck
 from intarsia.graph.spilling import release
-from intarsia.models.identity import Identity
+from intarsia.models.identity import Identity, merges_of
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint
 from intarsia.runtime.plan import WHOLE, Plan
@@ -30,6 +31,8 @@ def save(
     entry_points: Mapping[str, BaseEntryPoint],
     model: nn.Module | None,
 ) -> None:
+    if model is not None:
+        model_identity = replace(model_identity, merges=merges_of(model))
     store = _Store(model_identity.dtype)
     manifest: dict[str, Any] = {
         "written_by": {"intarsia": version("intarsia"), "torch": str(torch.__version__)},

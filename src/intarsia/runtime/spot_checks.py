@@ -33,35 +33,44 @@ def machine_of(cover: Cover) -> str:
     return files.digest(cpu().model, sorted(cpu().features), versions)
 
 
-def make_up(entry: Entry, sizes: Mapping[str, int], like: Sequence[Tensor], limit: float) -> SpotCheck | None:
-    """Only the sign and the order of magnitude of `like` are used. None if the graph takes no such inputs."""
-    random = torch.Generator().manual_seed(0)
-    for is_plain in (False, True):
-        inputs = [[_pattern(x, random, is_plain) for x in like] for _ in range(_CALLS)]
-        check = SpotCheck(dict(sizes), inputs, [], limit)
-        with contextlib.suppress(*_REFUSALS):
-            return replace(check, answers=_answers(entry, check, Interpreter(entry.graph)))
-    return None
+def record(
+    entry: Entry, like: Sequence[Tensor], sizes: Mapping[str, int], run: Compiled, least: float, room: float
+) -> SpotCheck:
+    """Made-up inputs may be easier or harder than real ones, so the limit is `room` times the error here.
+
+    The check has no calls if they fail, or err under `least` and so miss the products that are rounded.
+    """
+    check = _make_up(entry, like, sizes, math.inf)
+    if not check.inputs or not least <= (error := _error(entry, check, run)) < math.inf:
+        return replace(check, inputs=[], answers=[], limit=0.0)
+    return replace(check, limit=max(room * error, _ROUNDING))
 
 
-def calibrated(entry: Entry, check: SpotCheck, run: Compiled, room: float, machine: str) -> SpotCheck | None:
-    """Made-up inputs may be easier or harder than real ones, so the limit is `room` times the error here."""
-    error = _error(entry, check, run)
-    return replace(check, limit=max(room * error, _ROUNDING), machine=machine) if error < math.inf else None
-
-
-def improvised(entry: Entry, limit: float) -> SpotCheck | None:
+def improvised(entry: Entry, limit: float) -> SpotCheck:
     """For an entry that was stored with none."""
     sizes = entry.graph.typical_sizes
     kinds = (entry.graph.types[name] for name in entry.graph.inputs)
     like = [torch.full(k.shape_at(sizes), -1 if k.dtype.is_signed else 1, dtype=k.dtype) for k in kinds]
-    return make_up(entry, sizes, like, limit)
+    return _make_up(entry, like, sizes, limit)
 
 
 def excess(entry: Entry, check: SpotCheck, run: Compiled) -> str:
-    """How `run` fails the check, or nothing."""
+    """How `run` fails a check that has calls, or nothing."""
     error = _error(entry, check, run)
     return "" if error <= check.limit else f"it errs by {error:.1e} on made-up inputs, over {check.limit:.1e}"
+
+
+def _make_up(entry: Entry, like: Sequence[Tensor], sizes: Mapping[str, int], limit: float) -> SpotCheck:
+    """Only the sign and the order of magnitude of `like` are used."""
+    random, empty = torch.Generator().manual_seed(0), SpotCheck(dict(sizes), [], [], limit)
+    for is_plain in (False, True):
+        check = replace(empty, inputs=[[_pattern(x, random, is_plain) for x in like] for _ in range(_CALLS)])
+        with contextlib.suppress(*_REFUSALS):
+            answers = _answers(entry, check, Interpreter(entry.graph))
+            # safetensors has no such type.
+            storable = all(x.dtype != torch.complex128 for x in (*like, *answers))
+            return replace(check, answers=answers) if storable else empty
+    return empty
 
 
 def _error(entry: Entry, check: SpotCheck, run: Compiled) -> float:
@@ -80,7 +89,9 @@ def _pattern(like: Tensor, random: torch.Generator, is_plain: bool) -> Tensor:
     values = values.double().nan_to_num(0, 0, 0)
     if like.is_floating_point():
         drawn, magnitudes = torch.randn(count, generator=random, device="cpu"), values[values != 0].abs()
-        scale = 2.0 ** magnitudes.median().log2().round() if len(magnitudes) else 1
+        # The median passes over outliers, and the root mean square counts the zeros of a sparse input.
+        usual = min(magnitudes.median(), values.square().mean().sqrt()) if len(magnitudes) else torch.ones(())
+        scale = 2.0 ** usual.log2().round()
         return ((drawn if (values < 0).any() else drawn.abs()) * scale).to(like.dtype)
     if is_plain or not count or values.max() <= 1:
         # Zeros and ones are a mask or a switch.

@@ -60,7 +60,8 @@ def _start(entry: Entry, spread: Spread, sites: Mapping[str, Site]) -> Pipeline:
         deployer, pipeline = Deployer(crew, entry, list(sites)), Pipeline(crew, entry)
         pipeline.use({name: list(map(deployer.deploy, own.routes)) for name, own in spread.held.items()})
         # The workers' processors may be others than the plan was made on.
-        if entry.spot_check and (excess := spot_checks.excess(entry, entry.spot_check, pipeline.answer)):
+        check = entry.spot_check
+        if check and check.inputs and (excess := spot_checks.excess(entry, check, pipeline.answer)):
             raise ToleranceError(f"On these devices {excess}. Optimize the model again for them.")
     return pipeline
 
