@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import copy
 import functools
+import threading
 import types
 from collections import OrderedDict
 
@@ -18,6 +19,7 @@ import intarsia
 from intarsia.graph.assumptions import Settings, Watch
 from intarsia.graph.copies import borrow
 from intarsia.placement.job import Job
+from intarsia.placement.original import answer, working_copy
 from intarsia.placement.shipping import ship
 
 pytestmark = pytest.mark.filterwarnings("ignore::intarsia.FallbackWarning")
@@ -327,3 +329,154 @@ def test_an_adapter_is_switched_rescaled_and_merged():
     assert_same(model.state_dict(), reference.state_dict(), 0)
     assert_same([fast(x, task) for task in tasks], [reference(x, task) for task in tasks])
     assert fast.stats == {"optimized_calls": 3, "fallbacks": 4}
+
+
+def in_another_thread(work):
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+
+@pytest.fixture
+def beside_a_thread():
+    stop = threading.Event()
+    thread = threading.Thread(target=stop.wait)
+    thread.start()
+    yield
+    stop.set()
+    thread.join()
+
+
+class App:
+    def __init__(self):
+        self.model, self.scale, self.jobs, self.seen, self.array = mlp(), 2.0, [], [], np.zeros(2)
+        self.state = {"queue": [], "outputs": []}
+        self.model[0].register_forward_hook(self.read)
+        self.model[1].register_forward_hook(self.record)
+
+    def read(self, module, inputs, output):
+        output = output * self.scale + self.array[0]
+        output += len(self.jobs)
+        return output
+
+    def record(self, module, inputs, output):
+        self.seen.append(output)
+        outputs = self.state["outputs"]
+        outputs.append(output + len(self.state["queue"]))
+        self.last = output
+
+    def work(self):
+        self.jobs.append(1)
+        self.state["queue"].append(2)
+        self.scale, self.done, self.array[1] = 3.0, True, 4
+
+
+def test_another_threads_work_is_kept_and_the_models_is_undone(beside_a_thread):
+    app, x = App(), torch.randn(2, 16)
+    # The copy shares the app, as it does with any hook that is a closure.
+    app.__deepcopy__ = lambda memo: app
+    with working_copy(Job(app.model, [{"input": x}]), borrow) as model:
+        model(x)
+        assert app.seen
+        in_another_thread(app.work)
+    assert (app.jobs, app.scale, app.done, app.array[1]) == ([1], 3.0, True, 4)
+    assert app.state == {"queue": [2], "outputs": []} and app.seen == [] and not hasattr(app, "last")
+
+
+def test_beside_a_thread_the_model_still_leaves_no_trace(beside_a_thread):
+    test_running_the_users_model_leaves_no_trace(contextlib.nullcontext)
+    test_what_a_closure_keeps_of_its_first_input_is_not_frozen()
+    test_what_a_hook_collects_for_the_user_is_left_alone()
+    for tap in TAPS:
+        tap(model := tapped())
+        answer(model, {"0": torch.zeros(3, 4)})
+        assert model.seen == []
+
+
+def test_a_train_method_may_return_nothing():
+    class Frozen(nn.Linear):
+        def train(self, mode=True):
+            super().train(mode)
+
+    model, x = Frozen(4, 4), torch.randn(2, 4)
+    with working_copy(Job(model, [{"input": x}]), borrow) as copied:
+        assert not copied.training and torch.equal(copied(x), model(x))
+    assert model.training
+
+
+def test_a_hook_may_reach_a_data_loaders_iterator():
+    runner = types.SimpleNamespace(scale=2.0, batches=iter(torch.utils.data.DataLoader(range(3))))
+    model, x = mlp(), torch.randn(2, 16)
+    model[0].register_forward_hook(lambda m, x, y: y * runner.scale if runner.batches else y)
+    assert_same(answer(model, {"input": x})[0], [model(x)])
+    assert list(map(int, runner.batches)) == [0, 1, 2]
+
+
+ROWS = [[row] for row in range(1000)]
+
+
+class Tagger(nn.Module):
+    def __init__(self, words=1000):
+        super().__init__()
+        self.layer, self.array = nn.Linear(4, 4), np.zeros(10**5)
+        self.vocabulary = {f"secret{index}": index for index in range(words)}
+
+    def forward(self, x):
+        return self.layer(x)
+
+    def fit(self):
+        return ROWS, self.vocabulary, self.array
+
+
+class ThroughAMethod(Tagger):
+    def __getitem__(self, word):
+        return self.vocabulary[word]
+
+    def forward(self, x):
+        return self.layer(x) * self["secret1"]
+
+
+class ByComputedName(Tagger):
+    def forward(self, x, start="vocab"):
+        return self.layer(x) * getattr(self, f"{start}ulary")["secret1"]
+
+
+class ByAnImportedFunction(Tagger):
+    def forward(self, x):
+        from test_python_state import look_up
+
+        return self.layer(x) * look_up(self)
+
+
+def look_up(tagger):
+    return tagger.vocabulary["secret1"]
+
+
+class WithAnOption(Tagger):
+    def forward(self, x):
+        return self.layer(x) * getattr(self.layer, "gain", 1)
+
+
+@pytest.mark.parametrize("kind", [Tagger, WithAnOption])
+def test_data_that_no_call_can_name_is_not_checked(kind):
+    assert Settings(kind(), ()).size < 200
+
+
+@pytest.mark.parametrize("words", [3, 1000])
+@pytest.mark.parametrize("kind", [ThroughAMethod, ByComputedName, ByAnImportedFunction])
+def test_data_that_a_call_reads_is_checked_but_not_stored(kind, words):
+    module = kind(words)
+    assumes = Settings(module, ()).portable()
+    assert "secret" not in repr(assumes) and len(assumes) < 50
+    watch = Watch(module, assumes, ())
+    assert watch.change() is None and Watch(kind(words), assumes, ()).change() is None
+    module.vocabulary["secret1"] = 7
+    assert "vocabulary" in watch.change() and "vocabulary" in Watch(module, assumes, ()).change()
+
+
+def test_a_part_that_costs_more_to_check_than_to_run_stays_in_python():
+    child = Function(lambda m, x: m.layer(x) + m.array[0], layer=nn.Linear(4, 4), array=np.ones(4 * 10**6))
+    model, x = Function(lambda m, x: m.child(x * x if x.sum() > 0 else x), child=child), torch.rand(4)
+    fast = optimize(model, (x,), on="eager", budget_s=0.5)
+    assert any(note.startswith("child stays in Python, because checking") for note in fast.plan.notes)
+    assert_same(fast(x), model(x))

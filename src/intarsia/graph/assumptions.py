@@ -1,5 +1,6 @@
 """What a submodule's graph takes for granted of the Python around it, and whether that still holds."""
 
+import re
 import types
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -20,13 +21,19 @@ _PROVENANCE = ("name_or_path", "_commit_hash", "transformers_version", "_is_hf_i
 _LITERALS = (Enum, torch.dtype, torch.device, np.generic, complex, bytes, range, slice)
 # A model that switches between a few settings finds each of them here.
 _REMEMBERED = 4
+# The label of a key that is an object, which another process has at another address.
+_BY_ADDRESS = re.compile(r"<\w+ \d+>")
+# An artifact has one digest for all the items of a larger container.
+_MOST_LISTED = 64
+# Checking this many bytes of an array takes about as long as checking one item of a container.
+_BYTES_PER_ITEM = 64
 
 
 class Settings:
     """All that a module reaches, at one moment. The values of the buffers that `state` names are left out."""
 
     def __init__(self, module: nn.Module, state: Collection[str]) -> None:
-        self._reach = Reach(module)
+        self._reach = Reach(module, named_only=True)
         values = self._reach.values
         changing = {id(values.get(name)) for name in state}
         arrays = {
@@ -55,18 +62,48 @@ class Settings:
         paths = self._keys | other._keys
         return next(path for path in paths if self._keys.get(path) != other._keys.get(path)) or "structure"
 
+    @property
+    def size(self) -> int:
+        """The work of `are_current`, in items compared."""
+        unmarked = sum(array.nbytes for array in self._arrays if isinstance(array, np.ndarray))
+        return self._reach.size + unmarked // _BYTES_PER_ITEM
+
     def portable(self) -> dict[str, Any]:
-        """Those that another process can compare with its own model, as numbers and text."""
-        return {
-            path: _describe(value)
-            for path, value in self._reach.values.items()
-            if not (path.endswith(_PROVENANCE) or "__class__." in path or "<global " in path)
-        }
+        """Those that another process can compare with its own model, as numbers and digests."""
+        values, public, described = self._reach.values, {"": ""}, {"": _describe(self._reach.values[""])}
+        summaries: dict[str, list[str]] = {}
+        summary_of: dict[str, list[str]] = {}
+        for path, parent in self._reach.parents.items():
+            if not path or parent not in public:
+                continue
+            if path.endswith(_PROVENANCE) or "__class__." in path or "<global " in path:
+                continue
+            step, holder = path[len(parent) :], values[parent]
+            if isinstance(holder, dict | set | frozenset) and step.startswith(("[", "{")):
+                if _BY_ADDRESS.search(step):
+                    continue
+                # A key is as likely to be someone's data as a value is.
+                step = f"[{files.digest(step)}]"
+            public[path] = public[parent] + step
+            if parent in summary_of:
+                summary_of[path] = summary_of[parent]
+            elif isinstance(holder, (*CONTAINERS, tuple, frozenset)) and len(holder) > _MOST_LISTED:
+                summary_of[path] = summaries.setdefault(f"{public[parent]}[...]", [])
+            if path in summary_of:
+                summary_of[path].append(f"{public[path]} {_describe(values[path])!r}")
+            else:
+                described[public[path]] = _describe(values[path])
+        return described | {path: files.digest(sorted(items)) for path, items in summaries.items()}
 
     def unmet(self, assumes: Mapping[str, Any]) -> str | None:
         """The path of something that is not as `portable` described it, or as it is given in plain."""
+        described = self.portable()
         for path, assumed in assumes.items():
             value = self._reach.values.get(path, assumed)
+            if path in described and repr(described[path]) == repr(assumed):
+                continue
+            if path in described and path not in self._reach.values:
+                return path
             # `repr` tells 1 from 1.0 and True, and takes NaN for NaN.
             is_same = isinstance(value, CONSTANT_TYPES) and repr(value) == repr(assumed)
             if not is_same and repr(_describe(value)) != repr(assumed):

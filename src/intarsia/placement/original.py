@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from intarsia.errors import InputError, summarize
 from intarsia.graph.copies import HALF, borrow, mark_written, named_tensors
-from intarsia.graph.reach import is_plain_tensor, preserved
+from intarsia.graph.reach import Reach, is_plain_tensor, preserved
 from intarsia.graph.reference import AGREEMENT, Tensors, agree, cloned, run_model
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import Tree, flatten
@@ -35,8 +35,9 @@ Answer = tuple[Tensors, Tree]
 @contextlib.contextmanager
 def working_copy(job: Job, make: Callable[[nn.Module], nn.Module]) -> Iterator[nn.Module]:
     """A copy that gives the model's answers. The block's end undoes what its hooks did to the model."""
-    with preserved(job.model):
-        model = make(job.model).eval()
+    with preserved(job.model, runs_root=False):
+        model = make(job.model)
+        model.eval()
         calls = [job.calls[0], *spread(job.calls[1:], _MOST_SAMPLES)]
         confirm_copy(job.model, model, calls)
         yield model
@@ -71,12 +72,9 @@ def answer(
     """The tensors that the model returns, leaving no trace. `written` gets the weights that it wrote to."""
     signature, weights, tensors = Signature.of(model), named_tensors(model), Tensors()
     in_inference = any(tensor.is_inference() for tensor in weights.values())
-    with preserved((model, call)) as reach, _Journal(list(reach.values.values())) as journal:
-        for holder in reach.dicts:
-            for key in [key for key, value in holder.items() if isinstance(value, _CONSUMABLE)]:
-                with contextlib.suppress(TypeError):  # A generator function's can't be copied.
-                    holder[key] = copy.deepcopy(holder[key])
-        drop_cache(model.eval())
+    with preserved((model, call)) as reach, _Journal(list(reach.values.values())) as journal, _spared(reach):
+        model.eval()
+        drop_cache(model)
         try:
             with torch.inference_mode(in_inference):
                 result = run_model(_Around(model) if as_optimized else model, signature, cloned(call))
@@ -85,6 +83,25 @@ def answer(
         finally:
             if written is not None:
                 written.update(name for name, tensor in weights.items() if id(tensor) in journal.written)
+
+
+@contextlib.contextmanager
+def _spared(reach: Reach) -> Iterator[None]:
+    """Copies stand in for the generators and iterators that the model's code names."""
+    swapped, reached, written = [], set(map(id, reach.values.values())), reach.written()
+    for holder in reach.dicts:
+        for key, value in list(holder.items()):
+            if isinstance(value, _CONSUMABLE) and id(value) in reached and written.may_use_up(key, value):
+                # A generator function's can't be copied, nor a `DataLoader`'s, each with an error of its own.
+                with contextlib.suppress(Exception):
+                    holder[key] = stand_in = copy.deepcopy(value)
+                    swapped.append((holder, key, value, stand_in))
+    try:
+        yield
+    finally:
+        for holder, key, value, stand_in in swapped:
+            if holder.get(key) is stand_in:
+                holder[key] = value
 
 
 def made_up(call: Call, vary: Callable[[Tensors], Tensors]) -> Call:

@@ -1,7 +1,9 @@
 """Models that don't export whole: the largest submodules that do are optimized, and the rest stays Python."""
 
+import timeit
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +27,9 @@ from intarsia.timing import Deadline
 MOST_CALLS = 8
 # With an open range, the submodules are shown an input this many times the example's size.
 _OPEN_END_FACTOR = 4
+_CHEAP_GUARD_ITEMS = 20_000
+# The share of its time that a graph may save a submodule.
+_LIKELY_SAVING = 0.5
 
 
 @dataclass(frozen=True)
@@ -67,12 +72,27 @@ def capture_parts(
 
 
 def _capture_part(module: nn.Module, samples: Sequence[Call], shapes: Any, bounded: bool) -> Capture:
+    _confirm_worth_guarding(module, samples[0])
     # Its hooks may write to the model around it.
     with preserved(module):
         part = capture(module, Signature.of(module), samples, shapes, bounded)
     with preserved(module):
         part.reference.confirm_self_contained(part.samples[0])
     return replace(part, entry=replace(part.entry, assumes=Settings(module, part.entry.state).portable()))
+
+
+def _confirm_worth_guarding(module: nn.Module, call: Call) -> None:
+    """A part checks what it reaches before each call, which can take longer than a faster graph saves."""
+    if (settings := Settings(module, ())).size <= _CHEAP_GUARD_ITEMS:
+        return
+    with preserved(copy := borrow(module)):
+        run = partial(run_model, copy, Signature.of(module), cloned(call))
+        guard_s, run_s = (min(timeit.repeat(f, number=1, repeat=3)) for f in (settings.are_current, run))
+    if guard_s > _LIKELY_SAVING * run_s:
+        raise CaptureError(
+            f"checking the Python data that it can read takes {guard_s * 1e3:.1f} ms a call, "
+            f"and running it takes {run_s * 1e3:.1f} ms"
+        )
 
 
 def _children(module: nn.Module, path: str) -> Iterator[str]:
