@@ -38,8 +38,8 @@ def _max_pool1d(
     return_indices: bool = False,
 ) -> Tensor:
     settings = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
-    pairs = ((across, along if isinstance(along, int) else along[0]) for across, along in settings)
-    return torch.max_pool2d(x.unsqueeze(-2), *pairs, ceil_mode=ceil_mode).squeeze(-2)
+    pairs: list[Any] = [(across, along if isinstance(along, int) else along[0]) for across, along in settings]
+    return torch.max_pool2d(x.unsqueeze(-2), *[*pairs, ceil_mode]).squeeze(-2)
 
 
 def imitate_nested_tensors(model: nn.Module) -> None:

@@ -55,8 +55,8 @@ def decide(field: Field) -> Result:
         return result
     if last.score is not None and last.score.error > ROUNDING and last.worst_case in evidence.hard:
         raise ToleranceError(
-            f"On padded rows or flat pictures, the exported graph is off by {last.score.error:.1e}. The model "
-            "takes another path there than under torch.export, so optimize the submodules below that branch."
+            f"On padded rows or flat pictures, the exported graph is off by {last.score.error:.1e}. The "
+            "model takes another path there than when exported, so optimize the submodules below that branch."
         )
     raise ToleranceError(
         f"Nothing stays within the tolerance {evidence.tolerance:g}, not even the graph on PyTorch's own "
