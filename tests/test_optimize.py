@@ -154,8 +154,10 @@ def test_each_piece_goes_to_the_backend_that_is_fastest_at_it(install):
     assert_same(fast(x), model(x))
 
 
-def test_a_held_out_sample_can_overrule_the_choice(install):
+def test_a_held_out_sample_can_overrule_the_choice(install, monkeypatch):
     install(slow=SlowFp32)
+    # As on a runtime that rounds every row.
+    monkeypatch.setattr("intarsia.placement.planner.envelopes", lambda *_: {})
     layer = nn.Linear(256, 256, bias=False).eval()
     layer.weight.data[:, 0] = 0
     example, usual, hard = rows(3)

@@ -20,8 +20,9 @@ from intarsia.runtime.executable import Cover
 
 _CALLS = 3
 # A larger input repeats so many values. It is a prime, so that the rows of a tensor still differ.
-_PATTERN = 8191
-_MOST_ANSWERED = 2**15
+_PATTERN = 1021
+# These two say which values of an output are stored, and so belong to the artifact's format.
+_MOST_ANSWERED, _FEWEST_COLUMNS = 1024, 32
 # Two machines' fp32 may differ by this much.
 _ROUNDING = 1e-5
 _REFUSALS = (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError)
@@ -107,7 +108,9 @@ def _answers(entry: Entry, check: SpotCheck, run: Compiled) -> list[Tensor]:
     shapes = [graph.types[name].shape_at(check.sizes) for name in graph.inputs]
     for patterns in check.inputs:
         inputs = [
-            pattern.repeat(math.prod(shape) // _PATTERN + 1)[: math.prod(shape)].view(shape).to(graph.device)
+            pattern.repeat(math.prod(shape) // (len(pattern) or 1) + 1)[: math.prod(shape)]
+            .view(shape)
+            .to(graph.device)
             for pattern, shape in zip(patterns, shapes, strict=True)
         ]
         with repeatable():
@@ -118,5 +121,5 @@ def _answers(entry: Entry, check: SpotCheck, run: Compiled) -> list[Tensor]:
 def _thinned(output: Tensor) -> Tensor:
     """Rows stay rows, since logits are centred along them."""
     rows = output.reshape(-1, output.shape[-1]) if output.dim() and output.numel() else output.reshape(1, -1)
-    rows = rows[:, :: rows.shape[1] // (_MOST_ANSWERED // 8) + 1]
+    rows = rows[:, :: rows.shape[1] // max(_MOST_ANSWERED // len(rows), _FEWEST_COLUMNS) + 1]
     return widen(rows[:: rows.numel() // _MOST_ANSWERED + 1]).to("cpu", copy=True)
