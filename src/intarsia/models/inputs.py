@@ -169,7 +169,7 @@ def _read_pipe() -> list[Item]:
         raise InputError("- stands for standard input, but nothing is piped in. Pipe a file in, or name it.")
     raw = sys.stdin.buffer.read(_MOST_PIPED_BYTES + 1)
     if not raw:
-        raise InputError("- stands for standard input, but the pipe was empty.")
+        raise InputError("standard input holds no inputs, since the pipe was empty.")
     if len(raw) > _MOST_PIPED_BYTES:
         raise InputError(
             f"Over {format_bytes(_MOST_PIPED_BYTES)} were piped in, which is the limit. Name a file."
