@@ -21,8 +21,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--accelerator", action="store_true", help="Run tests/accelerator, and nothing else.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """An accelerator becomes the default device of its whole process, so its tests run apart."""
+    is_for_accelerator = collection_path.parent.name == "accelerator"
+    if collection_path.name.startswith("test_") and is_for_accelerator != config.getoption("--accelerator"):
+        return True
+    return None
+
+
 def pytest_configure(config):
     """Before collection, which may list the backends and so look for the user's evolved kernels."""
+    if not config.getoption("--accelerator"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     folder = tempfile.TemporaryDirectory(prefix="intarsia-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ["INTARSIA_CACHE_DIR"] = f"{folder.name}/cache"

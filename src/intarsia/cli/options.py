@@ -32,6 +32,12 @@ Backends = Annotated[
     str | None,
     typer.Option(metavar="A,B", help="Limit the candidates to these. For one device, write DEVICE=A+B."),
 ]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        "--device", metavar="NAME", help="cpu, cuda:0 and so on. [default: the accelerator, if there is one]"
+    ),
+]
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
 Catalogs = Annotated[
     list[Path] | None, typer.Option("--catalog", metavar="FILE", help="More devices, or corrected figures.")

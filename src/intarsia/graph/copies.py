@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from intarsia.errors import InputError, summarize
+from intarsia.graph.fingerprints import address
 from intarsia.graph.reach import Reach
 from intarsia.graph.rebinding import rebind_functions
 
@@ -41,9 +42,7 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for two tensors exactly when they are tied."""
-    # `data_ptr` would count as a write: see `fingerprints`.
-    address = tensor.const_data_ptr()  # type: ignore[attr-defined]
-    return (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride())
+    return (tensor.device, address(tensor), tensor.dtype, tensor.shape, tensor.stride())
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -70,8 +69,8 @@ def copy_model(model: nn.Module, parameters: Convert, others: Convert) -> nn.Mod
         kept = (value for value in Reach(model).values.values() if isinstance(value, torch.Tensor))
         memo = {id(tensor): others(tensor.detach()) for tensor in kept if not tensor.is_leaf}
     views = Counter(
-        address
-        for address, _ in {(_storage(t), identity(t)) for t in tensors if not isinstance(t, nn.Parameter)}
+        storage
+        for storage, _ in {(_storage(t), identity(t)) for t in tensors if not isinstance(t, nn.Parameter)}
     )
     for tensor in tensors:
         is_parameter = isinstance(tensor, nn.Parameter)

@@ -31,6 +31,11 @@ def fingerprint(tensor: torch.Tensor) -> tuple[object, ...]:
     return content, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
+def address(tensor: torch.Tensor) -> int:
+    """Where its values start. `data_ptr()` and `numpy()` would count as writes."""
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+
+
 def _read(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
     before = _hashes.pop(storage, None)
     is_marked = _mark(tensor, storage)
@@ -43,10 +48,8 @@ def _read(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
 
 
 def _hash(storage: torch.UntypedStorage) -> int:
-    # `numpy()` and `data_ptr()` would count as writes.
     data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu()
-    address = data.const_data_ptr()  # type: ignore[attr-defined]
-    return xxhash.xxh3_64_intdigest((ctypes.c_char * len(data)).from_address(address))
+    return xxhash.xxh3_64_intdigest((ctypes.c_char * len(data)).from_address(address(data)))
 
 
 def _mark(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:

@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from intarsia.hardware.accelerators import choose_device
+
+
+@pytest.fixture
+def device():
+    return choose_device(None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
