@@ -12,7 +12,7 @@ import torch
 from intarsia.errors import InputError, suggest
 from intarsia.hardware.devices import find_devices
 
-_SWITCHES = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
+_SWITCHES: Any = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
 _switching = threading.RLock()
 
 
