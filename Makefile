@@ -15,6 +15,7 @@ demo: .venv/demo-installed
 test: .venv/dev-installed
 	@# Two processes share the cores, so their idle threads must not spin.
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --accelerator
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -2,8 +2,10 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 import tempfile
 import uuid
+from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -19,6 +21,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+ACCELERATOR = Path(__file__).parent / "accelerator"
+PLUGIN = ACCELERATOR / "plugin"
+# After torch's import, which would load the plugin.
+sys.path.append(str(PLUGIN))
 
 
 def pytest_addoption(parser):
@@ -27,21 +33,30 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     """An accelerator becomes the default device of its whole process, so its tests run apart."""
-    is_for_accelerator = collection_path.parent.name == "accelerator"
-    if collection_path.name.startswith("test_") and is_for_accelerator != config.getoption("--accelerator"):
-        return True
-    return None
+    if config.getoption("--accelerator"):
+        return (collection_path.name.startswith("test_") and collection_path.parent != ACCELERATOR) or None
+    return collection_path == ACCELERATOR or None
 
 
 def pytest_configure(config):
     """Before collection, which may list the backends and so look for the user's evolved kernels."""
-    if not config.getoption("--accelerator"):
+    if config.getoption("--accelerator"):
+        _ensure_an_accelerator()
+    else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     folder = tempfile.TemporaryDirectory(prefix="intarsia-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ["INTARSIA_CACHE_DIR"] = f"{folder.name}/cache"
     os.environ["INTARSIA_DATA_DIR"] = f"{folder.name}/data"
     os.environ.pop("INTARSIA_CACHE_SIZE", None)
+
+
+def _ensure_an_accelerator():
+    import stand_in
+
+    stand_in.enable()
+    if stand_in.is_active():
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PLUGIN)]))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,5 @@
 import pytest
+import stand_in
 import torch
 
 from intarsia.hardware.accelerators import choose_device
@@ -12,3 +13,7 @@ def device():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("stand_in_only") and not stand_in.is_active():
+        pytest.skip("needs the stand-in")
+    if stand_in.is_active():
+        stand_in.reset()
