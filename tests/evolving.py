@@ -70,7 +70,7 @@ class ModelNew(nn.Module):
     return Script("solution.py", source)
 
 
-def search(script, nursery, folder, seconds=0, target="c", **wishes):
-    target = targets.find(target)
-    rules = Rules(None, True, target.device, target.is_timed)
+def search(script, nursery, folder, seconds=0, target="c", device="cpu", **wishes):
+    target = targets.choose(target, str(device))
+    rules = Rules(None, True, str(target.device), target.is_timed)
     return job.evolve(script, target, rules, job.Wishes(folder, Deadline(seconds), **wishes), nursery)

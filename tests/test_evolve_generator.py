@@ -98,7 +98,7 @@ def test_a_triton_kernel_passes_the_judge(script, nursery, tmp_path):
     pytest.importorskip("triton")
     outcome = search(script, nursery, tmp_path, target="triton")
     assert outcome.verdict.correct, outcome.verdict.reason
-    assert (outcome.verdict.speedup is not None) == torch.cuda.is_available()
+    assert outcome.verdict.speedup is None
     assert "@triton.jit" in (tmp_path / "kernel.py").read_text()
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from intarsia.cli.options import Report, check_report, check_seconds
+from intarsia.cli.options import Device, Report, check_report, check_seconds
 from intarsia.cli.output import Json, emit, working
 from intarsia.errors import InputError
 from intarsia.timing import Deadline
@@ -20,7 +20,13 @@ def evolve(
         Path | None,
         typer.Option(metavar="SOLUTION.py", help="Grade this file's ModelNew, and search for nothing."),
     ] = None,
-    target: Annotated[str, typer.Option(metavar="c|triton", help="What the kernel is written in.")] = "c",
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="c|triton", help="What the kernel is written in. [default: triton on a GPU, or else c]"
+        ),
+    ] = None,
+    device: Device = None,
     budget: Annotated[float, typer.Option(metavar="SECONDS", help="The time for the search.")] = _BUDGET_S,
     policy: Annotated[
         str, typer.Option(metavar="greedy|mcts|evolution", help="Which kernel to rewrite next.")
@@ -74,11 +80,13 @@ def evolve(
     check_report(report)
     deadline = Deadline(budget)
     with working():
+        from intarsia import progress
         from intarsia.evolve import job, targets
         from intarsia.evolve.endpoint import Endpoint
         from intarsia.evolve.judge import Rules
         from intarsia.evolve.problem import Script, parse_settings, read_problem
         from intarsia.evolve.processes import Nursery
+        from intarsia.hardware.accelerators import model_of
 
         script = read_problem(problem, values := parse_settings(settings or ()))
         solution = judge and Script.read(judge)
@@ -87,15 +95,13 @@ def evolve(
             if llm is not None and llm_model is not None
             else None
         )
-        # Judging needs no C compiler.
-        chosen = None if solution and target == "c" else targets.find(target)
-        device, is_timed = (chosen.device, chosen.is_timed) if chosen else ("cpu", True)
-        rules = Rules(timeout, eager_only, device, is_timed, confines=not unconfined)
+        chosen = targets.choose(target, device)
+        rules = Rules(timeout, eager_only, str(chosen.device), chosen.is_timed, confines=not unconfined)
+        progress.say(f"Running on {chosen.device} ({model_of(chosen.device)})")
         with contextlib.closing(Nursery()) as nursery:
             if solution:
                 outcome = job.Outcome(job.grade(script, solution, values, rules, nursery))
             else:
-                assert chosen is not None
                 folder = output or Path(f"{problem.stem}_evolved")
                 wishes = job.Wishes(folder, deadline, policy, endpoint, knowledge or (), trust_winner)
                 outcome = job.evolve(script, chosen, rules, wishes, nursery)
@@ -104,5 +110,9 @@ def evolve(
 
         searches.page(problem.name, outcome).write(report)
     data = outcome.verdict.to_dict() if solution else outcome.to_dict()
-    emit({**data, "figures": "measured"}, str(outcome), as_json)
+    place = {"device": str(chosen.device), "device_model": model_of(chosen.device)}
+    text = f"{outcome}\nDevice: {place['device']} ({place['device_model']})."
+    if not outcome.verdict.correct and chosen.device.type != "cpu" and device is None and target is None:
+        text += " For a kernel that runs on the processor, add --device cpu."
+    emit({**data, **place, "figures": "measured"}, text, as_json)
     raise typer.Exit(0 if outcome.verdict.correct else 1)

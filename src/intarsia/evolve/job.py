@@ -23,7 +23,7 @@ from intarsia.evolve.rewriting import Rewriter
 from intarsia.evolve.search import SPENT, Search
 from intarsia.evolve.task import MARK, Task
 from intarsia.evolve.tree import Kernel, Tree
-from intarsia.hardware import cpu
+from intarsia.hardware.accelerators import device_key
 from intarsia.kernels import toolchain
 from intarsia.kernels.tuning import instruction_sets
 from intarsia.kernels.values import UnsupportedError
@@ -95,6 +95,7 @@ def grade(
 def evolve(
     problem: Script, target: targets.Target, rules: Rules, wishes: Wishes, nursery: Nursery
 ) -> Outcome:
+    target.require()
     if wishes.policy not in POLICIES:
         raise InputError(f"There is no policy {wishes.policy!r}. {suggest(wishes.policy, POLICIES)}")
     if wishes.endpoint and rules.confines:
@@ -102,7 +103,7 @@ def evolve(
     _check_folder(wishes.folder, [target.filename, *target.companions()])
     hardware = {
         target.name,
-        target.device,
+        target.device.type,
         instruction_sets()[0].name.partition("_")[0] * (target.name == "c"),
     }
     knowledge = Knowledge(wishes.knowledge, hardware)
@@ -136,9 +137,8 @@ def _search(
 ) -> Outcome:
     wishes.folder.mkdir(parents=True, exist_ok=True)
     machine = (
-        cpu().model,
+        device_key(target.device),
         instruction_sets()[0].name,
-        target.device,
         torch.get_num_threads(),
         toolchain.generator_digest(),
     )

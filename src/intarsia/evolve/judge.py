@@ -56,6 +56,7 @@ class Verdict:
     pytorch_operators: list[str] = field(default_factory=list)
     shapes: list[list[list[int]]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    device: str = "cpu"
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -65,9 +66,10 @@ class Verdict:
         if self.speedup and self.speedup_interval and self.latency_ms:
             others = ", ".join(f"{name} {format_ms(ms)}" for name, ms in self.baselines_ms.items())
             low, high = self.speedup_interval
+            place = plural(self.threads, "thread") if self.device == "cpu" else self.device
             lines.append(
                 f"{format_ms(self.latency_ms)}, which is {self.speedup:.2f} times as fast as {self.baseline} "
-                f"({low:.2f} to {high:.2f}). On {plural(self.threads, 'thread')}: {others}."
+                f"({low:.2f} to {high:.2f}). On {place}: {others}."
             )
         return "\n".join([*lines, *self.notes])
 
@@ -108,6 +110,8 @@ class Judge:
         self._baselines: dict[str, Process] = {}
         self._loading: list[str] = []
         self._has_own_code = False
+        # An accelerator has other operators for the same model, such as cuDNN's.
+        self._operators_of_model = [reference.operators]
 
     def close(self) -> None:
         self._closing.close()
@@ -132,7 +136,7 @@ class Judge:
 
     def grade(self, solution: Script, allows_pytorch: bool = True) -> Verdict:
         """With `allows_pytorch`, a solution may leave some of the reference's operators to PyTorch."""
-        verdict = Verdict(False, "", notes=list(self._notes))
+        verdict = Verdict(False, "", notes=list(self._notes), device=self.rules.device)
         try:
             with self.loaded(solution) as process:
                 count = self._examine(process, verdict)
@@ -186,8 +190,9 @@ class Judge:
         return facts["operators"]
 
     def _check_operators(self, operators: Iterable[str], allows_pytorch: bool) -> None:
-        used, needed = set(operators), self.reference.operators
-        if used and (not allows_pytorch or not self._has_own_code or used >= needed):
+        used = set(operators)
+        leaves_all = any(used >= needed for needed in self._operators_of_model)
+        if used and (not allows_pytorch or not self._has_own_code or leaves_all):
             raise RejectedError(f"it calls PyTorch instead of a kernel of its own: {', '.join(sorted(used))}")
 
     def race(self, processes: Mapping[str, Process], rounds: int, seconds: float, checked: int = 1) -> Race:
@@ -298,7 +303,8 @@ class Judge:
         while self._loading:
             progress.say(f"Waiting for {(name := self._loading.pop(0))}")
             try:
-                self._baselines[name].listen()
+                if operators := self._baselines[name].listen():
+                    self._operators_of_model.append(set(operators))
             except RejectedError as error:
                 if name == EAGER:
                     raise InputError(

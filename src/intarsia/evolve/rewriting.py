@@ -9,7 +9,7 @@ from intarsia import files
 from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task
 from intarsia.evolve.tree import Kernel, Tree
-from intarsia.hardware import cpu
+from intarsia.hardware.accelerators import model_of
 from intarsia.kernels.nests.tuning import OPTIONS, Schedule, likeness
 from intarsia.timing import Deadline
 
@@ -98,4 +98,4 @@ class Rewriter:
         )
 
     def _key(self, nest: str) -> str:
-        return files.digest(nest, self._target.name, cpu().model, torch.get_num_threads())
+        return files.digest(nest, self._target.name, model_of(self._target.device), torch.get_num_threads())

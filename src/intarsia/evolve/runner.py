@@ -16,18 +16,21 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.accelerator import synchronize
 from torch.utils._pytree import tree_leaves, tree_map
 
 from intarsia.errors import BackendError, InputError, NotCoveredError
 from intarsia.evolve.problem import Script, build_model
-from intarsia.evolve.watch import Operators, Watch, busy_threads
+from intarsia.evolve.watch import Mode, Operators, Watch, busy_threads, operator_name
 from intarsia.graph.copies import named_tensors
+from intarsia.hardware.accelerators import fp32_products
 
 EAGER, COMPILED = "eager", "torch.compile"
 _SAMPLED, _MOST_CALLS, _MOST_ERROR_TEXT = 256, 300, 1500
 # With this setting, glibc fills new memory with 0xff, which is NaN.
 _PERTURB, _WITH_NAN = -6, 256
 _LIBC = ctypes.CDLL(None)
+_MARGIN_BYTES = 2**16
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -81,11 +84,22 @@ def with_notes(error: BackendError) -> str:
     return "\n".join([str(error), *getattr(error, "__notes__", ())])[:_MOST_ERROR_TEXT].rstrip()
 
 
+class _NewMemoryAsNan(Mode):
+    """An accelerator's allocator hands out old blocks, which may still hold the right answer."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if operator_name(func).removeprefix("new_").startswith("empty") and not result.is_cpu:
+            result.untyped_storage().fill_(255)
+            synchronize(result.device)
+        return result
+
+
 class Runner:
     """A request is a method's name and its arguments. It reads the judge's folder, and writes in `home`."""
 
     def __init__(self, home: Path) -> None:
-        self._home = home
+        self._home, self._settings = home, contextlib.ExitStack()
 
     def __call__(self, request: Sequence[Any]) -> Any:
         with torch.no_grad():
@@ -98,13 +112,20 @@ class Runner:
         folder: str,
         seed: int,
         options: Mapping[str, Any],
-    ) -> None:
+    ) -> list[str]:
+        """For eager, gives the operators that the model runs on this device."""
         self._folder, self._device = Path(folder), torch.device(options["device"])
         self._is_baseline, self._earlier = isinstance(solution, str), list[tuple[Tensor, Tensor]]()
         if self._device.type == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"
             if not self._is_baseline:
                 resource.setrlimit(resource.RLIMIT_DATA, (options["memory_bytes"], options["memory_bytes"]))
+        else:
+            torch.accelerator.set_device_index(self._device)
+            # The baselines are held to the same arithmetic as a solution.
+            self._settings.enter_context(fp32_products(self._device))
+            # The driver's libraries load now, so that they aren't taken for the solution's.
+            torch.zeros(1, device=self._device)
         torch.manual_seed(seed)
         self.variables = variables = Script(*problem).run()
         self._arguments = torch.load(self._folder / "arguments", weights_only=False)
@@ -124,8 +145,11 @@ class Runner:
         self._model: Any = model.to(self._device)
         if solution == COMPILED:
             self._model = torch.compile(model, dynamic=False, options={"compile_threads": 1})
+        operators = Operators()
         if self._is_baseline:
-            self._call(self._timing_inputs()[0])
+            with operators if solution == EAGER else contextlib.nullcontext():
+                self._call(self._timing_inputs()[0])
+        return sorted(operators.seen)
 
     def call(self, name: str) -> dict[str, Any]:
         """Run on the inputs in this file, and put the results in one of the same name."""
@@ -134,10 +158,13 @@ class Runner:
         configure = getattr(_LIBC, "mallopt", lambda *_: 0)
         configure(_PERTURB, _WITH_NAN)
         try:
-            with Operators() as operators:
-                results = self._call(inputs)
+            self._synchronize()
+            with _NewMemoryAsNan(), Operators() as operators:
+                results = _plain(self._model(*with_tensors(self._arguments, inputs)))
             is_busy = busy_threads(threads)
+            # Before the wait, so these hold what a caller on the same stream would read.
             copies = [own.clone() for own in results]
+            self._synchronize()
         except NotCoveredError as error:
             return {"declined": str(error)}
         except BackendError as error:
@@ -147,9 +174,11 @@ class Runner:
             self._check()
         if is_busy:
             raise InputError("it returns while a thread of its own is still at work")
+        if elsewhere := {str(result.device) for result in results if result.dim()} - {str(self._device)}:
+            raise InputError(f"it returns a tensor on {min(elsewhere)} for inputs on {self._device}")
         write_tensors(self._home / name, copies)
         if not all(map(is_same, results, copies)):
-            raise InputError("its result changes after it has returned, so a thread is still at work")
+            raise InputError("its result changes after it has returned, so a thread or a stream is still at work")
         if not all(is_same(*pair) for pair in self._earlier):
             raise InputError("a call overwrites the result of the call before")
         self._earlier = list(zip(results, copies, strict=True))
@@ -217,8 +246,8 @@ class Runner:
 
     def _synchronize(self) -> None:
         """The whole device, so that work on a side stream counts."""
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
+        if self._device.type != "cpu":
+            synchronize(self._device)
 
     def _timing_inputs(self) -> tuple[list[Tensor], list[Tensor]]:
         if not hasattr(self, "_timed"):
@@ -227,9 +256,12 @@ class Runner:
         return self._timed
 
     def _place(self, tensor: Tensor) -> Tensor:
-        """Between two pages that can't be read, and amid NaN."""
-        if self._device.type != "cpu" or not tensor.numel():
+        """Amid NaN, and on the CPU between two pages that can't be read."""
+        if not tensor.numel():
             return tensor.to(self._device, copy=True)
+        if self._device.type != "cpu":
+            whole = torch.full([tensor.nbytes + 2 * _MARGIN_BYTES], 255, dtype=torch.uint8, device=self._device)
+            return whole[_MARGIN_BYTES:-_MARGIN_BYTES].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         page, padded = mmap.PAGESIZE, -(-tensor.nbytes // 64) * 64
         memory = mmap.mmap(-1, -(-padded // page) * page + 2 * page, flags=mmap.MAP_PRIVATE)
         whole = torch.frombuffer(memory, dtype=torch.uint8).fill_(255)

@@ -19,6 +19,7 @@ _TOOL_SETTINGS = (
     *("PATH", "LD_LIBRARY_PATH", "CC", "CXX", "LANG", "LC_ALL", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE"),
     *("INTARSIA_ISA", "ATEN_CPU_CAPABILITY", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
     *("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "TORCH_CUDA_ARCH_LIST", "INTARSIA_CACHE_SIZE"),
+    *("TRITON_PTXAS_PATH", "TRITON_LIBCUDA_PATH", "TRITON_LIBHIP_PATH", "ZE_AFFINITY_MASK"),
     *("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "OMP_PROC_BIND", "OMP_PLACES", "OMP_DYNAMIC", "OMP_STACKSIZE"),
     *("GOMP_SPINCOUNT", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_BLOCKTIME", "MKL_NUM_THREADS"),
     *("OPENBLAS_NUM_THREADS", "ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_OFFLINE"),
@@ -41,6 +42,8 @@ _SYSTEM = (
     *("etc/passwd", "dev/zero", "dev/*random", "proc/cpuinfo", "proc/meminfo", "sys/devices/system"),
 )
 _GPU_FACTS = ("sys", "proc/driver", "proc/devices", "proc/modules", "proc/sys/vm")
+# Containers mount the driver in a folder of its own, and Triton asks ldconfig for it.
+_GPU_SOFTWARE = ("usr/local/nvidia", "run/opengl-driver", "sbin/ldconfig*")
 _GPU_DEVICES = ("dev/nvidia*", "dev/kfd", "dev/dri", "dev/dxg")
 _CODE = (".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".so")
 
@@ -64,7 +67,7 @@ def access_for(problem: Script, solution: Script, given: Path, device: str) -> A
     code = [*_imported(installed), *(_code_beside(solution) if solution.path != problem.path else ())]
     readable, writable = [given, *installed, *code, *_named_by(problem)], [Path(os.devnull)]
     if device != "cpu":
-        readable += _matching("/", _GPU_FACTS)
+        readable += _matching("/", (*_GPU_FACTS, *_GPU_SOFTWARE))
         writable += [*_matching("/", _GPU_DEVICES), Path("/proc/self/task")]
     # Python lists a folder to import from it.
     listable = {path.parent for path in code}

@@ -65,7 +65,7 @@ class Search:
                 and not self._target.is_timed
                 and (not operator.repairs or tree.ranked[0].schedule is None)
             ):
-                return "a kernel works, and without a GPU none can be found faster"
+                return "a kernel works, and in the interpreter none can be found faster"
             if tree.ranked and sum(own.id > tree.ranked[0].id for own in kernels[start:]) >= _STALLED:
                 return f"{_STALLED} kernels in a row brought no gain"
             started = time.monotonic()

@@ -8,6 +8,7 @@ import site
 import subprocess
 import sys
 import threading
+import traceback
 from pathlib import Path
 from types import BuiltinFunctionType
 from typing import Any
@@ -21,14 +22,20 @@ from intarsia.graph.operators import is_custom
 MOVING = frozenset(
     """_local_scalar_dense _to_copy _unsafe_view arange cat clone constant_pad_nd copy detach empty empty_like
     empty_strided fill full full_like lift_fresh new_empty new_empty_strided new_full new_ones new_zeros ones
-    ones_like repeat resize scalar_tensor set stack zero zeros zeros_like""".split()  # noqa: SIM905
+    ones_like record_stream repeat resize scalar_tensor set stack zero zeros
+    zeros_like""".split()  # noqa: SIM905
 )
 """Operators that only allocate or copy."""
-_VENDOR = r"(cblas|mkl|MKL|dnnl|mkldnn|xnn|LAPACKE|scipy|openblas|bli)_\w+|[sdh]gem[mv]_?(64_)?"
+_VENDOR = (
+    r"(cblas|mkl|MKL|dnnl|mkldnn|xnn|LAPACKE|scipy|openblas|bli|rocblas)_\w+|[sdh]gem[mv]_?(64_)?"
+    r"|(cublas|cudnn|cufft|cusolver|cusparse|hipblas|miopen)[A-Z]\w+"
+)
 _HIDING = r"dlopen|dlsym|system|popen|exec[lv]\w*|posix_spawnp?"
 _INSTALLING = r"\b(pip3?|conda|mamba|micromamba|uv|apt|apt-get)['\",\s]+(?:[-\w]+['\",\s]+){0,4}install\b"
 _LAUNCHES = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
-_OWN_MODULES = ("time", "statistics", "intarsia.evolve.runner", "intarsia.evolve.watch")
+_OWN_MODULES = ("time", "statistics", "torch.accelerator", "intarsia.evolve.runner", "intarsia.evolve.watch")
+_LOADERS = r"(_frozen_)?importlib.*|triton\.runtime\.build"
+_TRITONS_DRIVERS = r"triton\.backends\.\w+\.driver"
 
 
 class Mode(TorchDispatchMode):
@@ -71,6 +78,10 @@ class Watch:
             for key, value in vars(sys.modules[name]).items()
             if name != "torch" or isinstance(value, BuiltinFunctionType)
         ]
+        self._attributes += [
+            ("torch._C", key, value) for key, value in vars(torch._C).items() if "synchronize" in key
+        ]
+        self._launchers: set[str] = set()
         self._threads, self._libraries = torch.get_num_threads(), _libraries()
         self._first_libraries, self._offence = set(self._libraries), ""
         sys.addaudithook(self._audit)
@@ -89,6 +100,8 @@ class Watch:
         if event in _LAUNCHES and re.search(_INSTALLING, str(arguments[:2])[:500]):
             self._offence = "it installs packages"
             raise PermissionError(self._offence)
+        if event == "import" and arguments[1] and _is_triton_loading():
+            self._launchers.add(os.path.realpath(arguments[1]))
         if event == "ctypes.dlsym" and re.fullmatch(_VENDOR, name := str(arguments[1])):
             library = getattr(arguments[0], "_name", None)
             if not library or "/" not in str(library) or _is_installed(str(library)):
@@ -113,7 +126,11 @@ class Watch:
                 listing = subprocess.run(
                     ["nm", "-D", "-u", path], capture_output=True, text=True, check=False
                 )
-                for what, pattern in (("a vendor library", _VENDOR), ("code that can't be checked", _HIDING)):
+                banned = {"a vendor library": _VENDOR}
+                # Triton's launchers look up the driver's functions as they run.
+                if path not in self._launchers:
+                    banned["code that can't be checked"] = _HIDING
+                for what, pattern in banned.items():
                     if found := re.search(rf" U ({pattern})(@|$)", listing.stdout, re.MULTILINE):
                         return f"its binary calls {what}: {found[1]}"
         return ""
@@ -127,6 +144,14 @@ def busy_threads(before: set[threading.Thread]) -> bool:
         and not (frame.f_code.co_name == "_worker" or "tqdm" in type(thread).__module__)
         for thread in set(threading.enumerate()) - before
     )
+
+
+def _is_triton_loading() -> bool:
+    """Whether Triton's driver asked for the extension that is loading. Its name or folder proves nothing."""
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        if not re.fullmatch(_LOADERS, module := frame.f_globals.get("__name__", "")):
+            return bool(re.fullmatch(_TRITONS_DRIVERS, module)) and _is_installed(frame.f_code.co_filename)
+    return False
 
 
 def _libraries() -> set[str]:

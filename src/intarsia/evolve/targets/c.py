@@ -17,9 +17,12 @@ from intarsia.kernels.tuning import instruction_sets
 class C(Target):
     name, language, filename, knobs, has_profile = "c", "c", "kernel.c", tuple(OPTIONS), True
 
-    def __init__(self) -> None:
-        toolchain.compiler()
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
         self._instructions = instruction_sets()[0]
+
+    def require(self) -> None:
+        toolchain.compiler()
 
     def generate(self, task: Task, schedule: Schedule) -> str:
         assert task.loops is not None

@@ -1,4 +1,4 @@
-"""Triton. Without a GPU, kernels run in its interpreter, which checks them and can't time them."""
+"""Triton. On the CPU, kernels run in its interpreter, which checks them and can't time them."""
 
 import ast
 import importlib.util
@@ -8,6 +8,7 @@ import torch
 from intarsia.errors import BackendError, InputError
 from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task
+from intarsia.hardware.accelerators import model_of
 from intarsia.kernels.nests.triton import write_triton
 from intarsia.kernels.nests.tuning import Schedule
 
@@ -15,21 +16,26 @@ _MOST_INTERPRETED = 10**8
 
 
 class Triton(Target):
-    name, language, filename, knobs = "triton", "python", "kernel.py", ("block", "depth")
+    name, language, filename, knobs = "triton", "python", "kernel.py", ("block", "depth", "tile")
+    device_types = ("cuda", "xpu", "cpu")
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.is_timed = device.type != "cpu"
+
+    def require(self) -> None:
         # Importing it here would decide too early whether it interprets.
         if importlib.util.find_spec("triton") is None:
-            raise InputError('Triton is missing. In Intarsia\'s folder, run: pip install ".[triton]"')
-        self.is_timed = torch.cuda.is_available()
-        self.device = "cuda" if self.is_timed else "cpu"
+            raise InputError(
+                'Triton is missing. Add --target c, or in Intarsia\'s folder run: pip install ".[triton]"'
+            )
 
     def generate(self, task: Task, schedule: Schedule) -> str:
         assert task.loops is not None
         work = sum(task.loops.typical(nest.work) for nest in task.loops.nests)
         if not self.is_timed and work > _MOST_INTERPRETED:
             raise InputError(
-                f"There is no GPU, and Triton's interpreter would take minutes for this problem's "
+                f"On the CPU, Triton's interpreter would take minutes for this problem's "
                 f"{work:,} steps. Make it {-(-work // _MOST_INTERPRETED)} times smaller with --set."
             )
         return write_triton(task.loops, task.interface, schedule)
@@ -40,11 +46,12 @@ class Triton(Target):
             for group in (task.interface.arguments, task.interface.results)
         )
         names = ", ".join(own.name for own in task.interface.arguments)
+        timing = f" It is timed on {model_of(self.device)}, with its launches." if self.is_timed else ""
         return (
             f"Write one Python file with Triton kernels and the function `kernel({names})`, which "
             f"launches them. Its arguments are contiguous tensors:\n{arguments}\n\nIt returns a list of new "
             f"tensors:\n{results}\n\nRead the sizes from the tensors, since several shapes are "
-            f"tested. Use PyTorch only to allocate."
+            f"tested. Use PyTorch only to allocate.{timing}"
         )
 
     def bind(self, task: Task, source: str) -> str:

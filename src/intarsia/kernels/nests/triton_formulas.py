@@ -19,8 +19,10 @@ _LEVELS = (
 _CASTS = {"float": "tl.float32", "i64": "tl.int64", "int32_t": "tl.int32", "uint8_t": "tl.int1"}
 _CONSTANTS = {"INFINITY": 'float("inf")', "NAN": 'float("nan")', "total": "total"}
 _BUILT_IN = {
-    **{f"{name}f": f"tl.{name}" for name in ("sqrt", "sin", "cos", "floor", "ceil", "exp2", "log2", "log")},
+    **{f"{name}f": f"tl.{name}" for name in ("sin", "cos", "floor", "ceil", "exp2", "log2", "log")},
     **{
+        # The plain one is approximate on a GPU.
+        "sqrtf": "tl.sqrt_rn",
         "fabsf": "tl.abs",
         "exponential": "tl.exp",
         "logarithm": "tl.log",
