@@ -9,7 +9,7 @@ import torch
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    total = torch.zeros(len(a), b.shape[1], dtype=torch.float16)
+    total = a.new_zeros(len(a), b.shape[1], dtype=torch.float16)
     for start in range(0, len(b), 16):
         total += a[:, start : start + 16] @ b[start : start + 16]
     return total.to(a.dtype)

@@ -79,6 +79,10 @@ class Child:
         """Also that of its process group."""
         return self._process.pid or 0
 
+    def fileno(self) -> int:
+        """It is readable once `listen` would not wait."""
+        return self._pipe.fileno()
+
     def ask(self, request: Any, timeout_s: float) -> Any:
         """The answer, or the child's `Death`. An exception in `handle` is raised as an `InputError`."""
         self.tell(request)

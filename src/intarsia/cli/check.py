@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from intarsia.cli.options import Report, check_report, check_seconds
+from intarsia.cli.options import Device, Report, check_report, check_seconds
 from intarsia.cli.output import Json, emit, working
 from intarsia.errors import InputError
 
@@ -30,6 +30,7 @@ def check(
     dtype: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Check only these, such as float32 or int64.")
     ] = None,
+    device: Device = None,
     calibrate: Annotated[bool, typer.Option("--calibrate", help="Check the contracts themselves.")] = False,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="When an operation counts as hung.")
@@ -38,24 +39,24 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Measure whether backends, or your kernel, compute what they claim."""
-    if calibrate and (backend or kernel or op or dtype):
-        raise InputError("--calibrate brings its own kernels, so it goes only with --contract.")
+    if calibrate and (backend or kernel or op or dtype or device not in (None, "cpu")):
+        raise InputError("--calibrate brings its own kernels for the CPU, so it goes only with --contract.")
     check_seconds("--timeout", timeout)
     check_report(report)
     with working():
         from intarsia.contracts import checking
-        from intarsia.files.functions import load_function
 
         found = (
             checking.calibrate(contract)
             if calibrate
             else checking.check(
-                load_function(kernel) if kernel else None,
+                kernel or None,
                 op,
                 backends=_names(backend),
                 contracts=contract,
                 dtypes=[_DTYPES.get(name, name) for name in _names(dtype)],
                 timeout_s=timeout,
+                device=device,
             )
         )
     if report:

@@ -1,7 +1,11 @@
 """`intarsia.check`: contracts against backends or a user's kernel, and the calibration of contracts."""
 
+import contextlib
 import functools
+import math
 import os
+import pkgutil
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -11,6 +15,7 @@ import torch
 
 from intarsia import backends as registry
 from intarsia import progress
+from intarsia.contracts import workers
 from intarsia.contracts.language import Contract, find_contracts
 from intarsia.contracts.measuring import Outcome, measure, passes_basic_test
 from intarsia.contracts.operations import OPERATIONS
@@ -18,32 +23,40 @@ from intarsia.contracts.results import Calibration, Report, Result, State
 from intarsia.contracts.signatures import PLANTED, Kernel
 from intarsia.contracts.subjects import BackendSubject, Functions, Subject
 from intarsia.errors import BackendError, InputError, suggest
+from intarsia.files.functions import FUNCTION, load_function
+from intarsia.hardware.accelerators import choose_device, model_of
 from intarsia.isolation import Death, Fresh, run_isolated
 
 _KERNEL_TIMEOUT_S = 20
 # A backend's first compile also builds its headers.
 _BACKEND_TIMEOUT_S = 180
+_IN_A_WORKER = "INTARSIA_CHECK_WORKER"
 Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
 def check(
-    kernel: Callable[..., Any] | None = None,
+    kernel: Callable[..., Any] | str | None = None,
     op: str | None = None,
     *,
     backends: str | Sequence[str] | None = None,
     contracts: Names = None,
     dtypes: str | Sequence[str] | None = None,
     timeout_s: float | None = None,
+    device: str | torch.device | None = "cpu",
 ) -> Report:
     """Check your `kernel` for the operation `op`, or else backends, against kernel contracts.
 
     Args:
-        kernel: A function of the operation's tensors. It runs in a child process.
+        kernel: A function of the operation's tensors, or `file.py:function`. It runs in a child process.
         backends: Names of backends. The default is all, unless there is a kernel.
         contracts: Identifiers, families such as "C-EXC", or files. The default is the built-in suite.
         dtypes: The dtypes to check. The default is all for backends, and the operation's first for a kernel.
         timeout_s: How long one operation may take under one contract before that counts as a hang.
+        device: Where the kernels run. None is the accelerator if there is one, and the CPU for the backends
+            that don't run on it.
     """
+    source = kernel if isinstance(kernel, str) else None
+    kernel = load_function(kernel) if isinstance(kernel, str) else kernel
     if (op is not None and op not in OPERATIONS) or (kernel is not None and op is None):
         raise InputError(f"Name the operation that is checked, not {op!r}. {suggest(str(op), OPERATIONS)}")
     if kernel is not None and not callable(kernel):
@@ -55,21 +68,25 @@ def check(
         raise InputError(f"There is no backend {name!r}. {suggest(name, known)}")
     wanted = _listed(dtypes) or (list(OPERATIONS[op].dtypes[:1]) if kernel is not None and op else [])
     suite = _narrowed(find_contracts(_listed(contracts)), op, wanted)
+    selection, chosen = (_listed(contracts), op, wanted), choose_device(device)
+    for name in names if backends and device is not None else ():
+        if not _runs_on(name, chosen):
+            raise InputError(f"The backend {name} doesn't run on {chosen}. Check it with --device cpu.")
 
     results: list[Result] = []
     with progress.shown(sys.stderr is not None and sys.stderr.isatty()):
         if kernel is not None:
             name = getattr(kernel, "__name__", type(kernel).__name__)
-            jobs = _jobs(Functions(lambda _: kernel), suite)
-            results += _check(name, jobs, suite, timeout_s or _KERNEL_TIMEOUT_S)
+            if chosen.type == "cpu":
+                jobs = _jobs(Functions(lambda _: kernel), suite)
+                results += _check(name, jobs, suite, timeout_s or _KERNEL_TIMEOUT_S)
+            else:
+                subject = {"kernel": source or _importable_name(kernel, chosen)}
+                results += _check_on(chosen, name, subject, suite, selection, timeout_s or _BACKEND_TIMEOUT_S)
         for name in names:
-            results += _check_backend(
-                name,
-                (_listed(contracts), op, wanted),
-                timeout_s or _BACKEND_TIMEOUT_S,
-                required=bool(backends),
-            )
-    return Report(results)
+            place = chosen if device is not None or _runs_on(name, chosen) else torch.device("cpu")
+            results += _check_backend(name, place, selection, timeout_s or _BACKEND_TIMEOUT_S, bool(backends))
+    return Report(results, str(chosen), model_of(chosen))
 
 
 def calibrate(contracts: Names = None) -> Calibration:
@@ -144,16 +161,79 @@ def _suite_for(
     return [c if backend in c.backends or not c.backends else replace(c, scope=[]) for c in suite]
 
 
-def _check_backend(name: str, selection: Sequence[Any], timeout_s: float, required: bool) -> list[Result]:
+def _runs_on(backend: str, device: torch.device) -> bool:
+    if device.type == "cpu" or backend == registry.FALLBACK:
+        return True
+    try:
+        return device.type in registry.find(backend).device_types
+    except BackendError:
+        return True  # It runs nowhere, which `_check_backend` reports with the cause.
+
+
+def _importable_name(kernel: Callable[..., Any], device: torch.device) -> str:
+    """A fork can't use an accelerator that its parent has, so a new interpreter must find the kernel."""
+    name = f"{getattr(kernel, '__module__', '')}:{getattr(kernel, '__name__', '')}"
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        if not name.startswith("__main__:") and pkgutil.resolve_name(name) is kernel:
+            return name
+    raise InputError(
+        f"On {device} the kernel runs in a new interpreter, which can't import {name}. Define it at the top "
+        "level of a module that is not the main script, or name it as 'file.py:function'."
+    )
+
+
+def _check_backend(name: str, device: torch.device, selection: Sequence[Any], timeout_s: float, required: bool) -> list[Result]:
     suite = _suite_for(name, *selection)
     try:
         version = registry.find(name).version()
+        if not _runs_on(name, device):
+            raise BackendError(f"it doesn't run on {device.type} devices")
     except BackendError as error:
         if required:
             raise BackendError(f"The backend {name} can't run here: {error}.") from error
-        return [Result(c.identifier, name, "unsupported", c.title, reason=str(error)) for c in suite]
-    jobs = Fresh(f"{__name__}:_backend_jobs", [name, torch.get_num_threads(), *selection])
-    return [replace(result, version=version) for result in _check(name, jobs, suite, timeout_s)]
+        return [Result(c.identifier, name, "unsupported", c.title, reason=str(error), device=str(device)) for c in suite]
+    if device.type == "cpu":
+        jobs = Fresh(f"{__name__}:_backend_jobs", [name, torch.get_num_threads(), *selection])
+        results = _check(name, jobs, suite, timeout_s)
+    else:
+        results = _check_on(device, name, {"backend": name}, suite, selection, timeout_s)
+    return [replace(result, version=version) for result in results]
+
+
+def _check_on(
+    device: torch.device,
+    name: str,
+    subject: dict[str, str],
+    suite: Sequence[Contract],
+    selection: Sequence[Any],
+    timeout_s: float,
+) -> list[Result]:
+    if _IN_A_WORKER in os.environ:
+        raise InputError("The kernel's file starts a check whenever it is imported. Move that call out of it.")
+    arguments = [subject, str(device), workers.count_for(device), timeout_s, *selection]
+    jobs = Fresh(f"{__name__}:_device_jobs", arguments, {**os.environ, _IN_A_WORKER: "1"})
+    # Each worker has a time-out of its own.
+    return _check(name, jobs, suite, math.inf, device=str(device))
+
+
+def _device_jobs(
+    subject: dict[str, str], device: str, count: int, timeout_s: float, *selection: Any
+) -> Callable[[int], Any]:
+    def load_kernel() -> Subject:
+        source = subject["kernel"]
+        kernel = load_function(source) if re.fullmatch(FUNCTION, source) else pkgutil.resolve_name(source)
+        return Functions(lambda _: kernel)
+
+    torch.set_num_threads(1)
+    if "backend" in subject:
+        # Once, and not in every worker.
+        import torch._dynamo as _  # noqa: F401
+
+        make: Callable[[], Subject] = functools.partial(BackendSubject, subject["backend"], device)
+        suite = _suite_for(subject["backend"], *selection)
+    else:
+        make, suite = load_kernel, _narrowed(find_contracts(selection[0]), *selection[1:])
+    return workers.Workers(make, suite, torch.device(device), count, timeout_s)
 
 
 def _backend_jobs(name: str, threads: int, *selection: Any) -> Callable[[int], Any]:
@@ -173,17 +253,18 @@ def _check(
     suite: Sequence[Contract],
     timeout_s: float,
     quiet: bool = False,
+    device: str = "cpu",
 ) -> list[Result]:
     answers, results = run_isolated(jobs, sum(len(contract.scope) for contract in suite), timeout_s), []
     for contract in suite:
         if not quiet:
             progress.say(f"Checking {name} against {contract.identifier}")
         outcomes = [
-            Outcome(*pair, "violation", signature=answer.kind, expected="a result", actual=answer.detail)
+            Outcome.of_death(*pair, answer.kind, answer.detail)
             if isinstance(answer, Death)
             else Outcome(**answer)
             for pair, answer in zip(contract.scope, answers, strict=False)
         ]
-        results.append(Result.of(contract, name, outcomes))
+        results.append(Result.of(contract, name, outcomes, device))
     answers.close()
     return results

@@ -52,6 +52,10 @@ class Contract:
     signature: str
     source: str = field(default="", compare=False)
 
+    @property
+    def must_raise(self) -> bool:
+        return "raises" in self.postcondition.names
+
 
 def built_in() -> list[Contract]:
     folder = resources.files("intarsia.contracts") / "suite"

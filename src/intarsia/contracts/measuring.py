@@ -20,6 +20,7 @@ from intarsia.contracts.subjects import Shape, Subject
 from intarsia.errors import BackendError, InputError, summarize
 
 Verdict = Literal["pass", "violation", "unsupported"]
+DEVICE_LOST = "after the error, the process can't use the device again"
 _SHOWN = 12
 
 
@@ -38,6 +39,10 @@ class Outcome:
     expected: str | None = None
     actual: str | None = None
 
+    @classmethod
+    def of_death(cls, operation: str, dtype: str, kind: str, detail: str) -> "Outcome":
+        return cls(operation, dtype, "violation", signature=kind, expected="a result", actual=detail)
+
 
 @dataclass(frozen=True)
 class _Case:
@@ -49,20 +54,33 @@ class _Case:
         return f"inputs {self.generator} {self.shape[0]}x{self.shape[1]}"
 
 
-def measure(contract: Contract, subject: Subject, op: str, dtype: str) -> Outcome:
-    """Cases run from the smallest up, and stop at the first violation."""
-    trial, count = _Trial(contract, subject, op, dtype), 0
+def measure(contract: Contract, subject: Subject, op: str, dtype: str, passed: int = 0) -> Outcome:
+    """Cases run from the smallest up. The violation is the first at the most exact precision that has one.
+
+    It stops early if the device is lost. Another process can go on after the cases that have `passed`.
+    """
+    if reason := subject.refusal(contract.protocol.vary):
+        return Outcome(op, dtype, "unsupported", reason=reason)
+    trial, count, found = _Trial(contract, subject, op, dtype), 0, None
     try:
         for case in trial.cases():
-            for precision in subject.kernels(op, dtype, case.shape):
+            for rank, precision in enumerate(subject.kernels(op, dtype, case.shape)):
+                if found and precision == found.precision:
+                    break
                 count += 1
+                if count <= passed:
+                    continue
                 if violation := trial.judge(case, precision):
-                    return replace(trial.place(violation, case, precision), cases=count, precision=precision)
+                    found = replace(trial.place(violation, case, precision), cases=count, precision=precision)
+                if subject.has_lost_device() or (violation and not rank):
+                    return found or Outcome(op, dtype, "pass", count)
+                if violation:
+                    break
     except BackendError as error:
-        return Outcome(op, dtype, "unsupported", count, reason=str(error))
+        return found or Outcome(op, dtype, "unsupported", count, reason=str(error))
     if not count:
         raise InputError(f"{contract.source}: no input of the protocol meets the precondition for {op}.")
-    return Outcome(op, dtype, "pass", count)
+    return found or Outcome(op, dtype, "pass", count)
 
 
 def passes_basic_test(subject: Subject, op: str, dtype: str) -> bool:
@@ -129,7 +147,6 @@ class _Trial:
     def judge(self, case: _Case, precision: str) -> Outcome | None:
         contract, operation = self.contract, OPERATIONS[self.op]
         violation = Outcome(self.op, self.dtype, "violation", inputs=list(map(_show, case.inputs)))
-        must_raise = "raises" in contract.postcondition.names
         try:
             runs = variations.vary(
                 contract.protocol.vary,
@@ -145,7 +162,7 @@ class _Trial:
         except Exception as error:
             return (
                 None
-                if must_raise
+                if contract.must_raise
                 else replace(violation, signature="raises", expected="a result", actual=summarize(error))
             )
         try:

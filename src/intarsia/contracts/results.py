@@ -23,9 +23,10 @@ class Result:
     unsupported: list[Outcome] = field(default_factory=list)
     reason: str = ""
     version: str = ""
+    device: str = "cpu"
 
     @classmethod
-    def of(cls, contract: Contract, backend: str, outcomes: Sequence[Outcome]) -> "Result":
+    def of(cls, contract: Contract, backend: str, outcomes: Sequence[Outcome], device: str) -> "Result":
         violations, passed, unsupported = (
             [o for o in outcomes if o.verdict == v] for v in ("violation", "pass", "unsupported")
         )
@@ -44,19 +45,24 @@ class Result:
             passed,
             unsupported,
             reason,
+            device=device,
         )
 
 
 @dataclass(frozen=True)
 class Report:
+    """A backend that doesn't run on the `device` has results from the CPU, which say so."""
+
     results: list[Result]
+    device: str = "cpu"
+    device_model: str = ""
 
     @property
     def passed(self) -> bool:
         return all(result.verdict != "violation" for result in self.results)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"results": [asdict(result) for result in self.results], "figures": "measured"}
+        return asdict(self) | {"figures": "measured"}
 
     def __repr__(self) -> str:
         subjects = list(dict.fromkeys(result.backend for result in self.results))
@@ -70,7 +76,13 @@ class Report:
             *table,
             "",
             "A count is of operations and dtypes: those with that verdict, of those in scope.",
+            f"Device: {self.device} ({self.device_model}).",
         ]
+        if elsewhere := dict.fromkeys(r.backend for r in self.results if r.device != self.device):
+            lines.append(f"Checked on the CPU, since they don't run there: {', '.join(elsewhere)}.")
+        for result in self.results:
+            for reason in dict.fromkeys(outcome.reason for outcome in result.passed if outcome.reason):
+                lines.append(f"{result.backend} keeps {result.contract}, but {reason}.")
         for result in self.results:
             for found in result.violations:
                 precision = f" at {found.precision}" * (found.precision not in (None, "fp32"))

@@ -1,9 +1,10 @@
 """What a contract is checked on: a backend, or a plain function."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from intarsia.graph.entry import solve_sizes
 from intarsia.graph.ir import Graph
 from intarsia.graph.quiet import quietly
 from intarsia.graph.signature import Signature
+from intarsia.hardware.accelerators import fp32_products
 
 Shape = tuple[int, int]
 _CONSTANT_ROLES = ("weight", "table")
@@ -27,19 +29,30 @@ _USUAL_LIMITS = (64, 2**17)
 _TRACED_SHAPE = (3, 8)
 
 
-class Subject(Protocol):
+class Subject(ABC):
+    @abstractmethod
     def kernels(self, op: str, dtype: str, shape: Shape) -> Mapping[str, Kernel]:
         """Its kernel at each precision that it offers. Raises `BackendError` if it has none."""
 
+    @abstractmethod
     def stage(self, op: str, dtype: str, shape: Shape, precision: str) -> Kernel:
         """The kernel for one stage of a fused operation."""
 
     def operand_error(self, precision: str) -> float:
         """The relative error with which that precision may round a product's operands."""
+        return 0
+
+    def refusal(self, variation: str | None) -> str:
+        """Why a protocol's `vary` clause would show nothing about it, if so."""
+        return ""
+
+    def has_lost_device(self) -> bool:
+        """Whether an error has left this process unable to run it again."""
+        return False
 
 
 @dataclass(frozen=True)
-class Functions:
+class Functions(Subject):
     """`make(op)` gives a function with the operation's own arguments."""
 
     make: Callable[[str], Kernel]
@@ -50,15 +63,51 @@ class Functions:
     def stage(self, op: str, dtype: str, shape: Shape, precision: str) -> Kernel:
         return OPERATIONS[op].function
 
+
+@dataclass(frozen=True)
+class OnDevice(Subject):
+    """Only the kernels run on the accelerator. Inputs, references and verdicts stay on the CPU."""
+
+    subject: Subject
+    device: torch.device
+
+    def kernels(self, op: str, dtype: str, shape: Shape) -> Mapping[str, Kernel]:
+        kernels = self.subject.kernels(op, dtype, shape)
+        return {precision: self._moving(kernel) for precision, kernel in kernels.items()}
+
+    def stage(self, op: str, dtype: str, shape: Shape, precision: str) -> Kernel:
+        return self._moving(self.subject.stage(op, dtype, shape, precision))
+
     def operand_error(self, precision: str) -> float:
-        return 0
+        return self.subject.operand_error(precision)
+
+    def refusal(self, variation: str | None) -> str:
+        if variation == "threads":
+            return "the number of threads doesn't schedule an accelerator's kernels"
+        return "collectives are overlapped only on the CPU" if variation == "arrival" else ""
+
+    def has_lost_device(self) -> bool:
+        try:
+            torch.zeros(1, device=self.device).cpu()
+        except RuntimeError:
+            return True
+        return False
+
+    def _moving(self, kernel: Kernel) -> Kernel:
+        def run(*inputs: Tensor) -> Tensor:
+            result = kernel(*(x.to(self.device) for x in inputs))
+            # An error in a kernel shows only at a wait.
+            torch.accelerator.synchronize(self.device)
+            return result.cpu() if isinstance(result, Tensor) else result
+
+        return run
 
 
-class BackendSubject:
+class BackendSubject(Subject):
     """Each operation is captured and compiled as `optimize` would, but with no guards."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, device: str = "cpu") -> None:
+        self._name, self._device = name, torch.device(device)
         self._compiled: dict[Any, Mapping[str, Kernel] | BackendError] = {}
 
     def operand_error(self, precision: str) -> float:
@@ -80,7 +129,7 @@ class BackendSubject:
         key = op, dtype, limits, fixed and shape[1], torch.get_num_threads()
         if key not in self._compiled:
             try:
-                with quietly():
+                with quietly(), fp32_products(self._device):
                     self._compiled[key] = self._compile(
                         operation, DTYPES[dtype], shape[1] if fixed else None, limits
                     )
@@ -93,7 +142,7 @@ class BackendSubject:
     def _compile(
         self, operation: Operation, dtype: torch.dtype, width: int | None, limits: Shape
     ) -> Mapping[str, Kernel]:
-        backend, graph = backends.find(self._name), _graph_of(operation, dtype, width, limits)
+        backend, graph = backends.find(self._name), _graph_of(operation, dtype, width, limits, self._device)
         for node in graph.nodes:
             if reason := backend.refusal(node, graph):
                 raise BackendError(reason)
@@ -107,7 +156,8 @@ class BackendSubject:
 
             def run(*inputs: Tensor) -> Tensor:
                 tensors = [inputs[index] for index in given]
-                return compiled(tensors, solve_sizes(types, tensors))[0]
+                with fp32_products(self._device):
+                    return compiled(tensors, solve_sizes(types, tensors))[0]
 
             return run
 
@@ -119,9 +169,10 @@ class BackendSubject:
         }
 
 
-def _graph_of(operation: Operation, dtype: torch.dtype, width: int | None, limits: Shape) -> Graph:
+def _graph_of(operation: Operation, dtype: torch.dtype, width: int | None, limits: Shape, device: torch.device) -> Graph:
     shape = (_TRACED_SHAPE[0], width or _TRACED_SHAPE[1])
-    module, example = _Module(operation, dtype, shape), generate(operation, dtype, "normal", shape, 0)
+    module = _Module(operation, dtype, shape).to(device)
+    example = [x.to(device) for x in generate(operation, dtype, "normal", shape, 0)]
     free = {"rows": torch.export.Dim("rows", max=max(limits[0], shape[0]))}
     free |= {} if width else {"n": torch.export.Dim("n", max=max(limits[1], shape[1]))}
     given = [
