@@ -1,6 +1,6 @@
 """`intarsia evolve` on the example problems, and its winners in a recommendation model.
 
-python benchmarks/evolve.py problems [NAME ...]
+python benchmarks/evolve.py problems [NAME ...] [--json] [flags of the command, such as --budget 10]
 python benchmarks/evolve.py dlrm    # after the two dlrm problems
 """
 
@@ -19,44 +19,43 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def problems(names):
-    speedups = []
+def problems(names, flags, as_json):
+    """The `flags` go to `intarsia evolve`. Gives whether each search found a correct kernel."""
+    results = []
     for path in [EXAMPLES / f"problems/{name}.py" for name in names] or sorted(
         EXAMPLES.glob("problems/*.py")
     ):
         with tempfile.TemporaryDirectory() as folder:
             started = time.monotonic()
-            command = [
-                sys.executable,
-                "-m",
-                "intarsia",
-                "evolve",
-                path,
-                "--budget",
-                "60",
-                "-o",
-                folder,
-                "--json",
-            ]
-            facts = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
-        is_own = facts.get("correct") and not facts["pytorch_operators"]
-        speedups.append(facts["speedup"] if is_own else 0)
-        details = {
-            key: facts.get(key)
-            for key in ("speedup_interval", "latency_ms", "baselines_ms", "kernels", "failed_kernels")
-        }
-        details = json.loads(json.dumps(details), parse_float=lambda text: round(float(text), 2))
-        print(
-            f"{path.stem:<26} {speedups[-1]:5.2f} in {time.monotonic() - started:3.0f} s",
-            *details.values() if is_own else [facts],
-            flush=True,
-        )
-    for bar in (0, 1, 1.5, 2):
-        print(f"fast_{bar}: {sum(own > bar for own in speedups)} of {len(speedups)}")
-    print(f"geometric mean of the correct ones: {statistics.geometric_mean(filter(None, speedups)):.2f}")
+            command = [sys.executable, "-m", "intarsia", "evolve", path, *flags, "-o", folder, "--json"]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+        facts = json.loads(done.stdout) if done.stdout else {"error": done.stderr[-2000:]}
+        facts.pop("files", None)
+        results.append({"problem": path.stem, "seconds": time.monotonic() - started, **facts})
+        print(_line(results[-1]), file=sys.stderr if as_json else sys.stdout, flush=True)
+    speedups = [facts["speedup"] for facts in results if facts.get("speedup")]
+    mean = statistics.geometric_mean(speedups) if speedups else None
+    if as_json:
+        print(json.dumps({"results": results, "geometric_mean": mean, "figures": "measured"}, indent=2))
+    elif speedups:
+        for bar in (0, 1, 1.5, 2):
+            print(f"fast_{bar}: {sum(speedup > bar for speedup in speedups)} of {len(results)}")
+        print(f"geometric mean of the correct ones: {mean:.2f}")
+    return all(facts.get("correct") for facts in results)
 
 
-def dlrm(_):
+def _line(facts):
+    head = f"{facts['problem']:<26} {facts.get('speedup') or 0:5.2f} in {facts['seconds']:3.0f} s"
+    if not facts.get("speedup"):
+        return f"{head} {facts.get('error') or facts['reason']}"
+    keys = ("speedup_interval", "latency_ms", "baselines_ms", "kernels", "failed_kernels")
+    details = json.loads(
+        json.dumps([facts[key] for key in keys]), parse_float=lambda text: round(float(text), 3)
+    )
+    return " ".join(map(str, (head, *details)))
+
+
+def dlrm():
     os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     import torch
 
@@ -79,9 +78,12 @@ def dlrm(_):
 
 
 if __name__ == "__main__":
-    parts = {"problems": problems, "dlrm": dlrm}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("part", choices=("problems", "dlrm"))
     parser.add_argument("names", nargs="*", metavar="NAME")
-    given = parser.parse_args()
-    parts[given.part](given.names)
+    parser.add_argument("--json", action="store_true")
+    given, flags = parser.parse_known_args()
+    if given.part == "dlrm":
+        dlrm()
+    elif not problems(given.names, flags, given.json):
+        sys.exit(1)

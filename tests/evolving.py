@@ -1,11 +1,16 @@
 """Problems, solutions and searches for the tests of `intarsia evolve`."""
 
+import functools
 import textwrap
 from pathlib import Path
 
 from intarsia.evolve import job, targets
+from intarsia.evolve.cases import Cases
 from intarsia.evolve.judge import Rules
 from intarsia.evolve.problem import Script
+from intarsia.evolve.reference import Reference
+from intarsia.evolve.task import Task
+from intarsia.kernels.nests.triton import write_triton
 from intarsia.timing import Deadline
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -36,6 +41,38 @@ def get_init_inputs():
     return []
 """
     return Script("problem.py", source)
+
+
+BAGS = problem(
+    "self.table(indices, offsets)",
+    "self.table = nn.EmbeddingBag(50, 20, mode='max')",
+    "torch.randint(50, (30,)), torch.tensor([0, 4, 4, 11, 29])",
+    "indices, offsets",
+)
+
+
+@functools.cache
+def captured(script):
+    cases = Cases(reference := Reference(script, seed=0))
+    return Task.capture(reference, list(cases.groups)), cases
+
+
+def generated(task, schedule, target="c", path="solution.py"):
+    """Triton reads its kernels from the file, so it needs a real `path`."""
+    kind = targets.find(target)
+    # Not the target's `generate`, which refuses what would be slow to interpret.
+    source = (
+        write_triton(task.loops, task.interface, schedule)
+        if target == "triton"
+        else kind.generate(task, schedule)
+    )
+    script = Script(str(path), task.solution(kind.bind(task, source)))
+    if target == "triton":
+        path.write_text(script.source)
+    variables = script.run()
+    model = variables["ModelNew"](*variables["get_init_inputs"]())
+    model.load_state_dict(task.reference.model.state_dict())
+    return model
 
 
 def solution(forward, c="", before="", layers="pass", flags=""):

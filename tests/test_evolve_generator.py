@@ -1,48 +1,24 @@
 """Generated kernels against float64, under random schedules and at shapes that they weren't captured at."""
 
-import functools
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from evolving import example, problem, search
+from evolving import BAGS, captured, example, generated, problem, search
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from intarsia.evolve import NotCoveredError, targets
-from intarsia.evolve.cases import Cases
-from intarsia.evolve.problem import Script
-from intarsia.evolve.reference import Reference
+from intarsia.evolve import NotCoveredError
 from intarsia.evolve.runner import tensors_in
-from intarsia.evolve.task import Task
 from intarsia.kernels.nests.triton_formulas import to_triton
 from intarsia.kernels.nests.tuning import OPTIONS, likeness
 
 TUNINGS = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in OPTIONS.items()})
-BAGS = problem(
-    "self.table(indices, offsets)",
-    "self.table = nn.EmbeddingBag(50, 20, mode='max')",
-    "torch.randint(50, (30,)), torch.tensor([0, 4, 4, 11, 29])",
-    "indices, offsets",
-)
 FAMILIES = """op_matmul op_conv_transpose op_avg_pool3d op_argmax chain_masked_cumsum chain_cross_entropy
 chain_attention chain_conv_instance_norm chain_linear_group_norm net_inverted_bottleneck net_lstm"""
-
-
-@functools.cache
-def captured(script):
-    cases = Cases(reference := Reference(script, seed=0))
-    return Task.capture(reference, list(cases.groups)), cases
-
-
-def generated(task, schedule):
-    target = targets.find("c")
-    variables = Script("solution.py", task.solution(target.bind(task, target.generate(task, schedule)))).run()
-    model = variables["ModelNew"](*variables["get_init_inputs"]())
-    model.load_state_dict(task.reference.model.state_dict())
-    return model
 
 
 @pytest.mark.parametrize("name", [*FAMILIES.split(), "bags"])
@@ -91,8 +67,10 @@ def test_pytorchs_own_samples_pass():
         example("chain_linear_logsumexp"),
         example("op_max_pool", size=5),
         BAGS,
+        example("op_conv2d", size=7),
+        example("op_batched_matmul"),
     ],
-    ids=["norm", "scan", "product", "pool", "bags"],
+    ids=["norm", "scan", "product", "pool", "bags", "convolution", "batch"],
 )
 def test_a_triton_kernel_passes_the_judge(script, nursery, tmp_path):
     pytest.importorskip("triton")
@@ -100,6 +78,28 @@ def test_a_triton_kernel_passes_the_judge(script, nursery, tmp_path):
     assert outcome.verdict.correct, outcome.verdict.reason
     assert outcome.verdict.speedup is None
     assert "@triton.jit" in (tmp_path / "kernel.py").read_text()
+
+
+@pytest.mark.parametrize("gpu", [("cuda", 90, 32), ("hip", "gfx942", 64)], ids=["nvidia", "amd"])
+def test_triton_kernels_compile_for_a_gpu(gpu, tmp_path, monkeypatch):
+    """The interpreter takes code that the compiler refuses."""
+    triton = pytest.importorskip("triton")
+    target, compiled = triton.backends.compiler.GPUTarget(*gpu), []
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(
+        triton.JITFunction,
+        "__getitem__",
+        lambda kernel, grid: lambda *args, **kw: compiled.append(kernel.warmup(*args, grid=grid, **kw)),
+    )
+    for number, script in enumerate((BAGS, example("chain_linear_gelu"), example("chain_masked_cumsum"))):
+        task, cases = captured(script)
+        generated(task, {}, "triton", tmp_path / f"solution{number}.py")(*cases.given.inputs)
+    assert len(compiled) >= 3 and all(kernel.kernel.startswith(b"\x7fELF") for kernel in compiled)
+    assert any("tt.dot" in kernel.asm["ttir"] for kernel in compiled)
 
 
 def test_a_formula_keeps_its_precedence_in_triton():

@@ -244,6 +244,26 @@ def test_the_oracle_follows_writes_to_new_tensors_and_lets_a_kernel_skip_masked_
     assert (verdict := graded(problem(f"x @ {masked}"), running_sum, nursery)).correct, verdict.reason
 
 
+def test_triton_may_load_its_driver_but_a_solution_may_not_pass_for_it(judges):
+    pytest.importorskip("triton")
+    driver = """
+        import triton
+        from triton.backends.nvidia import driver
+        triton.knobs.nvidia.libcuda_path = empty = tempfile.mkdtemp()
+        subprocess.run(f"cc -shared -x c /dev/null -o {empty}/libcuda.so.1 -Wl,-soname,libcuda.so.1".split())
+        ctypes.CDLL(f"{empty}/libcuda.so.1")
+        sys.setdlopenflags(os.RTLD_LAZY)
+        """
+    verdict = judges("relu").grade(relu(before=f"{driver}driver.CudaUtils()")[1])
+    assert verdict.correct, verdict.reason
+    lookalike = (
+        'triton.runtime.build.compile_module_from_src(open(driver.dirname + "/driver.c").read(), '
+        '"cuda_utils", include_dirs=driver.include_dirs)'
+    )
+    verdict = judges("relu").grade(relu(before=driver + lookalike)[1])
+    assert "code that can't be checked: dl" in verdict.reason
+
+
 def test_a_solution_that_hangs_is_stopped(nursery):
     hanging = Script("s.py", "while True: pass")
     assert "hangs: no answer within 1 s" in graded(PROBLEMS["relu"], hanging, nursery, timeout_s=1).reason
@@ -308,4 +328,5 @@ def test_the_command_races_both_baselines_and_exits_1_for_a_wrong_solution(tmp_p
     assert (good.returncode, right["correct"], bad.returncode, wrong["correct"]) == (0, True, 1, False)
     assert set(right["baselines_ms"]) == {"eager", "torch.compile"} and right["shapes"][0] == [[8, 50]]
     assert right["speedup"] > 0 and right["threads"] == torch.get_num_threads()
+    assert right["device"] == "cpu" and "Running on cpu" in good.stderr
     assert wrong["speedup"] is None and "values are wrong" in wrong["reason"]

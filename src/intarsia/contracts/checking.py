@@ -182,7 +182,9 @@ def _importable_name(kernel: Callable[..., Any], device: torch.device) -> str:
     )
 
 
-def _check_backend(name: str, device: torch.device, selection: Sequence[Any], timeout_s: float, required: bool) -> list[Result]:
+def _check_backend(
+    name: str, device: torch.device, selection: Sequence[Any], timeout_s: float, required: bool
+) -> list[Result]:
     suite = _suite_for(name, *selection)
     try:
         version = registry.find(name).version()
@@ -191,7 +193,10 @@ def _check_backend(name: str, device: torch.device, selection: Sequence[Any], ti
     except BackendError as error:
         if required:
             raise BackendError(f"The backend {name} can't run here: {error}.") from error
-        return [Result(c.identifier, name, "unsupported", c.title, reason=str(error), device=str(device)) for c in suite]
+        return [
+            Result(c.identifier, name, "unsupported", c.title, reason=str(error), device=str(device))
+            for c in suite
+        ]
     if device.type == "cpu":
         jobs = Fresh(f"{__name__}:_backend_jobs", [name, torch.get_num_threads(), *selection])
         results = _check(name, jobs, suite, timeout_s)
@@ -209,7 +214,9 @@ def _check_on(
     timeout_s: float,
 ) -> list[Result]:
     if _IN_A_WORKER in os.environ:
-        raise InputError("The kernel's file starts a check whenever it is imported. Move that call out of it.")
+        raise InputError(
+            "The kernel's file starts a check whenever it is imported. Move that call out of it."
+        )
     arguments = [subject, str(device), workers.count_for(device), timeout_s, *selection]
     jobs = Fresh(f"{__name__}:_device_jobs", arguments, {**os.environ, _IN_A_WORKER: "1"})
     # Each worker has a time-out of its own.

@@ -169,7 +169,9 @@ class BackendSubject(Subject):
         }
 
 
-def _graph_of(operation: Operation, dtype: torch.dtype, width: int | None, limits: Shape, device: torch.device) -> Graph:
+def _graph_of(
+    operation: Operation, dtype: torch.dtype, width: int | None, limits: Shape, device: torch.device
+) -> Graph:
     shape = (_TRACED_SHAPE[0], width or _TRACED_SHAPE[1])
     module = _Module(operation, dtype, shape).to(device)
     example = [x.to(device) for x in generate(operation, dtype, "normal", shape, 0)]

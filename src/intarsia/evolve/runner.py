@@ -178,7 +178,9 @@ class Runner:
             raise InputError(f"it returns a tensor on {min(elsewhere)} for inputs on {self._device}")
         write_tensors(self._home / name, copies)
         if not all(map(is_same, results, copies)):
-            raise InputError("its result changes after it has returned, so a thread or a stream is still at work")
+            raise InputError(
+                "its result changes after it has returned, so a thread or a stream is still at work"
+            )
         if not all(is_same(*pair) for pair in self._earlier):
             raise InputError("a call overwrites the result of the call before")
         self._earlier = list(zip(results, copies, strict=True))
@@ -260,7 +262,9 @@ class Runner:
         if not tensor.numel():
             return tensor.to(self._device, copy=True)
         if self._device.type != "cpu":
-            whole = torch.full([tensor.nbytes + 2 * _MARGIN_BYTES], 255, dtype=torch.uint8, device=self._device)
+            whole = torch.full(
+                [tensor.nbytes + 2 * _MARGIN_BYTES], 255, dtype=torch.uint8, device=self._device
+            )
             return whole[_MARGIN_BYTES:-_MARGIN_BYTES].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         page, padded = mmap.PAGESIZE, -(-tensor.nbytes // 64) * 64
         memory = mmap.mmap(-1, -(-padded // page) * page + 2 * page, flags=mmap.MAP_PRIVATE)
