@@ -78,13 +78,68 @@ def test_bad_input_is_explained(arguments, text):
     assert (done.returncode, done.stdout) == (2, "") and text in done.stderr
 
 
-def test_a_gpu_is_found_and_the_command_confined_to_it(tmp_path):
-    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-aa, L4'; echo '1, GPU-bb, L4'\n")
-    tool.chmod(0o755)
-    show = ["printenv", "CUDA_VISIBLE_DEVICES"]
-    assert (
-        command("lease", "cuda:1", "--", *show, PATH=f"{tmp_path}:{os.environ['PATH']}").stdout == "GPU-bb\n"
-    )
+PLAIN_GPUS = "echo '0, GPU-aa, L4, [N/A]'; echo '1, GPU-bb, L4, [N/A]'"
+DIVIDED_GPUS = """if [ "$1" = -L ]; then cat <<END
+GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa)
+  MIG 3g.20gb     Device  0: (UUID: MIG-a0)
+  MIG 1g.5gb      Device  1: (UUID: MIG-a1)
+GPU 1: NVIDIA L4 (UUID: GPU-bb)
+END
+else echo '0, GPU-aa, NVIDIA A100-SXM4-40GB, Enabled'; echo '1, GPU-bb, NVIDIA L4, [N/A]'; fi"""
+
+
+@pytest.fixture
+def lease_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for variable in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        monkeypatch.delenv(variable, raising=False)
+
+    def lease(listing, name, visible=None, inside=()):
+        (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{listing}\n")
+        tool.chmod(0o755)
+        environment = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+        return command("lease", name, "--", *inside, "printenv", "CUDA_VISIBLE_DEVICES", **environment)
+
+    return lease
+
+
+@pytest.mark.parametrize(
+    ("listing", "name", "visible", "uuid"),
+    [
+        (PLAIN_GPUS, "cuda:1", None, "GPU-bb"),
+        (PLAIN_GPUS, "cuda:1", "1", "GPU-bb"),
+        (PLAIN_GPUS, "cuda:0", "GPU-b,GPU-a", "GPU-aa"),
+        (DIVIDED_GPUS, "cuda:0.1", None, "MIG-a1"),
+        (DIVIDED_GPUS, "cuda:0.1", "MIG-a1", "MIG-a1"),
+        (DIVIDED_GPUS, "cuda:1", None, "GPU-bb"),
+    ],
+)
+def test_a_gpu_is_found_and_the_command_confined_to_it(lease_gpu, listing, name, visible, uuid):
+    assert lease_gpu(listing, name, visible).stdout == f"{uuid}\n"
+
+
+@pytest.mark.parametrize(
+    ("listing", "visible", "message"),
+    [
+        (PLAIN_GPUS, "1", "hidden by CUDA_VISIBLE_DEVICES, which leaves cuda:1"),
+        (PLAIN_GPUS, "", "leaves no GPU"),
+        (PLAIN_GPUS, "1,-1,0", "leaves cuda:1."),
+        ("echo '0, GPU-aa, T4, [N/A]'; echo '1, GPU-bb, L4, [N/A]'", "0", "CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+        (DIVIDED_GPUS, None, "Name an instance: cuda:0.0, cuda:0.1"),
+        ("echo 'Driver/library version mismatch'; exit 18", None, "(status 18): Driver/library version"),
+        (f"{PLAIN_GPUS}; echo 'GPU is lost' >&2; exit 15", None, "(status 15): GPU is lost."),
+        ("echo 'No devices were found'; exit 6", None, "has no cuda:0. It has: cpu."),
+    ],
+)
+def test_a_gpu_that_is_hidden_divided_or_broken_is_not_leased(lease_gpu, listing, visible, message):
+    done = lease_gpu(listing, "cuda:0", visible)
+    assert done.returncode and not done.stdout and message in done.stderr
+
+
+def test_a_lease_inside_another_may_take_what_the_outer_could_see(lease_gpu):
+    inner = [*LEASE, "cuda:1", "--"]
+    assert lease_gpu(PLAIN_GPUS, "cuda:0", inside=inner).stdout == "GPU-bb\n"
+    assert "hidden" in lease_gpu(PLAIN_GPUS, "cuda:0", "0", inside=inner).stderr
 
 
 def test_commands_that_start_together_take_turns(tmp_path):

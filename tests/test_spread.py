@@ -10,8 +10,9 @@ import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -29,10 +30,13 @@ from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.problem import HOST, Problem
 from intarsia.placement.split.trials import Trials
 from intarsia.runtime.executable import EAGER
+from intarsia.runtime.workers.buffers import DriverError, GpuBuffer
+from intarsia.runtime.workers.carriers import LineStore
 from intarsia.runtime.workers.crew import Crew
 from intarsia.runtime.workers.deploying import Deployer
 from intarsia.runtime.workers.monitor import Monitor
 from intarsia.runtime.workers.pipeline import MOST_WAITING, Pipeline
+from intarsia.runtime.workers.wire import Line
 
 FIRST, SECOND = (f"cores:{core}" for core in (sorted(os.sched_getaffinity(0)) * 2)[:2])
 pytestmark = pytest.mark.skipif(FIRST == SECOND, reason="this machine has one core")
@@ -137,6 +141,34 @@ def test_a_tensor_larger_than_the_shared_buffer_arrives_whole(crew_of_three):
         crew_of_three.ask(device, "set_state", state)
         back = crew_of_three.ask(device, "get_state")
         assert all(torch.equal(back[name], value) for name, value in state.items())
+
+
+@pytest.fixture
+def lines():
+    ends = [Line(end) for end in socket.socketpair()]
+    yield ends
+    for end in ends:
+        end.close()
+
+
+def test_the_store_answers_c10d_and_keeps_off_the_line_once_it_is_hung_up(lines):
+    stores = [LineStore(line) for line in lines]
+    # Through a prefix, each call comes from C++, as NCCL's do.
+    first, second = (torch.distributed.PrefixStore("group", store) for store in stores)
+    first.set("0:1", b"\0\xff")
+    second.wait(["0:1"], timedelta(seconds=1))
+    assert second.get("0:1") == b"\0\xff" and second.check(["0:1"]) and not second.check(["exception_dump"])
+    stores[0].hang_up()
+    first.set("exception_dump", b"0")
+    lines[0].send("a header")
+    assert first.check(["exception_dump"]) and lines[1].receive() == "a header"
+
+
+def test_both_ends_learn_that_there_is_no_peer_copy(lines):
+    with ThreadPoolExecutor() as pool:
+        ends = [pool.submit(GpuBuffer, line, line is lines[0], torch.device("cuda:99")) for line in lines]
+    first, second = (end.exception() for end in ends)
+    assert isinstance(first, DriverError) and isinstance(second, DriverError) and first.args == second.args
 
 
 @pytest.fixture(scope="module")
@@ -289,6 +321,8 @@ def test_the_monitor_follows_the_load_without_flapping():
     ("options", "message"),
     [
         ({"devices": ["gpu0"]}, "not a device"),
+        ({"devices": ["cpu:0"]}, "not a device"),
+        ({"devices": ["npu:0"]}, "its host has only cpu"),
         ({"devices": [FIRST, FIRST]}, "named twice"),
         ({"devices": ["cpu@host"]}, "a host and a port"),
         ({"devices": ["cores:4000"]}, "cores that it may use"),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from intarsia.cli.options import Report, Samples, check_report, check_seconds
+from intarsia.cli.options import Device, Report, Samples, check_report, check_seconds
 from intarsia.cli.output import Json, emit, warn, working
 from intarsia.errors import InputError, suggest
 from intarsia.units import plural
@@ -29,6 +29,7 @@ def compare(
     backends: Annotated[
         str | None, typer.Option(metavar="A,B", help="Race only these, beside eager. [default: all]")
     ] = None,
+    device: Device = None,
     batch: Annotated[
         str | None, typer.Option(metavar="N,N", help=f"Batch sizes. [default: {_DOUBLINGS}; 1 for blocks]")
     ] = None,
@@ -66,7 +67,7 @@ def compare(
     for path in output or ():
         results.check_output(path)
     if merge:
-        if not models or any((backends, batch, blocks, depth, width, samples)):
+        if not models or any((backends, device, batch, blocks, depth, width, samples)):
             raise InputError("--merge takes only result files: intarsia compare --merge A.json B.json")
         _present(results.merge(list(map(Path, models))).to_dict(), output, report, as_json)
         return
@@ -76,22 +77,24 @@ def compare(
     batches = _numbers("--batch", batch if batch is not None else _DOUBLINGS if models else "1")
     with contextlib.ExitStack() as until_saved:
         with working():
+            import torch
+
             from intarsia.compare import running
             from intarsia.compare.cells import PLAN
             from intarsia.compare.contestant import Settings
+            from intarsia.compare.machine import find_machine
             from intarsia.models.inputs import read_path
             from intarsia.placement.job import check_limits
 
             check_limits(tolerance, budget)
             named = None if backends is None else _words("--backends", backends)
             items = [item for path in samples or () for item in read_path(path)]
-            settings = Settings(
-                items, tolerance, budget, [name for name in named or () if name != PLAN] or None
-            )
-            run = running.compare(
-                subjects, running.contestants(named, plan), batches, settings, timeout, resume
-            )
-            machine, cells, resumed = until_saved.enter_context(run)
+            names = running.contestants(named, plan)
+            machine = find_machine(device, names, are_named=named is not None, timeout_s=timeout)
+            plan_backends = [name for name in named or () if name != PLAN] or None
+            settings = Settings(items, tolerance, budget, plan_backends, torch.device(machine.device))
+            run = running.compare(subjects, names, batches, settings, machine, timeout, resume)
+            cells, resumed = until_saved.enter_context(run)
         if resumed:
             warn(f"Kept {plural(resumed, 'cell')} from an interrupted run. --no-resume measures all anew.")
         data = results.Results([machine], cells).to_dict() | {

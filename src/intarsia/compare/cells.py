@@ -36,6 +36,8 @@ class Machine:
     memory_bytes: int
     system: str
     versions: dict[str, str]
+    device: str = "cpu"
+    device_memory_bytes: int | None = None
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Cell:
     compile_memory_bytes: int | None = None
     cpu_percent: FiniteFloat | None = None
     rounds_ms: dict[str, Times] = field(default_factory=dict)
+    peak_device_memory_bytes: int | None = None
 
     @property
     def latency(self) -> Estimate | None:

@@ -1,5 +1,6 @@
 """One cell's work, inside its own process: load, compile, check the answer, and take turns."""
 
+import contextlib
 import gc
 import time
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ from intarsia.graph.reference import cloned, repeatable, try_call
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import flatten
 from intarsia.hardware import memory
+from intarsia.hardware.accelerators import fp32_products
 from intarsia.models.inputs import Item
 from intarsia.models.sources import Source, load_source
 from intarsia.placement.assembly import assemble
@@ -46,6 +48,7 @@ _SHORT_OF_MEMORY = (
     "bad_alloc",
     "out of memory",
     "Failed to allocate",
+    "_ALLOC_FAILED",
 )
 
 
@@ -57,6 +60,7 @@ class Settings:
     tolerance: float
     budget_s: float
     plan_backends: Sequence[str] | None
+    device: torch.device
 
 
 class Contestant:
@@ -64,15 +68,21 @@ class Contestant:
 
     def __init__(self, cell: Cell, model: str, settings: Settings, artifact: Path) -> None:
         self._cell, self._model, self._settings, self._artifact = cell, model, settings, artifact
+        self._name = cell.backend.partition("#")[0]
         self._call: Callable[[], object] = lambda: None
 
     def __call__(self, request: str) -> dict[str, Any]:
         memory.die_first_if_memory_runs_out()
         if request == "check":
-            self._job()
+            self._job(torch.device("cpu"))
             return {}
+        device = self._settings.device
+        # All race in the same arithmetic, but for the plan, which chooses its own.
+        products = contextlib.nullcontext() if self._name == PLAN else fp32_products(device)
         try:
-            with torch.no_grad():
+            if device.type != "cpu":
+                torch.accelerator.set_device_index(device)
+            with torch.no_grad(), products:
                 return self._build() if request == "build" else {"ms": take_turn(self._call, _TURN_S)}
         except Exception as error:
             detail = summarize(error)
@@ -86,28 +96,35 @@ class Contestant:
                 "detail": detail,
             }
 
-    def _job(self) -> Job:
+    def _job(self, device: torch.device) -> Job:
         # Every cell must get the same weights and inputs from a function that draws them.
         torch.manual_seed(0)
         source: Source = blocks.stack(self._cell.block) if self._cell.block else load_source(self._model)
+        example = tree_map_only(torch.Tensor, lambda x: x.to(device), source.example)
+        source = replace(source, model=source.model.to(device), example=example)
         return replace(job_from_source(source, self._settings.items), generates=False)
 
     def _build(self) -> dict[str, Any]:
-        job = self._job()
-        settled, identity = settle(replace(job, model=borrow(job.model)))
+        name, device = self._name, self._settings.device
+        if name not in (BASELINE, PLAN) and device.type not in _find(name).device_types:
+            raise _UnsupportedError(f"it doesn't run on {device.type} devices. --device cpu races it")
+        job = self._job(device)
+        settled, _ = settle(replace(job, model=borrow(job.model)))
         model, call = settled.model, _at_batch(settled.calls[0], self._cell.batch)
         signature = Signature.of(model)
-        judge = _judge(model, signature, call)
-        name = self._cell.backend.partition("#")[0]
+        with fp32_products(device):
+            judge = _judge(model, signature, call)
         if name == PLAN:
             run, facts = self._plan(job, signature, call)
         else:
             run, facts = (model, {"compile_s": 0.0}) if name == BASELINE else _compile(name, model, call)
         args, kwargs = signature.unname(cloned(call))
-        self._call = finished(partial(run, *args, **kwargs), identity.device)
+        self._call = finished(partial(run, *args, **kwargs), device)
         started = time.perf_counter()
         with repeatable():
             result = run(*args, **kwargs)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
         # Some backends finish compiling on their first call.
         facts["compile_s"] += (time.perf_counter() - started) * (name != BASELINE)
         error, own_error = judge(result)
@@ -155,11 +172,21 @@ class Contestant:
         gc.collect()
         memory.trim()
         memory.reset_peak()
+        device = self._settings.device
+        if device.type != "cpu":
+            # The cells that are built next need what compiling has left in the allocator's cache.
+            torch.accelerator.empty_cache()
+            torch.accelerator.reset_peak_memory_stats(device)
         started, used = time.perf_counter(), time.process_time()
         while time.perf_counter() - started < 5 * _TURN_S:
             self._call()
         cores = (time.process_time() - used) / (time.perf_counter() - started)
-        return {"cpu_percent": 100 * cores, "peak_memory_bytes": memory.peak_bytes()}
+        on_device = None if device.type == "cpu" else torch.accelerator.max_memory_reserved(device)
+        return {
+            "cpu_percent": 100 * cores,
+            "peak_memory_bytes": memory.peak_bytes(),
+            "peak_device_memory_bytes": on_device,
+        }
 
 
 class _UnsupportedError(BackendError):
@@ -202,11 +229,17 @@ def _judge(model: nn.Module, signature: Signature, call: Call) -> Callable[[Any]
     return lambda result: (judge.score(expected, tensors(result)).error, own)
 
 
+def _find(name: str) -> backends.Backend:
+    try:
+        return backends.find(name)
+    except BackendError as error:
+        raise _UnsupportedError(str(error)) from None
+
+
 def _compile(name: str, model: nn.Module, call: Call) -> tuple[Any, dict[str, Any]]:
     """The backend as it comes: at this one shape, in full precision, and with no guards."""
-    started = time.perf_counter()
+    started, backend = time.perf_counter(), _find(name)
     try:
-        backend = backends.find(name)
         entry = trace(model, Signature.of(model), [call], None).reference.entry
     except (BackendError, CaptureError) as error:
         raise _UnsupportedError(str(error)) from None

@@ -1,26 +1,23 @@
 """Running the cells: each in a process of its own, raced in turns, and written down as they finish."""
 
 import os
-import platform
 import shutil
 import signal
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import filelock
 import pydantic
-import torch
 
 from intarsia import backends, files, progress
 from intarsia.compare.cells import BASELINE, LEAST_ROUNDS, PLAN, Block, Cell, Machine
 from intarsia.compare.contestant import Contestant, Settings
-from intarsia.errors import BackendError, InputError, suggest
-from intarsia.hardware import cpu, memory
+from intarsia.errors import InputError, suggest
+from intarsia.hardware import memory
 from intarsia.isolation import Child, Death
 from intarsia.timing import Deadline, alternate
 from intarsia.units import format_ms, plural
@@ -46,11 +43,12 @@ def compare(
     names: Sequence[str],
     batches: Sequence[int],
     settings: Settings,
+    machine: Machine,
     timeout_s: float,
     resume: bool,
-) -> Iterator[tuple[Machine, list[Cell], int]]:
-    """The machine, the cells, and how many an interrupted run had left. The cache keeps them meanwhile."""
-    machine, labels = _machine(names, timeout_s), _numbered(list(map(str, models)))
+) -> Iterator[tuple[list[Cell], int]]:
+    """The cells, and how many an interrupted run had left. The cache keeps them meanwhile."""
+    labels = _numbered(list(map(str, models)))
     key = files.digest(
         [(label, _stamp(label)) for label in labels],
         asdict(machine),
@@ -70,7 +68,7 @@ def compare(
         if not resume:
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
-        _import_what_every_cell_needs()
+        _import_what_every_cell_needs(machine)
         for name in dict.fromkeys(model for model in models if isinstance(model, str)):
             runner.check(name)
         cells, resumed = [], 0
@@ -85,7 +83,7 @@ def compare(
                     runner.measure(str(model), group)
                 cells += recalled or group
             runner.race_models()
-        yield machine, sorted(cells, key=lambda cell: labels.index(cell.model)), resumed
+        yield sorted(cells, key=lambda cell: labels.index(cell.model)), resumed
         shutil.rmtree(folder)
 
 
@@ -215,34 +213,11 @@ def _stamp(model: str) -> list[tuple[str, int, int]]:
     ]
 
 
-def _machine(names: Sequence[str], timeout_s: float) -> Machine:
-    def version_of(name: str) -> str:
-        try:
-            return backends.find(name).version()
-        except BackendError as error:
-            return f"missing: {error}"
-
-    versions = {name: version(name) for name in ("intarsia", "torch", "transformers")} | {
-        "python": platform.python_version()
-    }
-    for name in sorted({name.partition("#")[0] for name in names} - {BASELINE, PLAN}):
-        # Apart, since a runtime that this process imported would count in every cell's memory.
-        with closing(Child(version_of)) as child:
-            found = child.ask(name, max(timeout_s, 120))
-        versions[name] = f"missing: {found.detail}" if isinstance(found, Death) else found
-    threads = torch.get_num_threads()
-    return Machine(
-        f"{cpu().model}, {plural(threads, 'thread')}",
-        cpu().model,
-        threads,
-        cpu().memory_bytes,
-        platform.platform(),
-        versions,
-    )
-
-
-def _import_what_every_cell_needs() -> None:
+def _import_what_every_cell_needs(machine: Machine) -> None:
     """Cells are forked from this process, and so import it only once."""
     import torch._dynamo
     import torch.export._trace  # noqa: F401
-    import transformers.modeling_utils  # noqa: F401
+
+    # It imports optional packages that may start the driver, which no fork could then use.
+    if machine.device == "cpu":
+        import transformers.modeling_utils  # noqa: F401

@@ -33,12 +33,12 @@ def hold(
         exists = "/" in command[0] and os.path.exists(command[0])  # noqa: PTH110
         why = "it is not executable" if exists else "there is no such program"
         raise InputError(f"Can't run {command[0]!r}: {why}. Write: intarsia lease cpu -- COMMAND")
-    device = machine.find(resource_id) if machine.is_device(resource_id) else None
+    device, confinement = machine.confine(resource_id) if machine.is_device(resource_id) else (None, {})
     with contextlib.closing(Store(folder)) as store:
         lease = _take(store, resource_id, device, ttl_s, on_wait)
     environment = {
         **os.environ,
-        **(device.environment if device else {}),
+        **confinement,
         LEASE_VARIABLE: lease.id,
         STATE_VARIABLE: str(folder),
         "INTARSIA_FENCING_TOKEN": str(lease.token),

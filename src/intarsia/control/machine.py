@@ -1,20 +1,28 @@
 """This machine's devices as resources. They are found without torch, which takes seconds to import."""
 
+import os
 import re
 import subprocess
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from intarsia.control.contract import Contract
 from intarsia.control.refusals import RefusalError
+from intarsia.errors import InputError
 from intarsia.hardware import cpu
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+# What the outermost lease could see, so that a lease inside it can take a second GPU.
+_LEASABLE = "INTARSIA_LEASABLE_GPUS"
+_NO_GPU_FOUND = 6
+_GPU = re.compile(r"^(\d+), (GPU-\S+), ([^,\n]*)(?:, (.*))?$", re.MULTILINE)
+_INSTANCE = re.compile(r"^\s+(MIG \S+)\s+Device\s+(\d+): \(UUID: (MIG-\S+)\)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Local:
-    """`environment` confines a command to it."""
-
     model: str
-    environment: dict[str, str] = field(default_factory=dict)
+    uuid: str = ""
 
     @property
     def contract(self) -> Contract:
@@ -23,24 +31,94 @@ class Local:
 
 
 def is_device(name: str) -> bool:
-    return bool(re.fullmatch(r"cpu|cuda:\d+", name))
+    return bool(re.fullmatch(r"cpu|cuda:\d+(\.\d+)?", name))
 
 
 def find(name: str) -> Local:
-    found = {"cpu": Local(cpu().model), **(_gpus() if name != "cpu" else {})}
-    if name not in found:
-        raise RefusalError("RESOURCE_NOT_FOUND", f"This machine has no {name}. It has: {', '.join(found)}.")
-    return found[name]
+    return Local(cpu().model) if name == "cpu" else _pick(name, _gpus())
+
+
+def confine(name: str) -> tuple[Local, dict[str, str]]:
+    """The device, and the environment that confines a command to it. It never widens this process's own."""
+    if name == "cpu":
+        return find(name), {}
+    gpus = _gpus()
+    device, visible = _pick(name, gpus), _visible(gpus)
+    if name not in visible:
+        raise InputError(
+            f"{name} is hidden by {_VISIBLE}, which leaves {', '.join(visible) or 'no GPU'}. "
+            "A lease goes by the numbers in nvidia-smi."
+        )
+    return device, {_VISIBLE: device.uuid, _LEASABLE: ",".join(gpus[other].uuid for other in visible)}
+
+
+def _pick(name: str, gpus: Mapping[str, Local]) -> Local:
+    if name in gpus:
+        return gpus[name]
+    if instances := [other for other in gpus if other.startswith(f"{name}.")]:
+        raise RefusalError(
+            "RESOURCE_NOT_FOUND",
+            f"{name} is divided by MIG. Name an instance: {', '.join(instances)}.",
+        )
+    raise RefusalError(
+        "RESOURCE_NOT_FOUND", f"This machine has no {name}. It has: {', '.join(['cpu', *gpus])}."
+    )
 
 
 def _gpus() -> dict[str, Local]:
-    """By the driver's numbers, which are the same for all users whatever their CUDA_VISIBLE_DEVICES."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+    """By the driver's numbers, which are the same for all users. Under MIG, only instances compute."""
+    rows = _GPU.findall(_ask("--query-gpu=index,uuid,name,mig.mode.current", "--format=csv,noheader"))
+    cards = re.split("^(?=GPU )", _ask("-L"), flags=re.MULTILINE) if any("Enabled" in r for r in rows) else []
+    gpus = {}
+    for index, uuid, model, mig in rows:
+        if mig != "Enabled":
+            gpus[f"cuda:{index}"] = Local(model, uuid)
+        for profile, number, instance in _INSTANCE.findall(next((c for c in cards if uuid in c), "")):
+            gpus[f"cuda:{index}.{number}"] = Local(f"{model} {profile}", instance)
+    return gpus
+
+
+def _ask(*options: str) -> str:
     try:
-        listed = subprocess.run(query, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30)
+        done = subprocess.run(
+            ["nvidia-smi", *options], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30
+        )
     except FileNotFoundError:
-        return {}
+        return ""
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RefusalError("UNAVAILABLE", f"nvidia-smi can't list the GPUs: {error}.") from error
-    rows = re.findall(r"^(\d+), (GPU-\S+), (.*)$", listed.stdout, re.MULTILINE)
-    return {f"cuda:{index}": Local(model, {"CUDA_VISIBLE_DEVICES": uuid}) for index, uuid, model in rows}
+    if done.returncode not in (0, _NO_GPU_FOUND):
+        said = " ".join(_GPU.sub("", done.stdout + done.stderr).split())[:300].rstrip(".")
+        raise RefusalError(
+            "UNAVAILABLE",
+            f"nvidia-smi can't list the GPUs (status {done.returncode}): {said}.",
+        )
+    return done.stdout
+
+
+def _visible(gpus: Mapping[str, Local]) -> list[str]:
+    """As CUDA reads the variable: numbers or the starts of UUIDs, up to the first that names nothing."""
+    if (listed := os.environ.get(_VISIBLE)) is None:
+        return list(gpus)
+    if listed and listed in os.environ.get(_LEASABLE, "").split(","):
+        listed = os.environ[_LEASABLE]
+    visible: list[str] = []
+    for entry in map(str.strip, listed.split(",")):
+        if entry.isdecimal():
+            _check_order(gpus)
+            named = [name for name in gpus if name.partition(".")[0] == f"cuda:{int(entry)}"][:1]
+        else:
+            named = [name for name, gpu in gpus.items() if entry and gpu.uuid.startswith(entry)]
+        if len(named) != 1:
+            break
+        visible += named
+    return visible
+
+
+def _check_order(gpus: Mapping[str, Local]) -> None:
+    """CUDA numbers the fastest card first, and nvidia-smi goes by the bus."""
+    if len({gpu.model for gpu in gpus.values()}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        raise InputError(
+            f"{_VISIBLE}={os.environ[_VISIBLE]} may not mean nvidia-smi's numbers, since the GPUs differ. "
+            "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, list UUIDs, or unset it."
+        )

@@ -5,6 +5,10 @@ import ctypes
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
@@ -52,6 +56,18 @@ def available_bytes() -> int | None:
         used = int(Path("/sys/fs/cgroup/memory.stat").read_text().split()[1])
         return min(limit - used, available or limit)
     return available
+
+
+def free_bytes(device: "torch.device") -> int | None:
+    """What other processes leave of the device. None if it doesn't say."""
+    if device.type == "cpu":
+        return available_bytes()
+    import torch
+
+    try:
+        return torch.accelerator.get_memory_info(device)[0]
+    except NotImplementedError:
+        return None
 
 
 def die_first_if_memory_runs_out() -> None:

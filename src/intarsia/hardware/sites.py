@@ -11,7 +11,9 @@ from intarsia.errors import InputError
 MOST_DEVICES = 16
 _MOST_CORES = 4096
 _CORES = re.compile(r"\d{1,4}(-\d{1,4})?([+,]\d{1,4}(-\d{1,4})?)*")
-_ACCELERATOR = re.compile(r"(cuda|xpu|mps|hpu|mtia)(:\d{1,3})?")
+# A plug-in of PyTorch names its own kind of device. The host that runs it says if it has none.
+_ACCELERATOR = re.compile(r"(?!cpu:|cores:)[a-z][a-z0-9_]{0,31}:\d{1,3}")
+_USUAL_ACCELERATORS = ("cuda", "xpu", "mps", "hpu", "mtia")
 _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+)):(\d{1,5})")
 
 
@@ -35,8 +37,10 @@ class Site:
             address = match[1] or match[2], int(match[3])
         if device == "cpu":
             return cls(device, (), address)
-        if match := _ACCELERATOR.fullmatch(device):
-            return cls(f"{match[1]}{match[2] or ':0'}", (), address)
+        if device in _USUAL_ACCELERATORS:
+            device += ":0"
+        if _ACCELERATOR.fullmatch(device):
+            return cls(device, (), address)
         if device.startswith("cores:") and _CORES.fullmatch(listed := device.removeprefix("cores:")):
             spans = [[int(end) for end in span.split("-")] for span in re.split("[+,]", listed)]
             if all(span[0] <= span[-1] < _MOST_CORES for span in spans):

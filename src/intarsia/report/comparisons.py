@@ -19,6 +19,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "BSR": ("scaling_resilience", "{:.2f}".format),
     "compile": ("compile_s", "{:.1f} s".format),
     "memory": ("peak_memory_bytes", format_bytes),
+    "on device": ("peak_device_memory_bytes", format_bytes),
     "CPU": ("cpu_percent", "{:.0f}%".format),
     "error": ("error", "{:.1e}".format),
 }
@@ -66,7 +67,7 @@ def page(data: Row) -> kit.Page:
     machines = [
         kit.Table(
             ("", ""),
-            [("memory", format_bytes(m["memory_bytes"])), ("system", m["system"]), *m["versions"].items()],
+            [("memory", _memory_of(m)), ("system", m["system"]), *m["versions"].items()],
             caption=m["name"],
         )
         for m in data["machines"]
@@ -92,6 +93,11 @@ def page(data: Row) -> kit.Page:
     return kit.Page(
         "Backends compared", f"Measured on {'; '.join(m['name'] for m in data['machines'])}.", sections
     )
+
+
+def _memory_of(machine: Row) -> str:
+    host, device = format_bytes(machine["memory_bytes"]), machine["device_memory_bytes"]
+    return f"{host}, and {format_bytes(device)} on {machine['device']}" if device else host
 
 
 def _grouped(rows: Sequence[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
@@ -138,6 +144,8 @@ def _tables(data: Row) -> Iterator[kit.Table]:
     """One for each model. Several machines stand side by side, with fewer figures for each."""
     machines = [machine["name"] for machine in data["machines"]]
     columns = list(_COLUMNS) if len(machines) == 1 else ["latency", "interval", "samples/s"]
+    if all(machine["device"] == "cpu" for machine in data["machines"]):
+        columns = [column for column in columns if column != "on device"]
     letters = [""] if len(machines) == 1 else [f"{number + 1}: " for number in range(len(machines))]
     if len(machines) > 1:
         yield kit.Table(("", "machine"), list(zip(letters, machines, strict=True)), caption="Machines")

@@ -105,7 +105,7 @@ def _place(operators: Operators, pipeline: Pipeline, evidence: Evidence, goal: G
         pipeline.crew,
         range(len(team.sites)),
         objectives(team.objective),
-        list[str](),
+        list(pipeline.crew.notes),
     )
     if len(wanted) > 1 and operators.entry.state:
         wanted = wanted[:1]

@@ -196,5 +196,5 @@ def _backend_for(crew: Crew, team: Team, device: int) -> Choice:
 
 
 def _file_name(crew: Crew, team: Team) -> str:
-    pair = [[crew.facts(d)["model"], len(crew.facts(d)["units"]), team.backends.get(d)] for d in (0, 1)]
+    pair = [[crew.facts(d)["key"], len(crew.facts(d)["units"]), team.backends.get(d)] for d in (0, 1)]
     return f"{files.digest(_VERSION, pair)}.safetensors"

@@ -3,8 +3,6 @@
 import contextlib
 import ctypes
 import math
-import mmap
-import os
 import socket
 import struct
 from collections.abc import Iterator, Sequence
@@ -14,9 +12,9 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
+from intarsia.runtime.workers.buffers import Buffer, Stretch
 from intarsia.runtime.workers.wire import Line
 
-_SHARED_BYTES = 2**23
 # A time limit applies to each chunk, so that a large tensor on a slow link is not taken for a stall.
 _CHUNK_BYTES = 2**20
 
@@ -32,27 +30,16 @@ class Carrier(Protocol):
 
 
 class SharedMemory:
-    """A buffer with no name, which the system frees however the two processes end."""
+    """Through one buffer, which the two ends fill and empty in turn."""
 
-    device = torch.device("cpu")
-
-    def __init__(self, line: Line, sends: bool) -> None:
-        if sends:
-            descriptor = os.memfd_create("intarsia")
-            os.ftruncate(descriptor, _SHARED_BYTES)
-            socket.send_fds(line.socket, [b"."], [descriptor])
-        else:
-            _, (descriptor,), *_ = socket.recv_fds(line.socket, 1, 1)
-        self._buffer = (ctypes.c_char * _SHARED_BYTES).from_buffer(mmap.mmap(descriptor, _SHARED_BYTES))
-        os.close(descriptor)
-        self._line, self._is_in_use = line, False
+    def __init__(self, line: Line, buffer: Buffer) -> None:
+        self._line, self._buffer, self.device, self._is_in_use = line, buffer, buffer.device, False
 
     def send(self, header: Any, parts: Sequence[torch.Tensor]) -> None:
         for number, load in enumerate(self._loads(parts)):
             if self._is_in_use:
                 self._line.await_nudge()
-            for shared, own, nbytes in load:
-                ctypes.memmove(shared, own, nbytes)
+            self._buffer.copy(load)
             if number:
                 self._line.nudge()
             else:
@@ -63,22 +50,21 @@ class SharedMemory:
         for number, load in enumerate(self._loads(parts)):
             if number:
                 self._line.await_nudge()
-            for shared, own, nbytes in load:
-                ctypes.memmove(own, shared, nbytes)
+            self._buffer.copy([(private, shared, nbytes) for shared, private, nbytes in load])
             self._line.nudge()
 
-    def _loads(self, parts: Sequence[torch.Tensor]) -> list[list[tuple[int, int, int]]]:
-        """Each filling of the buffer, as stretches: an address in it, one in a tensor, and their length."""
-        loads: list[list[tuple[int, int, int]]] = [[]]
+    def _loads(self, parts: Sequence[torch.Tensor]) -> list[list[Stretch]]:
+        """The copies that make each filling of the buffer."""
+        loads: list[list[Stretch]] = [[]]
         used = 0
         for part in parts:
             address, left = part.data_ptr(), part.nbytes
             while left:
-                if used == _SHARED_BYTES:
+                if used == self._buffer.nbytes:
                     loads.append([])
                     used = 0
-                nbytes = min(left, _SHARED_BYTES - used)
-                loads[-1].append((ctypes.addressof(self._buffer) + used, address, nbytes))
+                nbytes = min(left, self._buffer.nbytes - used)
+                loads[-1].append((self._buffer.address + used, address, nbytes))
                 used, address, left = used + nbytes, address + nbytes, left - nbytes
         return loads
 
@@ -129,11 +115,12 @@ class Nccl:
 
     def __init__(self, line: Line, sends: bool, device: torch.device, timeout_s: float) -> None:
         self._line, self.device, self._timeout = line, device, timedelta(seconds=timeout_s)
-        self._store, rank = _LineStore(line), int(not sends)
+        self._store, rank = LineStore(line), int(not sends)
         groups: Any = dist
         self._group = groups.ProcessGroupNCCL(self._store, rank, 2)
         # A group may connect on first use, and its store needs the line to itself.
         self._move([torch.zeros(1, dtype=torch.uint8, device=device)], sends)
+        self._store.hang_up()
 
     def send(self, header: Any, parts: Sequence[torch.Tensor]) -> None:
         self._line.send(header)
@@ -150,24 +137,33 @@ class Nccl:
             work.wait(self._timeout)
 
 
-class _LineStore(dist.Store):
+class LineStore(dist.Store):
     """Where two ranks meet. torch's own store would listen on every interface."""
 
     def __init__(self, line: Line) -> None:
         super().__init__()
-        self._line = line
+        self._line: Line | None = line
         self._values: dict[str, bytes] = {}
+
+    def hang_up(self) -> None:
+        """The line now carries headers, and what a group's watchdog sets on a failure must stay off it."""
+        self._line = None
 
     def set(self, key: str, value: Any) -> None:
         self._values[key] = value.encode() if isinstance(value, str) else bytes(value)
-        self._line.send([key, self._values[key].hex()])
+        if line := self._line:
+            line.send([key, self._values[key].hex()])
 
     def get(self, key: str) -> bytes:
-        while key not in self._values:
-            theirs, value = self._line.receive()
+        while key not in self._values and (line := self._line):
+            theirs, value = line.receive()
             self._values[theirs] = bytes.fromhex(value)
         return self._values[key]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
             self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        """NCCL's monitor polls this from a thread of its own, which must not read the line."""
+        return all(key in self._values for key in keys)

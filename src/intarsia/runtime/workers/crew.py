@@ -47,6 +47,7 @@ class Crew:
         self.sites, self.timeout_s, self.pid = sites, timeout_s, os.getpid()
         self.error: IntarsiaError | None = None
         self.is_setting_up = True
+        self.notes: list[str] = []
         self.on_result: Callable[[Header, Named], None] = lambda *_: None
         self.on_end: Callable[[], None] = lambda: None
         self.on_tick: Callable[[], None] = lambda: None
@@ -86,21 +87,22 @@ class Crew:
         for index in order:
             address = self._address(index, None)
             try:
-                self.board.dial(index, address, uses_nccl=False)
+                self.board.dial(index, address, is_direct=False)
             except (OSError, RuntimeError) as error:
                 raise self.error or self._unreachable("this host", index, summarize(error)) from error
         for one, other in itertools.combinations(order, 2):
             first, second = self.sites[one], self.sites[other]
-            uses_nccl = first.address != second.address and all(
-                self.sites[end].device.startswith("cuda") and self.facts(end)["allows_nccl"]
-                for end in (one, other)
+            are_gpus = first.device.startswith("cuda:") and second.device.startswith("cuda:")
+            is_direct = are_gpus and (
+                first.address == second.address or all(self.facts(end)["allows_nccl"] for end in (one, other))
             )
+            address = self._address(other, first.address)
             try:
-                self.ask(
-                    one, "dial", peer=other, address=self._address(other, first.address), uses_nccl=uses_nccl
-                )
+                detour = self.ask(one, "dial", peer=other, address=address, is_direct=is_direct)
             except BackendError as error:
                 raise self._unreachable(str(first), other, str(error)) from error
+            if detour:
+                self.notes.append(f"Tensors between {first} and {second} pass through host memory: {detour}.")
 
     def ask(self, index: int, command: str, tensors: Named | None = None, **arguments: Any) -> Any:
         """A command's result, or its tensors if it has none. Raises `BackendError` if the command fails."""

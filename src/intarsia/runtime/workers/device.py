@@ -20,12 +20,13 @@ from intarsia import backends, files
 from intarsia.errors import InputError, summarize
 from intarsia.graph.codec import decode_graph
 from intarsia.graph.spilling import Scratch, release
-from intarsia.hardware import find_devices, memory
+from intarsia.hardware import cpu, find_devices, memory
+from intarsia.hardware.accelerators import device_key, fp32_products
 from intarsia.hardware.sites import Site
 from intarsia.runtime.executable import Choice, Executable, obey, probe
 from intarsia.runtime.workers import surveying
 from intarsia.runtime.workers.stages import LoadedStage, StageRunner
-from intarsia.runtime.workers.switchboard import CALLER, Header, Named, Switchboard
+from intarsia.runtime.workers.switchboard import CALLER, Header, Named, Switchboard, finish_queued_work
 from intarsia.runtime.workers.wire import Line
 from intarsia.runtime.workers.wiring import Wiring
 
@@ -33,11 +34,13 @@ from intarsia.runtime.workers.wiring import Wiring
 class DeviceServer:
     def __init__(self, control: Line, site: Site, hello: Header, key: bytes, allows_nccl: bool) -> None:
         logging.disable(logging.WARNING)
-        devices = {device.name: device for device in find_devices()}
+        # Listing the GPUs would start their driver.
+        is_cpu = site.torch_device == "cpu"
+        devices = {device.name: device for device in ([cpu()] if is_cpu else find_devices())}
         if site.torch_device not in devices:
             raise InputError(f"its host has only {', '.join(devices)}")
         self._control, self._device = control, torch.device(site.torch_device)
-        if self._device.type != "cpu":
+        if not is_cpu:
             torch.accelerator.set_device_index(self._device)
         self._calls: queue.PriorityQueue[tuple[int, int, Callable[[], None]]] = queue.PriorityQueue()
         self._order = itertools.count()
@@ -53,11 +56,12 @@ class DeviceServer:
         self._weights: dict[str, torch.Tensor] = {}
         self._compiled: dict[str, LoadedStage] = {}
         self._scratch = Scratch()
-        found, is_cpu = devices[site.torch_device], self._device.type == "cpu"
+        found = devices[site.torch_device]
         is_remote = control.socket.family != socket.AF_UNIX
         facts = {
             "model": found.model,
-            "memory_bytes": (memory.available_bytes() if is_cpu else None) or found.memory_bytes,
+            "key": found.model if is_cpu else device_key(self._device),
+            "memory_bytes": memory.free_bytes(self._device) or found.memory_bytes,
             "machine": files.digest(Path("/proc/sys/kernel/random/boot_id").read_text()),
             "units": sorted(os.sched_getaffinity(0)) if is_cpu else [site.device],
             "backends": backends.names(),
@@ -71,8 +75,9 @@ class DeviceServer:
     @torch.no_grad()
     def serve(self) -> NoReturn:
         threading.Thread(target=self._end_with_the_caller, daemon=True).start()
-        while True:
-            self._calls.get()[2]()
+        with fp32_products(self._device):
+            while True:
+                self._calls.get()[2]()
 
     def _end_with_the_caller(self) -> None:
         with contextlib.suppress(OSError):
@@ -94,7 +99,7 @@ class DeviceServer:
 
     def _obey(self, header: Header, tensors: Named) -> None:
         commands: dict[str, Callable[[Header, Named], Any]] = {
-            "dial": lambda h, _: self._board.dial(h["peer"], h["address"], h["uses_nccl"]),
+            "dial": lambda h, _: self._board.dial(h["peer"], h["address"], h["is_direct"]),
             "echo": lambda h, _: self._board.echo(h["peer"], h["nbytes"], h["repeats"]),
             "busy_ms": lambda *_: time.process_time() * 1e3,
             "offers": lambda h, t: surveying.offers(surveying.made_up(h, t, self._device)[0], h["backends"]),
@@ -110,6 +115,8 @@ class DeviceServer:
         }
         try:
             reply = {"result": commands[header["command"]](header, tensors)}
+            # The tensors belong to a channel's stream, which reuses their memory as soon as they are dropped.
+            finish_queued_work(self._device)
         except Exception as error:
             reply = {"error": summarize(error)}
         state = dict(self._runner.state) if header["command"] == "get_state" else {}

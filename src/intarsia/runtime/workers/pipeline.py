@@ -1,5 +1,6 @@
 """Admitting requests, giving each to a route, and collecting the results."""
 
+import contextlib
 import itertools
 import math
 import queue
@@ -32,11 +33,12 @@ _PATIENCE = 10
 
 @dataclass(eq=False)
 class Request:
-    """`finish` makes the future's result from the values that the caller needs."""
+    """`finish` makes the future's result from the values that the caller needs, on the caller's `stream`."""
 
     values: dict[str, torch.Tensor]
     sizes: Mapping[str, int]
     finish: Callable[[list[torch.Tensor]], Any]
+    stream: torch.Stream | None
     future: "Future[Any]" = field(default_factory=Future)
     arrived_s: float = field(default_factory=time.perf_counter)
     finished_s: float = math.nan
@@ -90,7 +92,9 @@ class Pipeline:
         finish: Callable[[list[torch.Tensor]], Any],
     ) -> Request:
         """Blocks while the queue is full. The inputs must not change until the request is done."""
-        request = Request(dict(zip(self._entry.graph.inputs, inputs, strict=False)), sizes, finish)
+        graph = self._entry.graph
+        stream = None if graph.device.type == "cpu" else torch.accelerator.current_stream(graph.device)
+        request = Request(dict(zip(graph.inputs, inputs, strict=False)), sizes, finish, stream)
         self.crew.check()
         with self._changed:
             self._changed.wait_for(lambda: len(self._waiting) < MOST_WAITING or self.crew.error)
@@ -209,7 +213,8 @@ class Pipeline:
             del request
 
     def _result(self, request: Request) -> Any:
-        return request.finish(self._outputs(request))
+        with request.stream or contextlib.nullcontext():
+            return request.finish(self._outputs(request))
 
     def _outputs(self, request: Request) -> list[torch.Tensor]:
         if math.isnan(request.finished_s):

@@ -78,7 +78,9 @@ class StageRunner:
 
     def _compute(self, stage: LoadedStage, values: dict[str, Any], sizes: Mapping[str, int]) -> None:
         values.update({name: self.state[name] for name in stage.wiring.keeps})
-        outputs = stage.run([values[name] for name in stage.region.inputs], sizes)
-        values.update(zip(stage.region.outputs, (output.contiguous() for output in outputs), strict=True))
+        try:
+            outputs = stage.run([values[name] for name in stage.region.inputs], sizes)
+            values.update(zip(stage.region.outputs, (x.contiguous() for x in outputs), strict=True))
+        finally:
+            finish_queued_work(stage.region.device)
         self.state.update({name: values[new] for name, new in stage.wiring.keeps.items()})
-        finish_queued_work(stage.region.device)

@@ -15,6 +15,7 @@ import torch
 from intarsia.errors import summarize
 from intarsia.graph.codec import decode_dtype
 from intarsia.runtime.workers import handshake
+from intarsia.runtime.workers.buffers import DriverError, GpuBuffer, HostBuffer
 from intarsia.runtime.workers.carriers import Carrier, Nccl, SharedMemory, Stream
 from intarsia.runtime.workers.wire import Line
 
@@ -53,7 +54,9 @@ class Switchboard:
         ).start()
         return listener.getsockname().decode() if host is None else listener.getsockname()[1]
 
-    def dial(self, peer: int, address: Any, uses_nccl: bool) -> None:
+    def dial(self, peer: int, address: Any, is_direct: bool) -> str:
+        """A direct channel joins two GPUs. If it must pass through host memory after all, this says why."""
+        detour = ""
         for sends in (True, False):
             if isinstance(address, str):
                 connected = socket.socket(socket.AF_UNIX)
@@ -62,17 +65,22 @@ class Switchboard:
                 connected = socket.create_connection(tuple(address), self._timeout_s)
             line = Line(connected)
             handshake.greet(line, self._key)
-            line.send({"peer": self._own, "sends": sends, "uses_nccl": uses_nccl})
+            line.send({"peer": self._own, "sends": sends, "is_direct": is_direct})
             # The answer comes first, so that a carrier's own greeting is never read as part of this one.
             line.receive()
-            self._open(line, peer, sends, uses_nccl)
+            detour = self._open(line, peer, sends, is_direct) or detour
+        return detour
 
     def send(self, peer: int, header: Header, tensors: Named | None = None) -> None:
+        """Tensors on this process's own device must be finished. Those on another are waited for."""
+        for device in {x.device for x in (tensors or {}).values() if not x.is_cpu} - {self._device}:
+            torch.accelerator.synchronize(device)
         self._outbox(peer).put((header, tensors or {}))
 
     def echo(self, peer: int, nbytes: int, repeats: int) -> list[float]:
         """The milliseconds until a peer has answered a message of this size, for each of several."""
         payload, times = {"payload": torch.ones(nbytes, dtype=torch.uint8, device=self._device)}, []
+        finish_queued_work(self._device)
         for _ in range(repeats):
             started = time.perf_counter()
             self.send(peer, {"kind": "ping"}, payload)
@@ -99,19 +107,24 @@ class Switchboard:
             line.socket.settimeout(self._timeout_s)
             hello = line.receive()
             line.send(None)
-            self._open(line, hello["peer"], not hello["sends"], hello["uses_nccl"])
+            self._open(line, hello["peer"], not hello["sends"], hello["is_direct"])
         except (OSError, RuntimeError):
             line.close()
 
-    def _open(self, line: Line, peer: int, sends: bool, uses_nccl: bool) -> None:
-        self._lines.append(line)
-        carrier: Carrier
+    def _carrier(self, line: Line, sends: bool, is_direct: bool) -> Carrier:
         if line.socket.family == socket.AF_UNIX:
-            carrier = SharedMemory(line, sends)
-        elif uses_nccl:
-            carrier = Nccl(line, sends, self._device, self._timeout_s)
-        else:
-            carrier = Stream(line, self._timeout_s)
+            buffer = GpuBuffer(line, sends, self._device) if is_direct else HostBuffer(line, sends)
+            return SharedMemory(line, buffer)
+        if is_direct:
+            return Nccl(line, sends, self._device, self._timeout_s)
+        return Stream(line, self._timeout_s)
+
+    def _open(self, line: Line, peer: int, sends: bool, is_direct: bool) -> str:
+        self._lines.append(line)
+        try:
+            carrier, detour = self._carrier(line, sends, is_direct), ""
+        except DriverError as error:
+            carrier, detour = self._carrier(line, sends, is_direct=False), str(error)
         line.socket.settimeout(None)
         outbox = self._outbox(peer)
 
@@ -127,6 +140,7 @@ class Switchboard:
 
         self._threads.append(threading.Thread(target=carry, name=f"intarsia-channel-{peer}", daemon=True))
         self._threads[-1].start()
+        return detour
 
     def _own_stream(self) -> Any:
         return contextlib.nullcontext() if self._device.type == "cpu" else torch.Stream(self._device)
@@ -167,9 +181,9 @@ def _plain(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """On one thread. PyTorch's would wake its pool, which then spins on the workers' cores."""
+    """In host memory, and on one thread. PyTorch's would wake its pool to spin on the workers' cores."""
     if not tensor.is_cpu:
-        return tensor.detach().clone()
+        return tensor.detach().cpu()
     source, copy = _plain(tensor, tensor.device), torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     ctypes.memmove(copy.data_ptr(), source.data_ptr(), copy.nbytes)
     return copy

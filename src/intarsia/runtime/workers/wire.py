@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Any
 
-PROTOCOL = 2
+PROTOCOL = 3
 BEAT_S = 0.25
 _MAGIC = b"inta"
 _MOST_BYTES = 2**26
