@@ -225,6 +225,7 @@ def test_a_name_stays_text_in_a_spreadsheet(tmp_path):
         ("m -o r.txt", ".json or .csv"),
         ("m --report r.intarsia", "must end in .html"),
         ("m --backends onnx", "no backend"),
+        ("m --backends eager --device cuda:0", "no device 'cuda:0'"),
         ("missing.py:build --backends eager", "no file"),
     ],
 )

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,6 @@ from torch import nn
 
 import intarsia
 from intarsia.graph.capture import capture
-from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.signature import Signature
 from intarsia.hardware.accelerators import device_key
 from intarsia.hardware.links import Link
@@ -59,10 +57,12 @@ def connected(*names):
 
 
 def run_in_turns(crew, model, *inputs):
-    """The graph's first output, with each operator on the next of the crew's devices."""
+    """The graph's first output, with each operator on the next of the crew's devices.
+
+    Constants are not folded, so a worker makes some tensors itself, which meet those that it is sent.
+    """
     signature, names = Signature.of(model), [str(index) for index in range(len(crew.sites))]
     entry = capture(model, signature, [signature.name(inputs, {})], None).entry
-    entry = replace(entry, graph=fold_constants(entry.graph))
     operators, ends = Operators(entry), range(HOST, len(names))
     count, links = len(operators.nodes), {(start, end): Link(1, 1e6) for start in ends for end in ends}
     timed = operators.timed([[1] * count] * len(names))
@@ -113,7 +113,7 @@ def test_every_value_of_an_encoder_may_cross(device):
         (
             "switchboard.py",
             "tensors = {name: tensor.to(self._device) for name, tensor in tensors.items()}",
-            "",
+            "same device",
         ),
     ],
     ids=["wait", "transfer"],
@@ -125,7 +125,7 @@ def test_the_stand_in_notices_what_is_taken_out(device, file, needed, symptom, t
     assert needed in path.read_text()
     path.write_text(path.read_text().replace(needed, "pass"))
     monkeypatch.syspath_prepend(tmp_path)
-    with connected(device) as crew, pytest.raises(intarsia.IntarsiaError, match=symptom or "same device"):
+    with connected(device) as crew, pytest.raises(intarsia.IntarsiaError, match=symptom):
         run_in_turns(crew, tiny_bert(), torch.randint(100, (2, 9)))
 
 
