@@ -13,6 +13,7 @@ from intarsia.runtime.workers.wire import Line
 
 Stretch: TypeAlias = tuple[int, int, int]
 """The address to copy to, the one to copy from, and the bytes."""
+_CLOSE_ON_EXEC = 1
 _LAZY_ENABLE_PEER_ACCESS = 1
 
 
@@ -32,7 +33,10 @@ class HostBuffer:
 
     def __init__(self, line: Line, sends: bool) -> None:
         if sends:
-            descriptor = os.memfd_create("intarsia")
+            # Some builds of Python, such as conda's, lack os.memfd_create.
+            descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"intarsia", _CLOSE_ON_EXEC)
+            if descriptor < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             os.ftruncate(descriptor, self.nbytes)
             socket.send_fds(line.socket, [b"."], [descriptor])
         else:
