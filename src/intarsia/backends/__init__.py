@@ -4,6 +4,8 @@ import functools
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
 
+import torch
+
 from intarsia.backends.base import Backend
 from intarsia.backends.exporting import export_region
 from intarsia.errors import BackendError, summarize
@@ -38,9 +40,18 @@ def _table() -> Mapping[str, EntryPoint]:
     return table | {point.name: point for point in entry_points(group=_GROUP) if point.name not in table}
 
 
-def names() -> list[str]:
-    """Those that may run any model."""
-    return [name for name in _table() if name not in (EVOLVED, *SIMULATED)]
+def names(device: torch.device | None = None) -> list[str]:
+    """Those that may run any model, on this device or on some."""
+    general = [name for name in _table() if name not in (EVOLVED, *SIMULATED)]
+    return [name for name in general if device is None or runs_on(name, device)]
+
+
+def runs_on(name: str, device: torch.device) -> bool:
+    """True too for one that can't be loaded, so that `find` gets to say why."""
+    try:
+        return _table()[name].load().runs_on(device)
+    except Exception:
+        return True
 
 
 def find(name: str) -> Backend:

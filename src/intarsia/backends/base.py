@@ -10,12 +10,13 @@ from typing import TypeAlias
 
 import torch
 
+from intarsia.backends.precisions import FP32
 from intarsia.errors import BackendError
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.quiet import quietly
 
-FULL_PRECISION = "fp32"
+FULL_PRECISION = FP32.name
 """The label of a backend's arithmetic when it keeps each tensor's own dtype."""
 
 Compiled: TypeAlias = Callable[[Sequence[torch.Tensor], Mapping[str, int]], Sequence[torch.Tensor]]
@@ -29,6 +30,10 @@ class Backend(ABC):
     device_types: tuple[str, ...] = ("cpu",)
     checks_indices = False
     """Whether an index out of range raises `IndexError`. If not, a guard checks indices first."""
+    asserts_indices = False
+    """Whether on an accelerator such an index stops the device, as in PyTorch. If not, PyTorch looks up."""
+    can_be_captured = False
+    """Whether it only launches kernels on PyTorch's current stream, so that a CUDA graph can record it."""
     needs_bounded_sizes = False
     """Whether it plans memory for the largest shape, and so can't take a range with no end."""
     mixes_precisions = True
@@ -44,9 +49,13 @@ class Backend(ABC):
     def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
         """`precisions` gives each node's precision, by the node's name."""
 
+    @classmethod
+    def runs_on(cls, device: torch.device) -> bool:
+        return device.type in cls.device_types
+
     def refusal(self, node: Node, graph: Graph) -> str | None:
         """Why it can't run the node, or None. A node that then fails to compile is found by bisection."""
-        if graph.device.type not in self.device_types:
+        if not self.runs_on(graph.device):
             return f"it doesn't run on {graph.device.type} devices"
         if operators.is_custom(node.op):
             return "a custom operator runs only in PyTorch"

@@ -1,15 +1,18 @@
 """PyTorch's own operators, one at a time."""
 
-from collections.abc import Mapping
-
 import torch
 
-from intarsia.backends.base import Backend, Compiled
+from intarsia.backends.base import Compiled
+from intarsia.backends.casting import CastingBackend
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph, Node
 
 
-class Eager(Backend):
+class Eager(CastingBackend):
+    @classmethod
+    def runs_on(cls, device: torch.device) -> bool:
+        return True
+
     def version(self) -> str:
         return str(torch.__version__)
 
@@ -19,5 +22,5 @@ class Eager(Backend):
     def compile_seconds(self, region: Graph) -> float:
         return 0
 
-    def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
+    def compile_as_typed(self, region: Graph) -> Compiled:
         return Interpreter(region)

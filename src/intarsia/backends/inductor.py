@@ -8,27 +8,33 @@ from typing import Any
 
 import torch
 
-from intarsia.backends.base import Backend, Compiled
+from intarsia.backends.base import Compiled
+from intarsia.backends.casting import CastingBackend
 from intarsia.backends.exporting import export_region
 from intarsia.graph.ir import Graph
 
 
-class Inductor(Backend):
-    device_types = ("cpu", "cuda", "xpu")
+class Inductor(CastingBackend):
+    device_types = ("cpu", "cuda", "xpu", "mps")
+    asserts_indices = True
 
     def version(self) -> str:
         return str(torch.__version__)
 
     def compile_seconds(self, region: Graph) -> float:
+        if region.device.type != "cpu":
+            return 5 + 0.03 * len(region.nodes)
         return 15 + 0.1 * len(region.nodes) + region.weight_bytes / 1e8
 
-    def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
+    def compile_as_typed(self, region: Graph) -> Compiled:
         from torch._guards import TracingContext, detect_fake_mode, tracing
         from torch._inductor.compile_fx import compile_fx
 
         exported = export_region(region)
         module = exported.program.module(check_guards=False)
         _widen_searches(module.graph)
+        if region.device.type != "cpu":
+            _refuse_negative_indices(module.graph)
         module.graph.set_codegen(torch.fx.CodeGen())
         module.recompile()
         examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
@@ -64,6 +70,24 @@ def _narrows_positions(region: Graph) -> bool:
             if not dtype.is_floating_point and dtype != torch.bool and (from_floats or dtype.itemsize < 8):
                 return True
     return False
+
+
+def _refuse_negative_indices(graph: torch.fx.Graph) -> None:
+    """It would count them from the end. Its own check of the upper bound then stops them, with no wait."""
+    for node in graph.nodes:
+        if node.target is torch.ops.aten.embedding.default:
+            node.target = _with_no_negatives(node.target, 1)
+        elif node.target in (torch.ops.aten.gather.default, torch.ops.aten.index_select.default):
+            node.target = _with_no_negatives(node.target, 2)
+
+
+def _with_no_negatives(lookup: Callable[..., Any], position: int) -> Callable[..., Any]:
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        index = arguments[position]
+        index = torch.where(index < 0, torch.iinfo(torch.int32).max, index)
+        return lookup(*arguments[:position], index, *arguments[position + 1 :], **keywords)
+
+    return checked
 
 
 def _widen_searches(graph: torch.fx.Graph) -> None:

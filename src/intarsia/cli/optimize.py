@@ -12,7 +12,16 @@ from typing import Annotated
 import typer
 
 from intarsia import files, progress
-from intarsia.cli.options import Backends, Catalogs, Model, Report, Samples, check_report, split_settings
+from intarsia.cli.options import (
+    Backends,
+    Catalogs,
+    Device,
+    Model,
+    Report,
+    Samples,
+    check_report,
+    split_settings,
+)
 from intarsia.cli.output import Json, emit, warn, working
 from intarsia.errors import InputError
 from intarsia.files.leftovers import scratch_beside
@@ -22,7 +31,7 @@ from intarsia.units import format_bytes
 
 # For saving the artifact and leaving Python.
 _CLOSING_S = 3
-_TOLERANCE, _BUDGET_S, _TIMEOUT_S = 1e-3, 120.0, 15.0
+_BUDGET_S, _TIMEOUT_S = 120.0, 15.0
 
 
 def optimize(
@@ -35,8 +44,13 @@ def optimize(
     ] = None,
     samples: Samples = None,
     tolerance: Annotated[
-        float, typer.Option(metavar="X", help="The largest relative error allowed.")
-    ] = _TOLERANCE,
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="The largest relative error allowed. [default: 0.001, or on an accelerator a half model's own]",
+        ),
+    ] = None,
+    device: Device = None,
     backends: Backends = None,
     budget: Annotated[
         float, typer.Option(metavar="SECONDS", help="The time to spend, downloads aside.")
@@ -74,13 +88,15 @@ def optimize(
 ) -> None:
     """Make a model fast on this machine, with the same answers."""
     check_report(report)
+    if device and (devices or what_if):
+        raise InputError("--device names one device, and --devices several. Give one of the two.")
     if what_if:
         if not devices or output or sweep:
             raise InputError(
                 "--what-if needs --devices, such as A100-80GB,L40S. It runs and saves nothing, so it takes "
                 "no -o or --sweep."
             )
-        if (tolerance, budget, timeout) != (_TOLERANCE, _BUDGET_S, _TIMEOUT_S):
+        if (tolerance, budget, timeout) != (None, _BUDGET_S, _TIMEOUT_S):
             warn("--what-if measures nothing, so --tolerance, --budget and --timeout have no effect.")
         plan = _estimate(
             model, samples or [], devices, objective or "throughput", memory, source, catalog or [], backends
@@ -95,11 +111,12 @@ def optimize(
     with working():
         progress.say(f"Loading {model}")
         from intarsia.backends import FALLBACK
+        from intarsia.hardware.accelerators import model_of
         from intarsia.models.inputs import read_path
         from intarsia.models.sources import load_source
         from intarsia.placement.assembly import assemble
         from intarsia.placement.conventions import job_from_source
-        from intarsia.placement.job import make_goal
+        from intarsia.placement.job import device_for_command, make_goal
         from intarsia.placement.split.assembly import assemble_spread
         from intarsia.placement.split.team import make_team
 
@@ -108,9 +125,13 @@ def optimize(
         )
         if team and sweep:
             raise InputError("--sweep is for one device. Leave it out, or --devices.")
-        goal, missing = make_goal(tolerance, None, [FALLBACK] if team else backends, budget)
+        chosen = None if team else device_for_command(device, backends)
+        goal, missing = make_goal(tolerance, None, [FALLBACK] if team else backends, budget, chosen)
         items = [item for path in samples or () for item in read_path(path)]
         job = job_from_source(load_source(model), items)
+        if chosen:
+            progress.say(f"Optimizing for {chosen} ({model_of(chosen)})")
+            job = job.on(chosen)
         # Processor time counts the imports and the loading, but not the wait for a download.
         goal = replace(goal, deadline=Deadline(budget - time.process_time() - _CLOSING_S))
         job = replace(job, notes=[*job.notes, *missing])
@@ -122,7 +143,11 @@ def optimize(
     _write_report(model, fast.plan, report)
     size = output.stat().st_size
     text = f"{fast.plan}\n\nSaved {output} ({format_bytes(size)})."
-    emit({**fast.plan.to_dict(), "artifact": str(output), "artifact_bytes": size}, text, as_json)
+    emit(
+        {**fast.plan.to_dict(), "artifact": str(output), "artifact_bytes": size, "device": str(fast.device)},
+        text,
+        as_json,
+    )
 
 
 def _default_output(model: str) -> Path:

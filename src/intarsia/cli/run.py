@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from intarsia import files
+from intarsia import files, progress
 from intarsia.cli.options import Artifact
 from intarsia.cli.output import Json, emit, warn, working
 
@@ -42,6 +42,10 @@ def run(
     truncate: Annotated[
         bool, typer.Option("--truncate", help="Cut a sound that is longer than the model takes.")
     ] = False,
+    device: Annotated[
+        str | None,
+        typer.Option("--device", metavar="NAME", help="cpu, cuda:0 and so on. [default: the plan's]"),
+    ] = None,
     devices: Annotated[
         str | None, typer.Option(metavar="A,B", help="The devices that stand in for those of its plan.")
     ] = None,
@@ -63,7 +67,9 @@ def run(
         if output:
             outputs.check_suffix(output)
         items = [item for argument in inputs for item in read_argument(argument)]
-        module, answers = load(file, devices=devices), []
+        module, answers = load(file, device=device, devices=devices), []
+        if not module.plan.spread:
+            progress.say(f"Running on {module.device}")
         if module.plan.generation and not output and all(item.modality == "text" for item in items):
             from intarsia.runtime.chatting import continue_texts
 
@@ -91,7 +97,7 @@ def run(
             _tensor_line(*named) for named in prediction.tensors.items()
         ]
     emit(
-        {"results": results, "output": output and str(output)},
+        {"results": results, "output": output and str(output), "device": str(module.device)},
         "\n".join(lines + [f"Wrote {output}."] * bool(output)),
         as_json,
     )

@@ -79,9 +79,9 @@ class Judge:
 
     def _comparable(self, index: int, output: torch.Tensor) -> torch.Tensor:
         """The finite values in fp64, centred if they are logits: a softmax ignores their mean."""
-        values = (torch.view_as_real(output.resolve_conj()) if output.is_complex() else output).to(
-            "cpu", torch.float64, copy=True
-        )
+        real = torch.view_as_real(output.resolve_conj()) if output.is_complex() else output
+        # Not every other accelerator has fp64.
+        values = real.to(real.device if real.is_cuda else "cpu", torch.float64, copy=True)
         centre = index in self._logits and _has_classes(output)
         if _is_finite(values):
             return values.sub_(values.mean(-1, keepdim=True)) if centre else values

@@ -13,12 +13,14 @@ from dataclasses import replace
 import torch
 
 from intarsia import backends, files, progress
+from intarsia.backends.base import FULL_PRECISION
+from intarsia.backends.casting import CastingBackend
 from intarsia.contracts import integers
 from intarsia.contracts.trials import Fault, Probe, all_that_apply, measure
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node, Ref, leaves
 from intarsia.graph.sizes import evaluate
-from intarsia.hardware import cpu
+from intarsia.hardware.accelerators import device_key
 from intarsia.units import plural
 
 __all__ = ["Fault", "Faults", "find_faults"]
@@ -36,6 +38,9 @@ def find_faults(backend_name: str, graph: Graph, precisions: Mapping[Node, str])
     """The faults of each of these nodes, at its precision."""
     if backend_name == backends.FALLBACK:
         return {}
+    if graph.device.type != "cpu" and isinstance(backends.find(backend_name), CastingBackend):
+        # The rounding is the casting pass's own, and the same on eager.
+        precisions = dict.fromkeys(precisions, FULL_PRECISION)
     verdicts, unbounded = _Verdicts(backend_name, graph), integers.unbounded_nodes(graph)
     at_risk = [
         node for node in precisions if node in unbounded and integers.computes_with_integers(node, graph)
@@ -68,8 +73,10 @@ def _by_operator(
     measured = verdicts.of(alone, along_with=list(_fusions(fusable, graph)))
     found = dict(zip(precisions, measured, strict=True))
     _excuse_small_positions(found, risky, graph)
+    backend = verdicts.backend
+    checks_indices = backend.checks_indices if graph.device.type == "cpu" else backend.asserts_indices
     for node, faults in found.items():
-        if operators.index_arguments(node.op) and not verdicts.backend.checks_indices:
+        if operators.index_arguments(node.op) and not checks_indices:
             faults.add(Fault.INDICES)
         if node in risky and integers.may_trap(node, graph):
             faults.add(Fault.DIVISOR)
@@ -176,7 +183,7 @@ class _Verdicts:
     def __init__(self, backend_name: str, graph: Graph) -> None:
         self.backend, self.graph, self._name = backends.find(backend_name), graph, backend_name
         versions = (_PROBE_VERSION, self.backend.version(), str(torch.__version__))
-        self._machine = (backend_name, *versions, cpu().model, graph.device)
+        self._machine = (backend_name, *versions, device_key(graph.device))
         self._known: dict[str, list[str] | None] = {}
 
     def of(self, probes: Sequence[Probe], along_with: Sequence[Probe] = ()) -> list[set[Fault]]:

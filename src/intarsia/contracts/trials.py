@@ -16,10 +16,12 @@ from intarsia.contracts import integers
 from intarsia.contracts.edges import Edges
 from intarsia.contracts.judge import ROUNDING
 from intarsia.errors import summarize
+from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph, Node, Ref, map_leaves
 from intarsia.graph.quiet import quietly
 from intarsia.graph.sizes import evaluate
+from intarsia.hardware.accelerators import fp32_products
 
 # Samples judge the rounding. Here a result only has to be recognizably the same, even if ill-conditioned.
 _LOOSE = 0.25
@@ -136,7 +138,8 @@ class _Part:
     def expected(self, given: Mapping[str, Tensor]) -> list[Tensor] | None:
         """None if PyTorch rejects these inputs, and so has no answer to match."""
         try:
-            return self._eager([given.get(name, value) for name, value in self.ordinary.items()], self.sizes)
+            with fp32_products(self.region.device), checked_indices(self.region.device):
+                return self._eager([given.get(name, x) for name, x in self.ordinary.items()], self.sizes)
         except (RuntimeError, IndexError, ValueError):
             return None
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from intarsia.errors import CaptureError, IntarsiaError, NotCoveredError, summarize
-from intarsia.graph.copies import borrow, copy_model, widen
+from intarsia.graph.copies import borrow, widen
 from intarsia.graph.dimensions import Axis, Dimension, close_ranges, find_dimensions, resize
 from intarsia.graph.entry import Entry
 from intarsia.graph.quiet import quietly
@@ -20,6 +20,7 @@ from intarsia.graph.structure import Tree, flatten, leaves_like
 from intarsia.graph.substitutes import PoolingOfAnyLength, imitate_nested_tensors
 from intarsia.graph.tidying import tidy
 from intarsia.graph.translate import translate
+from intarsia.graph.widening import absorb_widening, widened
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def trace(
     samples = [[widen(tensor.detach()).contiguous() for tensor in sample] for sample in as_given]
     dimensions = find_dimensions(signature, samples, dynamic_shapes)
     dimensions = close_ranges(dimensions, samples) if bounded else dimensions
-    return _export(copy_model(model, widen, widen), signature, example, answer, samples, dimensions)
+    return _export(widened(model), signature, example, answer, samples, dimensions)
 
 
 def retrace(
@@ -115,7 +116,7 @@ def _export(
     except Exception as error:
         raise CaptureError(f"torch.export failed with {summarize(error)}") from error
     entry = Entry(
-        graph=tidy(translation.graph),
+        graph=tidy(absorb_widening(translation.graph)),
         signature=signature,
         result=traced.layout(),
         input_dtypes=tuple(tensor.dtype for tensor in example),

@@ -18,9 +18,13 @@ _WRITTEN = "_intarsia_written"
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
-def snapshot(model: nn.Module) -> nn.Module:
-    """A copy with weights of its own."""
-    return copy_model(model, torch.clone, torch.clone)
+def snapshot(model: nn.Module, device: torch.device | None = None) -> nn.Module:
+    """A copy with weights of its own, which are on this device or where they were."""
+
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device or tensor.device, copy=True)
+
+    return copy_model(model, copied, copied)
 
 
 def borrow(model: nn.Module) -> nn.Module:
@@ -33,6 +37,10 @@ def mark_written(model: nn.Module, names: Iterable[str]) -> None:
     tensors = named_tensors(model)
     for name in names:
         setattr(tensors[name], _WRITTEN, True)
+
+
+def is_written(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, _WRITTEN)
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,12 +84,11 @@ def copy_model(model: nn.Module, parameters: Convert, others: Convert) -> nn.Mod
         is_parameter = isinstance(tensor, nn.Parameter)
         if not is_parameter and views[_storage(tensor)] > 1 and tensor.is_leaf and tensor.dtype not in HALF:
             continue  # `deepcopy` keeps overlapping buffers overlapping.
-        is_written = hasattr(tensor, _WRITTEN)
         if (key := identity(tensor)) not in converted:
             value = (parameters if is_parameter else others)(tensor.detach())
-            converted[key] = value.clone() if is_written else value
+            converted[key] = value.clone() if is_written(tensor) else value
         value = nn.Parameter(converted[key], requires_grad=False) if is_parameter else converted[key]
-        if is_written:
+        if is_written(tensor):
             setattr(value, _WRITTEN, True)
         memo.setdefault(id(tensor), value)
     try:

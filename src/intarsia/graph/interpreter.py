@@ -1,6 +1,6 @@
 """Running a graph on PyTorch's own operators."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node, Ref, leaves
 from intarsia.graph.sizes import Expr, evaluate
+from intarsia.hardware.accelerators import fp32_products
 
 Values = dict[str, Any]
 Sizes = Mapping[str, Any]
@@ -20,7 +21,9 @@ class Interpreter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         expiries = last_uses([(*node.inputs, *node.outputs) for node in graph.nodes], keep=graph.outputs)
-        self._steps = list(zip(map(_prepare, graph.nodes), expiries, strict=True))
+        narrow = _narrow_weights(graph)
+        self._steps = list(zip((_prepare(node, narrow) for node in graph.nodes), expiries, strict=True))
+        self._outputs = [_reader(Ref(name), narrow) for name in graph.outputs]
 
     def __call__(
         self, inputs: Sequence[Any], sizes: Sizes, weights: Mapping[str, torch.Tensor] | None = None
@@ -31,7 +34,7 @@ class Interpreter:
             step(values, sizes)
             for name in expired:
                 del values[name]
-        return [values[name] for name in self._graph.outputs]
+        return [read(values, sizes) for read in self._outputs if read]
 
     def watch(self, inputs: Sequence[Any], sizes: Sizes, observe: Callable[[str, Any], None]) -> None:
         """Run the graph, and show each value to `observe` once it is no longer needed."""
@@ -57,15 +60,26 @@ def last_uses(steps: Sequence[Iterable[str]], keep: Iterable[str]) -> list[list[
 
 def fold_constants(graph: Graph) -> Graph:
     """Compute once what depends on weights alone, such as a weight norm, and treat it as a weight."""
-    values, remaining = dict(graph.weights), []
+    values, remaining, narrow = dict(graph.weights), [], _narrow_weights(graph)
     for node in graph.nodes:
-        if _is_constant(node, graph, values):
-            _prepare(node)(values, {})
-        else:
+        if not _is_constant(node, graph, values):
             remaining.append(node)
+        elif node.kind in operators.VIEWS and node.inputs[0] in narrow:
+            _prepare(node, ())(values, {})
+            narrow.update(node.outputs)
+        else:
+            with fp32_products(graph.device):
+                _prepare(node, narrow)(values, {})
     needed = {name for node in remaining for name in node.inputs}.union(graph.outputs)
-    weights = {name: value for name, value in values.items() if name in needed}
+    # Only an accelerator's backends read a weight that is stored more narrowly than its type.
+    to_widen = narrow if graph.device.type == "cpu" else narrow.intersection(graph.outputs)
+    weights = {name: x.float() if name in to_widen else x for name, x in values.items() if name in needed}
     return replace(graph, nodes=tuple(remaining), weights=weights)
+
+
+def _narrow_weights(graph: Graph) -> set[str]:
+    types = graph.types
+    return {name for name, x in graph.weights.items() if name in types and x.dtype != types[name].dtype}
 
 
 def _is_constant(node: Node, graph: Graph, constants: Values) -> bool:
@@ -78,9 +92,9 @@ def _is_constant(node: Node, graph: Graph, constants: Values) -> bool:
     )
 
 
-def _prepare(node: Node) -> Callable[[Values, Sizes], None]:
-    function = operators.resolve(node.op)
-    varying = [(key, read) for key, argument in node.arguments.items() if (read := _reader(argument))]
+def _prepare(node: Node, narrow: Container[str]) -> Callable[[Values, Sizes], None]:
+    function = node.function or operators.resolve(node.op)
+    varying = [(key, read) for key, argument in node.arguments.items() if (read := _reader(argument, narrow))]
 
     def step(values: Values, sizes: Sizes) -> None:
         arguments = dict(node.arguments)
@@ -95,14 +109,16 @@ def _prepare(node: Node) -> Callable[[Values, Sizes], None]:
     return step
 
 
-def _reader(argument: Any) -> Callable[[Values, Sizes], Any] | None:
+def _reader(argument: Any, narrow: Container[str]) -> Callable[[Values, Sizes], Any] | None:
     """How to get the argument's value during a call, or None if it never changes."""
+    if isinstance(argument, Ref) and argument.name in narrow:
+        return lambda values, sizes: values[argument.name].float()
     if isinstance(argument, Ref):
         return lambda values, sizes: values[argument.name]
     if isinstance(argument, Expr):
         return lambda values, sizes: evaluate(argument, sizes)
     if isinstance(argument, list | tuple):
-        items = [(item, _reader(item)) for item in argument]
+        items = [(item, _reader(item, narrow)) for item in argument]
         if any(read for _, read in items):
             return lambda values, sizes: [read(values, sizes) if read else item for item, read in items]
     return None

@@ -41,13 +41,17 @@ class TensorType:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One operator call. `arguments` go by their names in the operator's schema."""
+    """One operator call. `arguments` go by their names in the operator's schema.
+
+    A backend's pass may set `function`, which then takes them in the operator's place. It is never stored.
+    """
 
     name: str
     op: str
     arguments: Mapping[str, Any]
     outputs: tuple[str, ...]
     module: str = ""
+    function: Callable[..., Any] | None = None
 
     @property
     def kind(self) -> str:
@@ -70,12 +74,21 @@ class Envelope(NamedTuple):
     share: float = math.inf
 
 
+class Bound(NamedTuple):
+    """No finite value is larger than `peak`, and no row along the last dimension longer than `norm`."""
+
+    peak: float = math.inf
+    norm: float = math.inf
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A whole model, or a region of one.
 
     A value is missing from `types` when it is a Python number, or when its shape depends on data.
-    `balances` and `envelopes` are for backends that round: see the modules `balancing` and `envelopes`.
+    On an accelerator, a weight of the type fp32 may be stored in a half dtype that holds it exactly.
+    `balances`, `envelopes` and `bounds` are for backends that round: see the modules of those names.
+    `rounded` lists the outputs that the caller rounds to a half dtype, and which may come in that already.
     """
 
     inputs: tuple[str, ...]
@@ -87,6 +100,8 @@ class Graph:
     device: torch.device
     balances: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
     envelopes: Mapping[str, Envelope] = field(default_factory=dict, repr=False)
+    bounds: Mapping[str, Bound] = field(default_factory=dict, repr=False)
+    rounded: Mapping[str, torch.dtype] = field(default_factory=dict)
 
     @property
     def typical_sizes(self) -> dict[str, int]:

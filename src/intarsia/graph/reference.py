@@ -1,6 +1,7 @@
 """The model's own answers, laid out like its graph's."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,21 +9,24 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from intarsia.errors import CaptureError, InputError, summarize
 from intarsia.graph.assumptions import Settings
 from intarsia.graph.copies import borrow, named_tensors
 from intarsia.graph.entry import Entry, solve_sizes
+from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.reach import preserved
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import CONSTANT_TYPES, flatten, leaves_like
 from intarsia.graph.variants import nearby
+from intarsia.hardware.accelerators import fp32_products
 
 Tensors = list[torch.Tensor]
 # The graph calls the model's own operators, so only the choice among their kernels can differ.
 AGREEMENT = 1e-4
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -31,19 +35,20 @@ class Reference:
 
     model: nn.Module
     entry: Entry
+    is_exact: bool = True
 
     def outputs(self, tensors: Tensors, model: nn.Module | None = None) -> Tensors:
         """All that the graph must give: the results, then each input or buffer that the call wrote."""
         model, signature = borrow(self.model) if model is None else model, self.entry.signature
         inputs = [tensor.clone() for tensor in tensors]
-        result = run_model(model, signature, signature.unflatten(inputs))
+        result = run_model(model, signature, signature.unflatten(inputs), self.is_exact)
         inputs += [attribute(model, name).detach() for name in self.entry.state]
         outputs = (*leaves_like(self.entry.result, result), *(inputs[index] for index in self.entry.writes))
         return [output.clone() for output in outputs]
 
     def interpret(self, tensors: Tensors, state: Sequence[torch.Tensor] | None = None) -> Tensors:
         inputs = [*tensors, *(self.entry.state.values() if state is None else state)]
-        with repeatable():
+        with repeatable(self.entry.graph.device), checked_indices(self.entry.graph.device):
             return Interpreter(self.entry.graph)(inputs, solve_sizes(self.entry.input_types, tensors))
 
     def matches_graph(self, tensors: Tensors) -> bool:
@@ -158,20 +163,32 @@ def cloned(call: Call) -> Call:
     return tree_map_only(torch.Tensor, torch.clone, call)
 
 
-def run_model(model: nn.Module, signature: Signature, call: Call) -> Any:
+def run_model(model: nn.Module, signature: Signature, call: Call, is_exact: bool = True) -> Any:
     args, kwargs = signature.unname(call)
+    device = device_of(model, call)
     try:
-        with repeatable(), warnings.catch_warnings(action="ignore"):
+        with repeatable(device, is_exact), checked_indices(device), warnings.catch_warnings(action="ignore"):
             return model(*args, **kwargs)
     except Exception as error:
         raise InputError(f"The model itself fails on an input, with {summarize(error)}") from error
 
 
+def device_of(model: nn.Module, call: Call) -> torch.device:
+    """The accelerator that holds its weights or its inputs, or else the CPU."""
+    tensors = itertools.chain(itertools.islice(model.parameters(), 1), tree_leaves(call))
+    return next((x.device for x in tensors if isinstance(x, torch.Tensor) and not x.is_cpu), _CPU)
+
+
 @contextlib.contextmanager
-def repeatable() -> Iterator[None]:
-    """Draw the same random numbers each time, and leave the user's generator where it was."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+def repeatable(device: torch.device = _CPU, is_exact: bool = True) -> Iterator[None]:
+    """Draw the same random numbers each time, leaving the user's generators alone. `is_exact` bars TF32."""
+    devices = [] if device.type in ("cpu", "meta") else [device]
+    forked = torch.random.fork_rng(devices, device_type=device.type) if devices else torch.random.fork_rng([])
+    with torch.no_grad(), forked, fp32_products(device) if is_exact else contextlib.nullcontext():
         torch.default_generator.manual_seed(0)
+        if devices:
+            seeded = torch.Generator(device).manual_seed(0)
+            torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
         yield
 
 

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from intarsia import progress
 from intarsia.backends import FALLBACK
+from intarsia.graph.reference import device_of
 from intarsia.models.hosts import find_host
 from intarsia.placement.assembly import assemble
 from intarsia.placement.conventions import job_from_host
@@ -22,7 +25,7 @@ def optimize(
     kwargs: Mapping[str, Any] | None = None,
     *,
     samples: Iterable[Any] = (),
-    tolerance: float = 1e-3,
+    tolerance: float | None = None,
     metric: Metric | None = None,
     backends: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     budget_s: float = 120,
@@ -37,11 +40,12 @@ def optimize(
 
     Args:
         model: A module in eval mode. Or a `SentenceTransformer` or a pipeline, whose samples are texts;
-            the result is then a copy of it that holds the optimized module.
+            the result is then a copy of it that holds the optimized module. It runs on the model's device.
         args, kwargs: An example call, for which the speed is tuned.
         samples: More real inputs, each a tuple of positional arguments or a dict of keyword arguments.
             Dimensions that differ between them become dynamic.
-        tolerance: The largest error allowed: the relative L2 difference of any output.
+        tolerance: The largest error allowed: the relative L2 difference of any output. By default it is
+            1e-3, or for a half model on an accelerator the error that the model has itself.
         metric: Replaces that measure with `metric(reference, result)`, a number that is 0 at best.
         backends: Limits the candidates. Eager then runs only what these can't, unless it is named.
             With `devices`, it may be a dict by device.
@@ -58,8 +62,11 @@ def optimize(
     """
     with progress.shown(sys.stderr is not None and sys.stderr.isatty()):
         team = make_team(devices, objective, backends, memory, source, timeout_s)
-        goal, missing = make_goal(tolerance, metric, [FALLBACK] if team else backends, budget_s)
-        if host := find_host(model):
+        host = find_host(model)
+        inner = host.model if host else model
+        device = device_of(inner, {"args": args, "kwargs": kwargs}) if isinstance(inner, nn.Module) else None
+        goal, missing = make_goal(tolerance, metric, [FALLBACK] if team else backends, budget_s, device)
+        if host:
             job = job_from_host(host, [*_items(args), *_items(samples)], dynamic_shapes)
         else:
             check_model(model)

@@ -27,7 +27,6 @@ from intarsia.graph.capture import Capture
 from intarsia.graph.copies import HALF, borrow, copy_model, identity, named_tensors, snapshot, widen
 from intarsia.graph.covering import cover_ranges
 from intarsia.graph.entry import solve_sizes
-from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.reference import Tensors, cloned, run_model, try_call
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.spilling import Scratch
@@ -39,16 +38,16 @@ from intarsia.models.identity import Identity, is_transformers_model
 from intarsia.placement.conventions import capture_whole, settle
 from intarsia.placement.describing import machine
 from intarsia.placement.evidence import FULL_PRECISION_TOLERANCE, MARGIN, USUAL_TOLERANCE, make_judge, spread
-from intarsia.placement.field import LARGE_BYTES
+from intarsia.placement.field import is_large
 from intarsia.placement.generation import Steps
 from intarsia.placement.job import Job
 from intarsia.placement.original import Answer, answer, confirm_copy, made_up, working_copy
 from intarsia.placement.padding import find_padding_mask, padding_notes, with_room_to_skip
 from intarsia.placement.parts import MOST_CALLS, capture_parts
-from intarsia.placement.planner import Goal, Placed, place
+from intarsia.placement.planner import Goal, Placed, place, with_own_error
 from intarsia.placement.sweeping import sweep
 from intarsia.runtime.entrypoint import EntryPoint, Tally, join_graphs, original_for
-from intarsia.runtime.executable import EAGER, Executable, obey, probe
+from intarsia.runtime.executable import EAGER, Executable, graph_to_run, obey, probe
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import WHOLE, Plan, graph_name
 from intarsia.timing import Deadline, finished, race
@@ -61,7 +60,7 @@ _MOST_CHECKS = 24
 @sharing()
 def assemble(job: Job, goal: Goal, sweeps: bool = False) -> OptimizedModule:
     # A large model's weights are copied only after the search, whose contenders need the memory.
-    large = sum(parameter.nbytes for parameter in job.model.parameters()) > LARGE_BYTES
+    large = is_large(sum(parameter.nbytes for parameter in job.model.parameters()), job.device)
     with working_copy(job, borrow if large else snapshot) as model:
         return _assemble(replace(job, model=model), job.model, goal, sweeps, large)
 
@@ -80,6 +79,7 @@ def _assemble(job: Job, original: nn.Module, goal: Goal, sweeps: bool, large: bo
     _warn_if_unused(plan, goal)
     entries = {name: (own.entry, own.cover) for name, own in placed.items()}
     executables = {} if large else {name: own.executable for name, own in placed.items()}
+    captured = {name for name, entry_point in placed.items() if entry_point.executable.is_captured}
     del placed
     if large:
         progress.say("Copying the weights")
@@ -87,8 +87,9 @@ def _assemble(job: Job, original: nn.Module, goal: Goal, sweeps: bool, large: bo
         for name, (entry, cover) in entries.items():
             weights = {key: copies.get(identity(w), w).detach() for key, w in entry.graph.weights.items()}
             entries[name] = replace(entry, graph=replace(entry.graph, weights=weights)), cover
-            graph = fold_constants(entries[name][0].graph)
-            executables[name] = Executable(graph, *obey(graph, cover, probe(graph, cover)))
+            graph = graph_to_run(entries[name][0])
+            executable = Executable(graph, *obey(graph, cover, probe(graph, cover)))
+            executables[name] = executable.captured() if name in captured else executable
     tally = Tally()
     entry_points = {
         name: EntryPoint(entry, executables[name], original_for(name, model), tally)
@@ -139,6 +140,8 @@ def _place_whole(
     shares = 1 + bool(others) + sweeps + 1.5 * bool(steps)
     placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares))}
     plan = placed[WHOLE].plan
+    if plan.tolerance != goal.tolerance:
+        goal = replace(goal, tolerance=plan.tolerance, allows_own_error=False, has_own_error=True)
     if sweeps:
         plan = replace(plan, sweep=sweep(whole, job.model, placed[WHOLE], goal.share(1 / (shares - 1))))
     for done, other in enumerate(others):
@@ -209,6 +212,11 @@ def _assemble_parts(
     answers = [
         answer(original if reference is model else borrow(reference), call) for call in reference_calls
     ]
+    if goal.allows_own_error and reference is not model and job.device.type != "cpu":
+        error = _score(model, lambda copy: copy, calls, answers, goal).error
+        goal, said = with_own_error(goal, error)
+        notes += said
+    goal = replace(goal, allows_own_error=False, has_own_error=False)
     # The parts' errors add like independent noise. A metric is for the whole model only.
     first = (
         MARGIN * (USUAL_TOLERANCE if goal.metric else goal.tolerance) / math.sqrt(len(parts.captures) or 1)
@@ -220,7 +228,7 @@ def _assemble_parts(
             else _place_parts(model, parts.captures, replace(goal, tolerance=tolerance, metric=None))
         )
         build = partial(_build, model_identity=model_identity, placed=placed)
-        unchecked = _merged(placed, goal, notes)
+        unchecked = _merged(placed, goal, notes, job.device)
         judged = placed if reference is model else {path: _unrounded(own) for path, own in placed.items()}
         fresh = partial(_build, plan=unchecked, model_identity=model_identity, placed=judged)
         score = _score(reference, fresh, reference_calls, answers, goal)
@@ -284,7 +292,7 @@ def _place_parts(model: nn.Module, captures: Mapping[str, Capture], goal: Goal) 
     return placed
 
 
-def _merged(placed: Mapping[str, Placed], goal: Goal, notes: Sequence[str]) -> Plan:
+def _merged(placed: Mapping[str, Placed], goal: Goal, notes: Sequence[str], device: torch.device) -> Plan:
     return Plan(
         **_joined(placed),
         tolerance=goal.tolerance,
@@ -293,7 +301,7 @@ def _merged(placed: Mapping[str, Placed], goal: Goal, notes: Sequence[str]) -> P
         baselines_ms={},
         samples=0,
         held_out_samples=0,
-        machine=machine(),
+        machine=machine(device),
         needs_model=True,
         notes=list(notes),
     )

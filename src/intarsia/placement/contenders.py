@@ -6,16 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import partial
 
+import torch
+
 from intarsia.backends.base import FULL_PRECISION
 from intarsia.contracts.judge import Score
 from intarsia.contracts.probing import Faults
 from intarsia.errors import InputError, summarize
 from intarsia.graph.ir import Graph
 from intarsia.placement.evidence import Case, Evidence
-from intarsia.runtime.executable import Compile, Cover, Executable
+from intarsia.runtime.executable import Compile, Cover, Executable, compile_region
 from intarsia.timing import Estimate, finished, race
 
 ORIGINAL = "original model"
+CAPTURED = ", captured"
+"""Ends the name of a contender that runs from a captured graph, such as a CUDA graph."""
+OUT_OF_MEMORY = "failed: the device ran out of memory"
 # Entry points that run alike share their packed weights, which is worth this much time.
 _FAVOUR = 1.1
 
@@ -43,6 +48,14 @@ class Contender:
     is_favourite: bool = False
 
     @property
+    def is_captured(self) -> bool:
+        return self.name.endswith(CAPTURED)
+
+    def build(self, graph: Graph, compile: Compile = compile_region) -> Executable:
+        executable = Executable(graph, self.cover, self.faults, compile)
+        return executable.captured() if self.is_captured else executable
+
+    @property
     def is_exact(self) -> bool:
         return all(choice.precision == FULL_PRECISION for choice in self.cover)
 
@@ -54,13 +67,23 @@ class Contender:
 
 
 def examine(
-    name: str, graph: Graph, cover: Cover, evidence: Evidence, compile: Compile, faults: Faults | None = None
+    name: str,
+    graph: Graph,
+    cover: Cover,
+    evidence: Evidence,
+    compile: Compile,
+    faults: Faults | None = None,
+    plain: Executable | None = None,
 ) -> Contender:
-    """Compile a cover, and run it on the cases that plans are chosen on."""
+    """Compile a cover, or capture it as `plain` runs it, and run it on the cases that plans are chosen on."""
     contender = Contender(name, cover, faults=faults, worst_case=evidence.example)
     scores = []
     try:
-        contender.executable = Executable(graph, cover, faults, compile)
+        contender.executable = plain.captured() if plain else contender.build(graph, compile)
+        if contender.is_captured:
+            # A shape's first call is not captured.
+            for case in evidence.choosing:
+                contender.executable(case.inputs, case.sizes)
         for contender.worst_case in evidence.choosing:
             scores += evidence.scores(contender.executable, [contender.worst_case])
     except InputError:
@@ -68,6 +91,9 @@ def examine(
     except Exception as error:
         contender.executable, contender.failure = None, f"{error} {error.__cause__}"
         contender.outcome = f"failed: {summarize(error)}"
+        if any(isinstance(cause, torch.OutOfMemoryError) for cause in (error, error.__cause__)):
+            # No operator is at fault.
+            contender.failure, contender.outcome = "", OUT_OF_MEMORY
         return contender
     contender.score = Score.worst(scores)
     contender.worst_case = max(zip(scores, evidence.choosing, strict=True), key=lambda pair: pair[0].error)[1]

@@ -12,10 +12,11 @@ from intarsia.errors import summarize
 from intarsia.graph.codec import structure_digest
 from intarsia.graph.ir import Graph, Node, Ref, TensorType
 from intarsia.hardware import cpu
+from intarsia.hardware.accelerators import device_key
 from intarsia.placement.diagnosis import inputs_of
 from intarsia.placement.evidence import Case, Evidence
 from intarsia.placement.support import Support
-from intarsia.runtime.executable import EAGER, Choice, Executable
+from intarsia.runtime.executable import EAGER, Choice, Cover, Executable
 from intarsia.timing import Deadline, finished, race
 
 _SEGMENT_RACE_S = 0.3
@@ -24,7 +25,13 @@ _SEGMENT_RACE_S = 0.3
 def machine_key(support: Support) -> list[object]:
     """All that a measurement depends on, besides what was measured."""
     versions = {name: backend.version() for name, backend in support.backends.items()}
-    return [cpu().model, sorted(cpu().features), torch.get_num_threads(), str(torch.__version__), versions]
+    return [
+        device_key(support.graph.device),
+        sorted(cpu().features),
+        torch.get_num_threads(),
+        str(torch.__version__),
+        versions,
+    ]
 
 
 def distinct(graph: Graph, segments: Sequence[slice]) -> dict[str, list[int]]:
@@ -70,20 +77,20 @@ def segment_times(
 
 
 def segment_errors(
-    support: Support,
+    graph: Graph,
     evidence: Evidence,
     segments: Sequence[slice],
-    choice: Choice,
+    whole: Cover,
     case: Case,
     total: float,
     deadline: Deadline,
 ) -> list[float]:
-    """What each segment adds to the error of the outputs, scaled so that all of them add up to `total`."""
-    graph = support.graph
-    progress.say(f"Measuring the error that each piece adds in {choice}")
+    """What each segment adds to the error of the outputs, scaled so that all of them add up to `total`.
+
+    It gets its part of the `whole` cover, since a precision may also round where no node offers it by name.
+    """
+    progress.say(f"Measuring the error that each of {len(segments)} pieces adds")
     errors: list[float | None] = []
-    # From the whole, since a precision may also round in a segment where no node offers it by name.
-    whole = support.cover(choice)
     for segment in segments:
         cover = [EAGER] * len(graph.nodes)
         cover[segment] = whole[segment]

@@ -11,6 +11,7 @@ from intarsia.backends.base import FULL_PRECISION
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.sizes import evaluate
 from intarsia.hardware import cpu
+from intarsia.hardware.accelerators import model_of
 from intarsia.placement.contenders import ORIGINAL, Contender
 from intarsia.placement.evidence import Evidence
 from intarsia.placement.final import Result
@@ -20,7 +21,9 @@ from intarsia.runtime.plan import Piece, Plan, Refusal, Trial
 from intarsia.units import plural
 
 
-def machine() -> str:
+def machine(device: torch.device | None = None) -> str:
+    if device is not None and device.type != "cpu":
+        return model_of(device)
     return f"{cpu().model}, {plural(torch.get_num_threads(), 'thread')}"
 
 
@@ -42,14 +45,16 @@ def describe(name: str, result: Result, support: Support, evidence: Evidence) ->
     )
     typical = ", ".join(f"{symbol} {size}" for symbol, size in evidence.example.sizes.items())
     return Plan(
-        pieces=_pieces(name, winner.cover, support),
+        pieces=[
+            replace(piece, captured=winner.is_captured) for piece in _pieces(name, winner.cover, support)
+        ],
         tolerance=evidence.tolerance,
         error=result.score.error,
         latency_ms=winner.latency.median,
         baselines_ms=baselines,
         samples=len(evidence.choosing) + len(evidence.held_out),
         held_out_samples=len(evidence.held_out),
-        machine=machine(),
+        machine=machine(support.graph.device),
         measured_at=typical,
         range_latency_ms=dict(zip(ends, winner.ends_ms, strict=False)),
         top1_agreement=result.score.top1_agreement,

@@ -22,7 +22,7 @@ def inputs_of(region: Graph, graph: Graph, case: Case) -> Tensors:
         graph.ranges,
         graph.device,
     )
-    with repeatable():
+    with repeatable(graph.device):
         return Interpreter(feeding)(case.inputs, case.sizes)
 
 
@@ -38,11 +38,11 @@ def find_culprit(
         region = graph.region(nodes)
         inputs = inputs_of(region, graph, case)
         try:
-            with repeatable():
+            with repeatable(graph.device):
                 actual = Executable(region, tuple(choices[node] for node in nodes))(inputs, case.sizes)
         except Exception as error:
             return f"it fails on this operator ({summarize(error)})"
-        with repeatable():
+        with repeatable(graph.device):
             expected = Interpreter(region)(inputs, case.sizes)
         typed = [index for index, name in enumerate(region.outputs) if name in graph.types]
         expected, actual = [expected[index] for index in typed], [actual[index] for index in typed]

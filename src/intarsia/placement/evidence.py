@@ -12,6 +12,7 @@ from intarsia.backends.base import Compiled
 from intarsia.contracts.judge import Judge, Score
 from intarsia.errors import InputError, summarize
 from intarsia.graph.capture import Capture
+from intarsia.graph.copies import widen
 from intarsia.graph.entry import solve_sizes
 from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.structure import Tree, unflatten
@@ -74,6 +75,12 @@ class Evidence:
         self.limit = tolerance * (MARGIN if self.held_out else MARGIN_WITHOUT_SAMPLES)
         self.judge = make_judge([case.expected for case in self.real[:_TYPICAL]], entry.result, metric)
         self.has_metric = metric is not None
+        self._device, self._keeps_margins = entry.graph.device, True
+
+    def allow(self, own_error: float) -> None:
+        """A half model's own error is no limit that the user asked for, and so needs no margin."""
+        self.tolerance = self.limit = own_error
+        self._keeps_margins = False
 
     def answer_all(self) -> float:
         """Get the model's answers to the cases that plans are chosen on, and return the seconds per pass."""
@@ -84,8 +91,13 @@ class Evidence:
     def scores(self, run: Compiled, cases: Sequence[Case]) -> list[Score]:
         scores = []
         for case in cases:
-            with repeatable():
+            with repeatable(self._device):
                 actual = run(case.inputs, case.sizes)
+            if self._device.type != "cpu":
+                # A half model's results may come rounded already.
+                actual = [
+                    y if y.dtype == x.dtype else widen(y) for x, y in zip(case.expected, actual, strict=True)
+                ]
             score = self.judge.score(case.expected, actual)
             # Made cases repeat their tokens, which makes the next one too easy to agree on.
             is_real = case in self.real or case in self.held_out
@@ -94,7 +106,7 @@ class Evidence:
 
     def allowed_error(self, score: Score) -> float:
         """The limit, or less if such errors vary widely or change too many classes."""
-        if self.has_metric or not math.isfinite(score.error):
+        if self.has_metric or not self._keeps_margins or not math.isfinite(score.error):
             return self.limit
         return min(self.limit, self._allowed_by_spread(score), _allowed_by_agreement(score))
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
+
 from intarsia import progress
 from intarsia.backends.base import Compiled
 from intarsia.contracts.probing import Faults
 from intarsia.graph.ir import Graph
-from intarsia.placement.contenders import Contender, examine, race_on_example
+from intarsia.placement.contenders import CAPTURED, OUT_OF_MEMORY, Contender, examine, race_on_example
 from intarsia.placement.evidence import Evidence
 from intarsia.placement.support import Support
 from intarsia.runtime.executable import EAGER, Choice, Cover, compile_region
@@ -18,6 +20,14 @@ LARGE_BYTES = 2**29
 QUICK_S = 1.5
 """A trial that compiles this quickly is worth the time set aside for the final."""
 OUT_OF_TIME = "not tried"
+_COPIES_IN_A_SEARCH = 16
+
+
+def is_large(weight_bytes: int, device: torch.device) -> bool:
+    if device.type == "cpu":
+        return weight_bytes > LARGE_BYTES
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return _COPIES_IN_A_SEARCH * weight_bytes > torch.accelerator.get_memory_info(device)[0] + cached
 
 
 class Field:
@@ -28,12 +38,14 @@ class Field:
         original: Callable[[], object],
         deadline: Deadline,
         favourite: str,
+        captures: bool,
     ) -> None:
         self.support, self.graph, self.evidence = support, support.graph, evidence
         self.original, self.deadline, self.favourite = original, deadline, favourite
+        self.captures = captures
         self.contenders: list[Contender] = []
         self.whole: dict[Choice, Contender] = {}
-        self.large = self.graph.weight_bytes > LARGE_BYTES
+        self.large = is_large(self.graph.weight_bytes, self.graph.device)
         self.race_s = min(4.0, max(deadline.left_s / 25, 0.05), 0.5 + len(self.graph.nodes) / 40)
         self.original_latency: Estimate | None = None
         # How long a trial takes apart from compiling, and how this machine compiles beside the guesses.
@@ -74,9 +86,13 @@ class Field:
         self.contenders.append(contender)
         if contender.executable:
             seconds = self.race_s / (2 if self.large else 5)
-            self.original_latency = race_on_example(
-                [contender], self.original, self.graph, self.evidence.example, seconds
-            )
+            try:
+                self.original_latency = race_on_example(
+                    [contender], self.original, self.graph, self.evidence.example, seconds
+                )
+            except torch.OutOfMemoryError:
+                contender.executable, contender.outcome = None, OUT_OF_MEMORY
+        if contender.executable:
             assert contender.latency is not None and contender.score is not None
             progress.say(
                 f"{contender.name}: {format_ms(contender.latency.median)}, error {contender.score.error:.1e}"
@@ -87,9 +103,32 @@ class Field:
             contender.executable = None
         return contender
 
+    def enter_with_twin(self, contender: Contender) -> Contender:
+        """On an accelerator it also races from a captured graph, on the same compiled stages."""
+        plain = contender.executable
+        self.enter(contender)
+        if plain is not None and not contender.outcome and self.graph.device.type != "cpu":
+            name = contender.name + CAPTURED
+            if refusal := plain.capture_refusal() or ("" if self.captures else "its shapes never repeat"):
+                self.enter(Contender(name, outcome=f"ruled out: {refusal}"))
+            else:
+                self.enter(
+                    examine(
+                        name,
+                        self.graph,
+                        contender.cover,
+                        self.evidence,
+                        self._compile,
+                        contender.faults,
+                        plain,
+                    )
+                )
+        return contender
+
     def _compile(self, backend: str, region: Graph, precisions: Mapping[str, str]) -> Compiled:
         """Contenders share the stages that they have in common."""
-        if self.large:
+        # Eager is quick to compile, and on an accelerator each precision holds a copy of the weights.
+        if self.large or backend == EAGER.backend:
             return compile_region(backend, region, precisions)
         key = backend, tuple(precisions.items()), region.outputs
         if key not in self._compiled:

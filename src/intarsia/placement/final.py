@@ -9,13 +9,14 @@ from intarsia.contracts.probing import Faults
 from intarsia.errors import InputError, ToleranceError, summarize
 from intarsia.placement.contenders import Contender, inherit_times, race_at_ends, race_on_example, run_off
 from intarsia.placement.field import LARGE_BYTES, OUT_OF_TIME, QUICK_S, Field
-from intarsia.runtime.executable import EAGER, Executable, obey, probe
+from intarsia.runtime.executable import EAGER, obey, probe
 from intarsia.timing import Estimate
 
 _FINALISTS_AT_ENDS = 3
 # A contender this much slower on the example is not raced at the ends of the ranges.
 _FAR_BEHIND = 2.0
 _CLOSE = 1.5
+_MOST_ON_A_DEVICE = 4
 _ROOM_FOR_TWO_BYTES = 3 * LARGE_BYTES
 
 
@@ -29,8 +30,10 @@ class Result:
 
 def decide(field: Field) -> Result:
     graph, evidence = field.graph, field.evidence
-    if field.large and graph.weight_bytes < _ROOM_FOR_TWO_BYTES:
+    if field.large and graph.device.type == "cpu" and graph.weight_bytes < _ROOM_FOR_TWO_BYTES:
         _recompile_close_leaders(field)
+    if graph.device.type != "cpu":
+        _free_stragglers(field)
     if running := [contender for contender in field.contenders if contender.executable]:
         progress.say(f"Racing {len(running)} contenders end to end")
         field.original_latency = race_on_example(
@@ -64,13 +67,21 @@ def decide(field: Field) -> Result:
     )
 
 
+def _free_stragglers(field: Field) -> None:
+    """Each holds weights and working memory on the device. Their first race is enough to rank them."""
+    leaders = sorted(field.eligible, key=lambda contender: contender.relative)[:_MOST_ON_A_DEVICE]
+    for contender in field.contenders:
+        if contender not in leaders:
+            contender.executable = None
+
+
 def _recompile_close_leaders(field: Field) -> None:
     """A large model's contenders have only raced apart, which can't settle a small difference."""
     leaders = sorted(field.eligible, key=lambda contender: contender.relative)[:2]
     if len(leaders) == 2 and leaders[1].relative < _CLOSE * leaders[0].relative:
         for contender in leaders:
             if field.compile_guess(contender.cover) < max(field.deadline.left_s / 4, QUICK_S):
-                contender.executable = Executable(field.graph, contender.cover)
+                contender.executable = contender.build(field.graph)
 
 
 def _make_safe(field: Field, leader: Contender) -> None:
@@ -117,7 +128,7 @@ def _confirm(field: Field, contender: Contender) -> Result | None:
     assert contender.score is not None and field.original_latency is not None
     if evidence.held_out:
         progress.say(f"Confirming {contender.name} on {len(evidence.held_out)} held-out samples")
-    executable = contender.executable or Executable(field.graph, contender.cover, contender.faults)
+    executable = contender.executable or contender.build(field.graph)
     try:
         score = Score.worst([contender.score, *evidence.scores(executable, evidence.held_out)])
     except InputError:

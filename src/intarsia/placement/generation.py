@@ -68,7 +68,12 @@ class Steps:
                 if name not in placed or placed[name].plan.tolerance != own:
                     progress.say(f"Placing {name}")
                     own_goal = replace(
-                        goal.share(1 / left), tolerance=own, metric=None, favourite=forward.winner
+                        goal.share(1 / left),
+                        tolerance=own,
+                        metric=None,
+                        favourite=forward.winner,
+                        allows_own_error=False,
+                        captures=name != DECODE,
                     )
                     placed[name] = place(name, _like(step, forward), step.reference.model, own_goal)
             score = self._score(placed)

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from intarsia import backends
 from intarsia.errors import BackendError, InputError, suggest
 from intarsia.graph.ir import leaves
+from intarsia.graph.reference import device_of
 from intarsia.graph.signature import Call, Signature
-from intarsia.placement.evidence import Metric
+from intarsia.hardware.accelerators import choose_device
+from intarsia.placement.evidence import USUAL_TOLERANCE, Metric
 from intarsia.placement.planner import Goal
 from intarsia.timing import Deadline
 
@@ -30,6 +33,20 @@ class Job:
     notes: Sequence[str] = ()
     generates: bool = True
 
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.model, self.calls[0])
+
+    def on(self, device: torch.device) -> "Job":
+        """For a command, whose model is its own to move."""
+        calls = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), list(self.calls))
+        try:
+            return replace(self, model=self.model.to(device), calls=calls)
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"The model doesn't fit in the memory of {device}. Try --devices, or --device cpu."
+            ) from error
+
 
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
@@ -37,7 +54,7 @@ def check_model(model: object) -> None:
             "The model must be a torch.nn.Module, a SentenceTransformer or a pipeline, "
             f"not a {type(model).__name__}."
         )
-    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+    if torch._C._is_any_autocast_enabled():
         raise InputError("Autocast is on, but Intarsia chooses precisions itself. Call it outside autocast.")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise InputError(
@@ -144,8 +161,12 @@ def check_limits(tolerance: Any, budget_s: Any) -> None:
         raise InputError(f"The budget must be a number of seconds above 0, such as 120, not {budget_s!r}.")
 
 
-def make_goal(tolerance: Any, metric: Metric | None, names: Any, budget_s: Any) -> tuple[Goal, list[str]]:
-    """The goal, and a note on each backend that is missing."""
+def make_goal(
+    tolerance: Any, metric: Metric | None, names: Any, budget_s: Any, device: torch.device | None = None
+) -> tuple[Goal, list[str]]:
+    """The goal, and a note on each backend that is missing. With no names, it takes those for the device."""
+    allows_own_error = tolerance is None and metric is None
+    tolerance = USUAL_TOLERANCE if tolerance is None else tolerance
     check_limits(tolerance, budget_s)
     if metric is not None and not callable(metric):
         raise InputError(f"metric must be a function of the reference and the result, not {metric!r}.")
@@ -156,7 +177,7 @@ def make_goal(tolerance: Any, metric: Metric | None, names: Any, budget_s: Any) 
             f"backends must name at least one of {', '.join(backends.names())}, or be None for all."
         )
     found, notes = {}, []
-    for name in names or backends.names():
+    for name in names or backends.names(device):
         if name in backends.SIMULATED:
             raise InputError(
                 f"The backend {name} is simulated, so no model can run faster on it. To see what it would "
@@ -164,6 +185,11 @@ def make_goal(tolerance: Any, metric: Metric | None, names: Any, budget_s: Any) 
             )
         if name not in (known := [*backends.names(), backends.EVOLVED]):
             raise InputError(f"There is no backend {name!r}. {suggest(str(name), known)}")
+        if device is not None and not backends.runs_on(name, device):
+            raise InputError(
+                f"The backend {name} doesn't run on {device}. Choose from {', '.join(backends.names(device))}, "
+                "or move the model."
+            )
         try:
             found[name] = backends.find(name)
         except BackendError as error:
@@ -171,7 +197,16 @@ def make_goal(tolerance: Any, metric: Metric | None, names: Any, budget_s: Any) 
                 raise BackendError(f"The backend {name} can't run here: {error}.") from error
             notes.append(f"The backend {name} can't run here: {error}.")
     goal = Goal(float(tolerance), metric, found, backends.FALLBACK not in found, float(budget_s), deadline)
-    return replace(goal, tries_evolved=names is None or backends.EVOLVED in found), notes
+    tries_evolved = names is None or backends.EVOLVED in found
+    return replace(goal, tries_evolved=tries_evolved, allows_own_error=allows_own_error), notes
+
+
+def device_for_command(name: str | None, backend_names: str | None) -> torch.device:
+    """The accelerator by default, unless a backend is named that doesn't run there."""
+    device, named = choose_device(name), backend_names.split(",") if backend_names else []
+    if name is None and not all(backends.runs_on(backend.strip(), device) for backend in named):
+        return torch.device("cpu")
+    return device
 
 
 def _is_number(value: object) -> bool:

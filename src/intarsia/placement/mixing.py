@@ -11,7 +11,7 @@ from intarsia.timing import Deadline
 # A backend this much slower than the best at full precision is unlikely to win any piece.
 _HOPELESS = 2.0
 # What is left of the budget after each mix that errs too much, beyond the share by which it does.
-_TIGHTENINGS = (0.9, 0.8, 0.6, 0.0)
+TIGHTENINGS = (0.9, 0.8, 0.6, 0.0)
 # A mix spends this share of its time on margin, for inputs that are harder than the samples.
 _SLACK = 0.02
 # So many of the segments that each take over this share of the budget are measured product by product.
@@ -59,7 +59,7 @@ def try_mixes(field: Field, within: str | None) -> None:
         call, switch = hand_overs[following]
         return call + (switch + hand_overs[previous][1] if previous else 0)
 
-    for tightening in _TIGHTENINGS:
+    for tightening in TIGHTENINGS:
         if (path := solver.solve(options, hand_over_ms, budget, _SLACK)) is None:
             return
         cover: Cover = ()
@@ -114,7 +114,7 @@ def _divide(field: Field, piece: _Piece, deadline: Deadline) -> list[_Piece]:
     for choice, total in piece.errors.items():
         if total and (case := field.whole[choice].worst_case):
             errors[choice] = costs.segment_errors(
-                field.support, field.evidence, parts, choice, case, total, deadline
+                field.graph, field.evidence, parts, field.support.cover(choice), case, total, deadline
             )
     if deadline.left_s <= 0 or any(measured.keys() != piece.errors.keys() for measured in times):
         return [piece]
@@ -154,6 +154,12 @@ def _errors_of(field: Field, choice: Choice, parts: Sequence[slice], deadline: D
     if not whole.piece_errors:
         assert whole.worst_case is not None and whole.score is not None
         whole.piece_errors = costs.segment_errors(
-            field.support, field.evidence, parts, choice, whole.worst_case, whole.score.error, deadline
+            field.graph,
+            field.evidence,
+            parts,
+            field.support.cover(choice),
+            whole.worst_case,
+            whole.score.error,
+            deadline,
         )
     return whole.piece_errors

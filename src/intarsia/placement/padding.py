@@ -13,12 +13,14 @@ from intarsia.errors import InputError
 from intarsia.graph.capture import Capture
 from intarsia.graph.dimensions import resize
 from intarsia.graph.entry import Entry
+from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
-from intarsia.graph.reference import Tensors, try_call
+from intarsia.graph.reference import Tensors, repeatable, try_call
 from intarsia.graph.signature import Signature
 from intarsia.graph.sizes import symbols_in
 from intarsia.graph.structure import flatten
 from intarsia.placement.job import Job
+from intarsia.runtime.buckets import Bucketed
 from intarsia.runtime.padding import PaddingSkipper, row_lengths
 
 _ROWS = 3
@@ -29,7 +31,7 @@ _MOST_SAMPLES = 2
 def with_room_to_skip(job: Job) -> Job:
     """A pooling model with padded samples also gets the smaller shapes that skipping needs."""
     example = job.calls[0]
-    if job.dynamic_shapes is not None:
+    if job.dynamic_shapes is not None or job.device.type != "cpu":
         return job
     for name in example:
         masks: list[Any] = [call.get(name) for call in job.calls]
@@ -57,13 +59,19 @@ def with_room_to_skip(job: Job) -> Job:
 def find_padding_mask(capture: Capture, tolerance: float) -> int | None:
     """The input that marks the tokens, if each row's answer is the same alone and without its padding."""
     entry = capture.entry
-    if entry.writes or entry.state or entry.graph.device.type != "cpu":
+    if entry.writes or entry.state:
         return None
+    is_on_cpu = entry.graph.device.type == "cpu"
+    change = _change if is_on_cpu else _change_in_buckets
     for index in range(len(entry.input_types)):
         if all(_is_mask(sample[index]) for sample in capture.samples) and _has_rows(capture, index):
             trials = _padded(capture, index)
+            if trials and not is_on_cpu:
+                # Buckets also lengthen a row that has no token.
+                trials.append([x.clone() for x in trials[0]])
+                trials[-1][index][0] = 0
             if trials and all(
-                _change(capture, index, inputs) <= min(tolerance / 2, _ROUNDING) for inputs in trials
+                change(capture, index, inputs) <= min(tolerance / 2, _ROUNDING) for inputs in trials
             ):
                 return index
     return None
@@ -72,6 +80,8 @@ def find_padding_mask(capture: Capture, tolerance: float) -> int | None:
 def padding_notes(entry: Entry) -> list[str]:
     if entry.padding_mask is None:
         return []
+    if entry.graph.device.type != "cpu":
+        return ["Under a captured graph, texts are padded to one of a few lengths, which changes no answer."]
     if any(PaddingSkipper(entry, Interpreter(entry.graph)).outputs_by_token):
         return ["Padding has outputs of its own, so it is skipped only in a SentenceTransformer's encode."]
     mask = entry.signature.labels[entry.padding_mask]
@@ -113,6 +123,26 @@ def _padded(capture: Capture, mask: int) -> list[Tensors]:
         made[1][mask][row, row + 1 :] = 0
     given = [sample for sample in capture.samples if not sample[mask][:, -1].all()]
     return [*made, *given[:_MOST_SAMPLES]] if length > _ROWS else []
+
+
+def _change_in_buckets(capture: Capture, mask: int, inputs: Tensors) -> float:
+    """The error that more padding causes. An artifact may come to a CPU, so skipping must be harmless too."""
+    entry = replace(capture.entry, padding_mask=mask)
+    # There must be room to add some.
+    shorter = [
+        x[:, :-1].contiguous()
+        if x.shape[:2] == inputs[mask].shape and kind.shape[1] == entry.input_types[mask].shape[1]
+        else x
+        for x, kind in zip(inputs, entry.input_types, strict=True)
+    ]
+    try:
+        with repeatable(entry.graph.device), checked_indices(entry.graph.device):
+            expected = capture.reference.outputs(shorter)
+            actual = Bucketed(entry, Interpreter(entry.graph)).padded_by(1, shorter)
+            skipping = _change(capture, mask, inputs)
+    except (InputError, RuntimeError, IndexError, ValueError):
+        return math.inf
+    return max(skipping, Judge([expected]).score(expected, actual).error)
 
 
 def _change(capture: Capture, mask: int, inputs: Tensors) -> float:

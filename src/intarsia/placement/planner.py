@@ -1,37 +1,36 @@
 """One captured entry point in, one plan out: searched for, or recalled from the cache and verified again."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import pydantic
-import torch
 from torch import nn
 
 from intarsia import files, progress
 from intarsia.backends import EVOLVED, Backend
 from intarsia.backends.base import FULL_PRECISION, Compiled
 from intarsia.backends.evolved import EvolvedKernels, find_matches
+from intarsia.backends.precisions import LEAST_REDUCED_ERROR
 from intarsia.contracts.judge import Score
 from intarsia.errors import BackendError
 from intarsia.graph.balancing import balances
 from intarsia.graph.capture import Capture
 from intarsia.graph.codec import structure_digest
-from intarsia.graph.copies import HALF, borrow, widen
 from intarsia.graph.entry import Entry
 from intarsia.graph.envelopes import envelopes
-from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.ir import Graph
 from intarsia.graph.matching import gather
-from intarsia.graph.reference import Reference
 from intarsia.placement.costs import machine_key
 from intarsia.placement.describing import describe, finite
 from intarsia.placement.evidence import MARGIN, MARGIN_WITHOUT_SAMPLES, Evidence, Metric, spread
 from intarsia.placement.field import OUT_OF_TIME, Field
-from intarsia.placement.search import LEAST_REDUCED_ERROR, search
+from intarsia.placement.own_error import is_half, own_score, timed_call
+from intarsia.placement.search import search
 from intarsia.placement.support import Support
 from intarsia.runtime import spot_checks
-from intarsia.runtime.executable import Choice, Cover, Executable, obey, probe
-from intarsia.runtime.plan import Plan
+from intarsia.runtime.executable import EAGER, Choice, Cover, Executable, graph_to_run, obey, probe
+from intarsia.runtime.plan import WHOLE, Plan
 from intarsia.timing import Deadline
 
 _MOST_BALANCED_ON = 4
@@ -43,7 +42,8 @@ _LEAST_ROOM = 1.1
 class Goal:
     """With `exclusive`, eager is no candidate, and only takes what the backends can't run.
 
-    `favourite` names a contender that wins a close race.
+    `favourite` names a contender that wins a close race. With `allows_own_error`, the user named no tolerance,
+    and a half model on an accelerator gets its own error as one. With `has_own_error`, it has.
     """
 
     tolerance: float
@@ -54,6 +54,9 @@ class Goal:
     deadline: Deadline
     favourite: str = ""
     tries_evolved: bool = False
+    allows_own_error: bool = False
+    has_own_error: bool = False
+    captures: bool = True
 
     def share(self, fraction: float) -> "Goal":
         """The goal for a part of the work, with this share of the time that is left."""
@@ -79,8 +82,14 @@ class Placed:
 
 def place(name: str, capture: Capture, model: nn.Module, goal: Goal) -> Placed:
     evidence = Evidence(capture, goal.tolerance, goal.metric)
+    device, notes = capture.entry.graph.device, []
+    if goal.allows_own_error and device.type != "cpu" and is_half(model, capture):
+        error = own_score(model, capture, evidence, [*evidence.choosing, *evidence.held_out]).error
+        goal, notes = with_own_error(goal, error)
+    if goal.has_own_error:
+        evidence.allow(goal.tolerance)
     entry, graph = prepare(capture.entry, evidence)
-    if goal.tries_evolved and (matches := find_matches(graph)):
+    if goal.tries_evolved and device.type == "cpu" and (matches := find_matches(graph)):
         graph = gather(graph, [match.nodes for _, match in matches])
         constant = [node for node in entry.graph.nodes if node not in set(graph.nodes)]
         entry = replace(entry, graph=replace(entry.graph, nodes=(*constant, *graph.nodes)))
@@ -88,21 +97,59 @@ def place(name: str, capture: Capture, model: nn.Module, goal: Goal) -> Placed:
     support = Support(graph, entry, goal.backends, goal.exclusive)
     key = _cache_key(name, support, evidence, goal)
     if not (found := _recall(key, support, evidence, goal)):
-        result = search(Field(support, evidence, _timed_call(model, capture), goal.deadline, goal.favourite))
+        original = timed_call(model, capture)
+        result = search(Field(support, evidence, original, goal.deadline, goal.favourite, goal.captures))
         assert result.winner.executable is not None
         found = result.winner.cover, result.winner.executable, describe(name, result, support, evidence)
         files.remember(
             "plans", key, {"budget_s": goal.budget_s, "cover": found[0], "plan": found[2].to_dict()}
         )
     cover, executable, plan = found
-    entry = with_spot_check(entry, executable, plan, evidence, spot_checks.machine_of(cover))
-    return Placed(entry, cover, executable, with_circumstances(plan, capture, model, evidence))
+    entry = with_spot_check(entry, executable, plan, evidence, spot_checks.machine_of(cover, device))
+    if name == WHOLE and device.type != "cpu" and not goal.exclusive:
+        plan = _or_the_original(plan, model, capture, evidence)
+    plan = with_circumstances(replace(plan, notes=[*notes, *plan.notes]), capture, model, evidence)
+    return Placed(entry, cover, executable, plan)
+
+
+def with_own_error(goal: Goal, error: float) -> tuple[Goal, list[str]]:
+    """The goal of a half model that errs by so much itself, and a note if that changes it."""
+    if not goal.tolerance < _LEAST_ROOM * error < math.inf:
+        return goal, []
+    note = (
+        f"No tolerance was given, and in its half precision the model itself is {error:.1e} from fp32. So the "
+        "plan is allowed that error, and a tenth more for the order of additions."
+    )
+    tolerance = float(f"{_LEAST_ROOM * error:.3g}")
+    return replace(goal, tolerance=tolerance, allows_own_error=False, has_own_error=True), [note]
+
+
+def _or_the_original(plan: Plan, model: nn.Module, capture: Capture, evidence: Evidence) -> Plan:
+    """The model as it is wins if it is as fast as the best of the others, and exact enough."""
+    reference, *others = plan.trials
+    if (original_ms := plan.baselines_ms[EAGER.backend]) > plan.latency_ms:
+        return plan
+    score = own_score(model, capture, evidence, [*evidence.choosing, *evidence.held_out])
+    if score.error > evidence.tolerance:
+        return replace(
+            plan, trials=[replace(reference, error=finite(score.error), outcome="too inexact"), *others]
+        )
+    runner_up = "slower, and runs where the model is not at hand"
+    trials = [
+        replace(reference, error=score.error, outcome="chosen"),
+        *(replace(trial, outcome=runner_up) if trial.outcome == "chosen" else trial for trial in others),
+    ]
+    return replace(
+        plan, runs_original=True, latency_ms=original_ms, error=max(plan.error, score.error), trials=trials
+    )
 
 
 def prepare(entry: Entry, evidence: Evidence) -> tuple[Entry, Graph]:
     """The entry with its balances and envelopes, and its graph with the constants folded."""
-    graph = fold_constants(entry.graph)
-    if evidence.has_metric or evidence.tolerance >= LEAST_REDUCED_ERROR:
+    graph = graph_to_run(entry)
+    may_round = evidence.has_metric or evidence.tolerance >= LEAST_REDUCED_ERROR
+    # Only the processor's integer kernels read them.
+    if may_round and graph.device.type == "cpu":
         typical = [(case.inputs, case.sizes) for case in spread(evidence.real, _MOST_BALANCED_ON)]
         graph = replace(graph, balances=graph.balances or balances(graph, typical))
         verified = [(case.inputs, case.sizes) for case in evidence.choosing]
@@ -125,7 +172,7 @@ def with_spot_check(entry: Entry, run: Compiled, plan: Plan, evidence: Evidence,
 def with_circumstances(plan: Plan, capture: Capture, model: nn.Module, evidence: Evidence) -> Plan:
     """The plan, with the inputs that it covers and what stands behind its error."""
     entry, notes = capture.entry, [*capture.notes, *plan.notes]
-    if not evidence.held_out:
+    if not evidence.held_out and evidence.limit < evidence.tolerance:
         notes.append(
             f"There were no samples to confirm on, so the plan keeps a wider margin: it may use only "
             f"{MARGIN_WITHOUT_SAMPLES:.0%} of the tolerance. Pass real inputs as samples."
@@ -139,28 +186,11 @@ def with_circumstances(plan: Plan, capture: Capture, model: nn.Module, evidence:
             )
         },
         ranges={symbol: [span.low, span.high] for symbol, span in entry.graph.ranges.items()},
-        eager_error=_half_precision_error(model, capture, evidence),
+        eager_error=finite(own_score(model, capture, evidence, [evidence.example]).error)
+        if is_half(model, capture)
+        else None,
         notes=notes,
     )
-
-
-def _as_given(capture: Capture) -> list[torch.Tensor]:
-    return [tensor.clone() for tensor in capture.entry.as_given(capture.samples[0])]
-
-
-def _timed_call(model: nn.Module, capture: Capture) -> Callable[[], object]:
-    signature, copy = capture.entry.signature, borrow(model)
-    args, kwargs = signature.unname(signature.unflatten(_as_given(capture)))
-    return lambda: copy(*args, **kwargs)
-
-
-def _half_precision_error(model: nn.Module, capture: Capture, evidence: Evidence) -> float | None:
-    """How far the model, in its own half precision, is from the same weights in fp32."""
-    entry = capture.entry
-    if not any(dtype in HALF for dtype in (*entry.result_dtypes, *(p.dtype for p in model.parameters()))):
-        return None
-    outputs = Reference(model, entry).outputs(_as_given(capture))
-    return finite(evidence.judge.score(evidence.example.expected, list(map(widen, outputs))).error)
 
 
 def _cache_key(name: str, support: Support, evidence: Evidence, goal: Goal) -> str:
@@ -168,13 +198,13 @@ def _cache_key(name: str, support: Support, evidence: Evidence, goal: Goal) -> s
     cases = (*evidence.choosing, *evidence.held_out)
     # A glimpse of each tensor is enough, since a recalled plan is verified again.
     glimpses = [
-        (tensor.shape, tensor.flatten()[:: tensor.numel() // 16 + 1].tolist())
+        (tensor.shape, str(tensor.dtype), tensor.flatten()[:: tensor.numel() // 16 + 1].tolist())
         for tensor in (*graph.weights.values(), *(tensor for case in cases for tensor in case.inputs))
     ]
     code = getattr(goal.metric, "__code__", None)
     metric = (code.co_code.hex(), code.co_names) if code else type(goal.metric).__name__
     names = [(node.name, node.module) for node in graph.nodes]
-    wishes = (goal.tolerance, metric, goal.exclusive, goal.favourite)
+    wishes = (goal.tolerance, metric, goal.exclusive, goal.favourite, goal.captures)
     return files.digest(name, structure_digest(graph), names, glimpses, wishes, machine_key(support))
 
 
@@ -196,6 +226,8 @@ def _recall(
             progress.say("A backend in it now breaks a contract, so the search starts over")
             return None
         executable = Executable(support.graph, cover, faults)
+        if any(piece.captured for piece in plan.pieces):
+            executable = executable.captured()
     except BackendError as error:
         progress.say(f"It no longer compiles ({error}), so the search starts over")
         return None

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from intarsia.contracts.judge import Judge
 from intarsia.errors import InputError
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry, solve_sizes
-from intarsia.graph.interpreter import Interpreter, fold_constants
+from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph
 from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.sizes import evaluate
@@ -27,7 +27,7 @@ from intarsia.placement.describing import module_span
 from intarsia.placement.evidence import make_judge
 from intarsia.runtime.caching import KeyValueCache
 from intarsia.runtime.entrypoint import EntryPoint
-from intarsia.runtime.executable import Cover, Executable, obey, probe
+from intarsia.runtime.executable import Cover, Executable, graph_to_run, obey, probe
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import DECODE, PREFILL, WHOLE
 from intarsia.runtime.predicting import call_for
@@ -100,7 +100,7 @@ def _inputs(module: OptimizedModule, items: Sequence[Item]) -> tuple[Tensors, st
 
 
 def _profile_entry(name: str, entry: Entry, cover: Cover, example: Tensors) -> Iterator[Row]:
-    graph, sizes = fold_constants(entry.graph), solve_sizes(entry.input_types, example)
+    graph, sizes = replace(graph_to_run(entry), rounded={}), solve_sizes(entry.input_types, example)
     changes = (index for index in range(1, len(cover)) if cover[index] != cover[index - 1])
     cuts = sorted({*changes, *(part.start for part in segments.cut(graph)), len(cover)})
     parts = [slice(*ends) for ends in itertools.pairwise(cuts)]
@@ -132,7 +132,7 @@ def _advance(
     values: dict[str, Any], regions: Sequence[Graph], runs: Sequence[Any], sizes: dict[str, int]
 ) -> None:
     for region, run in zip(regions, runs, strict=True):
-        with repeatable():
+        with repeatable(region.device):
             values.update(
                 zip(region.outputs, run([values[name] for name in region.inputs], sizes), strict=True)
             )

@@ -2,22 +2,26 @@
 
 import math
 import time
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from intarsia import progress
-from intarsia.backends.base import FULL_PRECISION
+from intarsia.backends.casting import CastingBackend
+from intarsia.backends.precisions import named
 from intarsia.contracts.judge import ROUNDING
 from intarsia.placement.contenders import Contender
 from intarsia.placement.diagnosis import find_culprit
 from intarsia.placement.evidence import Evidence
 from intarsia.placement.field import OUT_OF_TIME, QUICK_S, Field
 from intarsia.placement.final import Result, decide
+from intarsia.placement.ladder import Rung, climb
 from intarsia.placement.mixing import try_mixes, try_overlays
-from intarsia.runtime.executable import EAGER, Choice, probe
+from intarsia.runtime.executable import EAGER, Cover, probe
 
-# Not even one layer gets this close in these precisions, so a tolerance below rules them out unmeasured.
-_LEAST_ERROR = {FULL_PRECISION: 0.0, "bf16": 2e-3, "int8": 3e-3}
-LEAST_REDUCED_ERROR = 2e-5
+# A compiler gets so many of the covers that pass, unless their products cost this much more than the first's.
+_MOST_COMPILED, _FAR_COSTLIER = 2, 2.5
 _MOST_CULPRITS = 12
+_TOO_COARSE = "ruled out: {} is too coarse for the tolerance"
 
 
 def search(field: Field) -> Result:
@@ -26,6 +30,13 @@ def search(field: Field) -> Result:
     if waiting[:1] == [EAGER.backend] and len(waiting) > 1 and guesses[waiting[1]] < QUICK_S:
         # The first backend is tried however little time is left, and eager gains nothing over the model.
         waiting[:2] = waiting[1::-1]
+    if field.graph.device.type != "cpu":
+        casting = [name for name in waiting if isinstance(field.support.backends[name], CastingBackend)]
+        _try_ladder(field, {name: guesses[name] for name in casting})
+        for name in waiting:
+            if name not in casting:
+                _try_backend(field, name, guesses[name])
+        return decide(field)
     for name in waiting:
         _try_backend(field, name, guesses[name])
         # A mix of its precisions is likelier to win than the next backend, so it doesn't wait.
@@ -36,7 +47,44 @@ def search(field: Field) -> Result:
 
 
 def is_too_coarse(precision: str, evidence: Evidence) -> bool:
-    return not evidence.has_metric and evidence.tolerance < _LEAST_ERROR.get(precision, LEAST_REDUCED_ERROR)
+    return not evidence.has_metric and evidence.tolerance < named(precision).least_error
+
+
+def _try_ladder(field: Field, guesses: Mapping[str, float]) -> None:
+    if not guesses:
+        return
+    offered = field.support.choices(next(iter(guesses)))
+    coarse = [choice for choice in offered if is_too_coarse(choice.precision, field.evidence)]
+    for choice in coarse:
+        field.enter(Contender(str(choice), outcome=_TOO_COARSE.format(choice.precision)))
+    rungs = climb(field, [choice for choice in offered if choice not in coarse])
+    passing = [rung for rung in rungs if rung.passes]
+    for rung in rungs:
+        if EAGER.backend in guesses or not rung.passes:
+            field.enter_with_twin(rung.contender)
+        if EAGER.backend not in guesses or not rung.passes:
+            rung.contender.executable = None
+    for name, guess in guesses.items():
+        if name == EAGER.backend:
+            continue
+        compiled: list[Rung] = []
+        for rung in passing:
+            contender, needed = Contender(rung.name_on(name)), not field.eligible
+            if len(compiled) >= _MOST_COMPILED or (compiled and rung.cost > _FAR_COSTLIER * compiled[0].cost):
+                contender.outcome = f"ruled out: {compiled[0].label} passes, and has quicker products"
+            elif needed or field.affords(guess):
+                contender = _try_whole(
+                    field, contender.name, name, partial(rung.cover_on, name, field), guess, needed
+                )
+                if not contender.outcome:
+                    compiled.append(rung)
+            else:
+                contender.outcome = _short_of_time(field, guess)
+            field.enter_with_twin(contender)
+
+
+def _short_of_time(field: Field, guess: float) -> str:
+    return f"{OUT_OF_TIME}: the budget was {math.ceil(field.shortfall_s(guess))} s short"
 
 
 def _try_backend(field: Field, name: str, guess: float) -> None:
@@ -44,7 +92,7 @@ def _try_backend(field: Field, name: str, guess: float) -> None:
     for choice in support.choices(name):
         needed, contender = not field.eligible, Contender(str(choice))
         if is_too_coarse(choice.precision, evidence):
-            contender.outcome = f"ruled out: {choice.precision} is too coarse for the tolerance"
+            contender.outcome = _TOO_COARSE.format(choice.precision)
         elif field.graph.nodes and all(chosen.backend != name for chosen in support.cover(choice)):
             contender.outcome = "it runs none of the nodes"
         elif (
@@ -52,38 +100,38 @@ def _try_backend(field: Field, name: str, guess: float) -> None:
             or field.affords(guess)
             or (guess < QUICK_S and (is_first or field.deadline.left_s > field.checking_s))
         ):
-            contender = _try_whole(field, choice, guess, needed)
+            contender = _try_whole(field, str(choice), name, partial(support.cover, choice), guess, needed)
         else:
-            contender.outcome = f"{OUT_OF_TIME}: the budget was {math.ceil(field.shortfall_s(guess))} s short"
-        field.whole[choice] = field.enter(contender)
+            contender.outcome = _short_of_time(field, guess)
+        field.whole[choice] = field.enter_with_twin(contender)
         if contender.failure:
             return
 
 
-def _try_whole(field: Field, choice: Choice, guess: float, needed: bool) -> Contender:
+def _try_whole(
+    field: Field, name: str, backend: str, cover: Callable[[], Cover], guess: float, needed: bool
+) -> Contender:
     """The backend on every node that it runs correctly. Those that it doesn't are found on the way."""
-    progress.say(f"Compiling for {choice}")
+    progress.say(f"Compiling for {name}")
     for attempt in range(_MOST_CULPRITS):
         started = time.monotonic()
-        contender = field.examine(str(choice), field.support.cover(choice))
+        contender = field.examine(name, cover())
         if attempt == 0 and guess > 2:
             took = time.monotonic() - started - field.checking_s
             field.slowness = max(field.slowness, min(3.0, took / guess))
         wrong = contender.score is not None and contender.score.error > max(ROUNDING, field.evidence.limit)
-        faulty = choice != EAGER and (contender.failure or (wrong and contender.is_exact))
+        faulty = backend != EAGER.backend and (contender.failure or (wrong and contender.is_exact))
         if not faulty or not (needed or field.affords(3 * guess)):
             break
-        progress.say(f"{choice} {'is wrong' if wrong else 'failed'}; looking for the node at fault")
+        progress.say(f"{name} {'is wrong' if wrong else 'failed'}; looking for the node at fault")
         assert contender.worst_case is not None
         contender.executable = None
         if wrong and _refuse_narrowing(field, contender):
             continue
-        found = find_culprit(
-            field.graph, contender.cover, choice.backend, contender.worst_case, contender.failure
-        )
+        found = find_culprit(field.graph, contender.cover, backend, contender.worst_case, contender.failure)
         if found is None:
             break
-        field.support.refuse(choice.backend, *found)
+        field.support.refuse(backend, *found)
     return contender
 
 

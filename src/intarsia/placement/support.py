@@ -53,7 +53,7 @@ class Support:
             for node, ps in zip(nodes, offered, strict=False)
         ):
             choice = Choice(choice.backend)
-        return tuple(self._nearest(choice, node) for node in nodes)
+        return tuple(self.nearest(choice, node) for node in nodes)
 
     def refusals(self, entry_name: str) -> list[Refusal]:
         counts = Counter(
@@ -66,7 +66,7 @@ class Support:
             for (backend, kind, reason), count in counts.items()
         ]
 
-    def _nearest(self, choice: Choice, node: Node) -> Choice:
+    def nearest(self, choice: Choice, node: Node) -> Choice:
         if choice == EAGER or node not in self._reasons[choice.backend]:
             if choice == EAGER or node not in self.exact:
                 return choice

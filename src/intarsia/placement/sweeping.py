@@ -20,6 +20,7 @@ _RACE_S = 0.7
 def sweep(capture: Capture, model: nn.Module, chosen: Placed, goal: Goal) -> list[Tradeoff]:
     inputs = [*capture.samples[0], *capture.entry.state.values()]
     arguments = inputs, solve_sizes(capture.entry.input_types, capture.samples[0])
+    goal = replace(goal, allows_own_error=False, has_own_error=False)
     capture, others = replace(capture, entry=chosen.entry), sorted(set(_TOLERANCES) - {goal.tolerance})
     found = [_tradeoff(chosen, chosen, 1)]
     for done, tolerance in enumerate(others):

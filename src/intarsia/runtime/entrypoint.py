@@ -20,10 +20,14 @@ from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.reference import attribute
 from intarsia.graph.signature import Call
 from intarsia.graph.structure import unflatten
+from intarsia.hardware.accelerators import fp32_products
 from intarsia.models.causal import Decode, Prefill
+from intarsia.runtime.buckets import Bucketed
 from intarsia.runtime.executable import Executable
 from intarsia.runtime.padding import PaddingSkipper
 from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, is_whole
+
+_SHAPES_KEPT = 4096
 
 
 class Tally:
@@ -79,6 +83,7 @@ class BaseEntryPoint(ABC):
         self._watch = (
             Watch(original, entry.assumes, entry.state) if is_part and original is not None else None
         )
+        self._known_sizes: dict[object, dict[str, int]] = {}
         self._reads_strides = any(node.kind.startswith("aten.as_strided") for node in entry.graph.nodes)
 
     @property
@@ -108,7 +113,11 @@ class BaseEntryPoint(ABC):
 
     def _admit(self, call: Call) -> tuple[list[torch.Tensor], dict[str, int]]:
         tensors = self.entry.signature.flatten(call)
-        sizes = self.entry.sizes_for(tensors)
+        kinds = tuple((tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors)
+        if (sizes := self._known_sizes.get(kinds)) is None:
+            if len(self._known_sizes) >= _SHAPES_KEPT:
+                self._known_sizes.clear()
+            sizes = self._known_sizes[kinds] = self.entry.sizes_for(tensors)
         self._check_circumstances(tensors)
         return tensors, sizes
 
@@ -167,6 +176,9 @@ class EntryPoint(BaseEntryPoint):
         self.executable = executable
         self._compute: Compiled = executable
         self._others: Sequence[EntryPoint] = ()
+        self._runs_original = False
+        if entry.padding_mask is not None and executable.is_captured:
+            self._compute = Bucketed(entry, executable)
         self.skip_padding(caller_ignores_it=False)
         self._turns = threading.Lock() if entry.state else contextlib.nullcontext()
 
@@ -176,9 +188,14 @@ class EntryPoint(BaseEntryPoint):
         for other in others:
             other._own_state = self._own_state
 
+    def prefer_original(self) -> None:
+        """The model as it is won the race. The pieces run only where it is not at hand."""
+        self._runs_original = self._original is not None
+
     def skip_padding(self, caller_ignores_it: bool) -> None:
         """An output for each token has values at the padding too, which only the caller can waive."""
-        if self.entry.padding_mask is not None:
+        # Finding the padding would wait for an accelerator.
+        if self.entry.padding_mask is not None and self.entry.graph.device.type == "cpu":
             skipper = PaddingSkipper(self.entry, self.executable)
             if caller_ignores_it or not any(skipper.outputs_by_token):
                 self._compute = skipper
@@ -190,6 +207,9 @@ class EntryPoint(BaseEntryPoint):
                 tensors, sizes = self._admit(call)
             except NotCoveredError as error:
                 return self._pass_on(call, str(error))
+            if self._runs_original and self._original is not None:
+                self._tally.count("optimized_calls")
+                return self._original(*args, **kwargs)
             return self._run([*tensors, *self.state.values()], sizes)
 
     def _pass_on(self, call: Call, reason: str) -> Any:
@@ -208,11 +228,12 @@ class EntryPoint(BaseEntryPoint):
         given = [widen(tensor).contiguous() for tensor in inputs]
         try:
             outputs = self._compute(given, sizes)
-        except IntarsiaError:
+        except (IntarsiaError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             # If the input is at fault, this raises what PyTorch would.
-            outputs = [output.clone() for output in Interpreter(entry.graph)(given, sizes)]
+            with fp32_products(entry.graph.device):
+                outputs = [output.clone() for output in Interpreter(entry.graph)(given, sizes)]
             self._tally.fall_back(f"a backend failed with {summarize(error)}")
         else:
             self._tally.count("optimized_calls")

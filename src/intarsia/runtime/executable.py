@@ -1,7 +1,9 @@
 """A graph with each of its nodes given to a backend, compiled and ready to run."""
 
+import copy
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,12 +11,17 @@ import torch
 
 from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION, Compiled
-from intarsia.contracts.probing import Faults, find_faults
+from intarsia.backends.casting.offers import MULTIPLYING
+from intarsia.contracts.probing import Fault, Faults, find_faults
 from intarsia.errors import BackendError, IntarsiaError, summarize
 from intarsia.graph import operators
-from intarsia.graph.interpreter import last_uses
+from intarsia.graph.bounds import find_bounds
+from intarsia.graph.copies import HALF
+from intarsia.graph.entry import Entry
+from intarsia.graph.interpreter import fold_constants, last_uses
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.quiet import quietly
+from intarsia.runtime.captured import Captured, capture_refusal
 from intarsia.runtime.forking import survive_forks
 from intarsia.runtime.guards import guarded
 
@@ -31,6 +38,19 @@ EAGER = Choice(backends.FALLBACK)
 Cover: TypeAlias = tuple[Choice, ...]
 """A choice for each node of a graph, in order."""
 Compile: TypeAlias = Callable[[str, Graph, Mapping[str, str]], Compiled]
+
+
+def graph_to_run(entry: Entry) -> Graph:
+    """With its constants folded, and with what an accelerator's precisions need to know."""
+    graph = fold_constants(entry.graph)
+    if graph.device.type == "cpu":
+        return graph
+    results = zip(graph.outputs, entry.result_dtypes, strict=False)
+    only_returned = {
+        name for name in graph.outputs if name not in graph.readers and graph.outputs.count(name) == 1
+    }
+    rounded = {name: dtype for name, dtype in results if dtype in HALF and name in only_returned}
+    return replace(graph, bounds=find_bounds(graph), rounded=rounded)
 
 
 def compile_region(backend: str, region: Graph, precisions: Mapping[str, str]) -> Compiled:
@@ -59,7 +79,13 @@ def probe(graph: Graph, cover: Cover) -> Faults:
 
 def obey(graph: Graph, cover: Cover, faults: Faults) -> tuple[Cover, Faults]:
     """The cover with eager for each node that no guard can make safe, and the faults that remain."""
-    guardable = {name: own for name, own in faults.items() if all(fault.is_guardable for fault in own)}
+    # On an accelerator, a guard that reads values would wait for the device in every call.
+    caught = (
+        {fault for fault in Fault if fault.is_guardable}
+        if graph.device.type == "cpu"
+        else {Fault.LARGE_INTEGERS}
+    )
+    guardable = {name: found for name, found in faults.items() if caught.issuperset(found)}
     moved = faults.keys() - guardable.keys()
     return tuple(
         EAGER if node.name in moved else choice for node, choice in zip(graph.nodes, cover, strict=True)
@@ -73,14 +99,9 @@ class Executable:
         self, graph: Graph, cover: Cover, faults: Faults | None = None, compile: Compile = compile_region
     ) -> None:
         self._graph, self.cover = graph, cover
+        self._captured: Captured | None = None
         stages = []
-        stage_of = {
-            c: Choice(c.backend) if backends.find(c.backend).mixes_precisions else c for c in set(cover)
-        }
-        for (backend, _), run in itertools.groupby(
-            zip(graph.nodes, cover, strict=True), key=lambda pair: stage_of[pair[1]]
-        ):
-            precisions = dict(run)
+        for backend, precisions in _stages(graph, cover):
             region = graph.region(list(precisions))
             by_name = {node.name: choice.precision for node, choice in precisions.items()}
             compiled = guarded(region, by_name, faults or {}, partial(compile, backend))
@@ -91,7 +112,30 @@ class Executable:
         self._shared = _shares_memory(graph)
         survive_forks(self)
 
+    @property
+    def is_captured(self) -> bool:
+        return self._captured is not None
+
+    def capture_refusal(self) -> str | None:
+        for name in dict.fromkeys(choice.backend for choice in self.cover):
+            if not backends.find(name).can_be_captured:
+                return f"{name} can't be captured"
+        return capture_refusal(self._graph)
+
+    def captured(self) -> "Executable":
+        """The same compiled stages, launched together from a captured graph."""
+        twin = copy.copy(self)
+        twin._captured = Captured(self._run_stages, self._graph.device)
+        return twin
+
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
+        if self._graph.device.type == "cpu":
+            return self._run_stages(inputs, sizes)
+        # Compiled kernels and captured graphs go to the thread's current device.
+        with torch.accelerator.device_index(self._graph.device.index):
+            return list((self._captured or self._run_stages)(inputs, sizes))
+
+    def _run_stages(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         values = dict(zip(self._graph.inputs, inputs, strict=True), **self._constants)
         for (run, reads, writes), expired in self._stages:
             values.update(zip(writes, run([values[name] for name in reads], sizes), strict=True))
@@ -99,6 +143,23 @@ class Executable:
                 del values[name]
         outputs = zip(self._graph.outputs, self._shared, strict=True)
         return [values[name].clone() if shared else values[name] for name, shared in outputs]
+
+
+def _stages(graph: Graph, cover: Cover) -> Iterator[tuple[str, dict[Node, Choice]]]:
+    """Each stage's backend and nodes. TF32 is a switch, so products in true fp32 stand apart from others."""
+    mixes = {name: backends.find(name).mixes_precisions for name in {choice.backend for choice in cover}}
+    pairs = list(zip(graph.nodes, cover, strict=True))
+    switches = {
+        node: choice.precision == FULL_PRECISION
+        for node, choice in pairs
+        if graph.device.type != "cpu" and node.kind in MULTIPLYING
+    }
+    keys, is_exact = {}, next(iter(switches.values()), True)
+    for node, choice in pairs:
+        is_exact = switches.get(node, is_exact)
+        keys[node] = choice.backend, is_exact if mixes[choice.backend] else choice.precision
+    for (backend, _), run in itertools.groupby(pairs, key=lambda pair: keys[pair[0]]):
+        yield backend, dict(run)
 
 
 def _shares_memory(graph: Graph) -> list[bool]:

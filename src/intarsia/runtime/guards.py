@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from intarsia.backends.base import FULL_PRECISION, Compiled
+from intarsia.backends.eager import Eager
 from intarsia.contracts import integers
 from intarsia.contracts.probing import Fault, Faults
 from intarsia.graph import operators
@@ -54,7 +55,7 @@ def guarded(
     compiled = compile(
         watched, {node.name: precisions.get(node.name, FULL_PRECISION) for node in watched.nodes}
     )
-    eager, count = Interpreter(region), len(region.outputs)
+    eager, count = Eager().compile(region, {}), len(region.outputs)
     before = [(region.inputs.index(name), check) for name, check in guards.before]
     after = [check for _, check in guards.after]
 

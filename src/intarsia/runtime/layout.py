@@ -19,6 +19,7 @@ class Piece:
     flops: int = 0
     bytes: int = 0
     reason: str = ""
+    captured: bool = False
 
 
 @dataclass(frozen=True)

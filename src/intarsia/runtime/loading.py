@@ -21,13 +21,14 @@ from intarsia.graph.copies import named_tensors, snapshot, widen
 from intarsia.graph.entry import SpotCheck
 from intarsia.graph.spilling import Scratch, no_room
 from intarsia.hardware import find_devices
+from intarsia.hardware.accelerators import choose_device
 from intarsia.kernels.packing import sharing
 from intarsia.models.hosts import find_host
 from intarsia.models.identity import Identity, drop_cache, restore_merges
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs, original_for
 from intarsia.runtime.module import OptimizedModule
-from intarsia.runtime.plan import is_whole
+from intarsia.runtime.plan import Plan, is_whole
 from intarsia.runtime.rebuilding import rebuild
 from intarsia.runtime.workers.entrypoint import SpreadEntryPoint, resume_pipeline
 
@@ -50,14 +51,18 @@ def _collector_paused() -> Iterator[None]:
 @torch.inference_mode(False)
 @torch.no_grad()
 def load(
-    path: str | os.PathLike[str], *, model: Any = None, devices: str | Sequence[str] | None = None
+    path: str | os.PathLike[str],
+    *,
+    model: Any = None,
+    device: str | torch.device | None = None,
+    devices: str | Sequence[str] | None = None,
 ) -> Any:
     """Load what `save` wrote. No code from the file is run.
 
     `model` is needed only if the plan says so. It is copied and given the artifact's weights, and then
     runs the parts that stayed in Python, and the calls that the graphs don't cover.
 
-    `devices` stand in for those of a plan over several, in their order. Other hosts are contacted only
+    `device` takes the place of the one that the plan was made on. `devices` stand in for those of a plan over several, in their order. Other hosts are contacted only
     if they are named here.
     """
     path, host = files.as_path(path), find_host(model)
@@ -77,10 +82,9 @@ def load(
         identity = Identity.from_json(
             manifest["model"], {name: file.read() for name, file in opened.members("processor")}
         )
-        if str(identity.device) not in (device.name for device in find_devices()):
-            changes.append(f"{identity.device} is missing, so the model runs on the CPU")
-            identity = replace(identity, device=torch.device("cpu"))
-        tensors = {key: tensor.to(identity.device) for key, tensor in _read_tensors(opened).items()}
+        identity = replace(identity, device=_device_for(plan, identity.device, device, changes))
+        is_on_cpu = identity.device.type == "cpu"
+        tensors = {key: x.to(identity.device) for key, x in _read_tensors(opened, is_on_cpu).items()}
         if model is not None:
             model = _with_saved_weights(model, identity, manifest, tensors)
 
@@ -88,8 +92,11 @@ def load(
         widened = functools.cache(lambda key, dtype: tensors[key].to(dtype))
         for name, data in manifest["entries"].items():
             weights, state = (
-                {n: widened(key, decode_dtype(data["types"][n][0])) for n, key in data[part].items()}
-                for part in ("weights", "state")
+                {
+                    n: tensors[key] if stays_half else widened(key, decode_dtype(data["types"][n][0]))
+                    for n, key in data[part].items()
+                }
+                for part, stays_half in (("weights", not is_on_cpu), ("state", False))
             )
             entry = decode_entry(data, weights, state, identity.device)
             balances = {n: tensors[key] for n, key in data.get("balances", {}).items()}
@@ -116,12 +123,35 @@ def load(
     return host.around(module) if host else module
 
 
-def _read_tensors(opened: archive.Archive) -> dict[str, torch.Tensor]:
-    """Into scratch files, a shard at a time, and in the dtypes that the graphs compute in."""
+def _device_for(
+    plan: Plan, planned: torch.device, wanted: str | torch.device | None, changes: list[str]
+) -> torch.device:
+    present = {device.name: device.model for device in find_devices()}
+    if wanted is not None and plan.spread:
+        raise InputError("This plan is over several devices. Name their stand-ins in devices, not device.")
+    if wanted is not None:
+        device = choose_device(wanted)
+    elif str(planned) in present:
+        device = planned
+    else:
+        device = choose_device("cpu" if planned.type == "cpu" else None)
+        changes.append(
+            f"{planned} is missing, so the model runs on {'the CPU' if device.type == 'cpu' else device}"
+        )
+    if wanted is not None and device.type != planned.type:
+        changes.append(f"it was planned on {planned}, and runs on {device}")
+    elif device.type != "cpu" and not plan.spread and plan.machine != present[str(device)]:
+        changes.append(f"it was planned on {plan.machine}, and runs on {present[str(device)]}")
+    return device
+
+
+def _read_tensors(opened: archive.Archive, widens: bool) -> dict[str, torch.Tensor]:
+    """Into scratch files, a shard at a time. With `widens`, in the dtypes that the graphs compute in."""
     dtypes = {
         key: decode_dtype(data["types"][name][0])
         for data in opened.manifest["entries"].values()
         for name, key in data["weights"].items()
+        if widens
     }
     tensors: dict[str, torch.Tensor] = {}
     with Scratch() as scratch:
@@ -155,7 +185,7 @@ def _with_saved_weights(
     """A copy of the model that holds the file's tensors. `tensors` then refers to the copy's."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, but is of type {type(model).__name__}.")
-    (model := snapshot(model)).eval()
+    (model := snapshot(model, identity.device)).eval()
     drop_cache(model)
     restore_merges(model, identity.merges)
     own = named_tensors(model)

@@ -43,6 +43,8 @@ class OptimizedModule(nn.Module):
         if WHOLE in entry_points:
             self._run: Callable[..., Any] = entry_points[WHOLE]
             signature = entry_points[WHOLE].entry.signature
+            if plan.runs_original and isinstance(self._run, EntryPoint):
+                self._run.prefer_original()
         else:
             assert model is not None
             for name, entry_point in entry_points.items():

@@ -95,6 +95,7 @@ class Plan:
     sweep: list[Tradeoff] = field(default_factory=list)
     throughput_per_s: float | None = None
     spread: Spread | None = None
+    runs_original: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -123,6 +124,10 @@ class Plan:
         if self.eager_error is not None:
             error += f"; eager's own error is {self.eager_error:.1e}"
         rows = [
+            (
+                "Plan",
+                "Nothing was faster than the model as it is, so calls run that" if self.runs_original else "",
+            ),
             ("Latency", f"{speed} ({self.figures} on {self.machine})"),
             ("Throughput", f"{self.throughput_per_s:,.1f} calls a second" if self.throughput_per_s else ""),
             ("Elsewhere", "; ".join(f"{format_ms(ms)} at {at}" for at, ms in self.range_latency_ms.items())),
@@ -168,7 +173,9 @@ class Plan:
                 str(len(piece.nodes)),
                 f"{piece.flops / total(piece.entry):.0%}",
                 f"{piece.backend} {piece.precision}",
-                " ".join(filter(None, (piece.device, piece.instruction_set))),
+                " ".join(
+                    filter(None, (piece.device, "captured" if piece.captured else piece.instruction_set))
+                ),
                 piece.reason,
             )
             for piece in self.pieces

@@ -4,12 +4,21 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION, Compiled
+from intarsia.backends.casting import CastingBackend
 from intarsia.errors import BackendError
 from intarsia.graph.entry import Entry
-from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.ir import Graph, Node
 from intarsia.runtime import spot_checks
-from intarsia.runtime.executable import EAGER, Choice, Cover, Executable, compile_region, obey, probe
+from intarsia.runtime.executable import (
+    EAGER,
+    Choice,
+    Cover,
+    Executable,
+    compile_region,
+    graph_to_run,
+    obey,
+    probe,
+)
 from intarsia.runtime.plan import Piece
 
 
@@ -17,10 +26,37 @@ def rebuild(entry: Entry, pieces: Sequence[Piece], tolerance: float, changes: li
     """Whatever can't run as planned runs more exactly, or eagerly, and is added to `changes`."""
     usable = [piece for piece in pieces if _is_usable(piece, entry.graph, changes)]
     choices = {node: Choice(piece.backend, piece.precision) for piece in usable for node in piece.nodes}
-    graph = fold_constants(entry.graph)
-    cover = tuple(choices.get(node.name, EAGER) for node in graph.nodes)
+    graph = graph_to_run(entry)
+    cover = _as_offered(graph, tuple(choices.get(node.name, EAGER) for node in graph.nodes), changes)
+    executable = _checked(entry, graph, cover, tolerance, changes)
+    if not any(piece.captured for piece in pieces):
+        return executable
+    if refusal := executable.capture_refusal():
+        changes.append(f"it runs with no captured graph, because {refusal}")
+        return executable
+    return executable.captured()
+
+
+def _as_offered(graph: Graph, cover: Cover, changes: list[str]) -> Cover:
+    """The casting pass's precisions depend on the device, and another may lack them."""
+    lacking = set()
+    for choice in set(cover):
+        backend = backends.find(choice.backend)
+        if isinstance(backend, CastingBackend) and not any(
+            choice.precision in backend.precisions(node, graph) for node in graph.nodes
+        ):
+            lacking.add(choice)
+    changes += [
+        f"{graph.device} has no {choice.precision}, so those pieces run in fp32" for choice in sorted(lacking)
+    ]
+    return tuple(Choice(choice.backend) if choice in lacking else choice for choice in cover)
+
+
+def _checked(entry: Entry, graph: Graph, cover: Cover, tolerance: float, changes: list[str]) -> Executable:
     executable, check = _compile(graph, cover, changes), entry.spot_check
-    is_at_home = check.machine == spot_checks.machine_of(executable.cover) if check else not changes
+    is_at_home = (
+        check.machine == spot_checks.machine_of(executable.cover, graph.device) if check else not changes
+    )
     if is_at_home:
         return executable
     check, fault, change = check or spot_checks.improvised(entry, tolerance), "", ""
@@ -77,7 +113,7 @@ def _compile(graph: Graph, planned: Cover, changes: list[str]) -> Executable:
 def _is_usable(piece: Piece, graph: Graph, changes: list[str]) -> bool:
     try:
         backend = backends.find(piece.backend)
-        if graph.device.type not in backend.device_types and piece.backend != EAGER.backend:
+        if not backend.runs_on(graph.device):
             raise BackendError(f"it doesn't run on {graph.device}")
     except BackendError as error:
         changes.append(f"the pieces for {piece.backend} run eagerly, because {error}")

@@ -13,9 +13,11 @@ from intarsia.backends.base import Compiled
 from intarsia.contracts.judge import Judge
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry, SpotCheck
+from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.reference import repeatable
 from intarsia.hardware import cpu
+from intarsia.hardware.accelerators import device_key
 from intarsia.runtime.executable import Cover
 
 _CALLS = 3
@@ -28,9 +30,11 @@ _ROUNDING = 1e-5
 _REFUSALS = (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError)
 
 
-def machine_of(cover: Cover) -> str:
+def machine_of(cover: Cover, device: torch.device) -> str:
     """Changes with all that may change a cover's answers."""
     versions = {name: backends.find(name).version() for name in {choice.backend for choice in cover}}
+    if device.type != "cpu":
+        return files.digest(device_key(device), versions)
     return files.digest(cpu().model, sorted(cpu().features), versions)
 
 
@@ -66,7 +70,7 @@ def _make_up(entry: Entry, like: Sequence[Tensor], sizes: Mapping[str, int], lim
     random, empty = torch.Generator().manual_seed(0), SpotCheck(dict(sizes), [], [], limit)
     for is_plain in (False, True):
         check = replace(empty, inputs=[[_pattern(x, random, is_plain) for x in like] for _ in range(_CALLS)])
-        with contextlib.suppress(*_REFUSALS):
+        with contextlib.suppress(*_REFUSALS), checked_indices(entry.graph.device):
             answers = _answers(entry, check, Interpreter(entry.graph))
             # safetensors has no such type.
             storable = all(x.dtype != torch.complex128 for x in (*like, *answers))
@@ -113,7 +117,7 @@ def _answers(entry: Entry, check: SpotCheck, run: Compiled) -> list[Tensor]:
             .to(graph.device)
             for pattern, shape in zip(patterns, shapes, strict=True)
         ]
-        with repeatable():
+        with repeatable(graph.device):
             results.append(list(map(_thinned, run(inputs, check.sizes))))
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 

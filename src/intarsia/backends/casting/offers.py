@@ -1,0 +1,56 @@
+"""The precisions that an accelerator has for a node."""
+
+import functools
+
+import torch
+
+from intarsia.backends.casting import products
+from intarsia.backends.precisions import BF16, BF16X3, FP8, FP16, FP32, TF32, Precision
+from intarsia.graph import operators
+from intarsia.graph.bounds import product_weight
+from intarsia.graph.ir import Graph, Node
+
+ATTENTION = "aten.scaled_dot_product_attention"
+BILINEAR = operators.CONVOLUTIONS.union(operators.PRODUCTS)
+MULTIPLYING = BILINEAR | {ATTENTION} | operators.aten("gru lstm rnn_relu rnn_tanh")
+_FP8_MULTIPLE = 16
+
+
+def offered(node: Node, graph: Graph) -> list[Precision]:
+    """The most exact comes first."""
+    if graph.device.type == "cpu" or not multiplies_fp32(node, graph):
+        return [FP32]
+    weight = product_weight(node, graph)
+    suits_fp8 = weight is not None and not any(size % _FP8_MULTIPLE for size in weight.shape)
+    return [precision for precision in _of_device(graph.device) if suits_fp8 or precision != FP8]
+
+
+def multiplies_fp32(node: Node, graph: Graph) -> bool:
+    if node.kind not in MULTIPLYING or any(name not in graph.types for name in (*node.inputs, *node.outputs)):
+        return False
+    return graph.types[node.outputs[0]].dtype == torch.float32
+
+
+@functools.cache
+def _of_device(device: torch.device) -> list[Precision]:
+    """Found by trying each, since the answer depends on the card, its libraries and PyTorch's build."""
+    x = torch.ones(32, 32, device=device)
+    has_tf32 = device.type == "cuda" and torch.cuda.is_tf32_supported()
+    trials = {
+        BF16X3: lambda: products.in_three_parts(x, products.three_parts_of(x), None),
+        TF32: lambda: x,
+        FP16: lambda: products.into_fp32(x.half(), x.half(), None),
+        BF16: lambda: x.bfloat16() @ x.bfloat16(),
+        FP8: lambda: products.in_fp8(x, *products.fp8_rows(x), None),
+    }
+    found = [FP32]
+    for precision, trial in trials.items():
+        try:
+            trial()
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError):
+            continue
+        if has_tf32 or precision != TF32:
+            found.append(precision)
+    return found

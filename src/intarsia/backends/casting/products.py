@@ -1,0 +1,92 @@
+"""Products on tensor cores that take and give fp32. A weight has a row for each output."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FP16_PEAK = 2.0**14
+_FP8_PEAK = torch.finfo(torch.float8_e4m3fn).max
+_TINY = 1e-30
+_BF16_BITS = -(1 << 16)
+
+
+def into_fp32(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | float = 1.0) -> Tensor:
+    """Half operands, whose sums are never rounded and so can't overflow."""
+    result = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
+    result = result.reshape(*x.shape[:-1], len(weight))
+    if isinstance(scale, Tensor) or scale != 1:
+        result = result * scale
+    return result if bias is None else result + bias
+
+
+def in_scaled_fp16(x: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """For rows of any size: each is brought into fp16's range, on the device."""
+    steps = _peaks(x) / _FP16_PEAK
+    return into_fp32((x / steps).half(), weight, bias, steps * scale)
+
+
+def three_parts_of(weight: Tensor) -> Tensor:
+    high = weight.bfloat16()
+    return torch.cat([high, high, (weight.float() - high).bfloat16()], 1)
+
+
+def in_three_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With each operand as a sum of two bf16, three of the four products give 16 bits and fp32's range."""
+    return into_fp32(torch.cat([part.bfloat16() for part in _split(x)], -1), weight, bias)
+
+
+def thrice(function: Callable[..., Tensor], first: str, second: str, /, **arguments: Any) -> Tensor:
+    """The same for any bilinear function. The parts stay fp32, which TF32 multiplies."""
+    (high, low, finite), (other_high, other_low, other_finite) = map(
+        _split, map(arguments.get, (first, second))
+    )
+    unbiased = dict(arguments)
+    if "bias" in arguments:
+        unbiased["bias"] = None
+    elif "self" in arguments and first != "self":
+        unbiased["beta"] = 0
+    return (
+        function(**unbiased | {first: low, second: other_finite})
+        + function(**unbiased | {first: finite, second: other_low})
+        + function(**arguments | {first: high, second: other_high})
+    )
+
+
+def fp8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows in fp8, and each one's scale."""
+    steps = _peaks(x.float()) / _FP8_PEAK
+    return (x / steps).to(torch.float8_e4m3fn), steps
+
+
+def in_fp8(x: Tensor, weight: Tensor, weight_steps: Tensor, bias: Tensor | None) -> Tensor:
+    """Its result is bf16."""
+    rows, steps = fp8_rows(x.reshape(-1, x.shape[-1]))
+    result = torch._scaled_mm(rows, weight.T, steps, weight_steps.T, out_dtype=torch.bfloat16)
+    result = result.reshape(*x.shape[:-1], len(weight))
+    return result if bias is None else result + bias
+
+
+def attend_in_half(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, **options: Any) -> Tensor:
+    """A row with no key to attend to gives zeros, as in fp32. The kernels for half types disagree on it."""
+    is_open = attn_mask
+    if attn_mask.is_floating_point():
+        is_open, limits = attn_mask != -torch.inf, torch.finfo(query.dtype)
+        attn_mask = torch.where(is_open, attn_mask.clamp(limits.min, limits.max), attn_mask).to(query.dtype)
+    result = torch.ops.aten.scaled_dot_product_attention.default(query, key, value, attn_mask, **options)
+    return torch.where(is_open.any(-1, keepdim=True), result, 0)
+
+
+def _peaks(x: Tensor) -> Tensor:
+    """Of the finite values, so that an infinity stays one."""
+    return x.abs().nan_to_num(0, 0).amax(-1, keepdim=True).clamp_min(_TINY)
+
+
+def _split(x: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The leading 8 bits, the rest, and the leading bits again with 0 for what is not finite.
+
+    By masking, since a compiler may drop a cast that another undoes.
+    """
+    high, is_finite = (x.view(torch.int32) & _BF16_BITS).view(torch.float32), x.isfinite()
+    return high, torch.where(is_finite, x - high, 0), torch.where(is_finite, high, 0)

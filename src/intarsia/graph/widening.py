@@ -1,0 +1,71 @@
+"""A half model that computes in fp32. On an accelerator its weights stay half, and are widened as they are read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from intarsia.graph.copies import HALF, copy_model, is_written, widen
+from intarsia.graph.ir import Graph, Ref, map_leaves
+
+
+def widened(model: nn.Module) -> nn.Module:
+    narrow = [weight for weight in model.parameters() if weight.dtype in HALF]
+    # A write would go to the widened copy, and be lost.
+    if not narrow or any(weight.is_cpu or is_written(weight) for weight in narrow):
+        return copy_model(model, widen, widen)
+    wide = copy_model(model, lambda weight: weight, widen)
+    wide.register_forward_pre_hook(_start_widening, prepend=True)
+    wide.register_forward_hook(_stop_widening, always_call=True)
+    return wide
+
+
+def absorb_widening(graph: Graph) -> Graph:
+    """A weight that is only ever widened gets the type fp32, and keeps its own storage."""
+    types, renamed = dict(graph.types), dict[str, str]()
+    for name, weight in graph.weights.items():
+        readers = graph.readers.get(name, ())
+        is_widened = all(node.kind == "aten._to_copy" and node["dtype"] == torch.float32 for node in readers)
+        if weight.dtype in HALF and not weight.is_cpu and is_widened and name not in graph.outputs:
+            types[name] = replace(types[name], dtype=torch.float32)
+            renamed |= {node.outputs[0]: name for node in readers}
+
+    if not renamed:
+        return graph
+
+    def rename(item: Any) -> Any:
+        return Ref(renamed.get(item.name, item.name)) if isinstance(item, Ref) else item
+
+    kept = (node for node in graph.nodes if renamed.keys().isdisjoint(node.outputs))
+    return replace(
+        graph,
+        nodes=tuple(replace(node, arguments=map_leaves(rename, node.arguments)) for node in kept),
+        outputs=tuple(renamed.get(name, name) for name in graph.outputs),
+        types={name: kind for name, kind in types.items() if name not in renamed},
+    )
+
+
+class _Widening(TorchFunctionMode):
+    """Even a parameter's `dtype` is then fp32, so the model's code takes the paths of a widened model."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        args, kwargs = tree_map_only(nn.Parameter, widen, (args, kwargs or {}))
+        return func(*args, **kwargs or {})
+
+
+def _start_widening(*_: object) -> None:
+    _Widening().__enter__()
+
+
+def _stop_widening(*_: object) -> None:
+    _Widening().__exit__(None, None, None)

@@ -1,0 +1,125 @@
+"""The search among backends that share the casting pass, on an accelerator.
+
+Their precisions form a ladder from quick to exact, and all of them round alike. So errors are measured on
+eager, which compiles at once, and the slow compilers get only the covers that pass.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from intarsia.backends.precisions import named
+from intarsia.contracts.judge import Score
+from intarsia.graph.sizes import evaluate
+from intarsia.placement import costs, segments, solver
+from intarsia.placement.contenders import Contender
+from intarsia.placement.field import Field
+from intarsia.placement.mixing import TIGHTENINGS
+from intarsia.runtime.executable import EAGER, Choice, Cover
+from intarsia.timing import Deadline
+
+# A mix must promise products that take at most this share of the time of the best single precision.
+_WORTHWHILE = 0.9
+# The exact side of a mix may use this share of the error budget.
+_NEGLIGIBLE = 0.3
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A precision for each node, as eager ran it. `cost` is that of its products, beside fp16's."""
+
+    label: str
+    precisions: Sequence[str]
+    cost: float
+    contender: Contender
+
+    @property
+    def passes(self) -> bool:
+        return not self.contender.outcome
+
+    def name_on(self, backend: str) -> str:
+        return f"{backend} {self.label}".removesuffix(f" {EAGER.precision}")
+
+    def cover_on(self, backend: str, field: Field) -> Cover:
+        pairs = zip(field.graph.nodes, self.precisions, strict=True)
+        return tuple(field.support.nearest(Choice(backend, precision), node) for node, precision in pairs)
+
+
+def climb(field: Field, choices: Sequence[Choice]) -> list[Rung]:
+    """Each of these choices' precisions as a whole, and mixes of them. The quickest comes first."""
+    rungs = [
+        _rung(field, choice.precision, [chosen.precision for chosen in field.support.cover(choice)])
+        for choice in choices
+    ]
+    rungs += _mixes(field, rungs)
+    return sorted(rungs, key=lambda rung: rung.cost)
+
+
+def _rung(field: Field, label: str, precisions: Sequence[str]) -> Rung:
+    flops = _flops(field, slice(None))
+    cost = sum(work * named(precision).cost for work, precision in zip(flops, precisions, strict=True))
+    cover = tuple(Choice(EAGER.backend, precision) for precision in precisions)
+    name = str(Choice(EAGER.backend, label))
+    return Rung(label, precisions, cost / (sum(flops) or 1), field.examine(name, cover))
+
+
+def _flops(field: Field, part: slice) -> list[int]:
+    graph, sizes = field.graph, field.evidence.example.sizes
+    return [
+        evaluate(graph.flops(node), sizes) if segments.is_heavy(node) else 0 for node in graph.nodes[part]
+    ]
+
+
+def _mixes(field: Field, rungs: Sequence[Rung]) -> Iterator[Rung]:
+    """The quick precision that comes nearest to passing, wherever the error budget has room for it."""
+    best = min((rung.cost for rung in rungs if rung.passes), default=0)
+    scored = [(rung, score) for rung in rungs if (score := rung.contender.score)]
+    failing = [pair for pair in scored if not pair[0].passes and pair[0].cost < _WORTHWHILE * best]
+    if not failing or len(parts := segments.cut(field.graph)) < 2 or field.spare_s <= 0:
+        return
+    # Of those that err alike, such as TF32 and fp16, the quickest.
+    least = min(score.error for _, score in failing)
+    quick, score = min(
+        (pair for pair in failing if pair[1].error <= 1.5 * least), key=lambda pair: pair[0].cost
+    )
+    budget = field.evidence.allowed_error(score)
+    fine = [rung for rung, found in scored if rung.passes and found.error <= _NEGLIGIBLE * budget]
+    if fine:
+        yield from _mixed(
+            field, parts, quick, score, min(fine, key=lambda rung: rung.cost), _WORTHWHILE * best
+        )
+
+
+def _mixed(
+    field: Field, parts: Sequence[slice], quick: Rung, score: Score, exact: Rung, most_cost: float
+) -> Iterator[Rung]:
+    evidence, case = field.evidence, quick.contender.worst_case
+    assert case is not None
+    # Any product may change its precision at no cost here, so each is a piece of its own.
+    parts = [smaller for part in parts for smaller in segments.divide(field.graph, part)]
+    deadline = Deadline(field.spare_s / 4)
+    errors = costs.segment_errors(
+        field.graph, evidence, parts, quick.contender.cover, case, score.error, deadline
+    )
+    total = sum(_flops(field, slice(None))) or 1
+    shares = [sum(_flops(field, part)) / total for part in parts]
+    options = [
+        [
+            solver.Option(EAGER.backend, quick.label, share * quick.cost, error),
+            solver.Option(EAGER.backend, exact.label, share * exact.cost),
+        ]
+        for share, error in zip(shares, errors, strict=True)
+    ]
+    budget = evidence.allowed_error(score)
+    for tightening in TIGHTENINGS:
+        if (path := solver.solve(options, lambda *_: 0.0, budget)) is None or path.ms > most_cost:
+            return
+        precisions: list[str] = []
+        for part, option in zip(parts, path.options, strict=True):
+            precisions += (quick if option.precision == quick.label else exact).precisions[part]
+        mix = _rung(field, f"{quick.label} + {exact.label}", precisions)
+        if mix.passes or (found := mix.contender.score) is None:
+            yield mix
+            return
+        budget = (
+            min(budget, path.squared_error**0.5) * tightening * evidence.allowed_error(found) / found.error
+        )
