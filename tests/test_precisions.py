@@ -76,8 +76,8 @@ def test_a_segment_with_no_3x3_convolution_is_charged_its_error_in_int16_winogra
     captured = capture(model, Signature.of(model), [{"input": torch.randn(1, 64, 20, 20)}], None)
     graph, evidence = captured.entry.graph, Evidence(captured, 1e-3, None)
     support = Support(graph, captured.entry, {"native": backends.find("native")}, False)
-    choice = Choice("native", "int16-winograd")
-    errors = segment_errors(support, evidence, cut(graph), choice, evidence.example, 1, Deadline(60))
+    cover = support.cover(Choice("native", "int16-winograd"))
+    errors = segment_errors(graph, evidence, cut(graph), cover, evidence.example, 1, Deadline(60))
     assert len(errors) == 2
     assert min(errors) > 0.1
 

@@ -47,7 +47,7 @@ def optimize(
         float | None,
         typer.Option(
             metavar="X",
-            help="The largest relative error allowed. [default: 0.001, or on an accelerator a half model's own]",
+            help="The largest relative error allowed. [default: 0.001, or on a GPU a half model's own]",
         ),
     ] = None,
     device: Device = None,

@@ -14,8 +14,8 @@ _WITHIN_ONE = operators.aten("_softmax cos erf hardsigmoid sigmoid sin softmax t
 # No result is larger than the value in its place.
 _SHRINKING = operators.aten("abs gelu hardswish mish neg relu relu6 silu")
 _PICKING = operators.VIEWS | operators.aten("""
-    adaptive_avg_pool1d adaptive_avg_pool2d amax amin flip gather index index_select max_pool1d max_pool2d mean
-    repeat roll
+    adaptive_avg_pool1d adaptive_avg_pool2d amax amin flip gather index index_select max_pool1d max_pool2d
+    mean repeat roll
 """)
 
 

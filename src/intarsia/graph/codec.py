@@ -16,6 +16,7 @@ import torch
 
 from intarsia import files
 from intarsia.graph import operators, sizes
+from intarsia.graph.copies import HALF
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Envelope, Graph, Node, Ref, TensorType
 from intarsia.graph.signature import Parameter, Signature
@@ -146,7 +147,9 @@ def decode_dtype(name: str) -> torch.dtype:
 
 def _check_types(graph: Graph, stored: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in stored.items():
-        if graph.types[name] != TensorType(tensor.dtype, tuple(tensor.shape)):
+        kind = graph.types[name]
+        is_narrow = name in graph.weights and tensor.dtype in HALF and kind.dtype == torch.float32
+        if kind != TensorType(kind.dtype if is_narrow else tensor.dtype, tuple(tensor.shape)):
             raise ValueError(f"the tensor {name} doesn't have its declared type")
 
 

@@ -1,4 +1,4 @@
-"""A half model that computes in fp32. On an accelerator its weights stay half, and are widened as they are read."""
+"""A half model that computes in fp32. On an accelerator its weights stay half until they are read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

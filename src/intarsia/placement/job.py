@@ -187,8 +187,8 @@ def make_goal(
             raise InputError(f"There is no backend {name!r}. {suggest(str(name), known)}")
         if device is not None and not backends.runs_on(name, device):
             raise InputError(
-                f"The backend {name} doesn't run on {device}. Choose from {', '.join(backends.names(device))}, "
-                "or move the model."
+                f"The backend {name} doesn't run on {device}. Move the model, or choose from "
+                f"{', '.join(backends.names(device))}."
             )
         try:
             found[name] = backends.find(name)

@@ -42,8 +42,8 @@ _LEAST_ROOM = 1.1
 class Goal:
     """With `exclusive`, eager is no candidate, and only takes what the backends can't run.
 
-    `favourite` names a contender that wins a close race. With `allows_own_error`, the user named no tolerance,
-    and a half model on an accelerator gets its own error as one. With `has_own_error`, it has.
+    `favourite` names a contender that wins a close race. With `allows_own_error`, the user named no
+    tolerance, and a half model on an accelerator gets its own error as one. With `has_own_error`, it has.
     """
 
     tolerance: float
@@ -82,7 +82,7 @@ class Placed:
 
 def place(name: str, capture: Capture, model: nn.Module, goal: Goal) -> Placed:
     evidence = Evidence(capture, goal.tolerance, goal.metric)
-    device, notes = capture.entry.graph.device, []
+    device, notes = capture.entry.graph.device, list[str]()
     if goal.allows_own_error and device.type != "cpu" and is_half(model, capture):
         error = own_score(model, capture, evidence, [*evidence.choosing, *evidence.held_out]).error
         goal, notes = with_own_error(goal, error)
@@ -117,8 +117,8 @@ def with_own_error(goal: Goal, error: float) -> tuple[Goal, list[str]]:
     if not goal.tolerance < _LEAST_ROOM * error < math.inf:
         return goal, []
     note = (
-        f"No tolerance was given, and in its half precision the model itself is {error:.1e} from fp32. So the "
-        "plan is allowed that error, and a tenth more for the order of additions."
+        f"No tolerance was given, and in its half precision the model itself is {error:.1e} from fp32. So "
+        "the plan is allowed that error, and a tenth more for the order of additions."
     )
     tolerance = float(f"{_LEAST_ROOM * error:.3g}")
     return replace(goal, tolerance=tolerance, allows_own_error=False, has_own_error=True), [note]

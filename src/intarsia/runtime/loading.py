@@ -62,8 +62,8 @@ def load(
     `model` is needed only if the plan says so. It is copied and given the artifact's weights, and then
     runs the parts that stayed in Python, and the calls that the graphs don't cover.
 
-    `device` takes the place of the one that the plan was made on. `devices` stand in for those of a plan over several, in their order. Other hosts are contacted only
-    if they are named here.
+    `device` takes the place of the one that the plan was made on. `devices` stand in for those of a plan over
+    several, in their order. Other hosts are contacted only if they are named here.
     """
     path, host = files.as_path(path), find_host(model)
     model = host.model if host else model

@@ -84,15 +84,14 @@ def _errors(
     """What each segment adds to the error, and how much is allowed. The workers' weights are made up."""
     graph = operators.graph
     support = Support(graph, operators.entry, {choice.backend: backends.find(choice.backend)}, False)
-    scores = evidence.scores(Executable(graph, support.cover(choice)), evidence.choosing)
+    cover = support.cover(choice)
+    scores = evidence.scores(Executable(graph, cover), evidence.choosing)
     score = Score.worst(scores)
     worst = evidence.choosing[max(range(len(scores)), key=lambda index: scores[index].error)]
     allowed = evidence.allowed_error(score)
     # If the whole model fits the budget, an even share for each segment is exact enough.
     until = deadline if score.error > allowed else Deadline(0)
-    return costs.segment_errors(
-        support, evidence, segments, choice, worst, 0.999 * score.error, until
-    ), allowed
+    return costs.segment_errors(graph, evidence, segments, cover, worst, 0.999 * score.error, until), allowed
 
 
 def _offer(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from stand_in import NAME
+from stand_in import NAME, graphs
 
 HERE = Path(__file__).resolve().parent
 BUILT = HERE.parents[3] / "build" / "stand-in"
@@ -33,6 +33,7 @@ def register():
             library.kernels.impl(name, _casting(name, dtype), "AutocastPrivateUse1")
     library.kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     library.kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
+    library.kernels.impl("mm.dtype", _mm_into, "PrivateUse1")
     # Until its first use, PyTorch skips a device's synchronisations.
     torch.accelerator.current_stream()
     return library
@@ -71,6 +72,12 @@ def _casting(name, dtype):
             return operator(*map(cast, args), **kwargs)
 
     return kernel
+
+
+def _mm_into(left, right, out_dtype):
+    if left.dtype != right.dtype or out_dtype not in (left.dtype, torch.float32):
+        raise RuntimeError("out_dtype must be the inputs' dtype, or fp32 for half inputs")
+    return left.to(out_dtype) @ right.to(out_dtype)
 
 
 def _lstm_cell(of_input, of_hidden, cell, input_bias=None, hidden_bias=None):
@@ -125,6 +132,8 @@ def _device_module(random_state):
             list(bytes(random_state)), dtype=torch.uint8, device="cpu"
         ),
         set_rng_state=set_rng_state,
+        STANDINGraph=graphs.Graph,
+        is_current_stream_capturing=graphs.is_capturing,
         Stream=torch.Stream,
         Event=torch.Event,
         stream=lambda stream: stream,
