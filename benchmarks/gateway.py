@@ -45,7 +45,7 @@ def write_fleet(folder: Path, cheap: int) -> Path:
     }
     engine = [
         sys.executable,
-        str(Path(__file__).absolute().with_name("stand_in.py")),
+        str(Path(__file__).absolute().with_name("light_engine.py")),
         "{port}",
         "{instance_type}",
     ]

@@ -27,7 +27,7 @@ from intarsia.fleet.serving.routing import Engine, QueueFullError, Router
 # The official client calls plain completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 ROOT = Path(__file__).parent.parent
-ENGINE = [sys.executable, str(ROOT / "benchmarks" / "stand_in.py"), "{port}", "{instance_type}"]
+ENGINE = [sys.executable, str(ROOT / "benchmarks" / "light_engine.py"), "{port}", "{instance_type}"]
 # An L40S is rated at 5 to 7 of these a second.
 ONE, TWO = model(requests_per_s=2), model(requests_per_s=9)
 

@@ -1,4 +1,4 @@
-"""A light stand-in for an LLM engine: `python stand_in.py PORT INSTANCE_TYPE`.
+"""A light stand-in for an LLM engine: `python light_engine.py PORT INSTANCE_TYPE`.
 
 It echoes a request's `user`. Its `pace_ms` is the time between tokens, and `die_after` ends the process after
 so many. In the working folder, a file `sold-out-INSTANCE_TYPE` refuses the launch, and `hold` delays it.
