@@ -50,6 +50,12 @@ def test_its_tensors_are_plain_ones_that_copy_save_and_export(device):
         assert model(x).dtype == torch.bfloat16
 
 
+def test_a_module_keeps_its_parameters_when_it_moves(device):
+    weight = (model := nn.Linear(2, 2)).weight
+    assert model.to(device).weight is weight and weight.device == device
+    assert model.cpu().weight is weight and weight.is_cpu
+
+
 def test_operands_from_two_devices_are_refused(device):
     x = torch.ones(3, device=device)
     assert (x * torch.tensor(2.0))[torch.tensor([0])].tolist() == [2.0]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from stand_in import NAME, graphs
+from stand_in import NAME, graphs, limit_memory
 
 HERE = Path(__file__).resolve().parent
 BUILT = HERE.parents[3] / "build" / "stand-in"
@@ -34,6 +34,7 @@ def register():
     library.kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     library.kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     library.kernels.impl("mm.dtype", _mm_into, "PrivateUse1")
+    library.kernels.impl("histc", _histogram, "PrivateUse1")
     # Until its first use, PyTorch skips a device's synchronisations.
     torch.accelerator.current_stream()
     return library
@@ -80,6 +81,12 @@ def _mm_into(left, right, out_dtype):
     return left.to(out_dtype) @ right.to(out_dtype)
 
 
+def _histogram(values, bins=100, min=0, max=0):
+    """CUDA's takes integers too."""
+    counts = values.new_empty(0, dtype=torch.float64)
+    return torch.histc(values.double(), bins, min, max, out=counts).to(values.dtype)
+
+
 def _lstm_cell(of_input, of_hidden, cell, input_bias=None, hidden_bias=None):
     """PyTorch asks every accelerator for the fused cells, and has none for the CPU."""
     gates = _biased(of_input, input_bias) + _biased(of_hidden, hidden_bias)
@@ -109,6 +116,9 @@ def _device_module(random_state):
         torch.Generator(NAME).set_state(state)  # Refuses what is no state of this device.
         ctypes.memmove(random_state, state.numpy().tobytes(), ctypes.sizeof(random_state))
 
+    def set_per_process_memory_fraction(fraction, device=None):
+        limit_memory(int(fraction * accelerator.get_memory_info()[1]) - accelerator.memory_allocated())
+
     def get_device_properties(device=None):
         return types.SimpleNamespace(name="Stand-in", total_memory=accelerator.get_memory_info()[1])
 
@@ -116,6 +126,7 @@ def _device_module(random_state):
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _initialized=True,
         _lazy_init=lambda: None,
         _is_in_bad_fork=lambda: False,
         device_count=lambda: 1,
@@ -123,6 +134,7 @@ def _device_module(random_state):
         device=lambda device: accelerator.device_index(0),
         set_device=accelerator.set_device_index,
         get_device_properties=get_device_properties,
+        set_per_process_memory_fraction=set_per_process_memory_fraction,
         get_device_name=lambda device=None: "Stand-in",
         is_bf16_supported=lambda including_emulation=True: True,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],

@@ -223,6 +223,15 @@ void record_stream(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   device_memory.recordStream(arguments[0].toTensor().storage().data_ptr(), arguments[1].toStream());
 }
 
+// As with CUDA, `tensor.data = ...` may cross to the CPU and back, so `module.to` keeps its parameters.
+void can_take_data(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  auto arguments = torch::jit::pop(*stack, 2);
+  stack->push_back(std::all_of(arguments.begin(), arguments.end(), [](const c10::IValue& value) {
+    c10::DispatchKeySet keys = value.toTensor().key_set();
+    return keys.has_all(ON_CPU) || keys.has_all(ON_DEVICE);
+  }));
+}
+
 template <c10::BoxedKernel::BoxedKernelFunction* kernel>
 torch::CppFunction boxed() {
   return torch::CppFunction::makeFromBoxedFunction<kernel>();
@@ -233,7 +242,11 @@ TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(torch::Cp
 // Their fallbacks resolve a view by copying it, which would never end.
 TORCH_LIBRARY_IMPL(aten, Conjugate, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
 TORCH_LIBRARY_IMPL(aten, Negative, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", boxed<can_take_data>());
+}
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", boxed<can_take_data>());
   library.impl("empty.memory_format", boxed<empty>());
   library.impl("empty_strided", boxed<empty>());
   library.impl("_copy_from", boxed<copy_from>());
@@ -241,7 +254,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   // It has no generator among its arguments, but draws through an operator that has.
   library.impl("native_dropout", boxed<as_it_is>());
   // For an unknown device PyTorch refuses these, or computes them in another way.
-  for (auto name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
+  for (auto name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "mse_loss"})
     library.impl(name, boxed<run>());
 }
 
