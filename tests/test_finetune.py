@@ -143,18 +143,6 @@ def test_bf16_keeps_steps_too_small_for_bf16_weights(llama, tmp_path):
     assert_same_change(load(tmp_path), expected, load(llama), tolerance=0.3)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("home", [Home.DEVICE, Home.RAM, Home.DISK, Home.DISK_TWICE])
-def test_a_gpu_matches_plain_pytorch(llama, tmp_path, offloaded, home):
-    offloaded(home)
-    steps, expected = make_steps(5), load(llama)
-    with intarsia.StreamingTrainer(llama, lr=1e-3, device="cuda", precision="fp32") as trainer:
-        losses = [trainer.step(batches) for batches in steps]
-        trainer.save(tmp_path)
-    assert losses == pytest.approx(train_plainly(expected, steps, lr=1e-3), rel=1e-4)
-    assert_same_change(load(tmp_path), expected, load(llama), tolerance=1e-2)
-
-
 @pytest.mark.parametrize("home", [Home.RAM, Home.DISK, Home.DISK_TWICE])
 def test_a_step_whose_gradient_is_not_finite_changes_nothing(home, tmp_path, offloaded):
     offloaded(home)
@@ -280,7 +268,7 @@ def test_a_model_that_can_not_be_reproduced_is_refused(make, reason, tmp_path):
         ({"freeze": "model.layer.0"}, "No parameter matches"),
         ({"freeze": "*"}, "nothing to train"),
         ({"lora_rank": 0}, "at least 1"),
-        ({"device": "tpu"}, "Can't train on"),
+        ({"device": "tpu"}, "finds no device 'tpu'"),
         ({"precision": "fp16"}, "no precision"),
         ({"offload_dir": __file__}, "not a folder"),
     ],

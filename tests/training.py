@@ -50,6 +50,7 @@ def make_steps(count, microbatches=2, seed=0):
 def plain_loss(model, batches, learns=True):
     count, total = sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches), 0.0
     for batch in batches:
+        batch = {key: value.to(next(model.parameters()).device) for key, value in batch.items()}
         inputs = {key: value for key, value in batch.items() if key != "labels"}
         logits = model(**inputs, use_cache=False).logits[:, :-1].flatten(0, 1)
         loss = cross_entropy(logits, batch["labels"][:, 1:].flatten(), reduction="sum") / count

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from intarsia.cli import training as shared
-from intarsia.cli.options import Report
+from intarsia.cli.options import Device, Report
 from intarsia.cli.output import Json, emit, warn, working
 from intarsia.timeline import write_trace
 from intarsia.training.recipe import Recipe
@@ -50,7 +50,7 @@ def finetune(
         int | None, typer.Option(min=1, metavar="R", help="Train LoRA adapters instead.")
     ] = None,
     lora_alpha: Annotated[float | None, typer.Option(metavar="X", help="[default: twice the rank]")] = None,
-    device: shared.Device = None,
+    device: Device = None,
     precision: shared.Precision = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only predict the memory, disk and time.")
@@ -113,10 +113,10 @@ def _forecast(facts: dict[str, Any]) -> str:
 
 
 def _summary(facts: dict[str, Any]) -> str:
-    peak = (
-        f"Memory peaked at {format_bytes(facts['peak_bytes'] or 0)} of "
-        f"{format_bytes(facts['memory_budget_bytes'])}."
-    )
-    return "\n".join(
-        [*shared.describe_run(facts), *[peak] * bool(facts["peak_bytes"]), f"Saved {facts['output']}."]
-    )
+    lines = shared.describe_run(facts)
+    if facts["peak_bytes"]:
+        budget = format_bytes(facts["memory_budget_bytes"])
+        lines.append(f"Memory peaked at {format_bytes(facts['peak_bytes'])} of {budget}.")
+    if facts["peak_device_bytes"]:
+        lines.append(f"On {facts['device']} it peaked at {format_bytes(facts['peak_device_bytes'])}.")
+    return "\n".join([*lines, f"Saved {facts['output']}."])

@@ -12,7 +12,7 @@ import typer
 
 from intarsia import files, progress
 from intarsia.cli import training as shared
-from intarsia.cli.options import Report, check_finite, check_report
+from intarsia.cli.options import Device, Report, check_finite, check_report
 from intarsia.cli.output import Json, emit, working
 from intarsia.errors import InputError
 from intarsia.timeline import write_trace
@@ -37,7 +37,7 @@ def profile(
         int | None, typer.Option(min=1, metavar="N", help="As many as one rank will have.")
     ] = None,
     budget: Annotated[float, typer.Option(min=0, max=1e6, metavar="SECONDS", help="The time to spend.")] = 10,
-    device: shared.Device = None,
+    device: Device = None,
     precision: shared.Precision = None,
     as_json: Json = False,
 ) -> None:
@@ -52,10 +52,11 @@ def profile(
 
         from intarsia.pipeline.profile import write_profile
         from intarsia.pipeline.profiling import profiler_for
-        from intarsia.training.arguments import choose_device, choose_dtype
+        from intarsia.training.arguments import choose_dtype
+        from intarsia.training.devices import training_device
 
         torch.set_num_threads(threads or torch.get_num_threads())
-        place = choose_device(device)
+        place = training_device(device)
         progress.say(f"Timing {model} on {place}")
         layers = profiler_for(model, batch_size, length, place, choose_dtype(precision, place)).measure(
             budget
@@ -176,7 +177,7 @@ def train(
     eval_every: shared.EvalEvery = None,
     checkpoint_every: shared.CheckpointEvery = None,
     resume: shared.Resume = False,
-    device: shared.Device = None,
+    device: Device = None,
     precision: shared.Precision = None,
     timeout: Annotated[
         float,

@@ -55,7 +55,6 @@ CheckpointEvery = Annotated[
     typer.Option(min=0, metavar="STEPS", help="0 for never.  [default: as often as takes 5% of the time]"),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the last complete checkpoint in DIR.")]
-Device = Annotated[str | None, typer.Option(metavar="NAME", help="Such as cpu.  [default: a GPU, if any]")]
 Precision = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="fp32 or bf16; weights are kept in fp32.  [default: bf16 on a GPU]"),

@@ -69,7 +69,8 @@ class Needs:
 class Layout:
     """Sizes are in elements. Larger microbatches than `most_tokens` are cut between their rows.
 
-    A record holds a block's input, and `kept_share` of its costly results.
+    A record holds a block's input, and `kept_share` of its costly results. If the layout `is_resident`, all
+    the state and the inputs stay on the device, so there are no records and nothing crosses the bus.
     """
 
     load: Load
@@ -88,6 +89,7 @@ class Layout:
     heap_bytes: int
     host_bytes: int
     device_bytes: int
+    is_resident: bool = False
 
     @property
     def likely_host_bytes(self) -> int:
@@ -109,6 +111,8 @@ class Layout:
 
 def arrange(needs: Needs, load: Load, room: Room) -> Layout:
     """Overlap comes first, then whole microbatches, and what is left keeps state off the disk."""
+    if room.device is not None and _fits(resident := _resident(needs, load, room), room):
+        return resident
     bare = [_bare(needs, load, room, choice) for choice in _choices(needs, load)]
     for layout in (_fill(own, room) for own in bare if _fits(own, room)):
         if not layout.disk_bytes:
@@ -187,6 +191,20 @@ def _bare(needs: Needs, load: Load, room: Room, choice: _Choice) -> Layout:
         heap + graphs + _LIBRARY_BYTES,
         host,
         device,
+    )
+
+
+def _resident(needs: Needs, load: Load, room: Room) -> Layout:
+    layout = _bare(needs, load, room, _Choice(_WINDOWS[0], load.widest, 0, has_buffers=False))
+    state = sum(map(Home.DEVICE.bytes_for, layout.homes))
+    inputs = 4 * layout.record_size * len(layout.recorded)
+    return replace(
+        layout,
+        homes=dict.fromkeys(layout.homes, Home.DEVICE),
+        records_on_disk=0,
+        host_bytes=room.base + layout.heap_bytes + 8 * PIECE,
+        device_bytes=layout.device_bytes + state + inputs - 4 * layout.gradient_slots * layout.gradient_size,
+        is_resident=True,
     )
 
 

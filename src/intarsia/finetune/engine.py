@@ -23,12 +23,14 @@ from intarsia.timeline import Span
 from intarsia.training import checkpoints
 from intarsia.training.batches import count_targets, read_batches
 from intarsia.training.checkpoints import Checkpoint
+from intarsia.training.devices import explaining_out_of_memory
 from intarsia.training.stack import Inputs
 from intarsia.training.steps import Outcome, clip_factor
 from intarsia.training.tensors import PIECE, Fill
 
 # The heap can grow by this much within one layer, which is more than a small budget keeps spare.
 _LEAST_HEADROOM = 64 * 2**20
+_MAKE_ROOM = "Stop other programs that use it, or use shorter rows, or fewer."
 
 
 class Engine:
@@ -45,8 +47,9 @@ class Engine:
                 self._places.setdefault(part.name, []).append((unit, part))
         self._first_values: Fill = (setup.adapters or setup.stack.source).fill
         self._others_bytes = (memory.resident_bytes() or 0) - room.base
-        self._states = {unit: self._new_state(unit, home) for unit, home in layout.homes.items()}
-        self._open_window()
+        with explaining_out_of_memory(setup.stack.device, _MAKE_ROOM):
+            self._states = {unit: self._new_state(unit, home) for unit, home in layout.homes.items()}
+            self._open_window()
         if checkpoint:
             self.restore(checkpoint)
         else:
@@ -130,7 +133,8 @@ class Engine:
             max(shape.numel() for shape in shapes),
         ).covering(self.layout.load)
         if load != self.layout.load:
-            self._rearrange(self.setup.arrange(load, self._room))
+            with explaining_out_of_memory(self.setup.stack.device, _MAKE_ROOM):
+                self._rearrange(self.setup.arrange(load, self._room))
         return [
             batch.rows(start, start + rows)
             for batch in batches
@@ -149,6 +153,7 @@ class Engine:
             self._keep_heap_small,
         )
         with (
+            explaining_out_of_memory(self.setup.stack.device, _MAKE_ROOM),
             memory.keeping_the_heap(),
             torch.inference_mode(False),
             torch.no_grad(),
@@ -168,10 +173,11 @@ class Engine:
 
     def _open_window(self) -> None:
         layout, stack = self.layout, self.setup.stack
-        on_disk = layout.recorded[: layout.records_on_disk]
+        recorded = () if layout.is_resident else layout.recorded
+        on_disk = recorded[: layout.records_on_disk]
         arrays = self.setup.disk.arrays([layout.record_size] * len(on_disk))
-        arrays += [InMemory(allocate(layout.record_size)) for _ in layout.recorded[len(on_disk) :]]
-        self._records = dict(zip(layout.recorded, arrays, strict=True))
+        arrays += [InMemory(allocate(layout.record_size)) for _ in recorded[len(on_disk) :]]
+        self._records = dict(zip(recorded, arrays, strict=True))
         self._window = Window(layout, stack.device, stack.dtype, self._movers)
 
     def _rearrange(self, layout: Layout) -> None:
@@ -183,7 +189,7 @@ class Engine:
             memory.trim()
             try:
                 # Those that shrink go first.
-                for unit in sorted(moving, key=lambda unit: layout.homes[unit] is not Home.DISK):
+                for unit in sorted(moving, key=lambda unit: -list(Home).index(layout.homes[unit])):
                     state = self._new_state(unit, layout.homes[unit])
                     state.fill_with(lambda name, start, out: fill(f"weights/{name}", start, out), fill)
                     state.updates, self._states[unit] = self._states[unit].updates, state

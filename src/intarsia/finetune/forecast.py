@@ -19,6 +19,7 @@ from intarsia.hardware import memory
 from intarsia.timing import finished, time_in_sequence
 
 _PROBED_ELEMENTS = 2**23
+_PROBE_S = 0.5
 
 
 def describe(setup: Setup, layout: Layout) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def step_seconds(setup: Setup, layout: Layout) -> float:
 
 
 def _seconds(setup: Setup, *calls: Callable[[], object]) -> list[float]:
-    times = time_in_sequence([finished(call, setup.stack.device) for call in calls], 0.5)
+    times = time_in_sequence([finished(call, setup.stack.device) for call in calls], _PROBE_S)
     return [statistics.median(own) / 1e3 for own in times]
 
 
@@ -92,7 +93,9 @@ def _traffic_seconds(setup: Setup, layout: Layout) -> tuple[float, float]:
     on_disk = next((home for home in layout.homes.values() if home.is_disk), None)
     for home in set(layout.homes.values()):
         units = [unit for unit, own in layout.homes.items() if own is home]
-        load, receive, settle = _seconds_per_element(setup, home, min(layout.slot_size, _PROBED_ELEMENTS))
+        # On a device, a small unit would take as long as its launches.
+        probed = min(layout.slot_size, _PROBED_ELEMENTS * (4 if home is Home.DEVICE else 1))
+        load, receive, settle = _seconds_per_element(setup, home, probed)
         size, trained = sum(unit.size for unit in units), sum(unit.trained for unit in units)
         records = load * layout.record_size * layout.records_on_disk * (home is on_disk)
         forward += load * (size - trained) + settle * trained + records
@@ -106,12 +109,21 @@ def _seconds_per_element(setup: Setup, home: Home, size: int) -> list[float]:
     state, movers, buffer = UnitState(unit, home, setup.disk, device), Movers(device), allocate(unit.size)
     gradient = state.gradient.room(0, unit.size, allocate(unit.size)).fill_(1e-3)
 
+    crosses = device.type != "cpu" and home is not Home.DEVICE
+    on_device = torch.empty(unit.size, device=device)
+    pinned = allocate(unit.size, crosses)
+    staging, staged = (flat.view(setup.stack.dtype)[: unit.size] for flat in (pinned, on_device))
+
     def receive() -> None:
+        if crosses:
+            pinned.copy_(on_device)
         state.receive(gradient, ["probe"], buffer, update, movers)
         state.commit(update)
 
     def load() -> None:
-        state.load(buffer, movers)
+        weights, _ = state.load(buffer, movers)
+        if device.type != "cpu":
+            movers.stage(weights, staging, staged)
 
     try:
         return [seconds / size for seconds in _seconds(setup, load, receive, load)]

@@ -15,6 +15,7 @@ from intarsia.finetune.setup import Options, Setup
 from intarsia.hardware import memory
 from intarsia.timeline import Span
 from intarsia.training.course import Course, sole_writer
+from intarsia.training.devices import describe_device
 from intarsia.training.recipe import Recipe
 
 
@@ -32,6 +33,8 @@ def finetune(
     torch.manual_seed(recipe.seed)
     progress.say(f"Opening {model}")
     setup = Setup(model, options)
+    device = setup.stack.device
+    progress.say(f"Using {describe_device(device)}")
     setup.stack.source.check_destination(folder)
     settings = {key: getattr(options, key) for key in ("max_grad_norm", "lora_rank", "lora_alpha")}
     progress.say(f"Reading {recipe.data}")
@@ -76,5 +79,6 @@ def finetune(
         course.follow(engine, folder)
         progress.say(f"Saving {folder}")
         engine.save(folder, torch.float32)
-        measured = {"peak_bytes": memory.peak_bytes(), "figures": "measured"}
+        on_device = 0 if device.type == "cpu" else torch.accelerator.max_memory_allocated(device)
+        measured = {"peak_bytes": memory.peak_bytes(), "peak_device_bytes": on_device, "figures": "measured"}
         return Result(facts | course.history.to_dict() | measured, engine.spans)

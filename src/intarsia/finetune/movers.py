@@ -31,13 +31,12 @@ class Movers:
             self._buffers.put(allocate(BUFFERS_EACH * PIECE).view(BUFFERS_EACH, PIECE))
 
     def map(self, work: Callable[[int, int, torch.Tensor], T], size: int) -> list[T]:
-        """`work` gets a piece's start and count, and buffers of its own."""
+        """`work` gets a piece's start and count, and buffers of its own. It must not use the device."""
 
         def run(start: int) -> T:
             buffers = self._buffers.get()
             try:
-                with self.aside():
-                    return work(start, min(PIECE, size - start), buffers)
+                return work(start, min(PIECE, size - start), buffers)
             finally:
                 self._buffers.put(buffers)
 
@@ -51,6 +50,17 @@ class Movers:
         with self._streams.stream(self._streams.Stream(self._device)):
             yield
             self.mark().synchronize()
+
+    def stage(self, values: torch.Tensor, pinned: torch.Tensor | None, target: torch.Tensor) -> torch.Tensor:
+        """Start a copy to the device. The cast comes first, which halves what crosses the bus."""
+        if pinned is None or not values.is_cpu:
+            return target.copy_(values)
+
+        def cast(start: int, count: int, _: torch.Tensor) -> None:
+            pinned[start : start + count].copy_(values[start : start + count])
+
+        self.map(cast, len(values))
+        return target.copy_(pinned, non_blocking=True)
 
     def mark(self) -> Any:
         """An event after all that this thread has asked of the device."""

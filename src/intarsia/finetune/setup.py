@@ -19,7 +19,8 @@ from intarsia.finetune.rates import measure_rates
 from intarsia.finetune.storage import Disk
 from intarsia.finetune.units import divide
 from intarsia.hardware import memory
-from intarsia.training.arguments import choose_device, choose_dtype, number, size_in_bytes
+from intarsia.training.arguments import choose_dtype, number, size_in_bytes
+from intarsia.training.devices import free_device_bytes, training_device
 from intarsia.training.pretrained import Pretrained
 from intarsia.training.stack import LayerStack
 from intarsia.units import format_bytes
@@ -44,7 +45,9 @@ class Setup:
         self.budget = size_in_bytes("memory", options.memory)
         norm = options.max_grad_norm
         self.max_grad_norm = None if norm is None else number("max_grad_norm", norm, positive=True)
-        device = choose_device(options.device)
+        device = training_device(options.device)
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device)
         folder = options.offload_dir
         self.disk = Disk(
             files.cache_folder("scratch") if folder is None else files.as_path(folder).expanduser()
@@ -55,9 +58,6 @@ class Setup:
         self.notes: list[str] = []
         self.make_loss: Callable[..., Loss] = SlicedLoss
         if device.type == "cuda":
-            torch.accelerator.set_device_index(
-                device if device.index is not None else torch.cuda.current_device()
-            )
             self.make_loss = fused.install(stack, self.notes, self.budget - (memory.resident_bytes() or 0))
         self.units = divide(stack, whole_tables=self.make_loss is not SlicedLoss)
         if not self.units.parameters(only_trained=True):
@@ -80,7 +80,7 @@ class Setup:
         host = min(self.budget, base + (memory.available_bytes() or self.budget))
         if host < self.budget:
             self.notes.append(f"Only {format_bytes(host)} of memory is available, so that is the budget.")
-        free = None if device.type == "cpu" else torch.accelerator.get_memory_info(device)[0]
+        free = None if device.type == "cpu" else free_device_bytes(device)
         return Room(host, base, self.disk.free_bytes - kept_disk, free)
 
     def arrange(self, load: Load, room: Room) -> Layout:

@@ -6,17 +6,20 @@ becomes the first. The second way spreads the traffic over the long backward pas
 """
 
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch.optim.adamw import adamw
 
-from intarsia.finetune.movers import Movers
+from intarsia.finetune.movers import BUFFERS_EACH, Movers
 from intarsia.finetune.storage import PAGE, Array, Disk, InMemory, aligned, allocate
 from intarsia.finetune.units import Part, Unit
 from intarsia.training.checkpoints import KINDS
 from intarsia.training.tensors import PIECE, Fill
+
+T = TypeVar("T")
 
 
 class Home(enum.StrEnum):
@@ -87,7 +90,7 @@ class UnitState:
 
         if update is not None:
             self.is_torn = True
-            movers.map(apply, self.unit.trained)
+            self._in_pieces(apply, movers)
             self._count_update()
             self._pending, self.is_torn = None, False
         return weights
@@ -108,14 +111,14 @@ class UnitState:
 
         def take(start: int, count: int, buffers: torch.Tensor) -> float:
             piece = gradient[start : start + count]
-            squares = sum(_squares(piece[at]) for _, at in self._overlaps(start, count))
+            squares = _squares([piece[at] for _, at in self._overlaps(start, count)])
             if self.home is Home.DISK_TWICE:
                 self._adamw(start, weights[start : start + count], piece, update, self._spare, buffers)
             else:
                 self.gradient.write(start, piece)
             return squares
 
-        return sum(movers.map(take, self.unit.trained))
+        return sum(self._in_pieces(take, movers))
 
     def commit(self, update: Update) -> None:
         if self.home is Home.DISK_TWICE:
@@ -157,6 +160,12 @@ class UnitState:
             skip, count = first % PAGE, at.stop - at.start
             out[at] = array.read(first - skip, aligned(skip + count), buffer)[skip : skip + count]
 
+    def _in_pieces(self, work: Callable[[int, int, torch.Tensor], T], movers: Movers) -> list[T]:
+        """A device takes a unit whole, on the caller's stream: a piece is less work than its launch."""
+        if self.home is Home.DEVICE:
+            return [work(0, self.unit.trained, torch.empty(BUFFERS_EACH, 0))]
+        return movers.map(work, self.unit.trained)
+
     def _overlaps(self, start: int, count: int) -> Iterator[tuple[Part, slice]]:
         for part in self.unit.parts:
             if part.name in self._reached and (at := _overlap(part.offset, part.size, start, count)):
@@ -174,19 +183,22 @@ class UnitState:
         first, second = (self._current[1 + n].read(start, len(weights), buffers[n]) for n in range(2))
         if update.clip != 1:
             gradient.mul_(update.clip)
-        for part, at in self._overlaps(start, len(weights)):
-            step = torch.tensor(float(self.updates[part.name]), device=weights.device)
-            adamw(
-                *([weights[at]], [gradient[at]], [first[at]], [second[at]], [], [step]),
-                fused=True,
-                amsgrad=False,
-                maximize=False,
-                beta1=0.9,
-                beta2=0.999,
-                eps=1e-8,
-                lr=update.lr,
-                weight_decay=update.weight_decay,
-            )
+        overlaps = list(self._overlaps(start, len(weights)))
+        steps = torch.tensor([float(self.updates[part.name]) for part, _ in overlaps], device=weights.device)
+        weight_parts, gradient_parts, first_parts, second_parts = (
+            [flat[at] for _, at in overlaps] for flat in (weights, gradient, first, second)
+        )
+        adamw(
+            *(weight_parts, gradient_parts, first_parts, second_parts, [], list(steps)),
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            lr=update.lr,
+            weight_decay=update.weight_decay,
+        )
         for array, values in zip(into, (weights, first, second), strict=True):
             array.write(start, values)
 
@@ -201,5 +213,6 @@ def _overlap(first: int, size: int, start: int, count: int) -> slice | None:
     return slice(low - start, high - start) if low < high else None
 
 
-def _squares(values: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(values)) ** 2
+def _squares(parts: list[torch.Tensor]) -> float:
+    norms = torch.stack([torch.linalg.vector_norm(part) for part in parts]).tolist() if parts else []
+    return sum(norm**2 for norm in norms)

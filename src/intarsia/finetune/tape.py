@@ -42,7 +42,8 @@ class Tape:
         self._input.data = self._input.new_empty(0)
 
     def restore_input(self, saved: Tensor) -> None:
-        self._input.data = stored_at(saved, 0, self._shape, self._input.dtype).to(self._input.device)
+        values = stored_at(saved, 0, self._shape, self._input.dtype)
+        self._input.data = values.to(self._input.device, non_blocking=True)
 
     def play_back(self, gradient: Tensor, room: Tensor | None) -> Tensor:
         """The input's gradient, if it was asked for. `room` holds what `record` left in its own."""

@@ -43,7 +43,7 @@ class StreamingTrainer(Trainer[Engine]):
             memory, offload_dir, max_grad_norm, device, precision, freeze, lora_rank, lora_alpha
         )
         setup = Setup(model_id_or_folder, options)
-        room = setup.room(_MOST_BASE_BYTES if setup.stack.device.type == "cpu" else None)
+        room = setup.room(_MOST_BASE_BYTES)
         self._open = Engine(setup, room, setup.arrange(Load(), room))
 
     @property

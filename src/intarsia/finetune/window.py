@@ -63,22 +63,23 @@ class Window:
     """Every job waits only for jobs that were submitted before it, so none can deadlock."""
 
     def __init__(self, layout: Layout, device: torch.device, dtype: torch.dtype, movers: Movers) -> None:
-        self._movers, self._is_remote = movers, device.type != "cpu"
+        self._movers, self._device = movers, device
         self._loader, self._writer = helper_threads(1, "loader"), helper_threads(1, "writer")
         size, trained = layout.slot_size, layout.gradient_size
+        crosses = device.type != "cpu" and not layout.is_resident
         self._slots = [
             _Slot(
                 allocate(size),
                 torch.empty(size, dtype=dtype, device=device) if layout.is_staged else None,
-                allocate(layout.record_size, self._is_remote),
-                allocate(size * dtype.itemsize // 4, pinned=True).view(dtype) if self._is_remote else None,
+                allocate(layout.record_size, crosses),
+                allocate(size * dtype.itemsize // 4, pinned=True).view(dtype) if crosses else None,
             )
             for _ in range(layout.slots)
         ]
         self._gradient_slots = [
             _Slot(
-                allocate(trained, self._is_remote),
-                torch.empty(trained, device=device) if self._is_remote else None,
+                allocate(trained, crosses),
+                torch.empty(trained, device=device) if crosses else None,
                 torch.empty(0),
             )
             for _ in range(layout.gradient_slots)
@@ -94,6 +95,9 @@ class Window:
     @contextlib.contextmanager
     def tour(self, stops: Sequence[Stop], update: Update | None) -> Iterator[list[float]]:
         """Call `visit` for each stop. Afterwards, the list holds each gradient's sum of squares."""
+        if self._device.type != "cpu":
+            # Side streams are about to use what was filled, settled or given up since the last tour.
+            torch.accelerator.synchronize(self._device)
         self._ahead = zip(stops, itertools.cycle(self._slots))
         self._free_gradients = itertools.cycle(self._gradient_slots)
         self._loading: deque[tuple[Stop, _Slot, Future[Visit]]] = deque()
@@ -123,9 +127,10 @@ class Window:
             self._loading.popleft()
             if stop.learns:
                 (spare := next(self._free_gradients)).wait()
-                gradient = spare.on_device
-                if gradient is None or stop.state.home is Home.DEVICE:
+                if spare.on_device is None or stop.state.home is Home.DEVICE:
                     gradient = stop.state.gradient.room(0, unit.trained, spare.host)
+                else:
+                    gradient = spare.on_device[: unit.trained]
                 visit.gradients = unit.views(gradient)
         with self._timed("compute", "backward" if stop.is_backward else "forward", unit.name):
             yield visit
@@ -145,12 +150,19 @@ class Window:
             master, frozen = stop.state.load(slot.host, self._movers)
             weights = master
             if slot.on_device is not None:
-                weights, frozen = _stage(master, slot, 0), _stage(frozen, slot, unit.trained)
+                weights, frozen = self._stage(master, slot, 0), self._stage(frozen, slot, unit.trained)
             visit = Visit(unit.views(weights, frozen), master)
             if stop.record is not None:
                 fetch = stop.record.read if stop.is_backward else stop.record.room
                 visit.saved = fetch(stop.stretch.start, len(stop.stretch), slot.inputs)
         return visit
+
+    def _stage(self, values: torch.Tensor, slot: _Slot, start: int) -> torch.Tensor:
+        assert slot.on_device is not None
+        at = slice(start, start + len(values))
+        return self._movers.stage(
+            values, None if slot.staging is None else slot.staging[at], slot.on_device[at]
+        )
 
     def _write(
         self,
@@ -175,10 +187,11 @@ class Window:
         if gradient is None or spare is None or self._update is None:
             return 0.0
         with self._timed("write-back", "update", state.unit.name):
-            if gradient is spare.on_device:
+            if not gradient.is_cpu and state.home is not Home.DEVICE:
                 with self._movers.aside():
-                    gradient = spare.host.copy_(gradient, non_blocking=True)
-            return state.receive(gradient, visit.reached, visit.master, self._update, self._movers)
+                    gradient = spare.host[: len(gradient)].copy_(gradient, non_blocking=True)
+            with self._movers.aside():
+                return state.receive(gradient, visit.reached, visit.master, self._update, self._movers)
 
     @contextlib.contextmanager
     def _timed(self, lane: str, kind: str, label: str) -> Iterator[None]:
@@ -186,12 +199,3 @@ class Window:
         yield
         times = (1e3 * (at - self._started) for at in (start, time.perf_counter()))
         self.spans.append(Span(lane, kind, label, *times))
-
-
-def _stage(values: torch.Tensor, slot: _Slot, start: int) -> torch.Tensor:
-    """The cast comes first, which halves what crosses the bus."""
-    assert slot.on_device is not None
-    at = slice(start, start + len(values))
-    if slot.staging is not None and values.is_cpu:
-        values = slot.staging[at].copy_(values)
-    return slot.on_device[at].copy_(values, non_blocking=True)

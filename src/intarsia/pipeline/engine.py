@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from intarsia import files
 from intarsia.errors import InputError
 from intarsia.pipeline.backward import fresh_gradients, gradient_of
 from intarsia.pipeline.chains import Chain, LanguageModel, Step
-from intarsia.pipeline.executor import Executor
+from intarsia.pipeline.executor import MAKE_ROOM, Executor
 from intarsia.pipeline.plan import Plan
 from intarsia.pipeline.team import Team, talking
 from intarsia.training import checkpoints
 from intarsia.training.checkpoints import Checkpoint
+from intarsia.training.devices import explaining_out_of_memory
 from intarsia.training.steps import Outcome, clip_factor
 from intarsia.training.tensors import fill_from
 
@@ -43,7 +45,7 @@ class Engine:
                 "process a rank with torchrun."
             )
         owners = [stage.device for stage in plan.stages for _ in range(stage.first, stage.end)]
-        with team.together():
+        with team.together(), explaining_out_of_memory(team.device, MAKE_ROOM):
             chain.load([layer for layer, owner in enumerate(owners) if owner == team.rank])
         self._tensors: dict[str, Tensor] = {}
         holders: dict[str, set[int]] = {}
@@ -62,8 +64,9 @@ class Engine:
         }
         for name, tensor in self._held.items():
             if group := self._groups.get(self._holders[name]):
-                with talking():
-                    dist.broadcast(tensor.detach(), self._holders[name][0], group)
+                team.exchange(
+                    tensor.detach(), partial(dist.broadcast, src=self._holders[name][0], group=group)
+                )
         self._executor = Executor(chain, plan, team, dtype)
         trained = [{"params": list(self.parameters.values())}]
         self._optimizer = torch.optim.AdamW(
@@ -90,7 +93,8 @@ class Engine:
     def step(self, given: object, lr: float, weight_decay: float) -> Outcome:
         if not (outcome := self.backward(given)).is_skipped:
             self._optimizer.param_groups[0].update(lr=lr, weight_decay=weight_decay)
-            self._optimizer.step()
+            with explaining_out_of_memory(self._team.device, MAKE_ROOM):
+                self._optimizer.step()
         self.steps += 1
         return outcome
 
@@ -213,8 +217,7 @@ class Engine:
     def _join_ties(self) -> None:
         for name, parameter in self.parameters.items():
             if parameter.requires_grad and (group := self._groups.get(self._holders[name])):
-                with talking():
-                    dist.all_reduce(gradient_of(parameter), group=group)
+                self._team.exchange(gradient_of(parameter), partial(dist.all_reduce, group=group))
 
     def _ask(self, index: int) -> int:
         with talking():

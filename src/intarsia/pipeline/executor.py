@@ -13,6 +13,9 @@ from intarsia.pipeline.plan import Plan
 from intarsia.pipeline.post import Post
 from intarsia.pipeline.schedule import Cell
 from intarsia.pipeline.team import Team
+from intarsia.training.devices import explaining_out_of_memory
+
+MAKE_ROOM = "Plan with a lower --memory, or use smaller microbatches."
 
 
 class Executor:
@@ -24,7 +27,11 @@ class Executor:
         """The loss, on the rank that has the last stage. More microbatches than the plan's go in rounds."""
         size, losses = self._plan.microbatches, list[torch.Tensor]()
         try:
-            with torch.set_grad_enabled(learns), memory.keeping_the_heap():
+            with (
+                explaining_out_of_memory(self._team.device, MAKE_ROOM),
+                torch.set_grad_enabled(learns),
+                memory.keeping_the_heap(),
+            ):
                 for start in range(0, len(inputs), size):
                     losses += self._round(
                         inputs[start : start + size], contexts[start : start + size], learns

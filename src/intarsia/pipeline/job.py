@@ -11,7 +11,7 @@ from intarsia.pipeline.chains import LanguageModel
 from intarsia.pipeline.engine import Engine
 from intarsia.pipeline.plan import Plan
 from intarsia.pipeline.team import Team
-from intarsia.training.arguments import choose_dtype, number
+from intarsia.training.arguments import number
 from intarsia.training.corpus import PACKED_LENGTH
 from intarsia.training.course import Course, sole_writer
 from intarsia.training.recipe import Recipe
@@ -28,7 +28,10 @@ def train(
     precision: str | None,
 ) -> dict[str, Any]:
     limit = None if max_grad_norm is None else number("max_grad_norm", max_grad_norm, positive=True)
-    dtype = choose_dtype(precision, team.device)
+    dtype = team.choose_dtype(precision)
+    progress.say(
+        f"Using {', '.join(team.devices)}" + (f", joined by {team.backend}" if team.size > 1 else "")
+    )
     torch.manual_seed(recipe.seed + team.rank)
     with contextlib.ExitStack() as stack:
         with team.together():
@@ -68,4 +71,5 @@ def train(
         progress.say(f"Saving {folder}")
         engine.save(folder, torch.float32)
     facts = {"ranks": team.size, "examples": course.examples, "output": str(folder), "notes": course.notes}
-    return facts | {"length": course.longest} | course.history.to_dict() | {"figures": "measured"}
+    facts |= {"devices": team.devices, "length": course.longest}
+    return facts | course.history.to_dict() | {"figures": "measured"}

@@ -48,6 +48,7 @@ class Post:
                     "An earlier step failed, so the ranks are out of step. Start a new trainer."
                 )
             self._failure, self._boxes = None, {}
+        self._compute = self._streams.current_stream(self._team.device)
         lanes = [
             [own for own in lane if own[0].microbatch < microbatches and (learns or own[0].action == "F")]
             for lane in self._lanes.values()
@@ -132,7 +133,9 @@ class Post:
             dist.send(torch.tensor(header + [0] * (_HEADER - len(header))), target, self._team.control)
             for own in tensors:
                 if own is not None and own.numel():
-                    dist.send(_as_bytes(own.detach().contiguous()), target, self._group)
+                    dist.send(
+                        _as_bytes(own.detach().contiguous().to(self._team.carrier)), target, self._group
+                    )
             self._drain()
 
     def _receive(self, cell: Cell, source: int) -> None:
@@ -146,10 +149,10 @@ class Post:
                     tensors.append(None)
                     continue
                 learns, shape = bool(next(numbers)), [next(numbers) for _ in range(next(numbers))]
-                if (own := torch.empty(shape, dtype=_DTYPES[code], device=self._team.device)).numel():
+                if (own := torch.empty(shape, dtype=_DTYPES[code], device=self._team.carrier)).numel():
                     dist.recv(_as_bytes(own), source, self._group)
-                if not own.is_cpu:
-                    own.record_stream(self._streams.default_stream(own.device))
+                if not (own := own.to(self._team.device)).is_cpu:
+                    own.record_stream(self._compute)
                 tensors.append(own.requires_grad_(learns))
             self._drain()
         self._deliver(cell, tuple(tensors) if is_tuple or tensors[0] is None else tensors[0])

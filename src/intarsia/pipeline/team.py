@@ -4,13 +4,15 @@ import atexit
 import contextlib
 import datetime
 import os
-from collections.abc import Iterator, Sequence
+import socket
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 
 from intarsia.errors import CapacityError, InputError, IntarsiaError, WorkerError, summarize
-from intarsia.training.arguments import choose_device
+from intarsia.training.arguments import choose_dtype
+from intarsia.training.devices import training_device
 
 _MESSAGE_BYTES = 1024
 
@@ -18,7 +20,7 @@ _MESSAGE_BYTES = 1024
 class Team:
     """It joins torchrun's processes unless the caller has.
 
-    `control` is always gloo, with tensors on the host.
+    `control` is always gloo, with tensors on the host. Other groups carry tensors that are on `carrier`.
     """
 
     def __init__(self, device: str | torch.device | None, timeout_s: float) -> None:
@@ -37,7 +39,14 @@ class Team:
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.control = self.group(range(self.size), "gloo")
-        self.backend = dist.get_default_backend_for_device(self.device)
+        self.devices = self.gather(str(self.device))
+        self.backend = _backend_for(self.devices, self.gather(_identity(self.device)))
+        self.carrier = torch.device("cpu") if self.backend == "gloo" else self.device
+
+    def choose_dtype(self, precision: str | None) -> torch.dtype:
+        """The default is bf16 only if it is every rank's."""
+        dtype = choose_dtype(precision, self.device)
+        return dtype if len(set(self.gather(str(dtype)))) == 1 or precision else torch.float32
 
     def group(self, ranks: Sequence[int], backend: str | None = None) -> dist.ProcessGroup:
         """All ranks must ask for it, members or not."""
@@ -45,6 +54,13 @@ class Team:
             group = dist.new_group(list(ranks), self._timeout, backend or self.backend)
         self._groups += [group] * (self.rank in ranks)
         return group
+
+    def exchange(self, tensor: torch.Tensor, collective: Callable[[torch.Tensor], object]) -> None:
+        """Run a collective that works in place."""
+        with talking():
+            collective(carried := tensor.to(self.carrier))
+        if carried is not tensor:
+            tensor.copy_(carried)
 
     def total(self, values: Sequence[float]) -> list[float]:
         with talking():
@@ -89,9 +105,33 @@ class Team:
 
 def local_device(name: str | torch.device | None) -> torch.device:
     """Each process of a host takes the GPU of its own number."""
-    device = choose_device(name)
-    is_open = device.type != "cpu" and (name is None or torch.device(name).index is None)
-    return choose_device(f"{device.type}:{os.environ.get('LOCAL_RANK', 0)}") if is_open else device
+    device = training_device(name)
+    if device.type == "cpu" or ":" in str(name):
+        return device
+    number, count = int(os.environ.get("LOCAL_RANK", device.index)), torch.accelerator.device_count()
+    if number >= count:
+        raise InputError(
+            f"Local rank {number} has no GPU of its own, since this host has {count}. Start fewer processes, "
+            f"or name a device for them to share, such as {device} or cpu."
+        )
+    return torch.device(device.type, number)
+
+
+def _identity(device: torch.device) -> str:
+    """The same for two ranks on one GPU, whatever number each knows it by."""
+    if device.type == "cpu":
+        return "cpu"
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return f"{socket.gethostname()} {getattr(properties, 'uuid', device)}"
+
+
+def _backend_for(devices: Sequence[str], identities: Sequence[str]) -> str:
+    """NCCL and its like need a GPU of one kind for each rank. Gloo joins any ranks, through the host."""
+    kinds = {torch.device(name).type for name in devices}
+    if len(kinds) > 1 or len(set(identities)) < len(identities):
+        return "gloo"
+    backend = dist.Backend.default_device_backend_map.get(kinds.pop(), "gloo")
+    return backend if dist.is_backend_available(backend) else "gloo"
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from intarsia.pipeline.chains import Chain, LanguageModel, Modules
 from intarsia.pipeline.engine import Engine
 from intarsia.pipeline.plan import read_plan
 from intarsia.pipeline.team import Team
-from intarsia.training.arguments import choose_dtype, number
+from intarsia.training.arguments import number
 from intarsia.training.trainer import Trainer
 
 
@@ -43,7 +43,7 @@ class PipelineTrainer(Trainer[Engine]):
         try:
             with team.together():
                 chain = _chain(model, loss_fn, team.device)
-            self._open = Engine(chain, checked, team, choose_dtype(precision, team.device), limit)
+            self._open = Engine(chain, checked, team, team.choose_dtype(precision), limit)
         except BaseException:
             team.close()
             raise

@@ -5,7 +5,7 @@ import numbers
 
 import torch
 
-from intarsia.errors import InputError, suggest, summarize
+from intarsia.errors import InputError, suggest
 from intarsia.units import parse_bytes
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -23,17 +23,6 @@ def size_in_bytes(name: str, value: object) -> int:
     if not (size := parse_bytes(value)):
         raise InputError(f"{name} is {value!r}, and must be a size such as 2GiB or 1500MB.")
     return size
-
-
-def choose_device(name: str | torch.device | None) -> torch.device:
-    """By default a CUDA GPU if there is one."""
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if device.type not in ("cpu", "cuda", "xpu"):
-            raise ValueError("it must be cpu, cuda or xpu")
-        return torch.empty(0, device=device).device
-    except Exception as error:
-        raise InputError(f"Can't train on the device {name!r}: {summarize(error)}") from error
 
 
 def choose_dtype(precision: str | None, device: torch.device) -> torch.dtype:

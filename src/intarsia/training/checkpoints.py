@@ -75,10 +75,13 @@ class Checkpoint:
         return values.to(like.device)
 
     def restore_random_state(self, device: torch.device, rank: int = 0) -> None:
-        for kind, module in _generators(device).items():
+        for kind in {"cpu", device.type}:
             if stored := self._stored.get(f"random/{kind}/{rank}"):
                 stored.read(0, state := torch.empty(stored.spec.size, dtype=torch.uint8))
-                module.set_rng_state(state)
+                if kind == "cpu":
+                    torch.set_rng_state(state)
+                else:
+                    torch.get_device_module(device).set_rng_state(state, device)
 
 
 def latest(folder: Path) -> Checkpoint | None:
@@ -112,7 +115,9 @@ def write_share(
     extras: Mapping[str, torch.Tensor] | None = None,
 ) -> None:
     """One process's tensors. `fill` is asked for `kind/name`, and `extras` are buffers and the like."""
-    states = {f"random/{kind}/{rank}": own.get_rng_state() for kind, own in _generators(device).items()}
+    states = {f"random/cpu/{rank}": torch.get_rng_state()}
+    if device.type != "cpu":
+        states[f"random/{device.type}/{rank}"] = torch.get_device_module(device).get_rng_state(device)
     states |= {f"extras/{name}": own for name, own in (extras or {}).items()}
     specs = {f"{kind}/{name}": Spec(torch.float32, shape) for kind in KINDS for name, shape in shapes.items()}
     specs |= {key: Spec(state.dtype, tuple(state.shape)) for key, state in states.items()}
@@ -151,10 +156,6 @@ def writing(folder: Path, is_leader: bool = True) -> Iterator[None]:
             f" {own.name} is intact, and a run can resume from it." for own in _complete(folder)[-1:]
         )
         raise files.disk_error(f"Can't write a checkpoint in {folder}", error, kept) from error
-
-
-def _generators(device: torch.device) -> dict[str, Any]:
-    return {"cpu": torch} | ({} if device.type == "cpu" else {device.type: torch.get_device_module(device)})
 
 
 def _number(path: Path) -> int:

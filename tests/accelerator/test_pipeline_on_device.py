@@ -1,0 +1,114 @@
+"""The pipeline's executor on an accelerator: one rank, ranks that share it, and a rank on the CPU."""
+
+import random
+from pathlib import Path
+
+import pytest
+import stand_in
+import torch
+import torch.distributed as dist
+from pipeline_ranks import awkward_layers, pairs
+from pipelines import random_plan, torchrun
+from torch import nn
+from torch.nn.functional import mse_loss
+from training import assert_same_change, load, make_steps, plain_loss, saved_lm, train_plainly
+
+import intarsia
+from intarsia.errors import CapacityError, InputError
+from intarsia.hardware.accelerators import fp32_products
+from intarsia.pipeline import team
+from intarsia.pipeline.profiling import profiler_for
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    torch.manual_seed(0)
+    return saved_lm(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+
+
+def alone(layers):
+    return random_plan(random.Random(0), layers, 1, 2)
+
+
+def test_one_rank_trains_plainly(llama, tmp_path, device):
+    steps, expected = make_steps(3), load(llama)
+    with intarsia.PipelineTrainer(llama, alone(4), lr=1e-3, max_grad_norm=0.5, precision="fp32") as trainer:
+        assert {parameter.device for parameter in trainer.parameters()} == {device}
+        losses = [trainer.step(batches) for batches in steps]
+        trainer.save(tmp_path)
+    assert losses == pytest.approx(train_plainly(expected, steps, 0.5, lr=1e-3), rel=1e-4)
+    assert_same_change(load(tmp_path), expected, load(llama), tolerance=1e-2)
+
+
+def test_bf16_is_the_default(llama):
+    expected, (batches,) = load(llama), make_steps(1)
+    loss = plain_loss(expected, batches)
+    with intarsia.PipelineTrainer(llama, alone(4)) as trainer:
+        assert trainer.backward(batches) == pytest.approx(loss, rel=1e-2)
+        for name, parameter in trainer.named_parameters():
+            wanted = expected.get_parameter(name).grad
+            assert 1e-4 < (parameter.grad.cpu() - wanted).norm() / wanted.norm() < 0.1, name
+
+
+def test_awkward_modules_get_their_gradients(device):
+    expected, batches = nn.Sequential(*awkward_layers()), pairs(3)
+    (loss := sum(mse_loss(expected(x), y) for x, y in batches) / len(batches)).backward()
+    trainer = intarsia.PipelineTrainer(awkward_layers(), alone(10), loss_fn=mse_loss, precision="fp32")
+    with trainer, fp32_products(device):
+        assert trainer.backward(batches) == pytest.approx(loss.item(), rel=1e-4)
+        for name, parameter in trainer.named_parameters():
+            gradient = None if parameter.grad is None else parameter.grad.cpu()
+            torch.testing.assert_close(gradient, expected.get_parameter(name).grad, rtol=1e-3, atol=1e-5)
+
+
+def test_a_resumed_run_draws_the_same_dropout(tmp_path):
+    source, steps = saved_lm(tmp_path / "source", "gpt2"), make_steps(3)
+    with intarsia.PipelineTrainer(source, alone(4), lr=1e-3, precision="fp32") as trainer:
+        trainer.step(steps[0])
+        trainer.save_checkpoint(tmp_path / "run")
+        expected = [trainer.step(batches) for batches in steps[1:]]
+    with intarsia.PipelineTrainer(source, alone(4), lr=1e-3, precision="fp32") as trainer:
+        trainer.load_checkpoint(tmp_path / "run")
+        assert [trainer.step(batches) for batches in steps[1:]] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_profile_counts_the_same_state_as_on_the_cpu(llama, device):
+    there, here = (
+        profiler_for(str(llama), 2, 8, place, torch.bfloat16).measure(0)
+        for place in (device, torch.device("cpu"))
+    )
+    assert [layer.state_bytes for layer in there] == [layer.state_bytes for layer in here]
+    assert all(layer.activation_bytes for layer in there[1:])
+
+
+def test_ranks_share_the_device_or_work_with_the_cpu(llama, tmp_path):
+    result = torchrun(2, Path(__file__).with_name("device_ranks.py"), llama, tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("passed") == 6
+
+
+def test_more_ranks_than_gpus_are_refused(monkeypatch, device):
+    monkeypatch.setenv("LOCAL_RANK", str(torch.accelerator.device_count()))
+    with pytest.raises(InputError, match=f"no GPU of its own.*such as {device} or cpu"):
+        team.local_device(None)
+    assert team.local_device(str(device)) == device
+
+
+@pytest.mark.gpu
+def test_a_gpu_for_each_rank_gets_nccl(device):
+    ranks = team.Team(None, 60)
+    try:
+        assert (ranks.backend, ranks.carrier) == ("nccl", device)
+        group, ones = ranks.group([0]), torch.ones(3, device=device)
+        ranks.exchange(ones, lambda carried: dist.all_reduce(carried, group=group))
+        assert ones.tolist() == [1, 1, 1]
+    finally:
+        ranks.close()
+
+
+@pytest.mark.stand_in_only
+def test_memory_that_runs_out_is_explained(llama):
+    with intarsia.PipelineTrainer(llama, alone(4)) as trainer:
+        stand_in.limit_memory(50_000)
+        with pytest.raises(CapacityError, match=r"ran out of memory.*--memory"):
+            trainer.step(make_steps(1)[0])
