@@ -9,6 +9,7 @@ from torch import Tensor
 _FP16_PEAK = 2.0**14
 _FP8_PEAK = torch.finfo(torch.float8_e4m3fn).max
 _TINY = 1e-30
+_SWALLOWING = -(2.0**27)
 _BF16_BITS = -(1 << 16)
 
 
@@ -72,8 +73,11 @@ def attend_in_half(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor,
     """A row with no key to attend to gives zeros, as in fp32. The kernels for half types disagree on it."""
     is_open = attn_mask
     if attn_mask.is_floating_point():
-        is_open, limits = attn_mask != -torch.inf, torch.finfo(query.dtype)
-        attn_mask = torch.where(is_open, attn_mask.clamp(limits.min, limits.max), attn_mask).to(query.dtype)
+        top = attn_mask.amax(-1, keepdim=True)
+        is_open = top != -torch.inf
+        # In fp32 a mask this low swallows the scores, so such a row attends evenly.
+        query = torch.where(top > _SWALLOWING, query, 0)
+        attn_mask = torch.where(is_open, attn_mask - top, 0).to(query.dtype)
     result = torch.ops.aten.scaled_dot_product_attention.default(query, key, value, attn_mask, **options)
     return torch.where(is_open.any(-1, keepdim=True), result, 0)
 
