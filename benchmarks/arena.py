@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -62,7 +63,8 @@ class Arena:
             [python, "-I", "-c", "import sys; print(*sys.path, sep='\\n')"], text=True
         )
         here = Path(__file__).parent
-        with mock.patch.object(sys, "path", [str(here), str(source), *theirs_only.splitlines()]):
+        rest = sys.path if python == sys.executable else theirs_only.splitlines()
+        with mock.patch.object(sys, "path", [str(here), str(source), *rest]):
             self._processes[-1].start()
         theirs.close()
         return pipe
@@ -78,6 +80,8 @@ class Arena:
             self._pipes[name], self.facts[name] = pipe, reply
 
     def race(self, rounds: int) -> Race:
+        if not self._pipes:
+            sys.exit(f"Every contender failed: {self.failures}")
         return alternate({name: partial(_ask, pipe) for name, pipe in self._pipes.items()}, rounds)
 
 
@@ -89,6 +93,7 @@ def _serve(prepare: Prepare, turn_s: float | None, pipe: Connection) -> None:
     try:
         call, facts = prepare()
     except Exception as failure:
+        traceback.print_exc()
         pipe.send(f"{type(failure).__name__}: {' '.join(str(failure).split())[:200]}")
         return
     pipe.send(facts)

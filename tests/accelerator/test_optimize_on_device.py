@@ -26,6 +26,7 @@ from torch.export import Dim
 import intarsia
 from intarsia.backends.casting import products
 from intarsia.placement.contenders import race_on_example
+from intarsia.timing import Estimate
 
 
 def optimize(model, args=(), kwargs=None, **options):
@@ -59,10 +60,10 @@ def preferring(monkeypatch, name):
     from intarsia.placement import field, final
 
     def race(contenders, *arguments):
-        latency = race_on_example(contenders, *arguments)
+        race_on_example(contenders, *arguments)
         for contender in contenders:
             contender.relative = 1.0 if contender.name == name else 100.0
-        return latency
+        return Estimate(1e9, 1e9, 1e9)
 
     monkeypatch.setattr(final, "race_at_ends", lambda *_: None)
     for module in (field, final):
@@ -123,7 +124,7 @@ def test_an_encoder_answers_at_any_length_and_never_waits(device, monkeypatch, t
         for call, result in zip(calls, results, strict=True):
             expected = in_float64(model, **call).last_hidden_state
             assert relative_error(result.last_hidden_state.cpu(), expected) < 1e-2
-        assert module.stats["fallback_calls"] == 0
+        assert module.stats["fallbacks"] == 0
 
 
 def test_a_position_limit_is_found_without_stopping_the_device(device):
