@@ -161,7 +161,7 @@ def prepare(case: str, dtype: torch.dtype, build: Callable[..., Run]) -> tuple[A
                 got, want = got - got.mean(-1, keepdim=True), want - want.mean(-1, keepdim=True)
             error = max(error, float(((got - want).norm() / want.norm()).nan_to_num(1, 1)))
     facts: dict[str, Any] = {"error": error, "build_s": time.monotonic() - started}
-    if isinstance(run, intarsia.OptimizedModule):
+    if hasattr(run, "plan"):
         winner = next(trial.name for trial in run.plan.trials if trial.outcome == "chosen")
         facts |= {"plan": winner, "tolerance": run.plan.tolerance}
     torch.accelerator.empty_cache()
