@@ -7,6 +7,7 @@ import pkgutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -136,6 +137,16 @@ def test_a_checkpoint_moves_between_the_cpu_and_the_device(llama, tmp_path, orde
             losses += [trainer.step(batches) for batches in steps[trainer.steps : end]]
             trainer.save_checkpoint(tmp_path)
     assert losses == pytest.approx(train_plainly(load(llama), steps, lr=1e-3), rel=1e-4)
+
+
+def test_a_checkpoint_with_only_the_cpus_random_state_resumes():
+    sample, steps = Path(__file__).parents[1] / "data" / "training_1", make_steps(4)
+    losses = []
+    for name in ("cpu", None):
+        with intarsia.StreamingTrainer(sample / "model", device=name, precision="fp32", **ROOMY) as trainer:
+            trainer.load_checkpoint(sample)
+            losses.append([trainer.step(batches) for batches in steps[trainer.steps :]])
+    assert len(losses[0]) == 2 and losses[1] == pytest.approx(losses[0], rel=1e-4)
 
 
 def test_the_command_says_which_device_it_took(llama, tmp_path, device):

@@ -2,6 +2,7 @@
 
 import random
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import stand_in
@@ -14,10 +15,14 @@ from torch.nn.functional import mse_loss
 from training import assert_same_change, load, make_steps, plain_loss, saved_lm, train_plainly
 
 import intarsia
-from intarsia.errors import CapacityError, InputError
+from intarsia.errors import CapacityError, InputError, WorkerError
 from intarsia.hardware.accelerators import fp32_products
 from intarsia.pipeline import team
+from intarsia.pipeline.plan import read_plan
+from intarsia.pipeline.post import Post
 from intarsia.pipeline.profiling import profiler_for
+from intarsia.pipeline.schedule import Cell
+from intarsia.training.stack import Inputs
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +117,32 @@ def test_memory_that_runs_out_is_explained(llama):
         stand_in.limit_memory(50_000)
         with pytest.raises(CapacityError, match=r"ran out of memory.*--memory"):
             trainer.step(make_steps(1)[0])
+
+
+def send_a_fresh_result(device):
+    """As rank 0 of two, whose thread sends while the device may still be computing."""
+    ranks = mock.Mock(rank=0, size=2, device=device, carrier=torch.device("cpu"), backend="gloo")
+    stages = [{"layers": [rank, rank + 1], "device": rank} for rank in range(2)]
+    post = Post(read_plan({"stages": stages, "order": [["0F0", "0B0"], ["1F0", "1B0"]]}), ranks)
+    with mock.patch.object(dist, "send") as send:
+        post.open(1, learns=False)
+        post.put(Cell(0, "F", 0), torch.ones(3, device=device) * 2)
+        post.finish()
+    return send.call_args.args[0].view(torch.float32).tolist()
+
+
+@pytest.mark.stand_in_only
+def test_a_result_can_not_be_sent_without_waiting_for_it(device):
+    assert send_a_fresh_result(device) == [2, 2, 2]
+    with (
+        mock.patch.object(torch.get_device_module(device), "Event"),
+        pytest.raises(WorkerError, match="a wait is missing"),
+    ):
+        send_a_fresh_result(device)
+
+
+@pytest.mark.stand_in_only
+def test_these_tests_notice_a_missing_transfer(llama, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(Inputs, "to", lambda self, device: self)
+    with pytest.raises(RuntimeError, match="same device"):
+        test_one_rank_trains_plainly(llama, tmp_path, device)
