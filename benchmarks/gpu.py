@@ -50,7 +50,7 @@ SMALL = {
     "decoder": (
         "AutoModelForCausalLM",
         "qwen2",
-        _TINY | {"num_key_value_heads": 1, "vocab_size": 128},
+        _TINY | {"num_key_value_heads": 1, "vocab_size": 128, "max_position_embeddings": 64},
         (1, 16),
     ),
 }

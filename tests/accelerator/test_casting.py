@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import Function, graph_of, mlp, relative_error, tiny_bert, tiny_lm
@@ -9,6 +11,7 @@ from torch.nn import functional
 from intarsia import backends
 from intarsia.backends.casting.offers import offered
 from intarsia.graph.bounds import find_bounds
+from intarsia.graph.envelopes import envelopes
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.reference import repeatable
 from intarsia.hardware.accelerators import choose_device
@@ -17,7 +20,7 @@ BACKENDS = ["eager", pytest.param("inductor", marks=pytest.mark.gpu)]
 ERRORS = {"fp32": 5e-6, "bf16x3": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 3e-2, "fp8": 0.15}
 
 
-def run_in(precision, model, *inputs, on="eager"):
+def run_in(precision, model, *inputs, on="eager", verified=None):
     """The first output in that precision, and in float64."""
     device = choose_device(None)
     with torch.no_grad():
@@ -26,13 +29,14 @@ def run_in(precision, model, *inputs, on="eager"):
         graph = graph_of(model.float().to(device), *inputs)
         if all(precision != own.name for node in graph.nodes for own in offered(node, graph)):
             pytest.skip(f"the device has no {precision}")
+        graph = replace(graph, envelopes=envelopes(graph, [([x.to(device) for x in verified or inputs], {})]))
         compiled = backends.find(on).compile(graph, {node.name: precision for node in graph.nodes})
         return compiled(inputs, {})[0].cpu(), expected if torch.is_tensor(expected) else expected[0]
 
 
 def convolutions():
     layers = nn.Conv2d(8, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(32 * 16, 16)).eval(), torch.randn(4, 8, 8, 8)
+    return nn.Sequential(*layers, nn.Linear(32 * 16, 13)).eval(), torch.randn(4, 8, 8, 8)
 
 
 MODELS = {
@@ -62,6 +66,22 @@ def test_fp16_neither_overflows_nor_underflows_at_any_scale(rows, weights, norma
     model = nn.Sequential(*[nn.LayerNorm(32)] * normalizes, layers[0], nn.ReLU(), layers[1]).eval()
     x = torch.randn(6, 32) * 10.0 ** (abs(rows) / 2 if normalizes else rows)
     assert relative_error(*run_in("fp16", model, x)) < 2e-3
+
+
+@settings(max_examples=10)
+@given(scale=st.integers(-8, 12), squares=st.booleans())
+def test_fp16_convolutions_take_pictures_of_any_brightness_in_one_batch(scale, squares):
+    def forward(m, x):
+        x = m.first(x).relu()
+        x = x + m.second(functional.silu(x) * x.mean((2, 3), keepdim=True).sigmoid())
+        return m.third(x * x if squares else x)
+
+    torch.manual_seed(0)
+    layers = {name: nn.Conv2d(16, 16, 3, padding=1) for name in ("first", "second", "third")}
+    model, usual = Function(forward, **layers), torch.randn(2, 16, 8, 8)
+    x = usual * torch.tensor([1, 10.0**scale]).view(2, 1, 1, 1)
+    for actual, expected in zip(*run_in("fp16", model, x, verified=[usual]), strict=True):
+        assert 1e-5 < relative_error(actual, expected) < 2e-3
 
 
 @pytest.mark.parametrize("precision", ["bf16x3", "fp16", "bf16"])

@@ -189,10 +189,10 @@ def test_an_fp32_model_keeps_the_usual_tolerance(device):
 def test_running_out_of_memory_drops_only_that_contender(device, monkeypatch):
     in_three_parts = products.in_three_parts
 
-    def greedy(x, weight, bias):
+    def greedy(x, *arguments, **options):
         if len(x) == 7:
             torch.empty(2**42, device=device)
-        return in_three_parts(x, weight, bias)
+        return in_three_parts(x, *arguments, **options)
 
     monkeypatch.setattr(products, "in_three_parts", greedy)
     model, x = mlp(48, 96).to(device), torch.randn(7, 48, device=device)

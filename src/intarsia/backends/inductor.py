@@ -48,6 +48,10 @@ class Inductor(CastingBackend):
             # It would compute them as it does indices, in numbers that neither wrap nor round.
             "constant_and_index_propagation": not _narrows_positions(region),
         }
+        convolves = any(node.kind == "aten.conv2d" for node in region.nodes)
+        if region.device.type == "cuda" and region.ranges and convolves:
+            # Tensor cores want channels last, which by itself it avoids for dynamic shapes.
+            settings["force_layout_optimization"] = True
         with torch.no_grad(), tracing(TracingContext(detect_fake_mode(examples))):
             compiled = compile_fx(module, examples, config_patches=settings)
         arguments = exported.arguments

@@ -116,7 +116,7 @@ def optimize(
         from intarsia.models.sources import load_source
         from intarsia.placement.assembly import assemble
         from intarsia.placement.conventions import job_from_source
-        from intarsia.placement.job import device_for_command, make_goal
+        from intarsia.placement.job import UNSTATED, device_for_command, make_goal
         from intarsia.placement.split.assembly import assemble_spread
         from intarsia.placement.split.team import make_team
 
@@ -126,7 +126,13 @@ def optimize(
         if team and sweep:
             raise InputError("--sweep is for one device. Leave it out, or --devices.")
         chosen = None if team else device_for_command(device, backends)
-        goal, missing = make_goal(tolerance, None, [FALLBACK] if team else backends, budget, chosen)
+        goal, missing = make_goal(
+            UNSTATED if tolerance is None else tolerance,
+            None,
+            [FALLBACK] if team else backends,
+            budget,
+            chosen,
+        )
         items = [item for path in samples or () for item in read_path(path)]
         job = job_from_source(load_source(model), items)
         if chosen:

@@ -60,7 +60,7 @@ def envelopes(
 
     interpreter = Interpreter(graph)
     for inputs, sizes in calls if operands else ():
-        with repeatable():
+        with repeatable(graph.device):
             interpreter.watch(inputs, sizes, observe)
     found = dict(graph.envelopes)
     for operand, rows in seen.items():

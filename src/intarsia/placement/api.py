@@ -14,7 +14,7 @@ from intarsia.models.hosts import find_host
 from intarsia.placement.assembly import assemble
 from intarsia.placement.conventions import job_from_host
 from intarsia.placement.evidence import Metric
-from intarsia.placement.job import Job, check_model, make_goal, name_calls, name_shapes
+from intarsia.placement.job import UNSTATED, Job, check_model, make_goal, name_calls, name_shapes
 from intarsia.placement.split.assembly import assemble_spread
 from intarsia.placement.split.team import TIMEOUT_S, make_team
 
@@ -25,7 +25,7 @@ def optimize(
     kwargs: Mapping[str, Any] | None = None,
     *,
     samples: Iterable[Any] = (),
-    tolerance: float | None = None,
+    tolerance: float = UNSTATED,
     metric: Metric | None = None,
     backends: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     budget_s: float = 120,

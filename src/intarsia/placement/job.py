@@ -21,6 +21,13 @@ from intarsia.placement.planner import Goal
 from intarsia.timing import Deadline
 
 
+class _Unstated(float):
+    """A default that can be told from the same number given by the user."""
+
+
+UNSTATED = _Unstated(USUAL_TOLERANCE)
+
+
 @dataclass(frozen=True)
 class Job:
     """`calls[0]` is the example. With `shapes_are_guessed`, a model that can't vary in shape is no error."""
@@ -165,8 +172,7 @@ def make_goal(
     tolerance: Any, metric: Metric | None, names: Any, budget_s: Any, device: torch.device | None = None
 ) -> tuple[Goal, list[str]]:
     """The goal, and a note on each backend that is missing. With no names, it takes those for the device."""
-    allows_own_error = tolerance is None and metric is None
-    tolerance = USUAL_TOLERANCE if tolerance is None else tolerance
+    allows_own_error = tolerance is UNSTATED and metric is None
     check_limits(tolerance, budget_s)
     if metric is not None and not callable(metric):
         raise InputError(f"metric must be a function of the reference and the result, not {metric!r}.")

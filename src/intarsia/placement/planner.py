@@ -21,6 +21,7 @@ from intarsia.graph.entry import Entry
 from intarsia.graph.envelopes import envelopes
 from intarsia.graph.ir import Graph
 from intarsia.graph.matching import gather
+from intarsia.graph.operators import CONVOLUTIONS
 from intarsia.placement.costs import machine_key
 from intarsia.placement.describing import describe, finite
 from intarsia.placement.evidence import MARGIN, MARGIN_WITHOUT_SAMPLES, Evidence, Metric, spread
@@ -148,10 +149,12 @@ def prepare(entry: Entry, evidence: Evidence) -> tuple[Entry, Graph]:
     """The entry with its balances and envelopes, and its graph with the constants folded."""
     graph = graph_to_run(entry)
     may_round = evidence.has_metric or evidence.tolerance >= LEAST_REDUCED_ERROR
-    # Only the processor's integer kernels read them.
-    if may_round and graph.device.type == "cpu":
+    is_on_cpu = graph.device.type == "cpu"
+    if may_round and is_on_cpu:
         typical = [(case.inputs, case.sizes) for case in spread(evidence.real, _MOST_BALANCED_ON)]
         graph = replace(graph, balances=graph.balances or balances(graph, typical))
+    # On an accelerator only convolutions read them.
+    if may_round and (is_on_cpu or any(node.kind in CONVOLUTIONS for node in graph.nodes)):
         verified = [(case.inputs, case.sizes) for case in evidence.choosing]
         graph = replace(graph, envelopes=envelopes(graph, verified))
     return replace(

@@ -118,16 +118,15 @@ class Captured:
         # Libraries set themselves up for each thread, which they can't while capturing.
         self._run(kept, sizes)
         self._side.wait_stream(stream)
+        # Other threads may go on using the device.
+        options = {"capture_error_mode": "thread_local"} if self._device.type == "cuda" else {}
         with self._side, _private_workspace(self._device):
-            # Other threads may go on using the device.
-            graph.capture_begin(
-                pool=pool, **{"capture_error_mode": "thread_local"} if self._device.type == "cuda" else {}
-            )
+            graph.capture_begin(pool=pool, **options)
             try:
                 outputs = self._run(kept, sizes)
             finally:
                 graph.capture_end()
-        stream.wait_stream(self._side)
+                stream.wait_stream(self._side)
         return _Recording(graph, kept, outputs)
 
     def _keep(self, key: tuple[int, ...], recording: _Recording | None) -> None:
@@ -137,4 +136,6 @@ class Captured:
         while len(recordings) > _MOST_SHAPES or (
             len(recordings) > 1 and sum(kept.nbytes for kept in recordings.values() if kept) > self._room
         ):
+            if next(iter(recordings.values())):
+                self._last_use.synchronize()  # Another stream may still be reading its memory.
             recordings.popitem(last=False)

@@ -37,9 +37,9 @@ def _of_device(device: torch.device) -> list[Precision]:
     x = torch.ones(32, 32, device=device)
     has_tf32 = device.type == "cuda" and torch.cuda.is_tf32_supported()
     trials = {
-        BF16X3: lambda: products.in_three_parts(x, products.three_parts_of(x), None),
+        BF16X3: lambda: products.in_three_parts(x, products.three_parts_of(x), len(x), None),
         TF32: lambda: x,
-        FP16: lambda: products.into_fp32(x.half(), x.half(), None),
+        FP16: lambda: products.into_fp32(x.half(), x.half(), len(x), None),
         BF16: lambda: x.bfloat16() @ x.bfloat16(),
         FP8: lambda: products.in_fp8(x, *products.fp8_rows(x), None),
     }

@@ -5,37 +5,48 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _FP16_PEAK = 2.0**14
 _FP8_PEAK = torch.finfo(torch.float8_e4m3fn).max
 _TINY = 1e-30
+_ALIGNMENT = 8
 _SWALLOWING = -(2.0**27)
 _BF16_BITS = -(1 << 16)
 
 
-def into_fp32(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | float = 1.0) -> Tensor:
+def aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """With rows of zeros added. The quickest kernels can't write an odd width, such as a vocabulary's."""
+    return functional.pad(weight.to(dtype), (0, 0, 0, -len(weight) % _ALIGNMENT)).contiguous()
+
+
+def into_fp32(
+    x: Tensor, weight: Tensor, width: int, bias: Tensor | None, scale: Tensor | float = 1.0
+) -> Tensor:
     """Half operands, whose sums are never rounded and so can't overflow."""
     result = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
     result = result.reshape(*x.shape[:-1], len(weight))
+    if width != len(weight):
+        result = result[..., :width]
     if isinstance(scale, Tensor) or scale != 1:
         result = result * scale
     return result if bias is None else result + bias
 
 
-def in_scaled_fp16(x: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+def in_scaled_fp16(x: Tensor, weight: Tensor, width: int, bias: Tensor | None, scale: float) -> Tensor:
     """For rows of any size: each is brought into fp16's range, on the device."""
     steps = _peaks(x) / _FP16_PEAK
-    return into_fp32((x / steps).half(), weight, bias, steps * scale)
+    return into_fp32((x / steps).half(), weight, width, bias, steps * scale)
 
 
 def three_parts_of(weight: Tensor) -> Tensor:
     high = weight.bfloat16()
-    return torch.cat([high, high, (weight.float() - high).bfloat16()], 1)
+    return aligned(torch.cat([high, high, (weight.float() - high).bfloat16()], 1), torch.bfloat16)
 
 
-def in_three_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def in_three_parts(x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
     """With each operand as a sum of two bf16, three of the four products give 16 bits and fp32's range."""
-    return into_fp32(torch.cat([part.bfloat16() for part in _split(x)], -1), weight, bias)
+    return into_fp32(torch.cat([part.bfloat16() for part in _split(x)], -1), weight, width, bias)
 
 
 def thrice(function: Callable[..., Tensor], first: str, second: str, /, **arguments: Any) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from intarsia.backends.casting import products
+from intarsia.backends.casting import convolutions, products
 from intarsia.backends.casting.offers import ATTENTION, BILINEAR, MULTIPLYING, multiplies_fp32, offered
 from intarsia.backends.precisions import BF16, BF16X3, FP8, FP16, FP32, Precision
 from intarsia.graph import operators
@@ -59,6 +59,12 @@ class _Rewriter:
         self._bounds = find_bounds(region) if FP16 in chosen.values() else {}
         # A model that its maker stored in fp16 is known to fit that range.
         self._fits_fp16 = any(weight.dtype == torch.float16 for weight in region.weights.values())
+        scaled = {
+            node
+            for node, precision in chosen.items()
+            if precision == FP16 and not self._fits_fp16 and convolutions.can_scale(node, region)
+        }
+        self._gauges = convolutions.find_gauges(region, scaled, self._bounds) if scaled else {}
 
     def rewritten(self) -> Graph:
         region = self._region
@@ -82,6 +88,8 @@ class _Rewriter:
             self._keep(node, self._dtype_to_keep(node, precision if is_all_half else None))
         elif is_all_half and (node.kind in BILINEAR or node.kind == ATTENTION):
             self._keep(node, precision.operands)
+        elif node in self._gauges:
+            self._convolve_in_fp16(node)
         elif precision == FP16:
             self._in_fp16(node)
         elif precision == BF16X3:
@@ -117,21 +125,47 @@ class _Rewriter:
             self._keep(node, torch.float32)
         else:
             row_step, weight_step = map(_step_for, peaks)
-            rounded = self._constant(
-                node, "fp16", (weight if weight_step == 1 else weight / weight_step).half()
-            )
+            rounded = self._constant(node, "fp16", products.aligned(weight / weight_step, torch.float16))
             if row_step > _MOST_SHRINKING:
                 rows, function = self._as(node[factors[0]], torch.float32), products.in_scaled_fp16
-                self._call(node, function, x=rows, weight=rounded, scale=weight_step)
+                self._call(node, function, x=rows, weight=rounded, width=len(weight), scale=weight_step)
             else:
                 rows = self._as(node[factors[0]], torch.float16, row_step)
-                self._call(node, products.into_fp32, x=rows, weight=rounded, scale=row_step * weight_step)
+                scale = row_step * weight_step
+                self._call(node, products.into_fp32, x=rows, weight=rounded, width=len(weight), scale=scale)
+
+    def _convolve_in_fp16(self, node: Node) -> None:
+        x, filters = self._as(node["input"], torch.float32), self._region.weights[node["weight"].name]
+        norm, measures_itself = (
+            convolutions.verified_norm(node, self._region) or 1,
+            node in self._gauges[node],
+        )
+        if measures_itself:
+            name, arguments = f"{node.name}/measure", {"x": x, "scale": math.sqrt(filters.shape[1]) / norm}
+            self._nodes.append(
+                Node(name, "aten.amax.default", arguments, (name,), function=convolutions.measure)
+            )
+        rounded, steps = convolutions.scaled_filters(filters)
+        arguments = {
+            "input": x,
+            "weight": self._constant(node, "fp16", rounded),
+            "filter_steps": self._constant(node, "steps", steps),
+            "measures": [Ref(f"{gauge.name}/measure") for gauge in self._gauges[node]],
+            # Behind a bias, values don't shrink with the input.
+            "least": 0 if measures_itself else 1,
+            "step": norm / convolutions.ROW_NORM,
+        }
+        self._call(
+            node,
+            partial(convolutions.convolve, operators.resolve(node.op)),
+            **{**node.arguments, **arguments},
+        )
 
     def _in_three_parts(self, node: Node) -> None:
         if (weight := product_weight(node, self._region)) is not None:
             rows = self._as(node[_FACTORS[node.kind][0]], torch.float32)
             parts = self._constant(node, "parts", products.three_parts_of(weight))
-            self._call(node, products.in_three_parts, x=rows, weight=parts)
+            self._call(node, products.in_three_parts, x=rows, weight=parts, width=len(weight))
         elif node.kind in BILINEAR:
             self._keep(
                 node,
