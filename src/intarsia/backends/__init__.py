@@ -21,6 +21,7 @@ EVOLVED = "evolved"
 SIMULATED = ("pim",)
 """These stand for hardware that isn't here, so they join only when they are named."""
 
+_FOR_NVIDIA = ("tensorrt",)
 _GROUP = "intarsia.backends"
 _BUILT_IN = {
     "eager": "eager:Eager",
@@ -28,6 +29,7 @@ _BUILT_IN = {
     "openvino": "openvino:OpenVino",
     "onnxruntime": "onnxruntime:OnnxRuntime",
     "inductor": "inductor:Inductor",
+    "tensorrt": "tensorrt:TensorRt",
     "executorch": "executorch:ExecuTorch",
     EVOLVED: "evolved:EvolvedKernels",
     "pim": "pim:Pim",
@@ -40,9 +42,15 @@ def _table() -> Mapping[str, EntryPoint]:
     return table | {point.name: point for point in entry_points(group=_GROUP) if point.name not in table}
 
 
+def known() -> list[str]:
+    """Those that may run any model, on some machine."""
+    return [name for name in _table() if name not in (EVOLVED, *SIMULATED)]
+
+
 def names(device: torch.device | None = None) -> list[str]:
-    """Those that may run any model, on this device or on some."""
-    general = [name for name in _table() if name not in (EVOLVED, *SIMULATED)]
+    """Those that may run any model, on this device or on one of this machine's."""
+    has_nvidia = torch.version.cuda is not None and torch.cuda.device_count() > 0
+    general = [name for name in known() if has_nvidia or name not in _FOR_NVIDIA]
     return [name for name in general if device is None or runs_on(name, device)]
 
 
@@ -52,6 +60,13 @@ def runs_on(name: str, device: torch.device) -> bool:
         return _table()[name].load().runs_on(device)
     except Exception:
         return True
+
+
+def remedy(name: str, device: torch.device, otherwise: str) -> str:
+    """For one that doesn't run on this device: what to install, if that would help."""
+    kind = _table()[name].load() if name in _table() else None
+    missing_for = getattr(kind, "missing_for", None)
+    return (missing_for and missing_for(device)) or otherwise
 
 
 def find(name: str) -> Backend:

@@ -1,7 +1,8 @@
-"""ONNX Runtime's CPU provider, in fp32 and with its dynamic int8 quantization."""
+"""ONNX Runtime's CPU provider in fp32 and dynamic int8, and its CUDA provider in fp32 and TF32."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,11 @@ import torch
 
 from intarsia import files
 from intarsia.backends.base import FULL_PRECISION, Backend, Compiled, has_weights_to_round, import_runtime
+from intarsia.backends.casting.offers import offered
+from intarsia.backends.eager import Eager
 from intarsia.backends.exporting import argument_maker, export_region, weight_name
+from intarsia.backends.onnxruntime_cuda import PROVIDER, compile_for_cuda
+from intarsia.backends.precisions import FP32, TF32
 from intarsia.files.leftovers import scratch_folder
 from intarsia.graph import operators
 from intarsia.graph.codec import structure_digest
@@ -18,9 +23,25 @@ from intarsia.graph.ir import Graph, Node
 
 
 class OnnxRuntime(Backend):
+    device_types = ("cpu", "cuda")
     mixes_precisions = False
 
+    @classmethod
+    def runs_on(cls, device: torch.device) -> bool:
+        return super().runs_on(device) and not cls.missing_for(device)
+
+    @classmethod
+    def missing_for(cls, device: torch.device) -> str:
+        if device.type != "cuda" or PROVIDER in import_runtime("onnxruntime").get_available_providers():
+            return ""
+        return (
+            "The installed onnxruntime has no CUDA provider. For an NVIDIA GPU, run: "
+            "pip uninstall onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        )
+
     def precisions(self, node: Node, graph: Graph) -> Sequence[str]:
+        if graph.device.type != "cpu":
+            return [precision.name for precision in offered(node, graph) if precision in (FP32, TF32)]
         return (
             (FULL_PRECISION, "int8")
             if has_weights_to_round(node, graph, operators.PRODUCTS)
@@ -28,6 +49,8 @@ class OnnxRuntime(Backend):
         )
 
     def operand_error(self, precision: str) -> float:
+        if precision == TF32.name:
+            return Eager().operand_error(precision)
         # One scale serves a whole input, so a small row beside a large one can lose everything.
         return 0 if precision == FULL_PRECISION else math.inf
 
@@ -46,11 +69,13 @@ class OnnxRuntime(Backend):
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # From a file with external weights: it would keep a model given as bytes for life.
         with scratch_folder(files.cache_folder("scratch")) as folder:
-            path = Path(folder, "region.onnx")
+            path, model = Path(folder, "region.onnx"), to_onnx(region)
             if "int8" in precisions.values():
-                quantize(_with_weights(region), path, external_data=True)
+                quantize(model, path, external_data=True)
             else:
-                import_runtime("onnx_ir").save(_with_weights(region), path, external_data="region.data")
+                import_runtime("onnx_ir").save(model, path, external_data="region.data")
+            if region.device.type != "cpu":
+                return compile_for_cuda(region, model, path, options, TF32.name in precisions.values())
             session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         session.disable_fallback()
         names, arguments = [given.name for given in session.get_inputs()], argument_maker(region)
@@ -64,9 +89,12 @@ class OnnxRuntime(Backend):
         return run
 
 
-def _with_weights(region: Graph) -> Any:
+def to_onnx(region: Graph) -> Any:
     """The region as ONNX. Conversion is slow, so it is cached, with the weights left out as inputs."""
     ir = import_runtime("onnx_ir")
+    region = replace(
+        region, weights={name: x.to(region.types[name].dtype) for name, x in region.weights.items()}
+    )
 
     def convert(path: Path) -> None:
         model = torch.onnx.export(
@@ -85,7 +113,7 @@ def _with_weights(region: Graph) -> Any:
     weights = {weight_name(index): weight for index, weight in enumerate(region.weights.values())}
     for value in [value for value in model.graph.inputs if value.name in weights]:
         model.graph.inputs.remove(value)
-        value.const_value = ir.Tensor(weights[value.name].contiguous().numpy(), name=value.name)
+        value.const_value = ir.Tensor(weights[value.name].cpu().contiguous().numpy(), name=value.name)
         model.graph.register_initializer(value)
     return simplify(model)
 

@@ -106,8 +106,9 @@ class Contestant:
 
     def _build(self) -> dict[str, Any]:
         name, device = self._name, self._settings.device
-        if name not in (BASELINE, PLAN) and device.type not in _find(name).device_types:
-            raise _UnsupportedError(f"it doesn't run on {device.type} devices. --device cpu races it")
+        if name not in (BASELINE, PLAN) and not _find(name).runs_on(device):
+            remedy = backends.remedy(name, device, "Choose another device with --device")
+            raise _UnsupportedError(f"it doesn't run on {device.type} devices. {remedy}")
         job = self._job(device)
         settled, _ = settle(replace(job, model=borrow(job.model)))
         model, call = settled.model, _at_batch(settled.calls[0], self._cell.batch)

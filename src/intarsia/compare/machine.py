@@ -56,7 +56,7 @@ def _describe_backend(name: str) -> tuple[str, Sequence[str]]:
         backend = backends.find(name)
     except BackendError as error:
         return f"missing: {error}", []
-    return backend.version(), backend.device_types
+    return backend.version(), [kind for kind in backend.device_types if backend.runs_on(torch.device(kind))]
 
 
 def _describe_device(name: str | None) -> dict[str, Any] | None:

@@ -29,7 +29,7 @@ _MOST_ALIVE = 32
 def contestants(named: Sequence[str] | None, with_plan: bool) -> list[str]:
     """Eager is always there, as the baseline. A backend that is named twice races against itself."""
     for name in named or ():
-        if name not in (known := [*backends.names(), PLAN]):
+        if name not in (known := [*backends.known(), PLAN]):
             raise InputError(f"There is no backend {name!r}. {suggest(name, known)}")
     names = list(named or backends.names())
     return _numbered(

@@ -64,14 +64,15 @@ def check(
     if timeout_s is not None and not timeout_s > 0:
         raise InputError(f"The time-out must be a number of seconds above 0, not {timeout_s!r}.")
     names = _listed(backends) or ([] if kernel is not None else registry.names())
-    for name in set(names) - (known := {*registry.names(), *registry.SIMULATED}):
+    for name in set(names) - (known := {*registry.known(), *registry.SIMULATED}):
         raise InputError(f"There is no backend {name!r}. {suggest(name, known)}")
     wanted = _listed(dtypes) or (list(OPERATIONS[op].dtypes[:1]) if kernel is not None and op else [])
     suite = _narrowed(find_contracts(_listed(contracts)), op, wanted)
     selection, chosen = (_listed(contracts), op, wanted), choose_device(device)
     for name in names if backends and device is not None else ():
-        if not _runs_on(name, chosen):
-            raise InputError(f"The backend {name} doesn't run on {chosen}. Check it with --device cpu.")
+        if not registry.runs_on(name, chosen):
+            remedy = registry.remedy(name, chosen, "Choose another device with --device.")
+            raise InputError(f"The backend {name} doesn't run on {chosen}. {remedy}")
 
     results: list[Result] = []
     with progress.shown(sys.stderr is not None and sys.stderr.isatty()):
@@ -84,7 +85,7 @@ def check(
                 subject = {"kernel": source or _importable_name(kernel, chosen)}
                 results += _check_on(chosen, name, subject, suite, selection, timeout_s or _BACKEND_TIMEOUT_S)
         for name in names:
-            place = chosen if device is not None or _runs_on(name, chosen) else torch.device("cpu")
+            place = chosen if device is not None or registry.runs_on(name, chosen) else torch.device("cpu")
             results += _check_backend(name, place, selection, timeout_s or _BACKEND_TIMEOUT_S, bool(backends))
     return Report(results, str(chosen), model_of(chosen))
 
@@ -161,15 +162,6 @@ def _suite_for(
     return [c if backend in c.backends or not c.backends else replace(c, scope=[]) for c in suite]
 
 
-def _runs_on(backend: str, device: torch.device) -> bool:
-    if device.type == "cpu" or backend == registry.FALLBACK:
-        return True
-    try:
-        return device.type in registry.find(backend).device_types
-    except BackendError:
-        return True  # It runs nowhere, which `_check_backend` reports with the cause.
-
-
 def _importable_name(kernel: Callable[..., Any], device: torch.device) -> str:
     """A fork can't use an accelerator that its parent has, so a new interpreter must find the kernel."""
     name = f"{getattr(kernel, '__module__', '')}:{getattr(kernel, '__name__', '')}"
@@ -188,7 +180,7 @@ def _check_backend(
     suite = _suite_for(name, *selection)
     try:
         version = registry.find(name).version()
-        if not _runs_on(name, device):
+        if not registry.runs_on(name, device):
             raise BackendError(f"it doesn't run on {device.type} devices")
     except BackendError as error:
         if required:
