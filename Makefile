@@ -6,7 +6,7 @@ TEXT ?= Intarsia gives each piece of a model to the runtime that is fastest at i
 # Through the environment, so that the shell never parses the text.
 export TEXT
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/demo-installed
 	$(BIN)/intarsia optimize $(DEMO_MODEL) -o minilm.intarsia
@@ -16,6 +16,10 @@ test: .venv/dev-installed
 	@# Two processes share the cores, so their idle threads must not spin.
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --accelerator
+
+# It installs nothing, so that it also runs where there is no network.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(PARTS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
