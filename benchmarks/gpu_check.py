@@ -34,7 +34,7 @@ def parts(has_gpu: bool) -> dict[str, str]:
         return found | {
             "optimize": "benchmarks/gpu.py --small --together --budget 10 --rounds 3",
             "finetune": "benchmarks/finetune_gpu.py --small",
-            "evolve": evolve.format("op_softmax --set batch_size=4 --set dim=64"),
+            "evolve": evolve.format("op_softmax --set batch_size=4 --set width=64"),
             "check": "-m intarsia check --backend eager --op softmax",
         }
     return found | {
@@ -53,7 +53,7 @@ def describe_machine(has_gpu: bool) -> str:
     lines = [
         device_key(choose_device(None))
         if has_gpu
-        else "There is no GPU here. Everything ran on a stand-in, at small sizes, and its times mean nothing.",
+        else "There is no GPU here, so this runs on a stand-in, at small sizes. Its times mean nothing.",
         f"{platform.platform()}, Python {platform.python_version()}, {len(os.sched_getaffinity(0))} cores",
     ]
     for name in PACKAGES.split():
