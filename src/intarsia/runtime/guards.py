@@ -79,6 +79,41 @@ def guarded(
     return run
 
 
+def index_checker(region: Graph) -> Callable[[Sequence[torch.Tensor], Mapping[str, int]], None]:
+    """It raises `IndexError` for an index out of range, if that follows from integers alone, as ids do.
+
+    On an accelerator it waits for the device, which such an index would otherwise stop for good.
+    """
+    cheap = [
+        (index, low, size)
+        for node in region.nodes
+        if operators.index_arguments(node.op) and all(name in region.types for name in node.inputs)
+        for index, low, size in _indices(node, region)
+        if all(_makes_plain_integers(maker, region) for maker in region.ancestors([index]))
+    ]
+    names = tuple(index for index, _, _ in cheap)
+    compute = Interpreter(replace(region, nodes=tuple(region.ancestors(names)), outputs=names))
+
+    def check(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> None:
+        for values, (_, low, size) in zip(compute(inputs, sizes), cheap, strict=True):
+            (least, most), end = _span(values), evaluate(size, sizes)
+            if values.numel() and not evaluate(low, sizes) <= least <= most < end:
+                raise IndexError(f"indices from {least} to {most} are out of range for a size of {end}")
+
+    return check
+
+
+def _makes_plain_integers(node: Node, region: Graph) -> bool:
+    return (
+        node.kind not in operators.RANDOM
+        and not operators.is_custom(node.op)
+        and not operators.index_arguments(node.op)
+        and all(
+            name in region.types and not region.types[name].dtype.is_floating_point for name in node.outputs
+        )
+    )
+
+
 class _Guards:
     def __init__(self, region: Graph, faults: Faults) -> None:
         self.region, self.types = region, dict(region.types)

@@ -24,6 +24,7 @@ from intarsia.hardware import cpu, find_devices, memory
 from intarsia.hardware.accelerators import device_key, fp32_products
 from intarsia.hardware.sites import Site
 from intarsia.runtime.executable import Choice, Executable, obey, probe
+from intarsia.runtime.guards import index_checker
 from intarsia.runtime.workers import surveying
 from intarsia.runtime.workers.stages import LoadedStage, StageRunner
 from intarsia.runtime.workers.switchboard import CALLER, Header, Named, Switchboard, finish_queued_work
@@ -150,7 +151,9 @@ class DeviceServer:
                 region = replace(decode_graph(spec["graph"], weights, self._device), balances=balances)
                 cover = surveying.grant(region, [Choice(*wish) for wish in spec["wishes"]])
                 run = Executable(region, *obey(region, cover, probe(region, cover)))
-                self._compiled[key] = LoadedStage(wiring, region, run)
+                # One bad call must not end the device for all. A stage waits for it anyway.
+                check = None if self._device.type == "cpu" else index_checker(region)
+                self._compiled[key] = LoadedStage(wiring, region, run, check)
             stages.append(replace(self._compiled[key], wiring=wiring))
         self._runner.routes[header["route"]] = stages
         for weight in self._weights.values():

@@ -20,6 +20,7 @@ class LoadedStage:
     wiring: Wiring
     region: Graph
     run: Executable
+    check_indices: Callable[[Sequence[torch.Tensor], Mapping[str, int]], None] | None
 
 
 @dataclass
@@ -79,7 +80,10 @@ class StageRunner:
     def _compute(self, stage: LoadedStage, values: dict[str, Any], sizes: Mapping[str, int]) -> None:
         values.update({name: self.state[name] for name in stage.wiring.keeps})
         try:
-            outputs = stage.run([values[name] for name in stage.region.inputs], sizes)
+            inputs = [values[name] for name in stage.region.inputs]
+            if stage.check_indices:
+                stage.check_indices(inputs, sizes)
+            outputs = stage.run(inputs, sizes)
             values.update(zip(stage.region.outputs, (x.contiguous() for x in outputs), strict=True))
         finally:
             finish_queued_work(stage.region.device)
