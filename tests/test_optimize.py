@@ -31,8 +31,8 @@ from intarsia.placement import assembly, field
 @pytest.fixture
 def install(monkeypatch):
     """Add backends to the table, as an entry point would."""
-    extra, find, names = {}, backends.find, backends.names()
-    monkeypatch.setattr(backends, "names", lambda: [*names, *extra])
+    extra, find, known = {}, backends.find, backends.known()
+    monkeypatch.setattr(backends, "known", lambda: [*known, *extra])
     monkeypatch.setattr(backends, "find", lambda name: extra[name]() if name in extra else find(name))
     return extra.update
 

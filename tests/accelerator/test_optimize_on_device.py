@@ -258,6 +258,28 @@ def test_a_model_that_branches_on_its_values_is_optimized_in_parts(device):
     assert_same(optimize(model, (x,))(x), model(x))
 
 
+def test_what_a_model_makes_on_the_host_is_made_on_the_device(device, tmp_path):
+    def forward(m, x):
+        return m.layers(x) * torch.tensor(2.0) + torch.arange(x.shape[1]).to(x) + torch.tensor([1] * 16).to(x)
+
+    model, x = Function(forward, layers=mlp()).to(device), torch.randn(4, 16, device=device)
+    loaded = reloaded(optimize(model, (x,)), tmp_path)
+    loaded(x), loaded(x)
+    with without_waits():
+        result = loaded(x)
+    assert_same(result, model(x))
+
+
+def test_a_result_on_the_host_stays_there(device):
+    model, x = (
+        Function(lambda m, x: m.layers(x).cpu(), layers=mlp()).to(device),
+        torch.randn(4, 16, device=device),
+    )
+    fast = optimize(model, (x,))
+    assert fast.plan.needs_model and fast(x).is_cpu
+    assert_same(fast(x), model(x))
+
+
 def test_it_is_a_backend_of_torch_compile(device):
     model, x = mlp().to(device), torch.randn(4, 16, device=device)
     compiled = torch.compile(model, backend="intarsia", options={"backends": ["eager"], "budget_s": 3})

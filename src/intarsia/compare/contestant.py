@@ -150,9 +150,10 @@ class Contestant:
 
         def optimized(job: Job) -> tuple[Any, float]:
             started = time.perf_counter()
-            fast = assemble(
-                job, make_goal(settings.tolerance, None, settings.plan_backends, settings.budget_s)[0]
+            goal, _ = make_goal(
+                settings.tolerance, None, settings.plan_backends, settings.budget_s, job.device
             )
+            fast = assemble(job, goal)
             return fast, time.perf_counter() - started
 
         if not seconds.exists():

@@ -15,7 +15,7 @@ from intarsia.errors import CaptureError
 from intarsia.graph import operators, sizes
 from intarsia.graph.copies import identity
 from intarsia.graph.dimensions import Axis, Dimension
-from intarsia.graph.ir import Graph, Node, Ref, TensorType, map_leaves
+from intarsia.graph.ir import Graph, Node, Ref, TensorType, leaves, map_leaves
 from intarsia.graph.sizes import Guard, Range, Size
 
 # Checks of what the types already say, and hints for export's own solver.
@@ -59,11 +59,31 @@ def translate(
         unlisted = _unlisted(program)
     if unlisted:
         raise CaptureError(f"it uses {unlisted[0]}, which is not among the operators that a graph may hold")
+    _refuse_other_devices(program, device)
     return _Translator(program, dimensions, device).run()
 
 
+def _refuse_other_devices(program: ExportedProgram, device: torch.device) -> None:
+    """What a model makes on the host from constants and sizes, its graph makes on the device."""
+    signature = program.graph_signature
+    given = {*signature.user_inputs, *signature.inputs_to_parameters}
+    for node in program.graph.nodes:
+        for other in _devices_of(node) - {device}:
+            is_constant = (
+                node.name not in given
+                and _name_of(node.target).rpartition(".")[0] not in operators.RANDOM
+                and not any(device in _devices_of(source) for source in node.all_input_nodes)
+            )
+            if other.type != "cpu" or not is_constant or any(user.op == "output" for user in node.users):
+                raise CaptureError(f"it works on both {device} and {other}")
+
+
+def _devices_of(node: torch.fx.Node) -> set[torch.device]:
+    return {x.device for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)}
+
+
 def _name_of(target: Any) -> str:
-    name = f"python.{target.__name__}"
+    name = f"python.{getattr(target, '__name__', '')}"
     return name if operators.PYTHON.get(name) is target else str(target)
 
 
@@ -81,11 +101,11 @@ def _unlisted(program: ExportedProgram) -> list[str]:
 
 
 def _is_cast(node: torch.fx.Node) -> bool:
-    """Whether the node at most changes its operand's dtype."""
+    """Whether the node at most changes its operand's dtype, once both are on the graph's device."""
     kind = _name_of(node.target).rpartition(".")[0]
     if kind in _DROPOUTS:
         return node.args[2:] == (False,)
-    return kind in _CASTS and node.meta["val"].device == node.all_input_nodes[0].meta["val"].device
+    return kind in _CASTS
 
 
 class _Translator:
@@ -181,7 +201,7 @@ class _Translator:
                 raise CaptureError(f"{_path(spec.target or spec.arg.name)} is not a plain, dense tensor")
             name = first_names.setdefault(identity(tensor), _path(spec.target or ""))
             if name not in state:
-                (state if spec.target in written else weights)[name] = tensor.detach()
+                (state if spec.target in written else weights)[name] = tensor.detach().to(self.device)
             self.values[spec.arg.name] = self._define(name, tensor)
         return weights, state
 
@@ -224,8 +244,8 @@ class _Translator:
 
     def _argument(self, argument: Any) -> Any:
         def convert(item: Any) -> Any:
-            if isinstance(item, torch.device) and item not in (self.device, torch.device(self.device.type)):
-                raise CaptureError(f"it works on both {self.device} and {item}")
+            if isinstance(item, torch.device):
+                return self.device
             return self.values[item.name] if isinstance(item, torch.fx.Node) else item
 
         return map_leaves(convert, argument)

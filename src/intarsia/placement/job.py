@@ -189,12 +189,12 @@ def make_goal(
                 f"The backend {name} is simulated, so no model can run faster on it. To see what it would "
                 f"buy, run: intarsia optimize MODEL --what-if --devices A100-80GB --backends {name}"
             )
-        if name not in (known := [*backends.names(), backends.EVOLVED]):
+        if name not in (known := [*backends.known(), backends.EVOLVED]):
             raise InputError(f"There is no backend {name!r}. {suggest(str(name), known)}")
         if device is not None and not backends.runs_on(name, device):
+            others = f"Move the model, or choose from {', '.join(backends.names(device))}."
             raise InputError(
-                f"The backend {name} doesn't run on {device}. Move the model, or choose from "
-                f"{', '.join(backends.names(device))}."
+                f"The backend {name} doesn't run on {device}. {backends.remedy(name, device, others)}"
             )
         try:
             found[name] = backends.find(name)
