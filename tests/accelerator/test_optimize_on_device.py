@@ -24,6 +24,7 @@ from torch import nn
 from torch.export import Dim
 
 import intarsia
+from intarsia import files
 from intarsia.backends.casting import products
 from intarsia.placement.contenders import race_on_example
 from intarsia.timing import Estimate
@@ -65,6 +66,8 @@ def preferring(monkeypatch, name):
             contender.relative = 1.0 if contender.name == name else 100.0
         return Estimate(1e9, 1e9, 1e9)
 
+    # The cache would recall another test's winner.
+    monkeypatch.setattr(files, "recall", lambda *_: None)
     monkeypatch.setattr(final, "race_at_ends", lambda *_: None)
     for module in (field, final):
         monkeypatch.setattr(module, "race_on_example", race)
