@@ -25,7 +25,7 @@ import intarsia
 from intarsia import backends
 from intarsia.backends.eager import Eager
 from intarsia.backends.native import Native
-from intarsia.placement import assembly, field
+from intarsia.placement import field
 
 
 @pytest.fixture
@@ -83,7 +83,6 @@ def test_every_backend_is_raced_and_the_plan_is_json():
 @pytest.mark.parametrize("large", [False, True])
 def test_the_model_is_untouched_and_the_result_is_a_snapshot(monkeypatch, large):
     if large:
-        monkeypatch.setattr(assembly, "LARGE_BYTES", 0)
         monkeypatch.setattr(field, "LARGE_BYTES", 0)
     model, x = nn.Sequential(mlp(16, 20_000), nn.LayerNorm(16)).eval(), torch.randn(4, 16)
     before, generator, expected = copy.deepcopy(model.state_dict()), torch.get_rng_state(), model(x)
