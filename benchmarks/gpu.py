@@ -80,9 +80,9 @@ def load(case: str, dtype: torch.dtype) -> workloads.Workload:
     return workloads.Workload(model, [inputs() for _ in range(SAMPLES)], [inputs() for _ in range(UNSEEN)])
 
 
-def ours(work: workloads.Workload, tolerance: float | None, budget_s: float) -> Run:
+def ours(work: workloads.Workload, **options: float) -> Run:
     first, *samples = work.samples
-    fast = intarsia.optimize(work.model, (), first, samples=samples, tolerance=tolerance, budget_s=budget_s)
+    fast = intarsia.optimize(work.model, (), first, samples=samples, **options)
     print(fast.plan, file=sys.stderr)
     return fast
 
@@ -131,7 +131,7 @@ def contenders(options: argparse.Namespace) -> dict[str, tuple[torch.dtype, Call
     how = {"mode": options.mode} if is_cuda else {}
     found = {
         OURS: partial(ours, tolerance=TOLERANCE, budget_s=options.budget),
-        OURS_BF16: partial(ours, tolerance=None, budget_s=options.budget),
+        OURS_BF16: partial(ours, budget_s=options.budget),
         THEIRS_BF16: partial(compiled, precision="bf16", **how),
     }
     for precision in ("fp32", "tf32", "autocast fp16", "fp16") if is_cuda else ("fp32",):

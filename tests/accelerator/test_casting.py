@@ -17,7 +17,7 @@ from intarsia.graph.reference import repeatable
 from intarsia.hardware.accelerators import choose_device
 
 BACKENDS = ["eager", pytest.param("inductor", marks=pytest.mark.gpu)]
-ERRORS = {"fp32": 5e-6, "bf16x3": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 3e-2, "fp8": 0.15}
+ERRORS = {"fp32": 5e-6, "bf16x3": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 3e-2, "int8": 0.05, "fp8": 0.15}
 
 
 def run_in(precision, model, *inputs, on="eager", verified=None):
@@ -84,7 +84,7 @@ def test_fp16_convolutions_take_pictures_of_any_brightness_in_one_batch(scale, s
         assert 1e-5 < relative_error(actual, expected) < 2e-3
 
 
-@pytest.mark.parametrize("precision", ["bf16x3", "fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["bf16x3", "fp16", "bf16", "int8", "fp8"])
 def test_what_is_not_finite_stays_so_in_its_own_row(precision):
     x = torch.randn(4, 32)
     x[1, 3], x[2, 5] = torch.nan, torch.inf

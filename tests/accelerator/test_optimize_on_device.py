@@ -246,13 +246,17 @@ def test_a_backend_for_the_cpu_is_refused(device):
         optimize(mlp().to(device), (torch.randn(2, 16, device=device),), backends=["native"])
 
 
-def test_a_language_model_generates_the_same_tokens(device, tmp_path):
-    model, (example, *samples) = tiny_lm().to(device), texts(device, 12, 20, 9)
+def test_a_language_model_generates_the_same_tokens_from_captured_graphs(device, tmp_path, monkeypatch):
+    preferring(monkeypatch, "eager, captured")
+    model = tiny_lm("mistral", sliding_window=12, max_position_embeddings=40, eos_token_id=None).to(device)
+    example, *samples = texts(device, 12, 20, 9)
     fast = optimize(model, kwargs=example, samples=samples, tolerance=1e-5)
     prompt = torch.randint(5, 100, (1, 7)).to(device)
-    expected = model.generate(prompt, max_new_tokens=8, do_sample=False)
+    assert {piece.entry for piece in fast.plan.pieces if piece.captured} == {"forward", "prefill", "decode"}
+    expected = model.generate(prompt, max_new_tokens=33, do_sample=False)
     for module in (fast, reloaded(fast, tmp_path)):
-        assert torch.equal(module.generate(prompt, max_new_tokens=8, do_sample=False), expected)
+        assert torch.equal(module.generate(prompt, max_new_tokens=33, do_sample=False), expected)
+        assert module.stats["fallbacks"] == 0
 
 
 def test_a_model_that_branches_on_its_values_is_optimized_in_parts(device):

@@ -25,7 +25,7 @@ BF16X3 = Precision("bf16x3", LEAST_REDUCED_ERROR, cost=3.5, operands=torch.bfloa
 TF32 = Precision("tf32", 1e-4, cost=2)
 FP16 = Precision("fp16", 1e-4, operands=torch.float16)
 BF16 = Precision("bf16", 2e-3, cost=0.9, operands=torch.bfloat16)
-INT8 = Precision("int8", 3e-3, operands=torch.int8)
+INT8 = Precision("int8", 3e-3, cost=0.7, operands=torch.int8)
 FP8 = Precision("fp8", 2e-2, cost=0.6, operands=torch.float8_e4m3fn)
 
 _KNOWN = {precision.name: precision for precision in (FP32, BF16X3, TF32, FP16, BF16, INT8, FP8)}

@@ -61,7 +61,8 @@ class Field:
     def spare_s(self) -> float:
         """The time left after the final races, and after guarding and confirming the leader."""
         leader = min(self.eligible, key=lambda contender: contender.relative, default=None)
-        guarding_s = self.compile_guess(leader.cover) * self.slowness * 1.5 if leader else 0
+        is_unprobed = leader is not None and leader.faults is None
+        guarding_s = self.compile_guess(leader.cover) * self.slowness * 1.5 if leader and is_unprobed else 0
         checking_s = self.checking_s * min(1.0, leader.relative if leader else 1.0)
         return self.deadline.left_s - 3 * self.race_s - 2 * checking_s - guarding_s
 
@@ -109,7 +110,9 @@ class Field:
         self.enter(contender)
         if plain is not None and not contender.outcome and self.graph.device.type != "cpu":
             name = contender.name + CAPTURED
-            if refusal := plain.capture_refusal() or ("" if self.captures else "its shapes never repeat"):
+            if refusal := plain.capture_refusal() or (
+                "" if self.captures else "padding would change its answers"
+            ):
                 self.enter(Contender(name, outcome=f"ruled out: {refusal}"))
             else:
                 self.enter(

@@ -9,7 +9,7 @@ from intarsia.contracts.probing import Faults
 from intarsia.errors import InputError, ToleranceError, summarize
 from intarsia.placement.contenders import Contender, inherit_times, race_at_ends, race_on_example, run_off
 from intarsia.placement.field import LARGE_BYTES, OUT_OF_TIME, QUICK_S, Field
-from intarsia.runtime.executable import EAGER, obey, probe
+from intarsia.runtime.executable import EAGER, Cover, obey, probe
 from intarsia.timing import Estimate
 
 _FINALISTS_AT_ENDS = 3
@@ -104,7 +104,7 @@ def _make_safe(field: Field, leader: Contender) -> None:
             for node, choice in zip(field.graph.nodes, cover, strict=True)
         )
         safe = field.examine(leader.name, cover, {})
-    _record_moves(field, leader, safe, found)
+    record_moves(field, leader.cover, safe.cover, found)
     field.contenders.remove(leader)
     if leader.executable and safe.executable:
         safe.guard_cost = (
@@ -115,8 +115,8 @@ def _make_safe(field: Field, leader: Contender) -> None:
         field.enter(safe)
 
 
-def _record_moves(field: Field, before: Contender, after: Contender, found: Faults) -> None:
-    for node, was, now in zip(field.graph.nodes, before.cover, after.cover, strict=True):
+def record_moves(field: Field, before: Cover, after: Cover, found: Faults) -> None:
+    for node, was, now in zip(field.graph.nodes, before, after, strict=True):
         if was != now:
             field.support.refuse(
                 was.backend, [node], str(min(found[node.name], key=lambda fault: (fault.is_guardable, fault)))

@@ -13,12 +13,13 @@ from intarsia.contracts.judge import Judge, Score
 from intarsia.errors import CaptureError
 from intarsia.graph.capture import Capture, capture, trace
 from intarsia.graph.dimensions import resize
+from intarsia.graph.reference import agree, repeatable
 from intarsia.graph.signature import Call, Signature
 from intarsia.models.causal import Decode, Prefill, call_with_known_options, has_usual_loop, positions
 from intarsia.models.processor import position_limit
 from intarsia.placement.evidence import FULL_PRECISION_TOLERANCE, USUAL_TOLERANCE, spread
 from intarsia.placement.planner import Goal, Placed, place
-from intarsia.runtime.caching import KeyValueCache, Stepper
+from intarsia.runtime.caching import KeyValueCache, Stepper, decode_in_buckets, prefill_in_buckets
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.plan import DECODE, PREFILL, Generation
 
@@ -57,6 +58,7 @@ class Steps:
         first = capture(prefill, Signature.of(prefill), calls, shapes, bounded)
         steps = [_step_after(call, prefill(**call)["added"]) for call in calls]
         self.captures = {PREFILL: first, DECODE: self._capture_decode(steps, bounded)}
+        self._takes_buckets = first.entry.graph.device.type != "cpu" and self._ignores_left_padding(calls[0])
 
     def place(self, forward: Placed, goal: Goal) -> Generating:
         """Each step keeps to the tolerance alone. If their errors add up to more, they get full precision."""
@@ -73,7 +75,7 @@ class Steps:
                         metric=None,
                         favourite=forward.winner,
                         allows_own_error=False,
-                        captures=name != DECODE,
+                        captures=self._takes_buckets,
                     )
                     placed[name] = place(name, _like(step, forward), step.reference.model, own_goal)
             score = self._score(placed)
@@ -93,6 +95,20 @@ class Steps:
             top1_agreement=score.top1_agreement,
         )
         return Generating(placed, summary, notes)
+
+    def _ignores_left_padding(self, prompt: Call) -> bool:
+        """Not so for a model that counts positions by its cache. Three tokens leave room to pad."""
+        prefill, decode = Prefill(self.model), Decode(self.model)
+        prompt = {name: x[:, : _LEAST_TOKENS - 1] for name, x in prompt.items()}
+        with repeatable(prompt["input_ids"].device):
+            first = prefill(**prompt)
+            step = _step_after(prompt, first["added"]).values()
+            padded = (
+                *prefill_in_buckets(prefill, self.limit, *prompt.values()).values(),
+                *decode_in_buckets(decode, self.limit and self.limit - 1, *step).values(),
+            )
+            plain = [*first.values(), *decode(*step).values()]
+        return "length" in self.captures[PREFILL].entry.graph.ranges and agree(plain, list(padded))
 
     def _capture_decode(self, calls: Sequence[Call], bounded: bool) -> Capture:
         """The past and the cache vary together, which the usual test of each range's ends can't follow."""
@@ -125,7 +141,7 @@ class Steps:
 
     def _score(self, placed: Mapping[str, Placed]) -> Score:
         """Continue some prompts greedily, and compare each step with the model's pass over the whole text."""
-        stepper = Stepper(
+        stepper = Stepper.over(
             *(EntryPoint(placed[n].entry, placed[n].executable, None, Tally()) for n in (PREFILL, DECODE))
         )
         scores = []
@@ -144,7 +160,8 @@ class Steps:
                 "attention_mask": mask[:, :-1],
                 "position_ids": positions(mask[:, :-1]),
             }
-            expected = [call_with_known_options(self.model, **inputs).logits[:, -len(logits) :]]
+            with repeatable(ids.device):
+                expected = [call_with_known_options(self.model, **inputs).logits[:, -len(logits) :]]
             scores.append(Judge([expected], [0]).score(expected, [torch.cat(logits, 1)]))
         return Score.worst(scores)
 

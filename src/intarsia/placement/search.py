@@ -7,16 +7,17 @@ from functools import partial
 
 from intarsia import progress
 from intarsia.backends.casting import CastingBackend
-from intarsia.backends.precisions import named
+from intarsia.backends.precisions import BF16, named
 from intarsia.contracts.judge import ROUNDING
+from intarsia.contracts.probing import Faults
 from intarsia.placement.contenders import Contender
 from intarsia.placement.diagnosis import find_culprit
 from intarsia.placement.evidence import Evidence
 from intarsia.placement.field import OUT_OF_TIME, QUICK_S, Field
-from intarsia.placement.final import Result, decide
+from intarsia.placement.final import Result, decide, record_moves
 from intarsia.placement.ladder import Rung, climb
 from intarsia.placement.mixing import try_mixes, try_overlays
-from intarsia.runtime.executable import EAGER, Cover, probe
+from intarsia.runtime.executable import EAGER, Choice, Cover, obey, probe
 
 # A compiler gets so many of the covers that pass, unless their products cost this much more than the first's.
 _MOST_COMPILED, _FAR_COSTLIER = 2, 2.5
@@ -68,19 +69,32 @@ def _try_ladder(field: Field, guesses: Mapping[str, float]) -> None:
         if name == EAGER.backend:
             continue
         compiled: list[Rung] = []
+        faults = None
         for rung in passing:
             contender, needed = Contender(rung.name_on(name)), not field.eligible
             if len(compiled) >= _MOST_COMPILED or (compiled and rung.cost > _FAR_COSTLIER * compiled[0].cost):
                 contender.outcome = f"ruled out: {compiled[0].label} passes, and has quicker products"
+            elif compiled and rung.cost < BF16.cost:
+                # Rounding to 8 bits takes kernels of its own, so a wider type must get its turn.
+                contender.outcome = f"ruled out: {compiled[0].label} passes, and is as narrow"
             elif needed or field.affords(guess):
-                contender = _try_whole(
-                    field, contender.name, name, partial(rung.cover_on, name, field), guess, needed
-                )
+                faults = _probe_ahead(field, name) if faults is None else faults
+                cover = partial(rung.cover_on, name, field)
+                contender = _try_whole(field, contender.name, name, cover, guess, needed, faults)
                 if not contender.outcome:
                     compiled.append(rung)
             else:
                 contender.outcome = _short_of_time(field, guess)
             field.enter_with_twin(contender)
+
+
+def _probe_ahead(field: Field, backend: str) -> Faults:
+    """A cover that obeys the contracts from the start is compiled only once."""
+    cover = field.support.cover(Choice(backend))
+    found = probe(field.graph, cover)
+    allowed, faults = obey(field.graph, cover, found)
+    record_moves(field, cover, allowed, found)
+    return faults
 
 
 def _short_of_time(field: Field, guess: float) -> str:
@@ -109,13 +123,19 @@ def _try_backend(field: Field, name: str, guess: float) -> None:
 
 
 def _try_whole(
-    field: Field, name: str, backend: str, cover: Callable[[], Cover], guess: float, needed: bool
+    field: Field,
+    name: str,
+    backend: str,
+    cover: Callable[[], Cover],
+    guess: float,
+    needed: bool,
+    faults: Faults | None = None,
 ) -> Contender:
     """The backend on every node that it runs correctly. Those that it doesn't are found on the way."""
     progress.say(f"Compiling for {name}")
     for attempt in range(_MOST_CULPRITS):
         started = time.monotonic()
-        contender = field.examine(name, cover())
+        contender = field.examine(name, cover(), faults)
         if attempt == 0 and guess > 2:
             took = time.monotonic() - started - field.checking_s
             field.slowness = max(field.slowness, min(3.0, took / guess))

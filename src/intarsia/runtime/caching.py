@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from intarsia.errors import InputError, NotCoveredError
+from intarsia.runtime.buckets import bucket_of
+from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint
 
 Step = Callable[..., dict[str, Tensor]]
 _LEAST_ROOM = 128
@@ -45,10 +49,40 @@ class KeyValueCache:
         self._length = end
 
 
+def prefill_in_buckets(prefill: Step, longest: int | None, *inputs: Tensor) -> dict[str, Tensor]:
+    """Padded on the left to one of a few lengths, so that a captured graph serves many."""
+    length = inputs[0].shape[1]
+    extra = _padding(length, bucket_of(length), longest)
+    result = prefill(*(functional.pad(x, (extra, 0)) for x in inputs))
+    return result | {"added": result["added"][..., extra:, :]}
+
+
+def decode_in_buckets(
+    decode: Step, longest: int | None, ids: Tensor, past_mask: Tensor, positions: Tensor, cache: Tensor
+) -> dict[str, Tensor]:
+    past = past_mask.shape[1]
+    extra = _padding(past, bucket_of(past + 1) - 1, longest)
+    padded = functional.pad(cache[..., :past, :], (0, 0, extra, 1))
+    return decode(ids, functional.pad(past_mask, (extra, 0)), positions, padded)
+
+
+def _padding(length: int, bucket: int, longest: int | None) -> int:
+    return max(min(bucket, longest or bucket) - length, 0)
+
+
 @dataclass(frozen=True)
 class Stepper:
     prefill: Step
     decode: Step
+
+    @classmethod
+    def over(cls, prefill: BaseEntryPoint, decode: BaseEntryPoint) -> "Stepper":
+        def step(point: BaseEntryPoint, in_buckets: Step, size: str) -> Step:
+            if isinstance(point, EntryPoint) and point.executable.is_captured:
+                return partial(in_buckets, point, point.entry.graph.ranges[size].high)
+            return point
+
+        return cls(step(prefill, prefill_in_buckets, "length"), step(decode, decode_in_buckets, "past"))
 
     def __call__(
         self, ids: Tensor, mask: Tensor, positions: Tensor, cache: KeyValueCache, keep: int

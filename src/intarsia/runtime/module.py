@@ -130,7 +130,7 @@ class OptimizedModule(nn.Module):
             generator, kwargs = self._model, without_own_cache(kwargs)
         else:
             generator = Generator(
-                self._identity, Stepper(self._entry_points[PREFILL], self._entry_points[DECODE])
+                self._identity, Stepper.over(self._entry_points[PREFILL], self._entry_points[DECODE])
             )
         generator.generation_config = self.generation_config
         return generator.generate(*args, **kwargs)

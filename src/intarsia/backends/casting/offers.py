@@ -5,7 +5,7 @@ import functools
 import torch
 
 from intarsia.backends.casting import products
-from intarsia.backends.precisions import BF16, BF16X3, FP8, FP16, FP32, TF32, Precision
+from intarsia.backends.precisions import BF16, BF16X3, FP8, FP16, FP32, INT8, TF32, Precision
 from intarsia.graph import operators
 from intarsia.graph.bounds import product_weight
 from intarsia.graph.ir import Graph, Node
@@ -13,7 +13,8 @@ from intarsia.graph.ir import Graph, Node
 ATTENTION = "aten.scaled_dot_product_attention"
 BILINEAR = operators.CONVOLUTIONS.union(operators.PRODUCTS)
 MULTIPLYING = BILINEAR | {ATTENTION} | operators.aten("gru lstm rnn_relu rnn_tanh")
-_FP8_MULTIPLE = 16
+IN_8_BITS = (INT8, FP8)
+_MULTIPLE_FOR_8_BITS = 16
 
 
 def offered(node: Node, graph: Graph) -> list[Precision]:
@@ -21,8 +22,8 @@ def offered(node: Node, graph: Graph) -> list[Precision]:
     if graph.device.type == "cpu" or not multiplies_fp32(node, graph):
         return [FP32]
     weight = product_weight(node, graph)
-    suits_fp8 = weight is not None and not any(size % _FP8_MULTIPLE for size in weight.shape)
-    return [precision for precision in _of_device(graph.device) if suits_fp8 or precision != FP8]
+    takes_8_bits = weight is not None and not any(size % _MULTIPLE_FOR_8_BITS for size in weight.shape)
+    return [precision for precision in _of_device(graph.device) if takes_8_bits or precision not in IN_8_BITS]
 
 
 def multiplies_fp32(node: Node, graph: Graph) -> bool:
@@ -41,7 +42,8 @@ def _of_device(device: torch.device) -> list[Precision]:
         TF32: lambda: x,
         FP16: lambda: products.into_fp32(x.half(), x.half(), len(x), None),
         BF16: lambda: x.bfloat16() @ x.bfloat16(),
-        FP8: lambda: products.in_fp8(x, *products.fp8_rows(x), None),
+        INT8: lambda: products.in_8_bits(x, *products.rounded_rows(x, INT8.operands), None),
+        FP8: lambda: products.in_8_bits(x, *products.rounded_rows(x, FP8.operands), None),
     }
     found = [FP32]
     for precision, trial in trials.items():

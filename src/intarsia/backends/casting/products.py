@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 _FP16_PEAK = 2.0**14
-_FP8_PEAK = torch.finfo(torch.float8_e4m3fn).max
+_PEAKS = {torch.int8: 127, torch.float8_e4m3fn: torch.finfo(torch.float8_e4m3fn).max}
+# CUDA's product of integers needs more rows than this.
+_FEW_ROWS = 16
 _TINY = 1e-30
 _ALIGNMENT = 8
 _SWALLOWING = -(2.0**27)
@@ -66,16 +68,20 @@ def thrice(function: Callable[..., Tensor], first: str, second: str, /, **argume
     )
 
 
-def fp8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows in fp8, and each one's scale."""
-    steps = _peaks(x.float()) / _FP8_PEAK
-    return (x / steps).to(torch.float8_e4m3fn), steps
+def rounded_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The rows in int8 or fp8, and each one's scale. That of a row which isn't finite isn't either."""
+    steps = x.float().abs().amax(-1, keepdim=True).clamp_min(_TINY) / _PEAKS[dtype]
+    return ((x / steps).round() if dtype == torch.int8 else x / steps).to(dtype), steps
 
 
-def in_fp8(x: Tensor, weight: Tensor, weight_steps: Tensor, bias: Tensor | None) -> Tensor:
+def in_8_bits(x: Tensor, weight: Tensor, weight_steps: Tensor, bias: Tensor | None) -> Tensor:
     """Its result is bf16."""
-    rows, steps = fp8_rows(x.reshape(-1, x.shape[-1]))
-    result = torch._scaled_mm(rows, weight.T, steps, weight_steps.T, out_dtype=torch.bfloat16)
+    rows, steps = rounded_rows(x.reshape(-1, x.shape[-1]), weight.dtype)
+    if weight.dtype == torch.int8:
+        sums = torch._int_mm(functional.pad(rows, (0, 0, 0, _FEW_ROWS)), weight.T)[:-_FEW_ROWS]
+        result = (sums * steps * weight_steps.T).bfloat16()
+    else:
+        result = torch._scaled_mm(rows, weight.T, steps, weight_steps.T, out_dtype=torch.bfloat16)
     result = result.reshape(*x.shape[:-1], len(weight))
     return result if bias is None else result + bias
 

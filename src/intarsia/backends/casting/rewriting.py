@@ -9,8 +9,15 @@ from typing import Any
 import torch
 
 from intarsia.backends.casting import convolutions, products
-from intarsia.backends.casting.offers import ATTENTION, BILINEAR, MULTIPLYING, multiplies_fp32, offered
-from intarsia.backends.precisions import BF16, BF16X3, FP8, FP16, FP32, Precision
+from intarsia.backends.casting.offers import (
+    ATTENTION,
+    BILINEAR,
+    IN_8_BITS,
+    MULTIPLYING,
+    multiplies_fp32,
+    offered,
+)
+from intarsia.backends.precisions import BF16, BF16X3, FP16, FP32, Precision
 from intarsia.graph import operators
 from intarsia.graph.bounds import find_bounds, product_bias, product_weight
 from intarsia.graph.ir import Bound, Graph, Node, Ref, TensorType, map_leaves
@@ -81,7 +88,7 @@ class _Rewriter:
         return replace(region, nodes=tuple(self._nodes), outputs=outputs, types=self._types, weights=weights)
 
     def _rewrite(self, node: Node, precision: Precision) -> None:
-        if precision == FP8 and FP8 not in offered(node, self._region):
+        if precision in IN_8_BITS and precision not in offered(node, self._region):
             precision = BF16
         is_all_half = precision == BF16 or (precision == FP16 and self._fits_fp16)
         if not multiplies_fp32(node, self._region):
@@ -94,8 +101,8 @@ class _Rewriter:
             self._in_fp16(node)
         elif precision == BF16X3:
             self._in_three_parts(node)
-        elif precision == FP8:
-            self._in_fp8(node)
+        elif precision in IN_8_BITS:
+            self._in_8_bits(node, precision)
         else:
             self._keep(node, torch.float32)
 
@@ -175,16 +182,16 @@ class _Rewriter:
         else:
             self._keep(node, torch.float32)
 
-    def _in_fp8(self, node: Node) -> None:
+    def _in_8_bits(self, node: Node, precision: Precision) -> None:
         weight = product_weight(node, self._region)
         assert weight is not None
-        rounded, steps = products.fp8_rows(weight.contiguous())
+        rounded, steps = products.rounded_rows(weight.contiguous(), precision.operands)
         self._call(
             node,
-            products.in_fp8,
+            products.in_8_bits,
             torch.bfloat16,
             x=node[_FACTORS[node.kind][0]],
-            weight=self._constant(node, "fp8", rounded),
+            weight=self._constant(node, precision.name, rounded),
             weight_steps=self._constant(node, "steps", steps),
         )
 
