@@ -1,8 +1,8 @@
 import contextlib
 import copy
 import dataclasses
+import gc
 import json
-import warnings
 
 import pytest
 import stand_in
@@ -26,6 +26,7 @@ from torch.export import Dim
 import intarsia
 from intarsia import files
 from intarsia.backends.casting import products
+from intarsia.errors import CapacityError
 from intarsia.placement.contenders import race_on_example
 from intarsia.timing import Estimate
 
@@ -166,8 +167,6 @@ def test_a_half_model_stays_half(device, tmp_path, monkeypatch, dtype):
 
 
 def allocated(device):
-    import gc
-
     gc.collect()
     if device.type == "cuda":
         torch._C._cuda_clearCublasWorkspaces()
@@ -287,6 +286,43 @@ def test_a_result_on_the_host_stays_there(device):
     assert_same(fast(x), model(x))
 
 
+def test_a_model_on_two_devices_loads_onto_both(device, tmp_path):
+    model = Function(lambda m, x: m.far(m.near(x).to(device)), near=mlp(), far=mlp().to(device))
+    x = torch.randn(4, 16)
+    loaded = reloaded(optimize(model, (x,)), tmp_path, model=model)
+    assert_same(loaded(x), model(x))
+    assert loaded.stats["fallbacks"] == 0
+
+
+def test_a_held_out_sample_with_a_bad_index_is_refused_and_the_device_lives(device):
+    model, ids = nn.Sequential(nn.Embedding(10, 16), mlp()).eval().to(device), torch.arange(3, device=device)
+    with pytest.raises(intarsia.IntarsiaError, match="The model itself fails"):
+        optimize(model, (ids,), samples=[(ids + 20,)])
+    assert model(ids).isfinite().all()
+
+
+@pytest.mark.stand_in_only
+def test_too_little_memory_is_one_clear_error(device, tmp_path):
+    model, x = mlp(256, 1024).to(device), torch.randn(2, 256, device=device)
+    optimize(model, (x,)).save(tmp_path / "model.intarsia")
+    allocated(device)
+    stand_in.limit_memory(500_000)
+    for attempt in (lambda: optimize(model, (x,)), lambda: intarsia.load(tmp_path / "model.intarsia")):
+        with pytest.raises(CapacityError, match="ran out of memory"):
+            attempt()
+
+
+def test_a_pipeline_follows_its_plan_to_the_cpu(device, tmp_path):
+    import transformers
+
+    model = tiny_bert("BertForSequenceClassification")
+    classify = transformers.pipeline("text-classification", model, tokenizer=word_tokenizer(), device=device)
+    fast = optimize(classify, samples=["one two", "three one two one"])
+    with pytest.warns(intarsia.FallbackWarning):
+        moved = reloaded(fast, tmp_path, model=classify, device="cpu")
+    assert moved("two one")[0]["score"] == pytest.approx(classify("two one")[0]["score"], 1e-3)
+
+
 def test_it_is_a_backend_of_torch_compile(device):
     model, x = mlp().to(device), torch.randn(4, 16, device=device)
     compiled = torch.compile(model, backend="intarsia", options={"backends": ["eager"], "budget_s": 3})
@@ -302,7 +338,11 @@ def test_the_commands_take_the_accelerator_and_say_so(device, tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["device"] == str(device) and f"Optimizing for {device}" in done.stderr
     here = in_process("run", artifact, "one two")
-    with warnings.catch_warnings(action="ignore"):
-        there = in_process("run", artifact, "one two", "--device", "cpu")
+    without = command(
+        "run", artifact, "one two", "--json", CUDA_VISIBLE_DEVICES="", TORCH_DEVICE_BACKEND_AUTOLOAD="0"
+    )
+    assert f"{device} is missing" in without.stderr
+    there = json.loads(without.stdout)
     assert (here["device"], there["device"]) == (str(device), "cpu")
-    assert here["results"][0].keys() == there["results"][0].keys()
+    scores = [[label["score"] for label in own["results"][0]["labels"]] for own in (here, there)]
+    assert scores[0] == pytest.approx(scores[1], 1e-3)

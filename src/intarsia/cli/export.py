@@ -35,6 +35,8 @@ def export(
     files.check_writable(output)
     with working():
         progress.say(f"Loading {model}")
+        import torch
+
         from intarsia.models.inputs import read_path
         from intarsia.models.sources import load_source
         from intarsia.placement.conventions import job_from_source
@@ -44,7 +46,8 @@ def export(
         items = [item for path in samples or () for item in read_path(path)]
         if tolerance is None:
             tolerance = _INT8_TOLERANCE if int8 else _TOLERANCE
-        result = ship(job_from_source(load_source(model), items), output, int8, tolerance)
+        job = job_from_source(load_source(model), items).on(torch.device("cpu"))
+        result = ship(job, output, int8, tolerance)
     size = output.stat().st_size
     agreement = "" if result.top1_agreement is None else f"; top-1 agreement {result.top1_agreement:.1%}"
     lines = [

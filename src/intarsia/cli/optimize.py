@@ -111,7 +111,7 @@ def optimize(
     with working():
         progress.say(f"Loading {model}")
         from intarsia.backends import FALLBACK
-        from intarsia.hardware.accelerators import model_of
+        from intarsia.hardware.accelerators import describe_device
         from intarsia.models.inputs import read_path
         from intarsia.models.sources import load_source
         from intarsia.placement.assembly import assemble
@@ -136,7 +136,7 @@ def optimize(
         items = [item for path in samples or () for item in read_path(path)]
         job = job_from_source(load_source(model), items)
         if chosen:
-            progress.say(f"Optimizing for {chosen} ({model_of(chosen)})")
+            progress.say(f"Optimizing for {describe_device(chosen)}")
             job = job.on(chosen)
         # Processor time counts the imports and the loading, but not the wait for a download.
         goal = replace(goal, deadline=Deadline(budget - time.process_time() - _CLOSING_S))

@@ -19,11 +19,11 @@ from intarsia.finetune.storage import PAGE, InMemory, allocate
 from intarsia.finetune.units import Part, Unit
 from intarsia.finetune.window import Window
 from intarsia.hardware import memory
+from intarsia.hardware.accelerators import explaining_out_of_memory
 from intarsia.timeline import Span
 from intarsia.training import checkpoints
 from intarsia.training.batches import count_targets, read_batches
 from intarsia.training.checkpoints import Checkpoint
-from intarsia.training.devices import explaining_out_of_memory
 from intarsia.training.stack import Inputs
 from intarsia.training.steps import Outcome, clip_factor
 from intarsia.training.tensors import PIECE, Fill

@@ -13,9 +13,9 @@ from intarsia.finetune.budget import Load
 from intarsia.finetune.engine import Engine
 from intarsia.finetune.setup import Options, Setup
 from intarsia.hardware import memory
+from intarsia.hardware.accelerators import describe_device
 from intarsia.timeline import Span
 from intarsia.training.course import Course, sole_writer
-from intarsia.training.devices import describe_device
 from intarsia.training.recipe import Recipe
 
 

@@ -169,6 +169,8 @@ def run_model(model: nn.Module, signature: Signature, call: Call, is_exact: bool
     try:
         with repeatable(device, is_exact), checked_indices(device), warnings.catch_warnings(action="ignore"):
             return model(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
         raise InputError(f"The model itself fails on an input, with {summarize(error)}") from error
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from intarsia.errors import InputError, suggest
+from intarsia.errors import CapacityError, InputError, suggest
 from intarsia.hardware.devices import find_devices
 
 _SWITCHES: Any = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
@@ -20,8 +20,9 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     """The named device, with its number. By default it is the accelerator, if there is one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     wanted = str(name or accelerator or "cpu").strip().lower()
-    if accelerator and wanted == accelerator.type:
-        wanted += f":{torch.accelerator.current_device_index()}"
+    wanted = "cpu" if wanted == "cpu:0" else wanted
+    if accelerator and wanted in (accelerator.type, "gpu"):
+        wanted = f"{accelerator.type}:{torch.accelerator.current_device_index()}"
     if wanted not in (present := [device.name for device in find_devices()]):
         raise InputError(f"PyTorch finds no device {str(name)!r} here. {suggest(wanted, present)}")
     return torch.device(wanted)
@@ -31,6 +32,18 @@ def model_of(device: torch.device) -> str:
     """Such as `NVIDIA H100 80GB HBM3`, or the processor's name."""
     name = str(choose_device(device))
     return next(found.model for found in find_devices() if found.name == name)
+
+
+def describe_device(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else f"{device} ({model_of(device)})"
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(device: torch.device, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise CapacityError(f"{describe_device(device)} ran out of memory. {fix}") from error
 
 
 @functools.cache

@@ -41,6 +41,8 @@ class Host:
         )
         if isinstance(owner, nn.Module):
             owner.eval()
+        else:
+            owner.device = fast.device  # A pipeline moves its inputs there.
         return owner
 
     def record(self, model: nn.Module, items: Sequence[Any]) -> list[dict[str, Any]]:

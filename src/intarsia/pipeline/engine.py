@@ -12,6 +12,7 @@ from torch import nn
 
 from intarsia import files
 from intarsia.errors import InputError
+from intarsia.hardware.accelerators import explaining_out_of_memory
 from intarsia.pipeline.backward import fresh_gradients, gradient_of
 from intarsia.pipeline.chains import Chain, LanguageModel, Step
 from intarsia.pipeline.executor import MAKE_ROOM, Executor
@@ -19,7 +20,6 @@ from intarsia.pipeline.plan import Plan
 from intarsia.pipeline.team import Team, talking
 from intarsia.training import checkpoints
 from intarsia.training.checkpoints import Checkpoint
-from intarsia.training.devices import explaining_out_of_memory
 from intarsia.training.steps import Outcome, clip_factor
 from intarsia.training.tensors import fill_from
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from intarsia.hardware import memory
+from intarsia.hardware.accelerators import explaining_out_of_memory
 from intarsia.pipeline.backward import Run, tensors_in
 from intarsia.pipeline.chains import Chain
 from intarsia.pipeline.plan import Plan
 from intarsia.pipeline.post import Post
 from intarsia.pipeline.schedule import Cell
 from intarsia.pipeline.team import Team
-from intarsia.training.devices import explaining_out_of_memory
 
 MAKE_ROOM = "Plan with a lower --memory, or use smaller microbatches."
 

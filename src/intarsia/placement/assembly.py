@@ -32,6 +32,7 @@ from intarsia.graph.signature import Call, Signature
 from intarsia.graph.spilling import Scratch
 from intarsia.graph.structure import flatten
 from intarsia.graph.variants import nearby
+from intarsia.hardware.accelerators import explaining_out_of_memory
 from intarsia.kernels.packing import sharing
 from intarsia.models.causal import is_causal_lm
 from intarsia.models.identity import Identity, is_transformers_model
@@ -53,6 +54,10 @@ from intarsia.runtime.plan import WHOLE, Plan, graph_name
 from intarsia.timing import Deadline, finished, race
 
 _MOST_CHECKS = 24
+_MAKE_ROOM = (
+    "Optimizing needs room for a second copy of the weights, and for the example in fp32. Use a half model, "
+    "a smaller example, or several devices."
+)
 
 
 @torch.inference_mode(False)
@@ -61,7 +66,10 @@ _MOST_CHECKS = 24
 def assemble(job: Job, goal: Goal, sweeps: bool = False) -> OptimizedModule:
     # A large model's weights are copied only after the search, whose contenders need the memory.
     large = is_large(sum(parameter.nbytes for parameter in job.model.parameters()), job.device)
-    with working_copy(job, borrow if large else snapshot) as model:
+    with (
+        explaining_out_of_memory(job.device, _MAKE_ROOM),
+        working_copy(job, borrow if large else snapshot) as model,
+    ):
         return _assemble(replace(job, model=model), job.model, goal, sweeps, large)
 
 

@@ -91,14 +91,16 @@ class Evidence:
     def scores(self, run: Compiled, cases: Sequence[Case]) -> list[Score]:
         scores = []
         for case in cases:
+            # The model goes first, since it refuses an input that would stop an accelerator.
+            expected = case.expected
             with repeatable(self._device):
                 actual = run(case.inputs, case.sizes)
             if self._device.type != "cpu":
                 # A half model's results may come rounded already.
                 actual = [
-                    y if y.dtype == x.dtype else widen(y) for x, y in zip(case.expected, actual, strict=True)
+                    y if y.dtype == x.dtype else widen(y) for x, y in zip(expected, actual, strict=True)
                 ]
-            score = self.judge.score(case.expected, actual)
+            score = self.judge.score(expected, actual)
             # Made cases repeat their tokens, which makes the next one too easy to agree on.
             is_real = case in self.real or case in self.held_out
             scores.append(replace(score, sampled=(score.error,)) if is_real else Score(score.error))

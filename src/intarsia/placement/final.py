@@ -39,8 +39,9 @@ def decide(field: Field) -> Result:
         field.original_latency = race_on_example(
             running, field.original, graph, evidence.example, field.race_s
         )
-        best = sorted(field.eligible, key=lambda contender: contender.relative)[:_FINALISTS_AT_ENDS]
-        if len(near := [c for c in best if c.executable and c.relative < _CLOSE * best[0].relative]) > 1:
+        raced = [contender for contender in field.eligible if contender.executable]
+        best = sorted(raced, key=lambda contender: contender.relative)[:_FINALISTS_AT_ENDS]
+        if len(near := [c for c in best if c.relative < _CLOSE * best[0].relative]) > 1:
             run_off(near, graph, evidence.example, field.race_s / 2)
         if best and evidence.range_ends and not field.large:
             close = [contender for contender in best if contender.relative < _FAR_BEHIND * best[0].relative]

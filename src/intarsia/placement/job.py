@@ -15,7 +15,7 @@ from intarsia.errors import BackendError, InputError, suggest
 from intarsia.graph.ir import leaves
 from intarsia.graph.reference import device_of
 from intarsia.graph.signature import Call, Signature
-from intarsia.hardware.accelerators import choose_device
+from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
 from intarsia.placement.evidence import USUAL_TOLERANCE, Metric
 from intarsia.placement.planner import Goal
 from intarsia.timing import Deadline
@@ -47,12 +47,8 @@ class Job:
     def on(self, device: torch.device) -> "Job":
         """For a command, whose model is its own to move."""
         calls = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), list(self.calls))
-        try:
+        with explaining_out_of_memory(device, "The model doesn't fit. Try --devices, or --device cpu."):
             return replace(self, model=self.model.to(device), calls=calls)
-        except torch.OutOfMemoryError as error:
-            raise InputError(
-                f"The model doesn't fit in the memory of {device}. Try --devices, or --device cpu."
-            ) from error
 
 
 def check_model(model: object) -> None:

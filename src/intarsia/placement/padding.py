@@ -78,10 +78,8 @@ def find_padding_mask(capture: Capture, tolerance: float) -> int | None:
 
 
 def padding_notes(entry: Entry) -> list[str]:
-    if entry.padding_mask is None:
+    if entry.padding_mask is None or entry.graph.device.type != "cpu":
         return []
-    if entry.graph.device.type != "cpu":
-        return ["Under a captured graph, texts are padded to one of a few lengths, which changes no answer."]
     if any(PaddingSkipper(entry, Interpreter(entry.graph)).outputs_by_token):
         return ["Padding has outputs of its own, so it is skipped only in a SentenceTransformer's encode."]
     mask = entry.signature.labels[entry.padding_mask]

@@ -140,13 +140,16 @@ def _or_the_original(plan: Plan, model: nn.Module, capture: Capture, evidence: E
         replace(reference, error=score.error, outcome="chosen"),
         *(replace(trial, outcome=runner_up) if trial.outcome == "chosen" else trial for trial in others),
     ]
+    pieces = [replace(piece, reason="the fastest where the model is not at hand") for piece in plan.pieces]
+    error = max(plan.error, score.error)
     return replace(
-        plan, runs_original=True, latency_ms=original_ms, error=max(plan.error, score.error), trials=trials
+        plan, runs_original=True, pieces=pieces, latency_ms=original_ms, error=error, trials=trials
     )
 
 
 def prepare(entry: Entry, evidence: Evidence) -> tuple[Entry, Graph]:
     """The entry with its balances and envelopes, and its graph with the constants folded."""
+    evidence.answer_all()  # A sample that the model refuses must not reach its graph.
     graph = graph_to_run(entry)
     may_round = evidence.has_metric or evidence.tolerance >= LEAST_REDUCED_ERROR
     is_on_cpu = graph.device.type == "cpu"

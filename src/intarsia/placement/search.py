@@ -7,7 +7,7 @@ from functools import partial
 
 from intarsia import progress
 from intarsia.backends.casting import CastingBackend
-from intarsia.backends.precisions import BF16, named
+from intarsia.backends.precisions import named
 from intarsia.contracts.judge import ROUNDING
 from intarsia.contracts.probing import Faults
 from intarsia.placement.contenders import Contender
@@ -21,6 +21,7 @@ from intarsia.runtime.executable import EAGER, Choice, Cover, obey, probe
 
 # A compiler gets so many of the covers that pass, unless their products cost this much more than the first's.
 _MOST_COMPILED, _FAR_COSTLIER = 2, 2.5
+_AS_IN_8_BITS = 0.8
 _MOST_CULPRITS = 12
 _TOO_COARSE = "ruled out: {} is too coarse for the tolerance"
 
@@ -74,7 +75,7 @@ def _try_ladder(field: Field, guesses: Mapping[str, float]) -> None:
             contender, needed = Contender(rung.name_on(name)), not field.eligible
             if len(compiled) >= _MOST_COMPILED or (compiled and rung.cost > _FAR_COSTLIER * compiled[0].cost):
                 contender.outcome = f"ruled out: {compiled[0].label} passes, and has quicker products"
-            elif compiled and rung.cost < BF16.cost:
+            elif compiled and rung.cost < _AS_IN_8_BITS:
                 # Rounding to 8 bits takes kernels of its own, so a wider type must get its turn.
                 contender.outcome = f"ruled out: {compiled[0].label} passes, and is as narrow"
             elif needed or field.affords(guess):

@@ -6,6 +6,7 @@ from functools import partial
 from torch import nn
 
 from intarsia import progress
+from intarsia.backends import FALLBACK
 from intarsia.errors import ToleranceError
 from intarsia.graph.capture import Capture
 from intarsia.graph.entry import solve_sizes
@@ -36,12 +37,19 @@ def sweep(capture: Capture, model: nn.Module, chosen: Placed, goal: Goal) -> lis
             name: finished(partial(own.executable, *arguments), capture.entry.graph.device)
             for name, own in (("chosen", chosen), ("other", placed))
         }
-        ratio = (
-            1 if placed.cover == chosen.cover else race(calls, _RACE_S).speedup("chosen", over="other").median
-        )
+        if placed.plan.runs_original or chosen.plan.runs_original:
+            ratio = _share_of_original(placed) / _share_of_original(chosen)
+        elif (placed.cover, placed.executable.is_captured) == (chosen.cover, chosen.executable.is_captured):
+            ratio = 1
+        else:
+            ratio = race(calls, _RACE_S).speedup("chosen", over="other").median
         found.append(_tradeoff(placed, chosen, ratio))
         del placed, calls  # A large model has room for only one more plan.
     return sorted(found, key=lambda tradeoff: tradeoff.tolerance)
+
+
+def _share_of_original(placed: Placed) -> float:
+    return placed.plan.latency_ms / placed.plan.baselines_ms[FALLBACK]
 
 
 def _tradeoff(placed: Placed, chosen: Placed, ratio: float) -> Tradeoff:

@@ -17,6 +17,7 @@ from intarsia.graph.assumptions import Watch
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry
 from intarsia.graph.interpreter import Interpreter
+from intarsia.graph.ir import leaves
 from intarsia.graph.reference import attribute
 from intarsia.graph.signature import Call
 from intarsia.graph.structure import unflatten
@@ -146,6 +147,12 @@ class BaseEntryPoint(ABC):
 
     def _fall_back(self, call: Call, reason: str) -> Any:
         if self._original is None:
+            device = self.entry.graph.device
+            if any(isinstance(x, torch.Tensor) and x.device != device for x in leaves(call)):
+                raise NotCoveredError(
+                    f"This artifact can't take the call: {reason}. Move the inputs to {device}, or the "
+                    "artifact with intarsia.load(path, device=...)."
+                ) from None
             raise NotCoveredError(
                 f"This artifact can't take the call: {reason}. Optimize again with such inputs among the "
                 "samples or in dynamic_shapes, or pass the model to intarsia.load(path, model=model)."

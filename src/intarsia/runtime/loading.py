@@ -21,7 +21,7 @@ from intarsia.graph.copies import named_tensors, snapshot, widen
 from intarsia.graph.entry import SpotCheck
 from intarsia.graph.spilling import Scratch, no_room
 from intarsia.hardware import find_devices
-from intarsia.hardware.accelerators import choose_device
+from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
 from intarsia.kernels.packing import sharing
 from intarsia.models.hosts import find_host
 from intarsia.models.identity import Identity, drop_cache, restore_merges
@@ -67,7 +67,7 @@ def load(
     """
     path, host = files.as_path(path), find_host(model)
     model = host.model if host else model
-    with archive.read(path) as opened, sharing():
+    with archive.read(path) as opened, sharing(), contextlib.ExitStack() as stack:
         manifest, plan = opened.manifest, opened.plan
         if plan.needs_model and model is None:
             raise ArtifactError(
@@ -79,31 +79,36 @@ def load(
                 f"{path} was planned without devices. To spread it, optimize the model with them."
             )
         changes: list[str] = []
-        identity = Identity.from_json(
-            manifest["model"], {name: file.read() for name, file in opened.members("processor")}
-        )
-        identity = replace(identity, device=_device_for(plan, identity.device, device, changes))
-        is_on_cpu = identity.device.type == "cpu"
-        tensors = {key: x.to(identity.device) for key, x in _read_tensors(opened, is_on_cpu).items()}
+        device = _device_for(plan, manifest["model"]["device"], device, changes)
+        stack.enter_context(explaining_out_of_memory(device, 'Free some, or load it on the device "cpu".'))
+        processor_files = {name: file.read() for name, file in opened.members("processor")}
+        identity = Identity.from_json(manifest["model"] | {"device": str(device)}, processor_files)
+        tensors = _read_tensors(opened, widens=device.type == "cpu")
         if model is not None:
             model = _with_saved_weights(model, identity, manifest, tensors)
 
         tally, entry_points = Tally(), dict[str, BaseEntryPoint]()
-        widened = functools.cache(lambda key, dtype: tensors[key].to(dtype))
+        placed = functools.cache(lambda key, where, dtype: tensors[key].to(where, dtype))
         for name, data in manifest["entries"].items():
+            original = original_for(name, model)
+            # The parts of one model may lie on several devices.
+            where = (
+                next((x.device for x in original.parameters()), device)
+                if original is not None and plan.needs_model
+                else device
+            )
             weights, state = (
                 {
-                    n: tensors[key] if stays_half else widened(key, decode_dtype(data["types"][n][0]))
+                    n: placed(key, where, None if stays_half else decode_dtype(data["types"][n][0]))
                     for n, key in data[part].items()
                 }
-                for part, stays_half in (("weights", not is_on_cpu), ("state", False))
+                for part, stays_half in (("weights", where.type != "cpu"), ("state", False))
             )
-            entry = decode_entry(data, weights, state, identity.device)
-            balances = {n: tensors[key] for n, key in data.get("balances", {}).items()}
+            entry = decode_entry(data, weights, state, where)
+            balances = {n: placed(key, where, None) for n, key in data.get("balances", {}).items()}
             check = data.get("spot_check") and _read_check(data["spot_check"], tensors)
             entry = replace(entry, graph=replace(entry.graph, balances=balances), spot_check=check)
             pieces = [piece for piece in plan.pieces if piece.entry == name]
-            original = original_for(name, model)
             if plan.spread and (pipeline := resume_pipeline(entry, plan.spread, devices, changes)):
                 entry_points[name] = SpreadEntryPoint(entry, pipeline, original, tally)
             else:
@@ -124,21 +129,21 @@ def load(
 
 
 def _device_for(
-    plan: Plan, planned: torch.device, wanted: str | torch.device | None, changes: list[str]
+    plan: Plan, planned: str, wanted: str | torch.device | None, changes: list[str]
 ) -> torch.device:
     present = {device.name: device.model for device in find_devices()}
     if wanted is not None and plan.spread:
         raise InputError("This plan is over several devices. Name their stand-ins in devices, not device.")
     if wanted is not None:
         device = choose_device(wanted)
-    elif str(planned) in present:
-        device = planned
+    elif planned in present:
+        device = torch.device(planned)
     else:
-        device = choose_device("cpu" if planned.type == "cpu" else None)
+        device = choose_device(None)
         changes.append(
             f"{planned} is missing, so the model runs on {'the CPU' if device.type == 'cpu' else device}"
         )
-    if wanted is not None and device.type != planned.type:
+    if wanted is not None and device.type != planned.partition(":")[0]:
         changes.append(f"it was planned on {planned}, and runs on {device}")
     elif device.type != "cpu" and not plan.spread and plan.machine != present[str(device)]:
         changes.append(f"it was planned on {plan.machine}, and runs on {present[str(device)]}")
@@ -185,7 +190,8 @@ def _with_saved_weights(
     """A copy of the model that holds the file's tensors. `tensors` then refers to the copy's."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, but is of type {type(model).__name__}.")
-    (model := snapshot(model, identity.device)).eval()
+    is_spread = len({parameter.device for parameter in model.parameters()}) > 1
+    (model := snapshot(model, None if is_spread else identity.device)).eval()
     drop_cache(model)
     restore_merges(model, identity.merges)
     own = named_tensors(model)

@@ -168,7 +168,8 @@ class OptimizedModule(nn.Module):
         if (moved.device, moved.dtype) != (self.device, self.dtype):
             raise InputError(
                 f"This module was optimized for {self.dtype} on {self.device}, not {moved.dtype} "
-                f"on {moved.device}. Convert the original model, then optimize it again."
+                f"on {moved.device}. Convert the original model, then optimize it again. "
+                "intarsia.load(path, device=...) moves a saved one."
             )
         return self
 

@@ -1,12 +1,10 @@
 """The device that trains, and its memory."""
 
-import contextlib
-from collections.abc import Iterator
 
 import torch
 
-from intarsia.errors import CapacityError, InputError
-from intarsia.hardware.accelerators import choose_device, model_of
+from intarsia.errors import InputError
+from intarsia.hardware.accelerators import choose_device
 
 
 def training_device(name: str | torch.device | None) -> torch.device:
@@ -19,21 +17,9 @@ def training_device(name: str | torch.device | None) -> torch.device:
     return torch.device("cpu")
 
 
-def describe_device(device: torch.device) -> str:
-    return "cpu" if device.type == "cpu" else f"{device} ({model_of(device)})"
-
-
 def free_device_bytes(device: torch.device) -> int:
     """Within the share that the process has been limited to, if any."""
     torch.accelerator.empty_cache()
     free, total = torch.accelerator.get_memory_info(device)
     share = getattr(torch.get_device_module(device), "get_per_process_memory_fraction", lambda _: 1)(device)
     return max(min(free, int(share * total) - torch.accelerator.memory_reserved(device)), 0)
-
-
-@contextlib.contextmanager
-def explaining_out_of_memory(device: torch.device, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise CapacityError(f"{describe_device(device)} ran out of memory. {fix}") from error
