@@ -3,15 +3,23 @@
 It is called below Dynamo, on symbolic shapes, so that no later shape can set off another compile.
 """
 
+import contextlib
+import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from intarsia.backends.base import Compiled
 from intarsia.backends.casting import CastingBackend
-from intarsia.backends.exporting import export_region
+from intarsia.backends.casting.offers import ATTENTION
+from intarsia.backends.exporting import export_region, input_types
+from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph
+from intarsia.graph.sizes import evaluate
 
 
 class Inductor(CastingBackend):
@@ -52,14 +60,51 @@ class Inductor(CastingBackend):
         if region.device.type == "cuda" and region.ranges and convolves:
             # Tensor cores want channels last, which by itself it avoids for dynamic shapes.
             settings["force_layout_optimization"] = True
-        with torch.no_grad(), tracing(TracingContext(detect_fake_mode(examples))):
+        with torch.no_grad(), tracing(TracingContext(detect_fake_mode(examples))), _attention_kernels(region):
             compiled = compile_fx(module, examples, config_patches=settings)
         arguments = exported.arguments
 
         def run(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Sequence[torch.Tensor]:
             return compiled(*arguments(inputs, sizes))  # type: ignore[operator, arg-type]
 
-        return run
+        return (
+            _within_32_bits(run, region, examples) if region.device.type != "cpu" and region.ranges else run
+        )
+
+
+def _attention_kernels(region: Graph) -> contextlib.AbstractContextManager[object]:
+    """The choice is compiled in. cuDNN's kernel is built anew for each length, and takes no single key."""
+    lengths = [region.types[node["key"].name].shape[-2] for node in region.nodes if node.kind == ATTENTION]
+    if region.device.type != "cuda" or all(isinstance(length, int) for length in lengths):
+        return contextlib.nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def _within_32_bits(compiled: Compiled, region: Graph, examples: Sequence[Any]) -> Compiled:
+    """Triton kernels index in 32 bits if the example allows, and leave it to Dynamo to check other sizes."""
+    dimensions = [
+        (actual.node, size)
+        for example, kind in zip(examples, input_types(region), strict=True)
+        for actual, size in zip(example.shape, kind.shape, strict=True)
+        if isinstance(actual, torch.SymInt)
+    ]
+    guards = dimensions[0][0].shape_env.guards if dimensions else []
+    limits = [guard.expr for guard in guards if any(abs(n) >= 2**30 for n in guard.expr.atoms(sympy.Integer))]
+    symbols = {name: size for node, size in dimensions for name in (node.expr, node._expr) if name.is_Symbol}
+    eager = Interpreter(region)
+
+    @functools.lru_cache(4096)
+    def fits(*sizes: tuple[str, int]) -> bool:
+        values = {name: sympy.Integer(evaluate(size, dict(sizes))) for name, size in symbols.items()}
+        return all(limit.xreplace(values) == sympy.true for limit in limits)
+
+    def run(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Sequence[torch.Tensor]:
+        if fits(*sizes.items()):
+            return compiled(inputs, sizes)
+        logging.getLogger("intarsia").info("A tensor has over 2**31 values, so a piece ran eagerly")
+        return eager(inputs, sizes)
+
+    return run
 
 
 def _narrows_positions(region: Graph) -> bool:

@@ -1,6 +1,7 @@
 """Replaying an accelerator's kernels from a captured graph, such as a CUDA graph, with one launch."""
 
 import contextlib
+import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,15 +52,22 @@ def _writes_by_mask(node: Node, graph: Graph) -> bool:
 
 
 @contextlib.contextmanager
-def _private_workspace(device: torch.device) -> Iterator[None]:
-    """cuBLAS must take its workspace from the graph's own memory: anyone may free the one that it has."""
+def _undisturbed(device: torch.device) -> Iterator[None]:
+    """cuBLAS must take its workspace from the graph's own memory: anyone may free the one that it has.
+
+    And the collector must rest, since destroying an earlier graph would break the capture.
+    """
     forget = torch._C._cuda_clearCublasWorkspaces if device.type == "cuda" else lambda: None
     with _CAPTURING:
+        was_collecting = gc.isenabled()
+        gc.disable()
         forget()
         try:
             yield
         finally:
             forget()
+            if was_collecting:
+                gc.enable()
 
 
 @dataclass(frozen=True)
@@ -120,7 +128,7 @@ class Captured:
         self._side.wait_stream(stream)
         # Other threads may go on using the device.
         options = {"capture_error_mode": "thread_local"} if self._device.type == "cuda" else {}
-        with self._side, _private_workspace(self._device):
+        with self._side, _undisturbed(self._device):
             graph.capture_begin(pool=pool, **options)
             try:
                 outputs = self._run(kept, sizes)

@@ -12,6 +12,7 @@ import torch
 from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION, Compiled
 from intarsia.backends.casting.offers import MULTIPLYING
+from intarsia.backends.casting.simplifying import simplified
 from intarsia.contracts.probing import Fault, Faults, find_faults
 from intarsia.errors import BackendError, IntarsiaError, summarize
 from intarsia.graph import operators
@@ -45,6 +46,7 @@ def graph_to_run(entry: Entry) -> Graph:
     graph = fold_constants(entry.graph)
     if graph.device.type == "cpu":
         return graph
+    graph = simplified(graph)
     results = zip(graph.outputs, entry.result_dtypes, strict=False)
     only_returned = {
         name for name in graph.outputs if name not in graph.readers and graph.outputs.count(name) == 1

@@ -1,6 +1,5 @@
 """The device that trains, and its memory."""
 
-
 import torch
 
 from intarsia.errors import InputError

@@ -13,7 +13,6 @@ _PEAKS = {torch.int8: 127, torch.float8_e4m3fn: torch.finfo(torch.float8_e4m3fn)
 _FEW_ROWS = 16
 _TINY = 1e-30
 _ALIGNMENT = 8
-_SWALLOWING = -(2.0**27)
 _BF16_BITS = -(1 << 16)
 
 
@@ -84,19 +83,6 @@ def in_8_bits(x: Tensor, weight: Tensor, weight_steps: Tensor, bias: Tensor | No
         result = torch._scaled_mm(rows, weight.T, steps, weight_steps.T, out_dtype=torch.bfloat16)
     result = result.reshape(*x.shape[:-1], len(weight))
     return result if bias is None else result + bias
-
-
-def attend_in_half(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, **options: Any) -> Tensor:
-    """A row with no key to attend to gives zeros, as in fp32. The kernels for half types disagree on it."""
-    is_open = attn_mask
-    if attn_mask.is_floating_point():
-        top = attn_mask.amax(-1, keepdim=True)
-        is_open = top != -torch.inf
-        # In fp32 a mask this low swallows the scores, so such a row attends evenly.
-        query = torch.where(top > _SWALLOWING, query, 0)
-        attn_mask = torch.where(is_open, attn_mask - top, 0).to(query.dtype)
-    result = torch.ops.aten.scaled_dot_product_attention.default(query, key, value, attn_mask, **options)
-    return torch.where(is_open.any(-1, keepdim=True), result, 0)
 
 
 def _peaks(x: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from intarsia.backends.casting import convolutions, products
+from intarsia.backends.casting import attention, convolutions, products
+from intarsia.backends.casting.joining import joined
 from intarsia.backends.casting.offers import (
     ATTENTION,
     BILINEAR,
@@ -53,7 +54,7 @@ def uses_tf32(chosen: Mapping[Node, Precision]) -> bool:
 
 
 def cast(region: Graph, chosen: Mapping[Node, Precision]) -> Graph:
-    return region if set(chosen.values()) <= {FP32} else _Rewriter(region, chosen).rewritten()
+    return region if set(chosen.values()) <= {FP32} else _Rewriter(*joined(region, chosen)).rewritten()
 
 
 class _Rewriter:
@@ -229,9 +230,10 @@ class _Rewriter:
             return self._as(item, dtype) if is_cast else item
 
         arguments = map_leaves(convert, node.arguments)
-        self._add(
-            replace(node, arguments=arguments, function=products.attend_in_half if mask else function), dtype
-        )
+        if mask:
+            clears_rows = not attention.gives_zeros(self._region.device, dtype)
+            function = partial(attention.attend_in_half, clears_rows=clears_rows)
+        self._add(replace(node, arguments=arguments, function=function or node.function), dtype)
 
     def _call(
         self, node: Node, function: Callable[..., Any], dtype: torch.dtype = torch.float32, **arguments: Any
