@@ -13,8 +13,9 @@ from pathlib import Path
 import anyio
 from control_lab import Lab, official_client
 
-from intarsia.control import RefusalError, approvals, audit, connect, operating
-from intarsia.control.store import Store
+from intarsia.control import RefusalError, administration, connect
+from intarsia.control.state import approvals, audit
+from intarsia.control.state.store import Store
 
 IDS = [f"{kind}-{number}" for kind in ("reactor", "culture", "crossbar") for number in (1, 2)]
 SETTLING_S = 60
@@ -164,12 +165,12 @@ def operate(lab, store, done):
 
     def reconcile(resource_id):
         with contextlib.suppress(RefusalError):
-            operating.reconcile(store, resource_id, "operator", None, revoke=False)
+            administration.reconcile(store, resource_id, "operator", None, revoke=False)
 
     busy = {}
     while not done.wait(0.05):
         with contextlib.suppress(RefusalError):
-            status = operating.status(store)
+            status = administration.status(store)
             for own in status["approvals"]:
                 if own["input"][1] < 0.75:
                     lab.approved[own["resource_id"]].append([own["parameters"], own["input"]])

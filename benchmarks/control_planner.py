@@ -13,8 +13,8 @@ from collections import Counter
 import anyio
 from control_lab import KINDS, Lab, official_client
 
-from intarsia.control import approvals
-from intarsia.control.store import Store
+from intarsia.control.state import approvals
+from intarsia.control.state.store import Store
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"reactor": 4, "culture": 8, "crossbar": 8}

@@ -11,7 +11,7 @@ from pathlib import Path
 import fleet_fit
 import numpy as np
 
-from intarsia.fleet.calibration import constants_for
+from intarsia.fleet.costs.calibration import constants_for
 from intarsia.units import format_table
 
 

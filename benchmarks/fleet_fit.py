@@ -14,9 +14,9 @@ from scipy.optimize import least_squares
 
 import intarsia.fleet
 from intarsia.files.tables import read_table
-from intarsia.fleet import costs
-from intarsia.fleet.calibration import chip_of, with_limits
-from intarsia.fleet.setups import Setup, read_setups, setup_of, shape_finder
+from intarsia.fleet.costs import steps
+from intarsia.fleet.costs.calibration import chip_of, with_limits
+from intarsia.fleet.costs.setups import Setup, read_setups, setup_of, shape_finder
 from intarsia.hardware.catalog import load_catalog
 
 # Where each constant starts. It is drawn back there gently, which matters only where the data says little.
@@ -109,7 +109,7 @@ class Stack:
 
     def __init__(self, measurements: Sequence[Measurement]) -> None:
         setups = [own.setup for own in measurements]
-        self.shard = costs.Shard(
+        self.shard = steps.Shard(
             *np.array([dataclasses.astuple(setup.shard) for setup in setups], float).T.copy()
         )
         self.load = np.array([(s.batch, s.input_tokens, s.output_tokens) for s in setups], float).T.copy()
@@ -125,10 +125,10 @@ class Stack:
     def predict(self, constants: dict) -> np.ndarray:
         c, (batch, prompt, output) = with_limits(constants), self.load
         times = np.where(
-            self.is_static, *(f(self.shard, c, *self.load) for f in (costs.static_batch, costs.closed_loop))
+            self.is_static, *(f(self.shard, c, *self.load) for f in (steps.static_batch, steps.closed_loop))
         )
         layers = [
-            costs.layer_ms(self.shard, c, *work)
+            steps.layer_ms(self.shard, c, *work)
             for work in ((0, 0, batch, prompt), (batch, prompt + output / 2, 0, 0))
         ]
         ttft_ms, tpot_ms = np.where(self.is_layer, layers, times)

@@ -17,13 +17,13 @@ import peaks
 import torch
 import workloads
 
-from intarsia.graph.balancing import balances
+from intarsia.graph.balances import balances
 from intarsia.graph.capture import trace
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.signature import Signature
-from intarsia.kernels.program import Program
-from intarsia.kernels.steps import FORMATS, Weights
-from intarsia.kernels.tuning import host_target
+from intarsia.native.host_target import host_target
+from intarsia.native.program import Program
+from intarsia.native.steps import FORMATS, Weights
 
 HOT = 0.03
 WINOGRAD_SAVING = 36 / 16

@@ -20,13 +20,13 @@ from intarsia.errors import CaptureError, summarize
 from intarsia.evolve.oracle import Answer
 from intarsia.evolve.runner import tensors_in
 from intarsia.graph.capture import trace
+from intarsia.graph.cleanup import tidy
 from intarsia.graph.signature import Signature
-from intarsia.graph.tidying import tidy
 from intarsia.isolation import Death, run_isolated
-from intarsia.kernels import nests, standalone
-from intarsia.kernels.nests.source import write_c
-from intarsia.kernels.tuning import instruction_sets
-from intarsia.kernels.values import UnsupportedError
+from intarsia.native import nests, standalone
+from intarsia.native.host_target import instruction_sets
+from intarsia.native.nests.source import write_c
+from intarsia.native.values import UnsupportedError
 
 PLAIN = """
     abs acos add addcdiv addcmul addmm all amax amin aminmax any argmax argmin asin atan atan2 baddbmm bmm cat

@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
-from intarsia.kernels import toolchain
-from intarsia.kernels.memory import allocate
-from intarsia.kernels.program import thread_pool
-from intarsia.kernels.tuning import host_target
+from intarsia.native import toolchain
+from intarsia.native.host_target import host_target
+from intarsia.native.memory import allocate
+from intarsia.native.program import thread_pool
 from intarsia.timing import race
 
 _ROUNDS, _CHAINS, _STREAMED_BYTES = 2_000_000, 12, 2**30

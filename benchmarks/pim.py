@@ -19,7 +19,7 @@ import numpy as np
 from intarsia.models.shape import load_shape
 from intarsia.pim import predictor
 from intarsia.pim.compiler import compile_kernel
-from intarsia.pim.decoding import decode
+from intarsia.pim.decode_step import decode
 from intarsia.pim.kernels import make_kernel
 from intarsia.pim.search import Search
 from intarsia.pim.target import BUILT_IN, load_target

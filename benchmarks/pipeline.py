@@ -25,12 +25,12 @@ from torch import nn
 from torch.distributed import pipelining
 
 import intarsia
-from intarsia.pipeline import planning
+from intarsia.pipeline import planner
 from intarsia.pipeline.baselines import BASELINES, even_split, round_robin, waves
 from intarsia.pipeline.partitions import balanced
 from intarsia.pipeline.plan import read_plan
 from intarsia.pipeline.profile import Layer, Problem, read_profile
-from intarsia.pipeline.profiling import profiler_for
+from intarsia.pipeline.profiler import profiler_for
 from intarsia.pipeline.schedule import Schedule, Work
 from intarsia.timing import Estimate, Race, alternate
 
@@ -118,7 +118,7 @@ def rank_main(rank: int, folder: str) -> None:
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     profiler = profiler_for(folder, 1, LENGTH, CPU, torch.float32)
     problem = shared_profile(profiler, 10)
-    dist.broadcast_object_list(plans := [None if rank else planning.plan(problem, 20).to_dict()])
+    dist.broadcast_object_list(plans := [None if rank else planner.plan(problem, 20).to_dict()])
     ids = torch.randint(
         SHAPE["vocab_size"], (MICROBATCHES, LENGTH), generator=torch.Generator().manual_seed(0)
     )
@@ -161,7 +161,7 @@ def race() -> dict:
 
 def tuned(layers: list[Layer], ranks: int, microbatches: int, memory: float) -> dict:
     start = time.perf_counter()
-    plan = planning.plan(Problem(layers, microbatches, [1] * ranks, [memory] * ranks), 20).to_dict()
+    plan = planner.plan(Problem(layers, microbatches, [1] * ranks, [memory] * ranks), 20).to_dict()
     times = {key: plan[key] for key in ("makespan_ms", "lower_bound_ms")}
     times |= {"1F1B_ms": plan["baselines"]["1F1B"], "best_baseline_ms": min(plan["baselines"].values())}
     return {f"simulated_{key}": f"{ms:.2f}" for key, ms in times.items()} | {

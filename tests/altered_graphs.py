@@ -19,8 +19,8 @@ from torch.nn import functional as F
 
 from intarsia.graph import codec
 from intarsia.graph.ir import TensorType
-from intarsia.kernels import packing, program
-from intarsia.kernels.targets import TARGETS, runnable_targets
+from intarsia.native import packed_weights, program
+from intarsia.native.targets import TARGETS, runnable_targets
 
 NUMBERS = [0, 1, 2, 3, 7, 17, 64, -1, -2, -9, 2**31, 2**32 + 1, 2**61, 2**63 - 1, -(2**63)]
 DTYPES = ["float32", "int64", "int32", "bool"]
@@ -123,7 +123,7 @@ def on_the_heap(nbytes):
 
 
 def main(count, seed=0, name=None):
-    program.allocate = packing.allocate = on_the_heap
+    program.allocate = packed_weights.allocate = on_the_heap
     torch.manual_seed(0)
     target, chance = TARGETS[name] if name else runnable_targets()[0], random.Random(seed)
     regions = [

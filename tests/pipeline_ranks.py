@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from training import assert_same_change, load, make_steps, plain_loss, train_plainly
 
 import intarsia
-from intarsia.pipeline import executor, planning
+from intarsia.pipeline import executor, planner
 from intarsia.pipeline.plan import read_plan
 from intarsia.pipeline.profile import Layer, Problem
 
@@ -32,7 +32,7 @@ from intarsia.pipeline.profile import Layer, Problem
 def tuned_plan(layers, microbatches=4):
     rows = [*[Layer("block", 2, 2, 1, 1)] * (layers - 1), Layer("head", 5, 5, 4)]
     size = dist.get_world_size()
-    plans = [planning.plan(Problem(rows, microbatches, [1] * size, [math.inf] * size), 0.2).to_dict()]
+    plans = [planner.plan(Problem(rows, microbatches, [1] * size, [math.inf] * size), 0.2).to_dict()]
     dist.broadcast_object_list(plans)
     return plans[0]
 

@@ -9,7 +9,7 @@ import typer.main
 
 import intarsia
 from intarsia import cli
-from intarsia.control.tools import TOOLS
+from intarsia.control.protocol.tools import TOOLS
 from intarsia.runtime.module import OptimizedModule
 
 PINNED = Path(__file__).parent / "data" / "interface.txt"

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from intarsia.errors import FallbackWarning, IntarsiaError
 
 if TYPE_CHECKING:
-    from intarsia.contracts.checking import check
+    from intarsia.contracts.checker import check
     from intarsia.finetune.trainer import StreamingTrainer
     from intarsia.pipeline.trainer import PipelineTrainer
     from intarsia.placement.api import optimize
-    from intarsia.runtime.loading import load
+    from intarsia.runtime.loader import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,9 +27,9 @@ __all__ = [
 _LAZY = {
     "PipelineTrainer": "intarsia.pipeline.trainer",
     "StreamingTrainer": "intarsia.finetune.trainer",
-    "check": "intarsia.contracts.checking",
+    "check": "intarsia.contracts.checker",
     "optimize": "intarsia.placement.api",
-    "load": "intarsia.runtime.loading",
+    "load": "intarsia.runtime.loader",
 }
 
 

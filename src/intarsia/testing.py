@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from intarsia.contracts.checking import check
+from intarsia.contracts.checker import check
 
 __all__ = ["assert_conforms"]
 

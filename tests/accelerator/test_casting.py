@@ -11,7 +11,7 @@ from torch.nn import functional
 from intarsia import backends
 from intarsia.backends.casting import attention
 from intarsia.backends.casting.offers import offered
-from intarsia.backends.casting.simplifying import simplified
+from intarsia.backends.casting.simplifications import simplified
 from intarsia.graph.bounds import find_bounds
 from intarsia.graph.envelopes import envelopes
 from intarsia.graph.interpreter import Interpreter

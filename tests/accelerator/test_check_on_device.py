@@ -10,7 +10,7 @@ from evolving import EXAMPLES
 from helpers import command
 
 import intarsia
-from intarsia.contracts.measuring import DEVICE_LOST
+from intarsia.contracts.protocol import DEVICE_LOST
 
 
 def softmax_only_on_the_device(x):

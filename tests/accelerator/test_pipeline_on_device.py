@@ -20,7 +20,7 @@ from intarsia.hardware.accelerators import fp32_products
 from intarsia.pipeline import team
 from intarsia.pipeline.plan import read_plan
 from intarsia.pipeline.post import Post
-from intarsia.pipeline.profiling import profiler_for
+from intarsia.pipeline.profiler import profiler_for
 from intarsia.pipeline.schedule import Cell
 from intarsia.training.stack import Inputs
 

@@ -26,7 +26,7 @@ from intarsia.placement.split.problem import HOST, Problem
 from intarsia.placement.split.trials import Trials
 from intarsia.runtime.executable import EAGER
 from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deploying import Deployer
+from intarsia.runtime.workers.deployer import Deployer
 from intarsia.runtime.workers.pipeline import Pipeline
 
 CORES = f"cores:{min(os.sched_getaffinity(0))}"

@@ -7,7 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 import torch
 
 from intarsia.backends.base import Backend
-from intarsia.backends.exporting import export_region
+from intarsia.backends.exported import export_region
 from intarsia.errors import BackendError, summarize
 
 __all__ = ["Backend", "export_region"]

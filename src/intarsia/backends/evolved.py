@@ -10,9 +10,9 @@ from intarsia.backends.base import Backend, Compiled
 from intarsia.errors import BackendError
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph, Node
-from intarsia.graph.matching import Match, Matcher, gather
-from intarsia.kernels import library, toolchain
-from intarsia.kernels.library import Evolved
+from intarsia.graph.matcher import Match, Matcher, gather
+from intarsia.native import library, toolchain
+from intarsia.native.library import Evolved
 
 
 def find_matches(graph: Graph) -> list[tuple[Evolved, Match]]:

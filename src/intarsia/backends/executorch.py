@@ -11,7 +11,7 @@ import torch
 
 from intarsia import files
 from intarsia.backends.base import Backend, Compiled, import_runtime
-from intarsia.backends.exporting import argument_maker, dense, export_region
+from intarsia.backends.exported import argument_maker, dense, export_region
 from intarsia.errors import BackendError
 from intarsia.graph.codec import structure_digest
 from intarsia.graph.ir import Graph

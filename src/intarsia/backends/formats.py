@@ -9,7 +9,7 @@ import torch
 
 from intarsia.backends import executorch
 from intarsia.backends.base import import_runtime
-from intarsia.backends.exporting import export_like, export_region, input_types
+from intarsia.backends.exported import export_like, export_region, input_types
 from intarsia.backends.onnxruntime import quantize, simplify
 from intarsia.errors import BackendError
 from intarsia.graph.ir import Graph

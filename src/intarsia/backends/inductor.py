@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from intarsia.backends.base import Compiled
 from intarsia.backends.casting import CastingBackend
 from intarsia.backends.casting.offers import ATTENTION
-from intarsia.backends.exporting import export_region, input_types
+from intarsia.backends.exported import export_region, input_types
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph
 from intarsia.graph.sizes import evaluate

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from intarsia.backends.base import FULL_PRECISION, Backend, Compiled
 from intarsia.graph.ir import Graph, Node
-from intarsia.kernels import lowering, toolchain
-from intarsia.kernels.program import Program, thread_pool
-from intarsia.kernels.steps import WINOGRAD
-from intarsia.kernels.tuning import host_target
-from intarsia.kernels.values import UnsupportedError
+from intarsia.native import lowering, toolchain
+from intarsia.native.host_target import host_target
+from intarsia.native.program import Program, thread_pool
+from intarsia.native.steps import WINOGRAD
+from intarsia.native.values import UnsupportedError
 
 
 class Native(Backend):

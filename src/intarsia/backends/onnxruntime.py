@@ -13,7 +13,7 @@ from intarsia import files
 from intarsia.backends.base import FULL_PRECISION, Backend, Compiled, has_weights_to_round, import_runtime
 from intarsia.backends.casting.offers import offered
 from intarsia.backends.eager import Eager
-from intarsia.backends.exporting import argument_maker, export_region, weight_name
+from intarsia.backends.exported import argument_maker, export_region, weight_name
 from intarsia.backends.onnxruntime_cuda import PROVIDER, compile_for_cuda
 from intarsia.backends.precisions import FP32, TF32
 from intarsia.files.leftovers import scratch_folder

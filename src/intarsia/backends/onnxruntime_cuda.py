@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from intarsia.backends.base import Compiled, import_runtime
-from intarsia.backends.exporting import argument_maker
+from intarsia.backends.exported import argument_maker
 from intarsia.backends.streams import OwnStream, aligned
 from intarsia.errors import BackendError
 from intarsia.graph.ir import Graph

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from intarsia.backends.base import FULL_PRECISION, Backend, Compiled, has_weights_to_round, import_runtime
-from intarsia.backends.exporting import export_region, input_types
+from intarsia.backends.exported import export_region, input_types
 from intarsia.errors import BackendError
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node

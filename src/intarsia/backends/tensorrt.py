@@ -10,9 +10,9 @@ from torch.fx.experimental import _config as shape_settings
 from intarsia import files
 from intarsia.backends.base import Backend, Compiled, import_runtime
 from intarsia.backends.casting.offers import offered
-from intarsia.backends.casting.rewriting import cast, uses_tf32
+from intarsia.backends.casting.rewriter import cast, uses_tf32
 from intarsia.backends.eager import Eager
-from intarsia.backends.exporting import ExportedRegion, export_region
+from intarsia.backends.exported import ExportedRegion, export_region
 from intarsia.backends.precisions import BF16, FP16, FP32, TF32, named
 from intarsia.backends.streams import OwnStream, aligned
 from intarsia.errors import BackendError

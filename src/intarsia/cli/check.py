@@ -44,12 +44,12 @@ def check(
     check_seconds("--timeout", timeout)
     check_report(report)
     with working():
-        from intarsia.contracts import checking
+        from intarsia.contracts import checker
 
         found = (
-            checking.calibrate(contract)
+            checker.calibrate(contract)
             if calibrate
-            else checking.check(
+            else checker.check(
                 kernel or None,
                 op,
                 backends=_names(backend),

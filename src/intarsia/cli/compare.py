@@ -79,7 +79,7 @@ def compare(
         with working():
             import torch
 
-            from intarsia.compare import running
+            from intarsia.compare import runner
             from intarsia.compare.cells import PLAN
             from intarsia.compare.contestant import Settings
             from intarsia.compare.machine import find_machine
@@ -89,11 +89,11 @@ def compare(
             check_limits(tolerance, budget)
             named = None if backends is None else _words("--backends", backends)
             items = [item for path in samples or () for item in read_path(path)]
-            names = running.contestants(named, plan)
+            names = runner.contestants(named, plan)
             machine = find_machine(device, names, are_named=named is not None, timeout_s=timeout)
             plan_backends = [name for name in named or () if name != PLAN] or None
             settings = Settings(items, tolerance, budget, plan_backends, torch.device(machine.device))
-            run = running.compare(subjects, names, batches, settings, machine, timeout, resume)
+            run = runner.compare(subjects, names, batches, settings, machine, timeout, resume)
             cells, resumed = until_saved.enter_context(run)
         if resumed:
             warn(f"Kept {plural(resumed, 'cell')} from an interrupted run. --no-resume measures all anew.")

@@ -17,7 +17,7 @@ from intarsia.errors import InputError, import_extra
 from intarsia.units import format_duration, format_table, printable
 
 if TYPE_CHECKING:
-    from intarsia.control.store import Store
+    from intarsia.control.state.store import Store
 
 State = Annotated[
     Path | None,
@@ -40,8 +40,10 @@ def serve(
 ) -> None:
     """Serve the resources to agents and programs, as an MCP server. It needs the extra `control`."""
     import_extra("mcp", "control")
-    from intarsia.control import plane, server, store
+    from intarsia.control import plane
     from intarsia.control.config import read_config
+    from intarsia.control.protocol import server
+    from intarsia.control.state import store
     from intarsia.hardware.sites import listen_on
 
     settings, folder = read_config(config), store.state_folder(state)
@@ -64,10 +66,10 @@ def serve(
 
 def status(state: State = None, as_json: Json = False) -> None:
     """Show who holds what, each resource's health, and the runs that await approval."""
-    from intarsia.control import operating
+    from intarsia.control import administration
 
     with _opened(state) as store:
-        data = operating.status(store)
+        data = administration.status(store)
     rows = [
         [
             *(own[key] for key in ("resource_id", "state", "health")),
@@ -91,14 +93,14 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check that contracts are well formed, and that runs could be admitted under them."""
-    from intarsia.control import contract, operating
+    from intarsia.control import administration, contract
 
     if schema:
         if file:
             raise InputError("--schema takes no FILE.")
         emit(contract.json_schema(), "", as_json=True)
         return
-    data = operating.validate(file)
+    data = administration.validate(file)
     lines = [
         f"{own['name']} ({own['evidence']}): {'; '.join(own['objections']) or 'admissible'}"
         for own in data["contracts"]
@@ -119,15 +121,16 @@ def approve(
     as_json: Json = False,
 ) -> None:
     """Allow one run that needs a person's approval."""
-    from intarsia.control import approvals, operating
+    from intarsia.control import administration
     from intarsia.control.config import user_name
+    from intarsia.control.state import approvals
 
     with _opened(state) as store:
         if approval_id:
             data = approvals.approve(store, approval_id, user_name(), 60 * minutes)
             text = f"Approved, for one run within {minutes} min:\n{_describe_request(data)}"
         else:
-            data = {"approvals": operating.status(store)["approvals"]}
+            data = {"approvals": administration.status(store)["approvals"]}
             text = "\n".join(map(_describe_request, data["approvals"])) or "No run awaits approval."
     emit(data, printable(text), as_json)
 
@@ -142,11 +145,11 @@ def reconcile(
     as_json: Json = False,
 ) -> None:
     """Bring a quarantined resource back, once it is idle, reporting and reset."""
-    from intarsia.control import operating
+    from intarsia.control import administration
     from intarsia.control.config import user_name
 
     with _opened(state) as store:
-        data = operating.reconcile(store, resource_id, user_name(), config, revoke)
+        data = administration.reconcile(store, resource_id, user_name(), config, revoke)
     emit(data, f"{data['resource_id']} is {data['state']}, and its health is: {data['health']}.", as_json)
 
 
@@ -160,7 +163,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Verify the audit log's chain of hashes, and show its end."""
-    from intarsia.control.audit import verify
+    from intarsia.control.state.audit import verify
 
     with _opened(state) as store:
         data = verify(store, last, head)
@@ -188,20 +191,21 @@ def lease(
     as_json: Json = False,
 ) -> None:
     """Hold a resource, such as cpu or cuda:0, while a command runs."""
-    from intarsia.control import holding, store
+    from intarsia.control.lease import holder
+    from intarsia.control.state import store
 
     def tell(refusal: Any) -> None:
         print(printable(f"Waiting: {refusal.message}"), file=sys.stderr)
 
     with _stdout_on_stderr() if as_json else contextlib.nullcontext():
-        data = holding.hold(store.state_folder(state), resource_id, command, ttl, tell if wait else None)
+        data = holder.hold(store.state_folder(state), resource_id, command, ttl, tell if wait else None)
     if as_json:
         emit(data, "", as_json)
     raise typer.Exit(data["exit_status"])
 
 
 def _opened(state: Path | None) -> "contextlib.closing[Store]":
-    from intarsia.control import store
+    from intarsia.control.state import store
 
     return contextlib.closing(store.Store(store.state_folder(state), create=False))
 

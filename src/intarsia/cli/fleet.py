@@ -43,11 +43,11 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Find the cheapest GPUs that serve these LLMs within their latency targets."""
-    from intarsia.fleet import emitting
+    from intarsia.fleet.deployment import targets
+    from intarsia.fleet.inputs.scenario import read_scenario
     from intarsia.fleet.plan import read_plan
-    from intarsia.fleet.planner import Planner
-    from intarsia.fleet.planning import ATTAINMENT, make_plan
-    from intarsia.fleet.scenario import read_scenario
+    from intarsia.fleet.planner.replicas import Planner
+    from intarsia.fleet.planner.sizing import ATTAINMENT, make_plan
 
     check_report(report)
     if output:
@@ -57,14 +57,14 @@ def plan(
     if sys.argv.count("--emit") > 1:
         raise InputError("--emit writes one format. Run the command once for each.")
     if target:
-        emitting.check_target(*target)
+        targets.check_target(*target)
     with working():
         running = read_plan(current).replicas if current else None
         scenario = read_scenario(file)
         made = make_plan(Planner(scenario, layouts is Layouts.ALL), running)
         if output:
             made.save(output)
-        written = emitting.emit(target[0], made, scenario, target[1], warn) if target else []
+        written = targets.emit(target[0], made, scenario, target[1], warn) if target else []
         if report:
             from intarsia.report import fleets
 
@@ -112,11 +112,11 @@ def estimate(
     as_json: Json = False,
 ) -> None:
     """Estimate the memory and latency of one set-up, or of each row of a table."""
-    from intarsia.fleet.calibration import engine_key
-    from intarsia.fleet.estimating import estimate_one, estimate_table
-    from intarsia.fleet.measurements import CostModel, read_measurements
-    from intarsia.fleet.setups import Setup, cache_format_of
-    from intarsia.fleet.spec import MeasurementFile
+    from intarsia.fleet.costs.calibration import engine_key
+    from intarsia.fleet.costs.estimates import estimate_one, estimate_table
+    from intarsia.fleet.costs.measurements import CostModel, read_measurements
+    from intarsia.fleet.costs.setups import Setup, cache_format_of
+    from intarsia.fleet.inputs.spec import MeasurementFile
     from intarsia.hardware.catalog import load_catalog
     from intarsia.models.shape import load_shape
 
@@ -195,12 +195,12 @@ def simulate(
 ) -> None:
     """Replay requests against a plan, and report goodput, latency and cost."""
     from intarsia.files.settings import read_document
+    from intarsia.fleet.inputs.scenario import read_scenario
+    from intarsia.fleet.inputs.traces import read_trace
     from intarsia.fleet.plan import is_plan, read_plan
-    from intarsia.fleet.planner import Planner
-    from intarsia.fleet.planning import make_plan
-    from intarsia.fleet.scenario import read_scenario
-    from intarsia.fleet.simulation import Simulation, read_stock_changes, traces_of
-    from intarsia.fleet.traces import read_trace
+    from intarsia.fleet.planner.replicas import Planner
+    from intarsia.fleet.planner.sizing import make_plan
+    from intarsia.fleet.simulator.simulation import Simulation, read_stock_changes, traces_of
 
     check_finite("--replan-minutes", replan_minutes)
     check_finite("--minutes", minutes)

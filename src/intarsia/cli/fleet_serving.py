@@ -36,7 +36,7 @@ def serve(
 
     Clients must send one of the keys in INTARSIA_API_KEYS, which has commas between them.
     """
-    from intarsia.fleet.scenario import read_scenario
+    from intarsia.fleet.inputs.scenario import read_scenario
     from intarsia.fleet.serving import reports
     from intarsia.fleet.serving.local import KEYS_VARIABLE
 

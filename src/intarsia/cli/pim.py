@@ -76,7 +76,7 @@ def llm(
     batches, lengths = _counts("--batch", batch), _counts("--length", length)
     with working():
         from intarsia.models.shape import load_shape
-        from intarsia.pim.decoding import decode
+        from intarsia.pim.decode_step import decode
         from intarsia.pim.target import load_target
 
         hardware = load_target(target)

@@ -51,7 +51,7 @@ def profile(
         import torch
 
         from intarsia.pipeline.profile import write_profile
-        from intarsia.pipeline.profiling import profiler_for
+        from intarsia.pipeline.profiler import profiler_for
         from intarsia.training.arguments import choose_dtype
         from intarsia.training.devices import training_device
 
@@ -115,7 +115,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Tune which layers go to which rank, and in what order they run. It needs no GPU."""
-    from intarsia.pipeline import planning
+    from intarsia.pipeline import planner
     from intarsia.pipeline.plan import read_plan
     from intarsia.pipeline.profile import Problem, read_profile
 
@@ -141,7 +141,7 @@ def plan(
         )
     with working():
         progress.say(f"Tuning for up to {budget:g} s")
-        planned = planning.plan(problem, budget, seed)
+        planned = planner.plan(problem, budget, seed)
         data = planned.to_dict()
         if output:
             with files.atomic_path(output) as scratch:

@@ -61,8 +61,8 @@ def run(
     with working():
         from intarsia.models import outputs
         from intarsia.models.inputs import read_argument
-        from intarsia.runtime.loading import load
-        from intarsia.runtime.predicting import predict
+        from intarsia.runtime.loader import load
+        from intarsia.runtime.predictions import predict
 
         if output:
             outputs.check_suffix(output)
@@ -71,7 +71,7 @@ def run(
         if not module.plan.spread:
             progress.say(f"Running on {module.device}")
         if module.plan.generation and not output and all(item.modality == "text" for item in items):
-            from intarsia.runtime.chatting import continue_texts
+            from intarsia.runtime.chat import continue_texts
 
             write = (lambda _: None) if as_json else partial(print, end="", file=stdout, flush=True)
             answers = continue_texts(module, items, write, max_new_tokens, temperature, raw)

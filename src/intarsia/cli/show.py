@@ -46,7 +46,7 @@ def _profile(file: Path, samples: list[Path]) -> dict[str, Any]:
     with working():
         from intarsia.models.inputs import read_path
         from intarsia.placement.profiling import profile
-        from intarsia.runtime.loading import load
+        from intarsia.runtime.loader import load
 
         items = [item for path in samples for item in read_path(path)]
         rows, source = profile(load(file), items)

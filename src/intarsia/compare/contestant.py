@@ -38,7 +38,7 @@ from intarsia.placement.job import Job, make_goal
 from intarsia.placement.support import Support
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.executable import Choice, Executable
-from intarsia.runtime.loading import load
+from intarsia.runtime.loader import load
 from intarsia.timing import finished, take_turn
 
 _TURN_S = 0.04

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from intarsia.contracts.language import Contract
-from intarsia.contracts.measuring import Outcome, Verdict
+from intarsia.contracts.protocol import Outcome, Verdict
 from intarsia.units import format_table, plural, printable
 
 

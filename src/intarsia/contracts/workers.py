@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from intarsia.contracts.language import Contract
-from intarsia.contracts.measuring import DEVICE_LOST, Outcome, measure
+from intarsia.contracts.protocol import DEVICE_LOST, Outcome, measure
 from intarsia.contracts.subjects import OnDevice, Subject
 from intarsia.errors import InputError, summarize
 from intarsia.hardware.devices import cpu, find_devices

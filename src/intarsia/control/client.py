@@ -153,7 +153,7 @@ def connect(
     resources = contextlib.ExitStack()
     if url:
         import_extra("mcp", "control")
-        from intarsia.control.remote import session
+        from intarsia.control.protocol.remote import session
 
         return Client(
             resources.enter_context(session(url, token or os.environ.get(TOKEN_VARIABLE, ""))), resources
@@ -163,8 +163,10 @@ def connect(
 
 @contextlib.contextmanager
 def _in_process(state: Any, config: Any) -> Iterator[Transport]:
-    from intarsia.control import plane, store, tools
+    from intarsia.control import plane
     from intarsia.control.config import read_config
+    from intarsia.control.protocol import tools
+    from intarsia.control.state import store
 
     settings = read_config(Path(config) if config else None)
     with plane.running(settings, store.state_folder(state and Path(state))) as running:

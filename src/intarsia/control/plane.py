@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from intarsia.control import lifecycle, machine
+from intarsia.control import machine
 from intarsia.control.adapters.link import Link
 from intarsia.control.config import Config, Entry, Principal
 from intarsia.control.contract import Contract
 from intarsia.control.refusals import RefusalError
-from intarsia.control.store import Store
+from intarsia.control.state import lifecycle
+from intarsia.control.state.store import Store
 from intarsia.errors import InputError
 from intarsia.files.settings import read_settings, validate
 

@@ -12,21 +12,21 @@ import torch
 from intarsia import files, progress
 from intarsia.errors import CaptureError, InputError, suggest, warn_of_fallback
 from intarsia.evolve import confinement, sandbox, targets
-from intarsia.evolve.asking import Asker
+from intarsia.evolve.asker import Asker
 from intarsia.evolve.endpoint import Endpoint
 from intarsia.evolve.judge import Judge, Rules, Verdict
 from intarsia.evolve.knowledge import Knowledge
 from intarsia.evolve.policies import POLICIES
 from intarsia.evolve.problem import Script
 from intarsia.evolve.processes import Nursery
-from intarsia.evolve.rewriting import Rewriter
+from intarsia.evolve.rewriter import Rewriter
 from intarsia.evolve.search import SPENT, Search
 from intarsia.evolve.task import MARK, Task
 from intarsia.evolve.tree import Kernel, Tree
 from intarsia.hardware.accelerators import device_key
-from intarsia.kernels import toolchain
-from intarsia.kernels.tuning import instruction_sets
-from intarsia.kernels.values import UnsupportedError
+from intarsia.native import toolchain
+from intarsia.native.host_target import instruction_sets
+from intarsia.native.values import UnsupportedError
 from intarsia.timing import Deadline
 from intarsia.units import plural
 

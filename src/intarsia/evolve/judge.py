@@ -19,7 +19,7 @@ from intarsia.errors import InputError, WorkerError
 from intarsia.evolve import sandbox
 from intarsia.evolve.cases import Case, Cases
 from intarsia.evolve.confinement import Access
-from intarsia.evolve.fitting import check_fit
+from intarsia.evolve.memory_fit import check_fit
 from intarsia.evolve.problem import Script
 from intarsia.evolve.processes import Nursery, Process, RejectedError
 from intarsia.evolve.reference import Reference

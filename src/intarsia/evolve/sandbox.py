@@ -12,7 +12,7 @@ from intarsia.errors import BackendError, InputError
 from intarsia.evolve import confinement
 from intarsia.evolve.confinement import Access
 from intarsia.evolve.problem import Script, is_script
-from intarsia.kernels import toolchain
+from intarsia.native import toolchain
 
 _PACKAGE = Path(__file__).parent.parent
 _TOOL_SETTINGS = (

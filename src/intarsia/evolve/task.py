@@ -17,16 +17,16 @@ from intarsia.evolve.cases import Group
 from intarsia.evolve.reference import Reference
 from intarsia.evolve.runner import with_tensors
 from intarsia.graph.capture import trace
+from intarsia.graph.cleanup import tidy
 from intarsia.graph.copies import borrow, named_tensors
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph
 from intarsia.graph.signature import Signature
-from intarsia.graph.tidying import tidy
-from intarsia.kernels import nests
-from intarsia.kernels.nests.ir import Loops
-from intarsia.kernels.standalone import Interface, Parameter
-from intarsia.kernels.tuning import instruction_sets
-from intarsia.kernels.values import C_TYPES, UnsupportedError
+from intarsia.native import nests
+from intarsia.native.host_target import instruction_sets
+from intarsia.native.nests.ir import Loops
+from intarsia.native.standalone import Interface, Parameter
+from intarsia.native.values import C_TYPES, UnsupportedError
 
 MARK = "# Written by intarsia evolve."
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt
 from intarsia import files
 from intarsia.errors import InputError
 from intarsia.files.settings import read_document, validate
-from intarsia.fleet.stock import Place
+from intarsia.fleet.inputs.stock import Place
 from intarsia.units import format_table, plural
 
 FORMAT = "intarsia-fleet-plan"

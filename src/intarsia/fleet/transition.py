@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, Protocol, TypeAlias, TypeVar
 
+from intarsia.fleet.inputs.stock import Stock
 from intarsia.fleet.plan import Replica
-from intarsia.fleet.stock import Stock
 
 State: TypeAlias = Literal["starting", "ready", "ailing", "draining"]
 

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from intarsia.errors import CaptureError, IntarsiaError, NotCoveredError, summarize
+from intarsia.graph.cleanup import tidy
 from intarsia.graph.copies import borrow, widen
 from intarsia.graph.dimensions import Axis, Dimension, close_ranges, find_dimensions, resize
 from intarsia.graph.entry import Entry
+from intarsia.graph.half_weights import absorb_widening, widened
 from intarsia.graph.quiet import quietly
 from intarsia.graph.ranges import confirm_ranges
 from intarsia.graph.reach import preserved
@@ -18,9 +20,7 @@ from intarsia.graph.reference import Reference, Tensors, give_the_same, is_fille
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
 from intarsia.graph.structure import Tree, flatten, leaves_like
 from intarsia.graph.substitutes import PoolingOfAnyLength, imitate_nested_tensors
-from intarsia.graph.tidying import tidy
 from intarsia.graph.translate import translate
-from intarsia.graph.widening import absorb_widening, widened
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from intarsia.errors import InputError, summarize
+from intarsia.graph.closures import rebind_functions
 from intarsia.graph.fingerprints import address
 from intarsia.graph.reach import Reach
-from intarsia.graph.rebinding import rebind_functions
 
 HALF = (torch.float16, torch.bfloat16)
 _WRITTEN = "_intarsia_written"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from intarsia.graph import operators
-from intarsia.graph.balancing import OPERANDS
+from intarsia.graph.balances import OPERANDS
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Envelope, Graph, Node
 from intarsia.graph.reference import repeatable

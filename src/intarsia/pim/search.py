@@ -9,7 +9,6 @@ import numpy as np
 from intarsia import files
 from intarsia.errors import InputError
 from intarsia.pim import predictor
-from intarsia.pim.checking import check
 from intarsia.pim.commands import Program
 from intarsia.pim.drafts import Drafts, all_drafts, fixed_layouts, no_room_error
 from intarsia.pim.lowering import lower
@@ -17,6 +16,7 @@ from intarsia.pim.nest import Nest
 from intarsia.pim.target import Target
 from intarsia.pim.tiling import Array, Schedule, Tiling
 from intarsia.pim.timing import Time, time_of
+from intarsia.pim.value_check import check
 
 SHORTLIST = 6
 _FIRST_LOOK = 2000

@@ -14,10 +14,10 @@ from typing import Any
 
 from intarsia.errors import CapacityError
 from intarsia.pipeline import baselines, partitions
+from intarsia.pipeline.critical_path import candidate_moves, reordered
 from intarsia.pipeline.greedy import Policy, greedy
 from intarsia.pipeline.partitions import Stages
 from intarsia.pipeline.profile import Problem
-from intarsia.pipeline.reordering import candidate_moves, reordered
 from intarsia.pipeline.schedule import Schedule, Work
 from intarsia.timing import Deadline
 from intarsia.units import format_bytes

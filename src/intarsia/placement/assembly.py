@@ -25,17 +25,17 @@ from intarsia.errors import (
 )
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import HALF, borrow, copy_model, identity, named_tensors, snapshot, widen
-from intarsia.graph.covering import cover_ranges
 from intarsia.graph.entry import solve_sizes
+from intarsia.graph.range_cover import cover_ranges
 from intarsia.graph.reference import Tensors, cloned, run_model, try_call
+from intarsia.graph.scratch import Scratch
 from intarsia.graph.signature import Call, Signature
-from intarsia.graph.spilling import Scratch
 from intarsia.graph.structure import flatten
 from intarsia.graph.variants import nearby
 from intarsia.hardware.accelerators import explaining_out_of_memory
-from intarsia.kernels.packing import sharing
 from intarsia.models.causal import is_causal_lm
 from intarsia.models.identity import Identity, is_transformers_model
+from intarsia.native.packed_weights import sharing
 from intarsia.placement.conventions import capture_whole, settle
 from intarsia.placement.describing import machine
 from intarsia.placement.evidence import FULL_PRECISION_TOLERANCE, MARGIN, USUAL_TOLERANCE, make_judge, spread

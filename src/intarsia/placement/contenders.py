@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from intarsia.backends.base import FULL_PRECISION
+from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import Score
-from intarsia.contracts.probing import Faults
 from intarsia.errors import InputError, summarize
 from intarsia.graph.ir import Graph
 from intarsia.placement.evidence import Case, Evidence

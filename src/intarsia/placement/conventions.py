@@ -25,7 +25,7 @@ from intarsia.models.processor import modality_of, position_limit
 from intarsia.models.sources import Source
 from intarsia.placement.evidence import spread
 from intarsia.placement.job import Job, check_model, name_calls, name_shapes
-from intarsia.runtime.predicting import inputs_for
+from intarsia.runtime.predictions import inputs_for
 
 _MOST_SAMPLES = 48
 _SEQUENCES = ("input_ids", "input_values", "attention_mask", "token_type_ids", "position_ids")

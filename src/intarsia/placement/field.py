@@ -6,7 +6,7 @@ import torch
 
 from intarsia import progress
 from intarsia.backends.base import Compiled
-from intarsia.contracts.probing import Faults
+from intarsia.contracts.faults import Faults
 from intarsia.graph.ir import Graph
 from intarsia.placement.contenders import CAPTURED, OUT_OF_MEMORY, Contender, examine, race_on_example
 from intarsia.placement.evidence import Evidence

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from intarsia import progress
+from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING, Score
-from intarsia.contracts.probing import Faults
 from intarsia.errors import InputError, ToleranceError, summarize
 from intarsia.placement.contenders import Contender, inherit_times, race_at_ends, race_on_example, run_off
 from intarsia.placement.field import LARGE_BYTES, OUT_OF_TIME, QUICK_S, Field

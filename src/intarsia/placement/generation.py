@@ -19,8 +19,8 @@ from intarsia.models.causal import Decode, Prefill, call_with_known_options, has
 from intarsia.models.processor import position_limit
 from intarsia.placement.evidence import FULL_PRECISION_TOLERANCE, USUAL_TOLERANCE, spread
 from intarsia.placement.planner import Goal, Placed, place
-from intarsia.runtime.caching import KeyValueCache, Stepper, decode_in_buckets, prefill_in_buckets
 from intarsia.runtime.entrypoint import EntryPoint, Tally
+from intarsia.runtime.kv_cache import KeyValueCache, Stepper, decode_in_buckets, prefill_in_buckets
 from intarsia.runtime.plan import DECODE, PREFILL, Generation
 
 _MOST_PROMPTS = 8

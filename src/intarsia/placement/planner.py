@@ -14,13 +14,13 @@ from intarsia.backends.evolved import EvolvedKernels, find_matches
 from intarsia.backends.precisions import LEAST_REDUCED_ERROR
 from intarsia.contracts.judge import Score
 from intarsia.errors import BackendError
-from intarsia.graph.balancing import balances
+from intarsia.graph.balances import balances
 from intarsia.graph.capture import Capture
 from intarsia.graph.codec import structure_digest
 from intarsia.graph.entry import Entry
 from intarsia.graph.envelopes import envelopes
 from intarsia.graph.ir import Graph
-from intarsia.graph.matching import gather
+from intarsia.graph.matcher import gather
 from intarsia.graph.operators import CONVOLUTIONS
 from intarsia.placement.costs import machine_key
 from intarsia.placement.describing import describe, finite

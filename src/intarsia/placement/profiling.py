@@ -25,12 +25,12 @@ from intarsia.models.processor import Processor
 from intarsia.placement import segments
 from intarsia.placement.describing import module_span
 from intarsia.placement.evidence import make_judge
-from intarsia.runtime.caching import KeyValueCache
 from intarsia.runtime.entrypoint import EntryPoint
 from intarsia.runtime.executable import Cover, Executable, graph_to_run, obey, probe
+from intarsia.runtime.kv_cache import KeyValueCache
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import DECODE, PREFILL, WHOLE
-from intarsia.runtime.predicting import call_for
+from intarsia.runtime.predictions import call_for
 from intarsia.timing import finished, time_in_sequence
 
 _TIMING_S = 1.0

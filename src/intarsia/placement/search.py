@@ -8,8 +8,8 @@ from functools import partial
 from intarsia import progress
 from intarsia.backends.casting import CastingBackend
 from intarsia.backends.precisions import named
+from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING
-from intarsia.contracts.probing import Faults
 from intarsia.placement.contenders import Contender
 from intarsia.placement.diagnosis import find_culprit
 from intarsia.placement.evidence import Evidence

@@ -8,8 +8,8 @@ import torch
 
 from intarsia import backends, files, progress
 from intarsia.backends.formats import FORMATS, Format, Request
+from intarsia.contracts.exact_integers import with_exact_integers
 from intarsia.contracts.judge import Score
-from intarsia.contracts.respelling import with_exact_integers
 from intarsia.errors import BackendError, CaptureError, InputError, ToleranceError, summarize
 from intarsia.graph.copies import borrow
 from intarsia.graph.interpreter import fold_constants

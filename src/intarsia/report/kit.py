@@ -143,7 +143,7 @@ class Page:
     sections: Sequence[Section] = field(default_factory=list)
 
     def write(self, path: Path) -> None:
-        from intarsia.report.plotting import draw
+        from intarsia.report.svg import draw
 
         environment = jinja2.Environment(
             autoescape=True,

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from intarsia.pipeline.planning import Planned
+from intarsia.pipeline.planner import Planned
 from intarsia.pipeline.schedule import KINDS, Schedule
 from intarsia.report import kit
 from intarsia.report.spans import timeline

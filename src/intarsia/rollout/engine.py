@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from intarsia.errors import InputError, WorkerError, suggest
 from intarsia.rollout import episodes
-from intarsia.rollout.choosing import SERIAL, Chooser, Tally
+from intarsia.rollout.chooser import SERIAL, Chooser, Tally
 from intarsia.rollout.protocols import Renderer, Simulator, whole
 from intarsia.rollout.ring import DEPTH, Record, Ring
 from intarsia.rollout.sides import Side

@@ -12,8 +12,8 @@ import torch
 from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION, Compiled
 from intarsia.backends.casting.offers import MULTIPLYING
-from intarsia.backends.casting.simplifying import simplified
-from intarsia.contracts.probing import Fault, Faults, find_faults
+from intarsia.backends.casting.simplifications import simplified
+from intarsia.contracts.faults import Fault, Faults, find_faults
 from intarsia.errors import BackendError, IntarsiaError, summarize
 from intarsia.graph import operators
 from intarsia.graph.bounds import find_bounds
@@ -23,7 +23,7 @@ from intarsia.graph.interpreter import fold_constants, last_uses
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.quiet import quietly
 from intarsia.runtime.captured import Captured, capture_refusal
-from intarsia.runtime.forking import survive_forks
+from intarsia.runtime.forks import survive_forks
 from intarsia.runtime.guards import guarded
 
 

@@ -15,7 +15,7 @@ import torch
 from intarsia.backends.base import FULL_PRECISION, Compiled
 from intarsia.backends.eager import Eager
 from intarsia.contracts import integers
-from intarsia.contracts.probing import Fault, Faults
+from intarsia.contracts.faults import Fault, Faults
 from intarsia.graph import operators
 from intarsia.graph.copies import widen
 from intarsia.graph.interpreter import Interpreter

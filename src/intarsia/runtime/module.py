@@ -17,9 +17,9 @@ from intarsia import files
 from intarsia.errors import InputError, NotCoveredError
 from intarsia.graph.signature import Signature
 from intarsia.models.identity import Identity
-from intarsia.runtime import saving
-from intarsia.runtime.caching import Stepper
+from intarsia.runtime import writer
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, settled
+from intarsia.runtime.kv_cache import Stepper
 from intarsia.runtime.padding import ignoring_padding
 from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, Plan
 
@@ -77,7 +77,7 @@ class OptimizedModule(nn.Module):
         identity = self._identity
         if identity.generation_json:
             identity = replace(identity, generation_json=self.generation_config.to_json_string())
-        saving.save(files.as_path(path), self.plan, identity, self._entry_points, self._model)
+        writer.save(files.as_path(path), self.plan, identity, self._entry_points, self._model)
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Start a call. It blocks while the queue is full, and without `devices` until the call is done."""
@@ -115,7 +115,7 @@ class OptimizedModule(nn.Module):
         """As in transformers. A causal language model runs on its plans for `prefill` and `decode`."""
         if not self._identity.generation_json:
             raise InputError(f"A {self._identity.class_name} doesn't generate text. Call the module itself.")
-        from intarsia.runtime.generating import Generator, check_covered, without_own_cache
+        from intarsia.runtime.generator import Generator, check_covered, without_own_cache
 
         try:
             if DECODE not in self._entry_points:

@@ -8,7 +8,7 @@ import torch
 
 from intarsia.backends.base import Backend, Compiled
 from intarsia.backends.casting.offers import offered
-from intarsia.backends.casting.rewriting import cast, uses_tf32
+from intarsia.backends.casting.rewriter import cast, uses_tf32
 from intarsia.backends.precisions import BF16, BF16X3, FP16, FP32, TF32, named
 from intarsia.graph.ir import Graph, Node
 from intarsia.hardware.accelerators import fp32_products

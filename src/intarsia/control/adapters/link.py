@@ -12,8 +12,8 @@ from typing import Any
 
 from intarsia.control.adapters.host import address_in
 from intarsia.control.config import Entry
-from intarsia.control.processes import ADAPTER_ARGUMENT
-from intarsia.control.store import make_file
+from intarsia.control.lease.processes import ADAPTER_ARGUMENT
+from intarsia.control.state.store import make_file
 from intarsia.errors import InputError
 
 # Another interpreter gets this package, and none of the packages that lie beside it.

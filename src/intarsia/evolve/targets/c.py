@@ -8,10 +8,10 @@ import torch
 from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task, string_literal
 from intarsia.hardware import cpu
-from intarsia.kernels import library, standalone, toolchain
-from intarsia.kernels.nests.source import write_c
-from intarsia.kernels.nests.tuning import OPTIONS, Schedule
-from intarsia.kernels.tuning import instruction_sets
+from intarsia.native import library, standalone, toolchain
+from intarsia.native.host_target import instruction_sets
+from intarsia.native.nests.source import write_c
+from intarsia.native.nests.tuning import OPTIONS, Schedule
 
 
 class C(Target):

@@ -9,8 +9,8 @@ from intarsia.errors import BackendError, InputError
 from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task
 from intarsia.hardware.accelerators import model_of
-from intarsia.kernels.nests.triton import write_triton
-from intarsia.kernels.nests.tuning import Schedule
+from intarsia.native.nests.triton import write_triton
+from intarsia.native.nests.tuning import Schedule
 
 _MOST_INTERPRETED = 10**8
 

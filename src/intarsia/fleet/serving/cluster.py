@@ -11,11 +11,12 @@ from typing import Any
 import yaml
 
 from intarsia.errors import InputError, import_extra, summarize
-from intarsia.fleet import manifests, spec
-from intarsia.fleet.commands import ENGINE_KEY_VARIABLE, PORT
+from intarsia.fleet.deployment import manifests
+from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE, PORT
+from intarsia.fleet.inputs import spec
+from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.plan import Replica
-from intarsia.fleet.scenario import Scenario
-from intarsia.fleet.serving.launching import LaunchError, Sighting
+from intarsia.fleet.serving.launcher import LaunchError, Sighting
 from intarsia.hardware.keys import key_in
 from intarsia.hardware.sites import format_address
 

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from typing import get_args
 
 from intarsia.errors import InputError
-from intarsia.fleet.scenario import Scenario
+from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.serving import recovery
-from intarsia.fleet.serving.launching import Launcher, LaunchError
+from intarsia.fleet.serving.launcher import Launcher, LaunchError
 from intarsia.fleet.serving.limits import Limits
 from intarsia.fleet.serving.members import Members
-from intarsia.fleet.serving.metering import Meter
+from intarsia.fleet.serving.meter import Meter
 from intarsia.fleet.serving.metrics import Metrics
-from intarsia.fleet.serving.replanning import Question, Replanner, Target
-from intarsia.fleet.serving.routing import Router
+from intarsia.fleet.serving.replanner import Question, Replanner, Target
+from intarsia.fleet.serving.router import Router
 from intarsia.fleet.serving.store import RecordState, Store
 from intarsia.fleet.transition import Room, next_moves
 

@@ -15,12 +15,12 @@ from aiohttp import web
 from yarl import URL
 
 from intarsia.errors import suggest
-from intarsia.fleet import spec
-from intarsia.fleet.commands import ENGINE_KEY_VARIABLE
+from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE
+from intarsia.fleet.inputs import spec
 from intarsia.fleet.serving import answers
-from intarsia.fleet.serving.metering import Meter
+from intarsia.fleet.serving.meter import Meter
 from intarsia.fleet.serving.metrics import Metrics
-from intarsia.fleet.serving.routing import Engine, QueueFullError, Router
+from intarsia.fleet.serving.router import Engine, QueueFullError, Router
 from intarsia.hardware.sites import is_loopback
 
 _ATTEMPTS = 3

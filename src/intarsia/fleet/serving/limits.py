@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from intarsia.errors import InputError
 from intarsia.files.settings import read_settings
-from intarsia.fleet import spec
-from intarsia.fleet.scenario import Scenario
+from intarsia.fleet.inputs import spec
+from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.inputs.stock import Place, Stock, parse_stock
 from intarsia.fleet.serving.store import Store
-from intarsia.fleet.stock import Place, Stock, parse_stock
 
 
 class Limits:

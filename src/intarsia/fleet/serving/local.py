@@ -18,10 +18,10 @@ import time
 from pathlib import Path
 
 from intarsia.errors import InputError, suggest
-from intarsia.fleet.commands import ENGINE_KEY_VARIABLE, command_for
+from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE, command_for
+from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.plan import Replica
-from intarsia.fleet.scenario import Scenario
-from intarsia.fleet.serving.launching import LaunchError, Sighting
+from intarsia.fleet.serving.launcher import LaunchError, Sighting
 from intarsia.hardware.keys import command_holds_secret, key_in
 
 KEYS_VARIABLE = "INTARSIA_API_KEYS"

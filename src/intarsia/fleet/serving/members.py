@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from intarsia import progress
-from intarsia.fleet import spec
-from intarsia.fleet.commands import slug
+from intarsia.fleet.deployment.commands import slug
+from intarsia.fleet.inputs import spec
 from intarsia.fleet.plan import Replica
-from intarsia.fleet.serving.launching import Launcher, LaunchError, Sighting, launch_digest
+from intarsia.fleet.serving.launcher import Launcher, LaunchError, Sighting, launch_digest
 from intarsia.fleet.serving.limits import Limits
-from intarsia.fleet.serving.routing import Engine, Router
+from intarsia.fleet.serving.router import Engine, Router
 from intarsia.fleet.serving.store import Record, RecordState, Store
 from intarsia.fleet.transition import State
 from intarsia.units import printable

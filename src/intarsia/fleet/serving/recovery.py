@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from intarsia import files
-from intarsia.fleet.scenario import Scenario
-from intarsia.fleet.serving.launching import Launcher, launch_digest
+from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.serving.launcher import Launcher, launch_digest
 from intarsia.fleet.serving.members import Member
 from intarsia.fleet.serving.store import Store
 

@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from intarsia.fleet.commands import slug
-from intarsia.fleet.scenario import Scenario
+from intarsia.fleet.deployment.commands import slug
+from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.serving import store
-from intarsia.fleet.serving.launching import launcher_for
-from intarsia.fleet.serving.replanning import Question, answer, planner_for
+from intarsia.fleet.serving.launcher import launcher_for
+from intarsia.fleet.serving.replanner import Question, answer, planner_for
 from intarsia.fleet.transition import difference
 from intarsia.units import format_table
 

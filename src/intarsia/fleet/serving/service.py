@@ -13,15 +13,15 @@ from aiohttp import web
 
 from intarsia import progress
 from intarsia.errors import InputError
-from intarsia.fleet.commands import ENGINE_KEY_VARIABLE
-from intarsia.fleet.manifests import KEY_SECRET
-from intarsia.fleet.scenario import Scenario
+from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE
+from intarsia.fleet.deployment.manifests import KEY_SECRET
+from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.serving import store
 from intarsia.fleet.serving.controller import Controller
 from intarsia.fleet.serving.gateway import Gateway
-from intarsia.fleet.serving.launching import launcher_for
+from intarsia.fleet.serving.launcher import launcher_for
 from intarsia.fleet.serving.local import KEYS_VARIABLE
-from intarsia.fleet.serving.replanning import Replanner
+from intarsia.fleet.serving.replanner import Replanner
 from intarsia.hardware.keys import key_in
 from intarsia.hardware.sites import format_address, is_loopback, listen_on
 

@@ -32,7 +32,7 @@ from intarsia.runtime.layout import MeasuredLink, Spread
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import WHOLE, Plan
 from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deploying import Deployer
+from intarsia.runtime.workers.deployer import Deployer
 from intarsia.runtime.workers.entrypoint import SpreadEntryPoint
 from intarsia.runtime.workers.pipeline import Pipeline
 

@@ -17,7 +17,7 @@ from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.precisions import Offer
 from intarsia.placement.split.problem import Assignment, Objective, Problem, joint_interval_ms
 from intarsia.runtime.layout import Layout, Route
-from intarsia.runtime.workers.deploying import Deployed, Deployer
+from intarsia.runtime.workers.deployer import Deployed, Deployer
 from intarsia.timing import Deadline, alternate
 from intarsia.units import format_ms
 

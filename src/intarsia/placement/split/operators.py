@@ -16,7 +16,7 @@ from intarsia.placement.split.problem import HOST, Assignment, Operator, Problem
 from intarsia.runtime.executable import Choice
 from intarsia.runtime.layout import Piece, Route, Stage
 from intarsia.runtime.plan import WHOLE
-from intarsia.runtime.workers.deploying import weight_keys
+from intarsia.runtime.workers.deployer import weight_keys
 from intarsia.runtime.workers.wiring import returned_values, state_updates
 
 

@@ -21,7 +21,7 @@ from intarsia.placement.search import is_too_coarse
 from intarsia.placement.split.operators import Operators
 from intarsia.runtime.executable import EAGER, Choice
 from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deploying import on_each
+from intarsia.runtime.workers.deployer import on_each
 from intarsia.timing import Deadline
 
 _RACE_S = 0.25

@@ -10,7 +10,7 @@ import torch
 
 from intarsia.graph.entry import Entry
 from intarsia.placement.evidence import Case
-from intarsia.runtime.workers.deploying import Deployed
+from intarsia.runtime.workers.deployer import Deployed
 from intarsia.runtime.workers.pipeline import Pipeline, Request, depth
 from intarsia.timing import Deadline
 

@@ -19,13 +19,13 @@ import torch
 from intarsia import backends, files
 from intarsia.errors import InputError, summarize
 from intarsia.graph.codec import decode_graph
-from intarsia.graph.spilling import Scratch, release
+from intarsia.graph.scratch import Scratch, release
 from intarsia.hardware import cpu, find_devices, memory
 from intarsia.hardware.accelerators import device_key, fp32_products
 from intarsia.hardware.sites import Site
 from intarsia.runtime.executable import Choice, Executable, obey, probe
 from intarsia.runtime.guards import index_checker
-from intarsia.runtime.workers import surveying
+from intarsia.runtime.workers import survey
 from intarsia.runtime.workers.stages import LoadedStage, StageRunner
 from intarsia.runtime.workers.switchboard import CALLER, Header, Named, Switchboard, finish_queued_work
 from intarsia.runtime.workers.wire import Line
@@ -103,10 +103,10 @@ class DeviceServer:
             "dial": lambda h, _: self._board.dial(h["peer"], h["address"], h["is_direct"]),
             "echo": lambda h, _: self._board.echo(h["peer"], h["nbytes"], h["repeats"]),
             "busy_ms": lambda *_: time.process_time() * 1e3,
-            "offers": lambda h, t: surveying.offers(surveying.made_up(h, t, self._device)[0], h["backends"]),
+            "offers": lambda h, t: survey.offers(survey.made_up(h, t, self._device)[0], h["backends"]),
             "time": self._time,
-            "time_once": lambda h, t: surveying.time_once(
-                *surveying.made_up(h, t, self._device), h["sizes"], Choice(*h["choice"])
+            "time_once": lambda h, t: survey.time_once(
+                *survey.made_up(h, t, self._device), h["sizes"], Choice(*h["choice"])
             ),
             "store": self._store,
             "load": self._load,
@@ -124,15 +124,15 @@ class DeviceServer:
         self._board.send(CALLER, {"kind": "reply", "ticket": header["ticket"], **reply}, state)
 
     def _time(self, header: Header, tensors: Named) -> Header:
-        region, inputs = surveying.made_up(header, tensors, self._device)
+        region, inputs = survey.made_up(header, tensors, self._device)
         choices, sizes, cuts = (
             [Choice(*choice) for choice in header["choices"]],
             header["sizes"],
             header["cuts"],
         )
         return {
-            "choices": surveying.time_choices(region, inputs, sizes, choices, header["seconds"]),
-            "parts": surveying.time_parts(region, inputs, sizes, cuts) if len(cuts) > 2 else [1.0],
+            "choices": survey.time_choices(region, inputs, sizes, choices, header["seconds"]),
+            "parts": survey.time_parts(region, inputs, sizes, cuts) if len(cuts) > 2 else [1.0],
         }
 
     def _store(self, _: Header, tensors: Named) -> None:
@@ -149,7 +149,7 @@ class DeviceServer:
                     {n: self._weights[k] for n, k in spec[p].items()} for p in ("weights", "balances")
                 )
                 region = replace(decode_graph(spec["graph"], weights, self._device), balances=balances)
-                cover = surveying.grant(region, [Choice(*wish) for wish in spec["wishes"]])
+                cover = survey.grant(region, [Choice(*wish) for wish in spec["wishes"]])
                 run = Executable(region, *obey(region, cover, probe(region, cover)))
                 # One bad call must not end the device for all. A stage waits for it anyway.
                 check = None if self._device.type == "cpu" else index_checker(region)

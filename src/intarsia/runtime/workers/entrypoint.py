@@ -22,7 +22,7 @@ from intarsia.runtime import spot_checks
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally, settled
 from intarsia.runtime.layout import Spread
 from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deploying import Deployer
+from intarsia.runtime.workers.deployer import Deployer
 from intarsia.runtime.workers.pipeline import MOST_WAITING, Pipeline, depth
 from intarsia.runtime.workers.switchboard import copy_of
 from intarsia.runtime.workers.wiring import state_updates

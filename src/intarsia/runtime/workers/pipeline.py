@@ -19,7 +19,7 @@ from intarsia.errors import BackendError, IndexRangeError, WorkerError
 from intarsia.graph.entry import Entry
 from intarsia.runtime.entrypoint import settled
 from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deploying import Deployed
+from intarsia.runtime.workers.deployer import Deployed
 from intarsia.runtime.workers.monitor import Monitor
 from intarsia.runtime.workers.switchboard import CALLER, Header, Named
 from intarsia.runtime.workers.wire import BEAT_S

@@ -1,0 +1,1 @@
+"""`intarsia lease`: a command that runs while its lease holds."""

@@ -1,0 +1,1 @@
+"""The tools, and MCP as their carrier."""

@@ -1,0 +1,1 @@
+"""Choosing a resource for a task, admitting a run, and seeing it through."""

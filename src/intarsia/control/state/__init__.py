@@ -1,0 +1,1 @@
+"""What the state folder holds, and the transactions that change it."""

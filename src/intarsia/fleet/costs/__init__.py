@@ -1,0 +1,1 @@
+"""What an engine's steps cost, and the rate of requests that follows."""

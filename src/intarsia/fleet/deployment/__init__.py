@@ -1,0 +1,1 @@
+"""A plan as scripts, manifests or SkyPilot tasks."""

@@ -1,0 +1,140 @@
+"""Kubernetes objects for replicas. They use only built-in kinds, so the cluster needs no operator."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from intarsia import files
+from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE, PORT, REQUIRE_KEY, command_for, slug
+from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.plan import Replica
+
+MANAGED = {"app.kubernetes.io/managed-by": "intarsia"}
+REPLICA_LABEL = "intarsia/replica"
+_MODEL_LABEL = "intarsia/model"
+NODE_LABEL = "intarsia/node"
+KEY_SECRET = {"name": "vllm", "key": "api-key"}
+_CLIENT = {"intarsia/client": "true"}
+_STARTUP_S = 3600
+Manifest = dict[str, Any]
+
+
+def workloads(
+    replica: Replica, name: str, count: int, scenario: Scenario, labels: Mapping[str, str]
+) -> list[Manifest]:
+    """A Service for the first node, a NetworkPolicy, and a Deployment for each node.
+
+    With several nodes, `count` must be 1.
+    """
+    own = {**MANAGED, **labels, REPLICA_LABEL: name, _MODEL_LABEL: model_label(replica.model)}
+    service = _service(name, own, {**own, NODE_LABEL: "0"})
+    if len(replica.instances) > 1:
+        # The other nodes must find the first one before it is ready.
+        service["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
+    deployments = [
+        {
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": f"{name}-{node}", "labels": own},
+            "spec": {
+                "replicas": count,
+                # A rolling update would wait for a spare GPU.
+                "strategy": {"type": "Recreate"},
+                "selector": {"matchLabels": {**own, NODE_LABEL: str(node)}},
+                "template": {
+                    "metadata": {"labels": {**own, NODE_LABEL: str(node)}},
+                    "spec": _pod(replica, node, name, scenario),
+                },
+            },
+        }
+        for node in range(len(replica.instances))
+    ]
+    return [service, _policy(name, own), *deployments]
+
+
+def is_pinned(image: str) -> bool:
+    tag = image.rpartition("/")[2].partition(":")[2]
+    return "@" in image or not (tag in ("", "nightly") or tag.startswith("latest"))
+
+
+def model_service(model: str) -> Manifest:
+    """It spreads requests evenly over the model's replicas, whatever their rates."""
+    own = {**MANAGED, _MODEL_LABEL: model_label(model)}
+    return _service(model_label(model), own, {**own, NODE_LABEL: "0"})
+
+
+def model_label(model: str) -> str:
+    return model if slug(model) == model else f"{slug(model)}-{files.digest(model)[:6]}"
+
+
+def _service(name: str, labels: Mapping[str, str], selector: Mapping[str, str]) -> Manifest:
+    spec = {"selector": dict(selector), "ports": [{"name": "http", "port": PORT, "targetPort": PORT}]}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": name, "labels": dict(labels)},
+        "spec": spec,
+    }
+
+
+def _policy(name: str, labels: Mapping[str, str]) -> Manifest:
+    """vLLM's key guards neither `/invocations` nor the ports between its nodes.
+
+    Whoever can start a pod in the namespace can read the key anyway.
+    """
+    peers = {key: value for key, value in labels.items() if key != REPLICA_LABEL}
+    clients = [{"podSelector": {}}, {"namespaceSelector": {}, "podSelector": {"matchLabels": _CLIENT}}]
+    ingress = [
+        {"from": clients, "ports": [{"protocol": "TCP", "port": PORT}]},
+        {"from": [{"podSelector": {"matchLabels": peers}}]},
+    ]
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": name, "labels": dict(labels)},
+        "spec": {
+            "podSelector": {"matchLabels": dict(labels)},
+            "policyTypes": ["Ingress"],
+            "ingress": ingress,
+        },
+    }
+
+
+def _pod(replica: Replica, node: int, service: str, scenario: Scenario) -> Manifest:
+    offer, command = scenario.offer_at[replica.places[node]], command_for(replica, node, scenario)
+    resource = f"{offer.kind.gpu.vendor}.com/gpu"
+    # Kubernetes would expand $(NAME) in a user's text.
+    arguments = [own.replace("$", "$$") for own in command.arguments]
+    arguments += ["--host", "0.0.0.0", "--port", str(PORT)] * (node == 0)
+    arguments += ["--master-addr", service if node else "$(POD_IP)"] * (len(replica.instances) > 1)
+    own_address = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    environment = [
+        *({"name": name, "value": value} for name, value in command.environment.items()),
+        {"name": "POD_IP", **own_address},
+        *[{"name": "VLLM_NIXL_SIDE_CHANNEL_HOST", **own_address}] * (replica.phase != "both"),
+        {"name": ENGINE_KEY_VARIABLE, "valueFrom": {"secretKeyRef": KEY_SECRET}},
+        {
+            "name": "HF_TOKEN",
+            "valueFrom": {"secretKeyRef": {"name": "hugging-face", "key": "token", "optional": True}},
+        },
+    ]
+    health = {"httpGet": {"path": "/health", "port": PORT}, "periodSeconds": 5}
+    probes = {"startupProbe": {**health, "failureThreshold": _STARTUP_S // 5}, "readinessProbe": health}
+    container = {
+        "name": "vllm",
+        "image": scenario.settings.image,
+        "command": ["sh", "-c", f'{REQUIRE_KEY}; exec "$@"', "sh", "vllm", "serve"],
+        "args": arguments,
+        "env": environment,
+        "resources": {"limits": {resource: str(offer.kind.gpus)}},
+        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+        **({"ports": [{"containerPort": PORT}], **probes} if node == 0 else {}),
+    }
+    region = {"topology.kubernetes.io/region": offer.region} if offer.cloud else {}
+    return {
+        "nodeSelector": {"node.kubernetes.io/instance-type": offer.instance_type.partition("+")[0], **region},
+        "tolerations": [{"key": resource, "operator": "Exists", "effect": "NoSchedule"}],
+        # Its variables for a Service named vllm would override vLLM's own.
+        "enableServiceLinks": False,
+        "containers": [container],
+        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+    }

@@ -1,0 +1,1 @@
+"""`fleet.yaml`, and the traces, prices and stock that it names."""

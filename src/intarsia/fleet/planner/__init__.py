@@ -1,0 +1,1 @@
+"""From a scenario to the cheapest replicas that serve it."""

@@ -1,0 +1,192 @@
+"""From a scenario to replicas, by way of its templates and the integer program."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from intarsia import progress
+from intarsia.fleet.costs.capacity import Phase
+from intarsia.fleet.costs.rater import Rater
+from intarsia.fleet.inputs.demand import Service
+from intarsia.fleet.inputs.prices import Offer
+from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.inputs.stock import Stock
+from intarsia.fleet.plan import Replica
+from intarsia.fleet.planner.allocation import Allocation, Column, Market, Supply, allocate
+from intarsia.fleet.planner.templates import Limits, Template, replica_of, templates_for
+
+_NODES, _MIXED_NODES = 4, 3
+_SPLIT: tuple[Phase, ...] = ("prefill", "decode")
+BASELINES = ("one_gpu_type", "uniform_replicas", "per_phase_uniform_replicas")
+
+
+class Candidate(NamedTuple):
+    column: Column
+    template: Template
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Outcome:
+    allocation: Allocation
+    replicas: Sequence[Replica]
+
+    def of(self, model: str) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.model == model]
+
+
+class Planner:
+    """It holds the templates, so that planning again for other rates or stock is quick."""
+
+    def __init__(self, scenario: Scenario, all_layouts: bool = False) -> None:
+        self.scenario, self._all_layouts = scenario, all_layouts
+        self.kinds = sorted({offer.kind for offer in scenario.offers}, key=repr)
+        wanted = scenario.settings.max_nodes
+        self.limits = Limits(wanted or _NODES, (wanted or _MIXED_NODES) * all_layouts).within_reach(
+            self.kinds
+        )
+        self.raters = {demand.name: Rater(demand.service, scenario.cost_model) for demand in scenario.demands}
+        self._candidates: dict[tuple[str, Phase], list[Candidate]] = {}
+
+    def rate_anew(self, model: str, service: Service) -> None:
+        """For when a model's requests turn out to have other lengths."""
+        self.raters[model] = Rater(service, self.scenario.cost_model)
+        self._candidates = {key: own for key, own in self._candidates.items() if key[0] != model}
+
+    def candidates(self, phases: Sequence[Phase]) -> list[Candidate]:
+        return [
+            own for model in self.raters for phase in phases for own in self._candidates_for(model, phase)
+        ]
+
+    def can_serve(self, model: str) -> bool:
+        return bool(self._candidates_for(model, "both"))
+
+    def cheapest(
+        self, rates: Sequence[float], stock: Stock, running: Sequence[Replica] | None, seconds: float
+    ) -> Outcome:
+        """With `running`, even if that is empty, a new replica also costs its start-up."""
+        return self._solve(
+            self.candidates(("both", *_SPLIT * self._all_layouts)), rates, stock, running, seconds
+        )
+
+    def baseline(self, name: str, rates: Sequence[float], stock: Stock, seconds: float) -> Outcome:
+        if name != "one_gpu_type":
+            uniform = [
+                c
+                for c in self.candidates(_SPLIT if "phase" in name else ("both",))
+                if len(set(c.template.nodes)) == 1
+            ]
+            return self._solve(
+                [own for own in uniform if own.template.is_stock], rates, stock, None, seconds, uniform=True
+            )
+        by_gpu: dict[str, list[Candidate]] = {kind.gpu.name: [] for kind in self.kinds}
+        for own in self.candidates(("both",)):
+            if (
+                len(gpus := {self.kinds[node].gpu.name for node in own.template.nodes}) == 1
+                and own.template.is_stock
+            ):
+                by_gpu[gpus.pop()].append(own)
+        outcomes = [self._solve(own, rates, stock, None, seconds / len(by_gpu)) for own in by_gpu.values()]
+        return min(outcomes, key=lambda own: (-round(sum(own.allocation.served), 6), own.allocation.cost))
+
+    def rerated(self, replica: Replica) -> Replica | None:
+        """At today's lengths and prices. None if it has no place in this fleet."""
+        if (offers := self.scenario.offers_of(replica)) is None:
+            return None
+        rate = self.raters[replica.model].rate(replica, [offer.kind for offer in offers])
+        return replica.model_copy(
+            update={"rate": rate, "usd_per_hour": sum(offer.usd_per_hour for offer in offers)}
+        )
+
+    def _candidates_for(self, model: str, phase: Phase) -> list[Candidate]:
+        if (model, phase) not in self._candidates:
+            if phase == "both":
+                progress.say(f"Laying out {model}")
+            pools: dict[str, set[int]] = {}
+            for offer in self.scenario.offers:
+                pools.setdefault(offer.region, set()).add(self.kinds.index(offer.kind))
+            # Without all layouts, the split phases are wanted only for a baseline of uniform replicas.
+            groups = (
+                [range(len(self.kinds))]
+                if phase == "both" or self._all_layouts
+                else [[k] for k in range(len(self.kinds))]
+            )
+            found = [
+                own._replace(nodes=tuple(group[node] for node in own.nodes))
+                for group in groups
+                for own in templates_for(
+                    self.raters[model], [self.kinds[k] for k in group], phase, self.limits
+                )
+            ]
+            index = list(self.raters).index(model)
+            self._candidates[model, phase] = [
+                Candidate(
+                    Column(index, phase, own.rate, tuple((region, node) for node in own.nodes)), own, phase
+                )
+                for own in found
+                for region, there in pools.items()
+                if there.issuperset(own.nodes)
+            ]
+        return self._candidates[model, phase]
+
+    def _solve(
+        self,
+        candidates: Sequence[Candidate],
+        rates: Sequence[float],
+        stock: Stock,
+        running: Sequence[Replica] | None,
+        seconds: float,
+        uniform: bool = False,
+    ) -> Outcome:
+        offers, settings, names = self.scenario.offers, self.scenario.settings, list(self.raters)
+        supplies = [
+            Supply(
+                (o.region, self.kinds.index(o.kind)),
+                o.usd_per_hour,
+                tuple(stock.places(o.instance_type, o.region)),
+            )
+            for o in offers
+        ]
+        kept = [own for own in map(self.rerated, merged(running or ())) if own and own.rate]
+        columns = [
+            Column(
+                names.index(r.model),
+                r.phase,
+                r.rate,
+                (),
+                tuple(offers.index(self.scenario.offer_at[p]) for p in r.places),
+                r.count,
+            )
+            for r in kept
+        ]
+        share = 0 if running is None else settings.startup_minutes / settings.interval_minutes
+        columns += [candidate.column for candidate in candidates]
+        market = Market(supplies, columns, rates, stock.limits, share, settings.max_usd_per_hour, uniform)
+        allocation = allocate(market, seconds)
+        rented: dict[object, list[Offer]] = {}
+        for index, count in allocation.rented.items():
+            rented.setdefault(supplies[index].pool, []).extend([offers[index]] * count)
+        replicas = []
+        for index, count in allocation.counts.items():
+            if index < len(kept):
+                replicas.append(kept[index].model_copy(update={"count": count}))
+                continue
+            column, template, phase = candidates[index - len(kept)]
+            alike = Counter(tuple(rented[pool].pop() for pool in column.pools) for _ in range(count))
+            for own, copies in alike.items():
+                replica = replica_of(
+                    template, names[column.model], phase, self.raters[names[column.model]], own
+                )
+                replicas.append(replica.model_copy(update={"count": copies}))
+        return Outcome(
+            allocation, sorted(merged(replicas), key=lambda own: (names.index(own.model), -own.rate))
+        )
+
+
+def merged(replicas: Sequence[Replica]) -> list[Replica]:
+    alike: dict[str, Replica] = {}
+    for replica in replicas:
+        count = replica.count + (alike[replica.identity].count if replica.identity in alike else 0)
+        alike[replica.identity] = alike.get(replica.identity, replica).model_copy(update={"count": count})
+    return list(alike.values())

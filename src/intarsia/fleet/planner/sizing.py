@@ -1,0 +1,211 @@
+"""`intarsia fleet plan`: size for each trace's bursts, solve, set the baselines beside it, and explain."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from intarsia import progress
+from intarsia.fleet.inputs.demand import Demand
+from intarsia.fleet.inputs.traces import Trace
+from intarsia.fleet.plan import FleetPlan, Replica
+from intarsia.fleet.planner.replicas import BASELINES, Outcome, Planner
+from intarsia.fleet.planner.templates import MOST_STAGES
+from intarsia.fleet.simulator.replay import attainment_on
+from intarsia.units import format_bytes
+
+ATTAINMENT = 0.95
+_SOLVING_S = 4.0
+_FIRST_SOLVING_S = 15.0
+_MOST_SIZINGS = 7
+_CLOSE_ENOUGH = 1.08
+_BURST_S = 10
+
+
+def make_plan(
+    planner: Planner, current: Sequence[Replica] | None = None, baselines: bool = True
+) -> FleetPlan:
+    scenario, names = planner.scenario, list(planner.raters)
+    outcome, headroom, attainment = _size_for_traces(planner, current)
+    rates = [demand.requests_per_s * headroom[demand.name] for demand in scenario.demands]
+    rivals = {name: planner.baseline(name, rates, scenario.stock, 0.7) for name in BASELINES if baselines}
+    own = outcome.allocation
+    bound = own.bound
+    if current is not None:
+        progress.say("Bounding the rent alone")
+        bound = planner.cheapest(own.served, scenario.stock, None, _SOLVING_S / 2).allocation.bound
+
+    def served_by(found: Outcome) -> dict[str, float]:
+        return {
+            demand.name: demand.requests_per_s
+            if served >= rate * (1 - 1e-9)
+            else served / headroom[demand.name]
+            for demand, served, rate in zip(scenario.demands, found.allocation.served, rates, strict=True)
+        }
+
+    demand, served = {own.name: own.requests_per_s for own in scenario.demands}, served_by(outcome)
+    plan = FleetPlan(
+        usd_per_hour=round(own.usd_per_hour, 8),
+        lower_bound_usd_per_hour=round(max(min(bound, own.usd_per_hour), 0), 8),
+        gap=max(1 - own.bound / own.cost, 0) if own.cost else 0,
+        startup_usd_per_hour=own.startup_usd_per_hour,
+        replicas=list(outcome.replicas),
+        demand=demand,
+        served=served,
+        missing={name: demand[name] - served[name] for name in names if served[name] < demand[name]},
+        headroom=headroom,
+        simulated_attainment={
+            name: own * (1 - scenario.demand_for(name).refused_share) for name, own in attainment.items()
+        },
+        baselines={
+            n: round(r.allocation.usd_per_hour, 8) if served_by(r) == demand else None
+            for n, r in rivals.items()
+        },
+        baselines_served={name: served_by(rival) for name, rival in rivals.items()},
+        layouts="all" if planner.limits.mixed_nodes else "stock",
+        fleet_file=str(scenario.path.absolute()),
+    )
+    return plan.model_copy(
+        update={"notes": [*_shortfalls(plan, planner), *scenario.notes, *_caveats(plan, planner, current)]}
+    )
+
+
+def burstiness(trace: Trace) -> float:
+    """How many times the mean load a request typically finds around it, at a busy moment."""
+    times = trace.arrivals_s
+    nearby = np.searchsorted(times, times + _BURST_S / 2) - np.searchsorted(times, times - _BURST_S / 2)
+    usual = _BURST_S * trace.requests_per_s
+    # A replica's rate already allows for random arrivals.
+    return max(float(np.percentile(nearby, 90)) / (usual + 1.3 * usual**0.5 + 1), 1)
+
+
+@dataclass
+class _Sizing:
+    """A search for the least headroom at which a model's trace is served in time."""
+
+    demand: Demand
+    headroom: float
+    too_little: float = 0
+    enough: float = math.inf
+
+    def move(self, attained: float, granted: float, may_lower: bool) -> None:
+        """`granted` is the headroom that the stock allowed."""
+        if attained >= ATTAINMENT:
+            self.enough = granted
+        elif granted < self.headroom:
+            return
+        else:
+            self.too_little = self.headroom
+            self.enough = self.enough if self.enough > self.headroom else math.inf
+        if self.enough == math.inf:
+            self.headroom *= 1.4
+        elif may_lower and self.enough > _CLOSE_ENOUGH * max(self.too_little, 1):
+            self.headroom = math.sqrt(self.enough * max(self.too_little, self.enough / 2, 1))
+        else:
+            self.headroom = self.enough
+
+
+class _Sized(NamedTuple):
+    outcome: Outcome
+    headroom: dict[str, float]
+    attainment: dict[str, float]
+
+
+def _size_for_traces(planner: Planner, current: Sequence[Replica] | None) -> _Sized:
+    """Of the plans that it tries, the cheapest among those that leave the fewest requests late."""
+    demands, stock = planner.scenario.demands, planner.scenario.stock
+    sizings = [_Sizing(own, burstiness(own.trace)) for own in demands if own.trace and own.requests_per_s]
+    seconds = _SOLVING_S if sizings or current is not None else _FIRST_SOLVING_S
+    replayed: dict[object, float] = {}
+    tried: list[tuple[tuple[float, float], _Sized]] = []
+    planner.candidates(("both",))
+    for attempt in range(2 * _MOST_SIZINGS):
+        progress.say("Allocating")
+        asked = dict.fromkeys(planner.raters, 1.0) | {own.demand.name: own.headroom for own in sizings}
+        rates = [demand.requests_per_s * asked[demand.name] for demand in demands]
+        sized = _Sized(outcome := planner.cheapest(rates, stock, current, seconds), dict(asked), {})
+        lacking = {
+            d.name: rate - got for d, rate, got in zip(demands, rates, outcome.allocation.served, strict=True)
+        }
+        for sizing in sizings:
+            name, mean = sizing.demand.name, sizing.demand.requests_per_s
+            if (key := (name, *((own.identity, own.count) for own in outcome.of(name)))) not in replayed:
+                replayed[key] = attainment_on(planner, sizing.demand, outcome.of(name))
+                progress.say(
+                    f"Sized for {asked[name]:.2f} times its rate, {replayed[key]:.1%} of {name} is in time"
+                )
+            attained, granted = replayed[key], asked[name] - lacking[name] / mean
+            sized.attainment[name], lacking[name] = attained, mean * (1 - attained) * (attained < ATTAINMENT)
+            if attained >= ATTAINMENT:
+                sized.headroom[name] = granted
+            sizing.move(attained, granted, may_lower=attempt < _MOST_SIZINGS - 1)
+        tried.append(((round(sum(lacking.values()), 9), round(outcome.allocation.cost, 9)), sized))
+        if all(own.headroom == asked[own.demand.name] for own in sizings):
+            break
+    return min(reversed(tried), key=lambda own: own[0])[1]
+
+
+def _shortfalls(plan: FleetPlan, planner: Planner) -> Iterator[str]:
+    for demand in planner.scenario.demands:
+        if demand.name not in plan.missing:
+            if (attained := plan.simulated_attainment.get(demand.name, 1)) < ATTAINMENT:
+                too_long = f" {demand.refused_share:.1%} of it is too long." * bool(demand.refused_share)
+                yield (
+                    f"Only {attained:.1%} of {demand.name}'s trace is in time, however many replicas it "
+                    f"gets.{too_long}"
+                )
+            continue
+        lack = (
+            f"{demand.name} is short of {plan.missing[demand.name]:.3g} of its {demand.requests_per_s:.3g} "
+            "requests a second"
+        )
+        if not planner.can_serve(demand.name):
+            yield f"{lack}: {why_unservable(demand, planner)}."
+            continue
+        rates = [
+            plan.missing[demand.name] * plan.headroom[demand.name] * (own is demand)
+            for own in planner.scenario.demands
+        ]
+        more = planner.cheapest(rates, replace(planner.scenario.stock, limits={}), None, 1)
+        needs = ", ".join(f"{own.count} x {own.describe_instances()}" for own in more.replicas)
+        limits = ["the stock"] * bool(planner.scenario.stock.limits)
+        limit = " or ".join(limits + ["max_usd_per_hour"] * bool(planner.scenario.settings.max_usd_per_hour))
+        is_enough = list(more.allocation.served) == rates
+        yield (
+            f"{lack}, because {limit} is too low."
+            + f" It needs {needs} more, at ${more.allocation.cost:.2f} an hour." * is_enough
+        )
+
+
+def why_unservable(demand: Demand, planner: Planner) -> str:
+    service, nodes = demand.service, planner.limits.nodes
+    able = [kind for kind in planner.kinds if planner.raters[demand.name].widths(kind)]
+    if not able:
+        return f"no instance can run it, since {planner.raters[demand.name].refusal(planner.kinds[0])}"
+    if service.shape.weight_bytes > 0.85 * nodes * max(kind.gpus * kind.gpu.memory_bytes for kind in able):
+        return (
+            f"its {format_bytes(service.shape.weight_bytes)} of weights don't fit on {nodes} nodes. Raise "
+            "max_nodes"
+        )
+    return (
+        f"no layout meets {service.ttft_ms:g} ms to the first token and {service.tpot_ms:g} ms for each other"
+    )
+
+
+def _caveats(plan: FleetPlan, planner: Planner, current: Sequence[Replica] | None) -> Iterator[str]:
+    if strays := [own for own in current or () if planner.scenario.offers_of(own) is None]:
+        names = ", ".join(dict.fromkeys(own.model for own in strays))
+        yield f"Some current replicas of {names} no longer match the models or the prices, and are dropped."
+    if evidence := sorted({own for replica in plan.replicas for own in replica.rests_on}):
+        yield f"The rates rest on these. {'. '.join(own[0].upper() + own[1:] for own in evidence)}."
+    if any(len({gpu for stage in replica.stages for gpu in stage.gpus}) > 1 for replica in plan.replicas):
+        yield "vLLM's users report that a pipeline may mix GPU types, but its makers don't promise it."
+    if (split := plan.baselines.get(BASELINES[2])) and split < plan.usd_per_hour and plan.layouts == "stock":
+        yield "Splitting prefill from decode is cheaper here. `--layouts all` plans with it."
+    mixed = f", or {planner.limits.mixed_nodes} with mixed stages," * bool(planner.limits.mixed_nodes)
+    yield (
+        f"The bound is over replicas of up to {planner.limits.nodes} nodes{mixed} and {MOST_STAGES} stages, "
+        "in one region, with one model on a node."
+    )

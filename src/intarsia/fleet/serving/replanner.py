@@ -1,0 +1,147 @@
+"""Planning again, in a process of its own, so that the solver never holds up a request."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from intarsia.errors import InputError
+from intarsia.fleet.inputs import spec
+from intarsia.fleet.inputs.demand import Lengths
+from intarsia.fleet.inputs.scenario import Scenario, read_scenario
+from intarsia.fleet.inputs.stock import Stock
+from intarsia.fleet.plan import Replica
+from intarsia.fleet.planner.replicas import Planner
+from intarsia.fleet.planner.sizing import make_plan, why_unservable
+from intarsia.isolation import Child, Death, Fresh
+
+_SOLVING_S = 4
+_TIMEOUT_S = 600
+# Templates take seconds to make, so lengths must move by this factor first.
+_WORTH_RATING_ANEW = 1.2
+# A model that is quiet keeps a replica, or its next request would wait for one to start.
+_LEAST_RATE = 1e-4
+
+
+@dataclass(frozen=True)
+class Question:
+    """With no `rates`, the demand is the fleet file's."""
+
+    rates: Mapping[str, float] | None
+    lengths: Mapping[str, Lengths]
+    stock: Stock
+    max_usd_per_hour: float | None
+    running: Sequence[Replica]
+
+
+@dataclass(frozen=True)
+class Target:
+    """`rates` are what it was planned for, headroom included."""
+
+    replicas: Sequence[Replica]
+    rates: Mapping[str, float]
+    missing: Mapping[str, float]
+    notes: Sequence[str]
+
+
+def planner_for(scenario: Scenario, most_nodes: int | None) -> Planner:
+    settings = scenario.settings.model_copy(update={"max_nodes": most_nodes or scenario.settings.max_nodes})
+    return Planner(replace(scenario, settings=settings))
+
+
+def answer(planner: Planner, question: Question) -> Target:
+    notes = [
+        note
+        for model, lengths in question.lengths.items()
+        if (note := _follow_lengths(planner, model, lengths))
+    ]
+    settings = planner.scenario.settings.model_copy(update={"max_usd_per_hour": question.max_usd_per_hour})
+    planner.scenario = replace(planner.scenario, settings=settings, stock=question.stock)
+    if (given := question.rates) is None:
+        first = make_plan(planner, question.running, baselines=False)
+        given = {name: rate * first.headroom[name] for name, rate in first.demand.items()}
+    rates = {name: max(given[name], _LEAST_RATE) for name in planner.raters}
+    outcome = planner.cheapest(list(rates.values()), question.stock, question.running, _SOLVING_S)
+    served = dict(zip(rates, outcome.allocation.served, strict=True))
+    missing = {name: rate - served[name] for name, rate in rates.items() if served[name] < rate}
+    for name in missing:
+        why = (
+            "the stock or the cap is too low"
+            if planner.can_serve(name)
+            else why_unservable(planner.scenario.demand_for(name), planner)
+        )
+        notes.append(f"{name} is short of its demand: {why}.")
+    return Target(outcome.replicas, rates, missing, notes)
+
+
+def _follow_lengths(planner: Planner, model: str, lengths: Lengths) -> str | None:
+    service = planner.raters[model].service
+    changes = (
+        abs(math.log(getattr(lengths, own) / getattr(service.lengths, own)))
+        for own in ("input", "output", "long_input")
+    )
+    if max(changes) < math.log(_WORTH_RATING_ANEW):
+        return None
+    planner.rate_anew(model, replace(service, lengths=lengths))
+    if planner.can_serve(model):
+        return None
+    planner.rate_anew(model, service)
+    return (
+        f"No layout meets {model}'s targets at the measured lengths, so it is planned for the earlier ones."
+    )
+
+
+class Replanner:
+    def __init__(self, scenario: Scenario, most_nodes: int | None) -> None:
+        # The file may change, and a planner that is started again must still plan for this fleet.
+        given = [str(scenario.path.absolute()), scenario.settings.model_dump_json(), most_nodes]
+        self._start, self._is_closed = Fresh(f"{__name__}:_handler", given), False
+        self._child: Child | None = None
+        # A child ends with the thread that made it, so that thread must last.
+        self._thread = ThreadPoolExecutor(1)
+
+    async def ask(self, question: Question) -> Target:
+        """Raises `InputError` if there is no answer."""
+        request = {
+            "rates": question.rates,
+            "lengths": {name: asdict(own) for name, own in question.lengths.items()},
+            "stock": list(question.stock.limits.items()),
+            "max_usd_per_hour": question.max_usd_per_hour,
+            "running": [own.model_dump(mode="json") for own in question.running],
+        }
+        reply = await asyncio.wrap_future(self._thread.submit(self._ask, request))
+        return Target(list(map(Replica.model_validate, reply.pop("replicas"))), **reply)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._child:
+            self._child.close()
+
+    def _ask(self, request: Any) -> Any:
+        child = self._child = self._child or Child(self._start)
+        reply = Death("crash", "it was stopped") if self._is_closed else child.ask(request, _TIMEOUT_S)
+        if isinstance(reply, Death):
+            self._child = None
+            child.close()
+            raise InputError(f"the planner's process failed: {reply.detail}")
+        return reply
+
+
+def _handler(path: str, settings: str, most_nodes: int | None) -> Callable[[Any], Any]:
+    planner = planner_for(read_scenario(Path(path), spec.Fleet.model_validate_json(settings)), most_nodes)
+
+    def handle(request: Any) -> Any:
+        question = Question(
+            request["rates"],
+            {name: Lengths(**own) for name, own in request["lengths"].items()},
+            Stock({tuple(place): count for place, count in request["stock"]}),
+            request["max_usd_per_hour"],
+            list(map(Replica.model_validate, request["running"])),
+        )
+        target = answer(planner, question)
+        return vars(target) | {"replicas": [own.model_dump(mode="json") for own in target.replicas]}
+
+    return handle

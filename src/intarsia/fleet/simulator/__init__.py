@@ -1,0 +1,1 @@
+"""Requests replayed on simulated engines."""

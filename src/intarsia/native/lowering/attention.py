@@ -1,0 +1,163 @@
+"""Attention, and rotary embeddings."""
+
+import math
+
+import torch
+
+from intarsia.graph.sizes import Size, quotient
+from intarsia.native.builder import Builder
+from intarsia.native.lowering.context import Context, constant, named, require
+from intarsia.native.lowering.pointwise import BOOL, FLOAT
+from intarsia.native.lowering.products import strided
+from intarsia.native.memory import round_up
+from intarsia.native.steps import Argument, Pointer
+from intarsia.native.targets import MAX_HEAD_SIZE
+from intarsia.native.values import Apply, Buffer, Shape, UnsupportedError, Value
+
+_FEW_QUERIES = 8
+_NO_MATRIX: list[Argument] = [0] * 5
+
+
+def has_few_queries(queries: Size, is_causal: bool) -> bool:
+    """Whether the kernel for decoding is used, which takes its keys and values in up to two parts."""
+    return isinstance(queries, int) and queries <= _FEW_QUERIES and not is_causal
+
+
+def _four_dimensions(value: Value) -> Value:
+    return value.arrange([None] * (4 - len(value.shape)) + list(range(len(value.shape))))
+
+
+def _heads(c: Context, name: str) -> list[Value]:
+    """The parts of an operand as [batch, head, row, channel], with contiguous rows."""
+    parts = []
+    for part in c[name] if isinstance(c[name], list) else [c[name]]:
+        require(part.dtype == FLOAT, f"it has no attention for {part.dtype}")
+        require(len(part.shape) == len(c.result.shape) in (3, 4), "its attention takes 3 or 4 dimensions")
+        part = c.builder.settle(part)
+        parts.append(
+            _four_dimensions(part if c.builder.stored(part).strides[-1] == 1 else c.builder.copy(part))
+        )
+    return parts
+
+
+def _additive_mask(c: Context) -> Value | None:
+    """The mask in fp32, with size 1 wherever it only repeats. None if it hides nothing."""
+    builder, mask = c.builder, c["attn_mask"]
+    if mask is None:
+        return None
+    require(mask.dtype in (BOOL, FLOAT), "its attention takes a bool or fp32 mask")
+    if ("mask", mask) not in builder.shared:
+        found = _four_dimensions(builder.settle(mask))
+        for axis, stride in enumerate(builder.stored(found).strides):
+            found = found.narrow(axis, 0, 1) if stride == 0 else found
+        if (known := constant(found)) is not None and (known == (mask.dtype == BOOL)).all():
+            return None
+        if mask.dtype == BOOL:
+            found = builder.copy(Value(found.shape, Apply("{0} ? 0.0f : -INFINITY", (found.term,), FLOAT)))
+        builder.shared["mask", mask] = found
+    return builder.shared["mask", mask]
+
+
+def _mask_panels(builder: Builder, mask: Value, queries: Size, keys: Size) -> list[Argument]:
+    """The mask as `attention` reads it: its panels, their spans, and its strides by batch and by head."""
+    key = mask, queries, keys
+    if key not in builder.shared:
+        (batches, heads), width = mask.shape[:2], builder.target.panel
+        found = builder.stored(mask.broadcast((batches, heads, queries, keys)))
+        per_head = (queries + width - 1) // width
+        count = batches * heads * per_head
+        made = [Buffer(FLOAT, count * width * keys), Buffer(torch.int64, 3 * count)]
+        builder.call(
+            "mask_panels",
+            [found.pointer, *found.strides, batches, heads, queries, keys, *map(Pointer, made)],
+            made,
+        )
+        strides = (0 if batches == 1 else heads * per_head, 0 if heads == 1 else per_head)
+        builder.shared[key] = [*map(Pointer, made), *strides]
+    return builder.shared[key]
+
+
+def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argument]:
+    """The `Memory` struct, with the keys and values staged if the precision allows."""
+    builder, (batches, heads, keys, _) = c.builder, key.shape
+    key_size, value_size = builder.typical(key.shape[3]), builder.typical(value.shape[3])
+    memory = [
+        *strided(builder, key),
+        *strided(builder, value),
+        batches,
+        heads,
+        queries,
+        keys,
+        key_size,
+        value_size,
+        *(limit for name in ("query", "key", "value") for limit in c.envelope(name)),
+    ]
+    if c.precision == "fp32":
+        return [*memory, 0, 0]
+    block = 16 * builder.target.rows
+    blocks = batches * heads * ((keys + block - 1) // block)
+    words = block * (round_up(key_size, 2 * builder.target.lanes) + value_size) // 2
+    staged = [Buffer(torch.int32, blocks * words), Buffer(FLOAT, blocks * (4 * block + 1))]
+    builder.call("stage_keys", memory := [*memory, *map(Pointer, staged)], staged)
+    return memory
+
+
+def _group_size(query: Shape, keys: list[Value], values: list[Value]) -> Size:
+    """How many query heads share a key head, once the shapes are known to fit."""
+    (batches, heads, _, key_size), (_, key_heads, _, value_size) = query, values[0].shape
+    fixed = all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in (key_size, value_size))
+    require(fixed, f"its attention takes heads of a fixed size up to {MAX_HEAD_SIZE}")
+    for key, value in zip(keys, values, strict=True):
+        rows = (batches, key_heads, key.shape[2])
+        fits = key.shape == (*rows, key_size) and value.shape == (*rows, value_size)
+        require(fits, "its attention doesn't broadcast batches")
+    if (group := quotient(heads, key_heads)) is None:
+        raise UnsupportedError("its key heads must divide the query heads")
+    return group
+
+
+def _attention(c: Context) -> Value:
+    builder = c.builder
+    require(not c["dropout_p"], "it has no attention with dropout")
+    (query,), keys, values = (_heads(c, name) for name in ("query", "key", "value"))
+    group, mask = _group_size(query.shape, keys, values), _additive_mask(c)
+    (batches, heads, queries, key_size), value_size = query.shape, values[0].shape[3]
+    scores = (batches, heads, queries, sum(key.shape[2] for key in keys))
+    fits = mask is None or all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True))
+    require(fits, "its mask doesn't match its queries")
+    # Heads side by side are what the next linear layer wants, so the usual transpose is then free.
+    out, result = builder.new((batches, queries, heads, value_size))
+    result = result.arrange([0, 2, 1, 3])
+    scale = 1 / math.sqrt(builder.typical(key_size)) if c["scale"] is None else float(c["scale"])
+    ends = [*strided(builder, query), *strided(builder, result)]
+    if has_few_queries(queries, c["is_causal"]):
+        parts = [
+            [*strided(builder, k), *strided(builder, v), k.shape[2]]
+            for k, v in zip(keys, values, strict=True)
+        ]
+        first, second, *_ = *parts, [*_NO_MATRIX, *_NO_MATRIX, 0]
+        added = strided(builder, mask.broadcast(scores)) if mask else _NO_MATRIX
+        sizes = (batches, heads, group, queries, key_size, value_size)
+        builder.call("attend_few", [*first, *second, *ends, *added, *sizes, scale], [out])
+    else:
+        panels = _mask_panels(builder, mask, queries, scores[3]) if mask else [0] * 4
+        memory = _memory(c, keys[0], values[0], queries)
+        builder.call("attention", [*memory, *ends, group, int(c["is_causal"]), scale, *panels], [out])
+    return result.arrange(range(4 - len(c.result.shape), 4))
+
+
+def _rotate(c: Context) -> Value:
+    """x * cos + cat(-second half, first half) * sin, with no pass for the `cat`."""
+    x, cos, sin = (c.builder.settle(c.floats(name)).broadcast(c.result.shape) for name in ("x", "cos", "sin"))
+    result, axis, half = c.builder.new_like(x, x.shape), len(x.shape) - 1, x.shape[-1] // 2
+    for own, other, sign in ((0, half, "-"), (half, 0, "+")):
+        reads = (
+            v.narrow(axis, start, half).term for v, start in ((x, own), (cos, own), (x, other), (sin, own))
+        )
+        destination = result.narrow(axis, own, half)
+        formula = Apply(f"{{0}} * {{1}} {sign} {{2}} * {{3}}", tuple(reads), FLOAT)
+        c.builder.write(Value(destination.shape, formula), destination)
+    return result
+
+
+RULES = {**named({"scaled_dot_product_attention": _attention}), "fused.rotary": _rotate}

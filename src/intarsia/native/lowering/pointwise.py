@@ -1,0 +1,226 @@
+"""Elementwise operators. Each only extends a formula, so that a chain of them becomes one loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from intarsia.graph.sizes import Expr, product
+from intarsia.native.lowering.context import Context, Rule, named, require
+from intarsia.native.values import C_TYPES, Apply, Number, Read, Term, Value
+
+FLOAT, BOOL = torch.float32, torch.bool
+# Each passes NaN on, as PyTorch does.
+_MAXIMUM = "{0} > {1} || {0} != {0} ? {0} : {1}"
+_MINIMUM = "{0} < {1} || {0} != {0} ? {0} : {1}"
+_RELU6_SHIFTED = "({0} + 3 < 0 ? 0 : {0} + 3 > 6 ? 6 : {0} + 3)"
+_POWERS = {
+    1: "{0}",
+    2: "{0} * {0}",
+    3: "{0} * {0} * {0}",
+    0.5: "sqrtf({0})",
+    -0.5: "1 / sqrtf({0})",
+    -1: "1 / {0}",
+    -2: "1 / ({0} * {0})",
+}
+
+
+def operand(c: Context, argument: Any, dtype: torch.dtype) -> Term:
+    """A tensor or a number, in the result's shape and in this dtype."""
+    if isinstance(argument, Value):
+        # A formula would be computed again for each copy that broadcasting makes.
+        if not argument.is_cheap and product(argument.shape) != c.result.numel:
+            argument = c.builder.copy(argument)
+        return cast(argument.broadcast(c.result.shape).term, dtype)
+    if isinstance(argument, Expr):
+        return cast(Number(argument, torch.int64), dtype)
+    require(isinstance(argument, int | float), f"it can't compute with {type(argument).__name__} arguments")
+    if dtype == FLOAT:
+        return Number(float(argument), dtype)
+    require(abs(argument) < 2**63 or argument == -(2**63), "a number doesn't fit the tensor's dtype")
+    if dtype == torch.int32:
+        # PyTorch wraps it too, even for a comparison.
+        argument = (int(argument) + 2**31) % 2**32 - 2**31
+    return Number(int(bool(argument) if dtype == BOOL else argument), dtype)
+
+
+def cast(term: Term, dtype: torch.dtype) -> Term:
+    if term.dtype == dtype:
+        return term
+    return Apply("{0} != 0" if dtype == BOOL else f"({C_TYPES[dtype]}){{0}}", (term,), dtype)
+
+
+def apply(c: Context, template: str, *arguments: Any, dtype: torch.dtype | None = None) -> Value:
+    """The template over these arguments, computed in `dtype`, which is the result's unless given."""
+    operands = tuple(operand(c, argument, dtype or c.result.dtype) for argument in arguments)
+    return Value(c.result.shape, Apply(template, operands, c.result.dtype))
+
+
+def float_rule(
+    template: str, *names: str, only: tuple[torch.dtype, ...] = (FLOAT,)
+) -> Callable[[Context], Value]:
+    def lower(c: Context) -> Value:
+        require(c.result.dtype in only, f"it has no kernel for this operator on {c.result.dtype}")
+        arguments = [c[name] for name in ("self", *names)]
+        require(None not in arguments and len(c.node.outputs) == 1, "it has no kernel for this overload")
+        return apply(c, template, *arguments)
+
+    return lower
+
+
+def _arithmetic(template: str, *names: str) -> Rule:
+    return float_rule(template, *names, only=(FLOAT, torch.int64, torch.int32))
+
+
+def _bitwise(symbol: str) -> Rule:
+    return float_rule(f"{{0}} {symbol} {{1}}", "other", only=(BOOL, torch.int64, torch.int32))
+
+
+def _scaled(plain: str, scaled: str) -> Rule:
+    return lambda c: (
+        _arithmetic(plain, "other") if c["alpha"] == 1 else _arithmetic(scaled, "other", "alpha")
+    )(c)
+
+
+def _comparison(symbol: str) -> Rule:
+    def lower(c: Context) -> Value:
+        stand_ins: list[Any] = [
+            torch.empty([1] * bool(x.shape), dtype=x.dtype)
+            if isinstance(x, Value)
+            else 0
+            if isinstance(x, Expr)
+            else x
+            for x in (c["self"], c["other"])
+        ]
+        dtype = torch.result_type(*stand_ins)
+        require(dtype in C_TYPES, f"it has no kernels for {dtype}")
+        return apply(c, f"{{0}} {symbol} {{1}}", c["self"], c["other"], dtype=dtype)
+
+    return lower
+
+
+def _divide(c: Context) -> Value:
+    require(c["rounding_mode"] is None, "it has no kernel for division with rounding")
+    return float_rule("{0} / {1}", "other")(c)
+
+
+def _power(c: Context) -> Value:
+    exponent = c["exponent"]
+    known = isinstance(exponent, int | float) and exponent in _POWERS
+    return (float_rule(_POWERS[exponent]) if known else float_rule("powf({0}, {1})", "exponent"))(c)
+
+
+def _clamp(c: Context) -> Value:
+    value = c["self"]
+    for template, sign, names in ((_MAXIMUM, "<", ("min", "min_val")), (_MINIMUM, ">", ("max", "max_val"))):
+        for bound in (c[name] for name in names if c[name] is not None):
+            # Two tests for NaN in a row keep GCC from vectorizing, and a plain number needs none.
+            is_plain = isinstance(bound, int | float) and bound == bound
+            value = apply(c, f"{{0}} {sign} {{1}} ? {{1}} : {{0}}" if is_plain else template, value, bound)
+    return value
+
+
+def choose(c: Context, condition: Value, yes: Any, no: Any) -> Value:
+    operands = (operand(c, condition, BOOL), operand(c, yes, c.result.dtype), operand(c, no, c.result.dtype))
+    return Value(c.result.shape, Apply("{0} ? {1} : {2}", operands, c.result.dtype))
+
+
+def _where(c: Context) -> Value:
+    require(c["self"] is not None, "it has no kernel for this overload")
+    return choose(c, c["condition"], c["self"], c["other"])
+
+
+def _as_result(c: Context, argument: Any) -> Value:
+    return Value(c.result.shape, operand(c, argument, c.result.dtype))
+
+
+def _arange(c: Context) -> Value:
+    start, step = c["start"] or 0, c["step"] or 1
+    require(not isinstance(start, float) and not isinstance(step, float), "it counts only in integers")
+    return Value(c.result.shape, cast(Read(None, start, (step,)), c.result.dtype))
+
+
+def _triangle(symbol: str) -> Rule:
+    def lower(c: Context) -> Value:
+        above = Read(None, -c["diagonal"], (*[0] * (len(c.result.shape) - 2), -1, 1))
+        return choose(c, Value(c.result.shape, Apply(f"{{0}} {symbol} 0", (above,), BOOL)), c["self"], 0)
+
+    return lower
+
+
+def _batch_norm(c: Context) -> Value:
+    channels = [0, *[None] * (len(c.floats("input").shape) - 2)]
+
+    def per_channel(name: str, default: float) -> Any:
+        return default if c[name] is None else c[name].arrange(channels)
+
+    variance = c["running_var"]
+    inverse = Apply("1 / sqrtf({0} + {1})", (variance.term, Number(float(c["eps"]), FLOAT)), FLOAT)
+    scale = c.builder.copy(Value(variance.shape, inverse)).arrange(channels)
+    arguments = (
+        c["input"],
+        per_channel("running_mean", 0),
+        scale,
+        per_channel("weight", 1),
+        per_channel("bias", 0),
+    )
+    return apply(c, "({0} - {1}) * ({2} * {3}) + {4}", *arguments)
+
+
+RULES = named(
+    {
+        "add": _scaled("{0} + {1}", "{0} + {2} * {1}"),
+        "sub": _scaled("{0} - {1}", "{0} - {2} * {1}"),
+        "rsub": _scaled("{1} - {0}", "{1} - {2} * {0}"),
+        "mul": lambda c: (_bitwise("&") if c.result.dtype == BOOL else _arithmetic("{0} * {1}", "other"))(c),
+        "div": _divide,
+        "pow": _power,
+        "neg": _arithmetic("-{0}"),
+        "abs": lambda c: _arithmetic("fabsf({0})" if c.result.dtype == FLOAT else "{0} < 0 ? -{0} : {0}")(c),
+        "square": _arithmetic("{0} * {0}"),
+        "maximum max": _arithmetic(_MAXIMUM, "other"),
+        "minimum min": _arithmetic(_MINIMUM, "other"),
+        "clamp clamp_min clamp_max hardtanh": _clamp,
+        "relu": _arithmetic("{0} < 0 ? 0 : {0}"),
+        "relu6": float_rule("{0} < 0 ? 0 : {0} > 6 ? 6 : {0}"),
+        "leaky_relu": float_rule("{0} > 0 ? {0} : {0} * {1}", "negative_slope"),
+        "hardsigmoid": float_rule(_RELU6_SHIFTED + " / 6"),
+        "hardswish": float_rule("{0} * " + _RELU6_SHIFTED + " / 6"),
+        "gelu": lambda c: float_rule("gelu_tanh({0})" if c["approximate"] == "tanh" else "gelu({0})")(c),
+        "silu": float_rule("{0} * sigmoid({0})"),
+        "sigmoid": float_rule("sigmoid({0})"),
+        "tanh": float_rule("hyperbolic_tangent({0})"),
+        "erf": float_rule("error_function({0})"),
+        "exp": float_rule("exponential({0})"),
+        "reciprocal": float_rule("1 / {0}"),
+        "rsqrt": float_rule("1 / sqrtf({0})"),
+        **{
+            name: float_rule(f"{name}f({{0}})")
+            for name in ("sqrt", "log", "log1p", "sin", "cos", "floor", "ceil")
+        },
+        "eq": _comparison("=="),
+        "ne": _comparison("!="),
+        "lt": _comparison("<"),
+        "le": _comparison("<="),
+        "gt": _comparison(">"),
+        "ge": _comparison(">="),
+        "__and__ bitwise_and logical_and": _bitwise("&"),
+        "__or__ bitwise_or logical_or": _bitwise("|"),
+        "__xor__ bitwise_xor logical_xor": _bitwise("^"),
+        "bitwise_not logical_not": lambda c: apply(
+            c, "!{0}" if c.result.dtype == BOOL else "~{0}", c["self"]
+        ),
+        "where": _where,
+        "masked_fill": lambda c: choose(c, c["mask"], c["value"], c["self"]),
+        "tril": _triangle("<="),
+        "triu": _triangle(">="),
+        "_to_copy": lambda c: _as_result(c, c["self"]),
+        "copy": lambda c: _as_result(c, c["src"]),
+        "zeros zeros_like new_zeros": lambda c: _as_result(c, 0),
+        "ones ones_like new_ones": lambda c: _as_result(c, 1),
+        "full full_like new_full": lambda c: _as_result(c, c["fill_value"]),
+        "scalar_tensor": lambda c: _as_result(c, c["s"]),
+        "arange": _arange,
+        "_native_batch_norm_legit_no_training": _batch_norm,
+    }
+)

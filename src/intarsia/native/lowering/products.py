@@ -1,0 +1,126 @@
+"""Linear layers and batched matrix products."""
+
+from collections.abc import Sequence
+from dataclasses import astuple
+
+import torch
+
+from intarsia.graph.ir import Envelope
+from intarsia.graph.sizes import Size, product
+from intarsia.native.builder import Builder, Stored
+from intarsia.native.lowering.context import Context, constant, named, require
+from intarsia.native.lowering.pointwise import FLOAT, apply
+from intarsia.native.memory import round_up
+from intarsia.native.steps import Argument, Blocking, Pointer, Weights
+from intarsia.native.values import Buffer, Value
+
+
+def stage_struct(
+    builder: Builder, weights: Weights, envelope: Envelope, rows: Size, x: Stored | None
+) -> tuple[list[Argument], list[Buffer]]:
+    """The `Stage` struct for these weights' input, and the buffers that it fills."""
+    blocking, balance = weights.blocking, weights.balance
+    require(balance is None or balance.shape == (blocking.depth,), "its balance doesn't match its weights")
+    blocks = (rows + 1) * blocking.groups * blocking.blocks
+    staged = [Buffer(torch.int32, blocks * blocking.input_words), Buffer(FLOAT, 2 * blocks)]
+    source: Sequence[Argument] = (x.pointer, x.strides[0]) if x else (0, 0)
+    factors = 0 if balance is None else builder.constant(balance)
+    return [*astuple(blocking), rows, *source, factors, *envelope, *map(Pointer, staged)], staged
+
+
+def padded_bias(builder: Builder, bias: torch.Tensor | None, columns: int, groups: int = 1) -> Pointer:
+    padded = torch.zeros(groups, round_up(columns // groups, builder.target.panel), dtype=FLOAT, device="cpu")
+    padded[:, : columns // groups] = 0 if bias is None else bias.reshape(groups, -1)
+    return builder.constant(padded)
+
+
+def multiply_staged(
+    builder: Builder,
+    x: Stored,
+    weights: Weights,
+    envelope: Envelope,
+    bias: torch.Tensor | None,
+    rows: Size,
+    sources: Argument = 0,
+) -> Value:
+    """Stage the input, once for all its readers, and multiply it. Gives [rows, columns]."""
+    (columns, taps, _), groups = weights.matrix.shape, weights.blocking.groups
+    key = x, weights.blocking, envelope, weights.balance is not None and weights.balance.numpy().tobytes()
+    if key not in builder.shared:
+        builder.shared[key], staged = stage_struct(builder, weights, envelope, x.shape[0], x)
+        builder.call("stage", builder.shared[key], staged)
+    out, result = builder.new((rows, columns))
+    arguments = [*builder.shared[key], rows, taps, sources, columns // groups, weights]
+    arguments += [padded_bias(builder, bias, columns, groups), Pointer(out), columns, columns // groups, 0]
+    builder.offer_epilogue(builder.call("linear", arguments, [out]), out, columns)
+    return result
+
+
+def _linear(c: Context, x: Value, matrix: torch.Tensor, bias: torch.Tensor | None, weight: str) -> Value:
+    builder, (columns, depth), balance = c.builder, matrix.shape, c.balance(weight)
+    require(x.shape[-1] == depth, "its input doesn't match its weights")
+    weights = Weights(matrix[:, None], Blocking.of(depth, c.precision, builder.target), balance=balance)
+    rows = builder.rows(x)
+    result = multiply_staged(builder, rows, weights, c.envelope(weight), bias, rows.shape[0])
+    return builder.reshape(result, (*x.shape[:-1], columns))
+
+
+def strided(builder: Builder, value: Value) -> list[Argument]:
+    """The `Strided` struct of a matrix, or of a batch of them."""
+    *batch, rows, columns = value.shape
+    found = builder.stored(
+        builder.reshape(builder.settle(value), (product(batch[:-1]), product(batch[-1:]), rows, columns))
+    )
+    return [found.pointer, *found.strides]
+
+
+def _multiply(c: Context, a: Value, b: Value, weight: str, bias: Value | None = None) -> Value:
+    """`a @ b + bias`, with the broadcasting of `torch.matmul`. `weight` is the argument that gave `b`."""
+    builder = c.builder
+    require(a.dtype == b.dtype == FLOAT, f"it has no matrix product for {a.dtype}")
+    matrix, vector = constant(b), constant(bias)
+    if matrix is not None and matrix.dim() == 2 and matrix.numel():
+        if vector is not None and vector.shape == matrix.shape[1:]:
+            return _linear(c, a, matrix.T, vector, weight)
+        result = _linear(c, a, matrix.T, None, weight)
+    else:
+        batch = c.result.shape[: len(c.result.shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
+        a = builder.settle(a if len(a.shape) > 1 else a.arrange([None, 0]))
+        b = builder.settle(b if len(b.shape) > 1 else b.arrange([0, None]))
+        (rows, depth), columns = a.shape[-2:], b.shape[-1]
+        out, result = builder.new((*batch, rows, columns))
+        operands = (
+            a.broadcast((*batch, rows, depth)),
+            Value((*b.shape[:-2], depth, columns), b.term).broadcast((*batch, depth, columns)),
+            result,
+        )
+        sizes = (product(batch[:-1]), product(batch[-1:]), rows, depth, columns)
+        builder.call(
+            "matmul", [*(word for value in operands for word in strided(builder, value)), *sizes], [out]
+        )
+        result = builder.reshape(result, c.result.shape)
+    return result if bias is None else apply(c, "{0} + {1}", result, bias)
+
+
+def _linear_layer(c: Context) -> Value:
+    weight = c["weight"]
+    return _multiply(c, c["input"], weight.arrange(range(len(weight.shape))[::-1]), "weight", c["bias"])
+
+
+def _add_product(left: str, right: str, c: Context) -> Value:
+    if c["alpha"] == 1 and c["beta"] == 1:
+        return _multiply(c, c[left], c[right], right, c["self"])
+    result = _multiply(c, c[left], c[right], right)
+    # With beta at zero, PyTorch doesn't read the addend, which may hold NaN.
+    return apply(c, "{0} * {1} + {2} * {3}", result, c["alpha"], c["self"] if c["beta"] else 0, c["beta"])
+
+
+RULES = named(
+    {
+        "linear": _linear_layer,
+        "matmul": lambda c: _multiply(c, c["self"], c["other"], "other"),
+        "mm bmm": lambda c: _multiply(c, c["self"], c["mat2"], "mat2"),
+        "addmm": lambda c: _add_product("mat1", "mat2", c),
+        "baddbmm": lambda c: _add_product("batch1", "batch2", c),
+    }
+)

@@ -1,0 +1,126 @@
+"""Fusing neighbouring nests: they take turns on chunks of a common outer axis, which stay in the cache."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from intarsia.graph.sizes import Size, product, quotient, symbol
+from intarsia.native.nests.ir import Loops, Nest
+from intarsia.native.nests.tuning import Tuning
+from intarsia.native.values import Buffer, Read, reads
+
+FIRST, COUNT = symbol("first"), symbol("count")
+_CHUNK_BYTES = 2**18
+# Weights beyond this would come from memory again for each chunk.
+_SHARED_BYTES = 2**19
+
+
+@dataclass
+class Stage:
+    """Nests by their number. With an `extent`, they run over `count` steps of it from `first` on.
+
+    Each thread has its own of the `private` buffers, with so many elements.
+    """
+
+    nests: dict[int, Nest]
+    extent: Size | None = None
+    chunk: int = 1
+    private: Mapping[Buffer, Size] = field(default_factory=dict)
+
+
+def stages_of(loops: Loops, tunings: Sequence[Tuning], threads: int) -> list[Stage]:
+    runs: list[tuple[list[int], list[Size]]] = []
+    for number, nest in enumerate(loops.nests):
+        members, extents = runs[-1] if runs else ([], [])
+        nests, joins = [*(loops.nests[own] for own in members), nest], tunings[number].joins
+        extents = [] if joins is False else [own for own in extents if _can_share(nests, own)]
+        if joins is None:
+            extents = [own for own in extents if _pays(nests, own, loops, threads)]
+        if extents:
+            runs[-1] = [*members, number], extents
+        else:
+            prefixes = (product(nest.shape[: axis + 1]) for axis in range(nest.kept))
+            runs.append(([number], [own for own in dict.fromkeys(prefixes) if loops.typical(own) > 1]))
+    return [
+        _chunked(loops, members, extents[-1], tunings[members[0]].chunk, threads)
+        if len(members) > 1
+        else Stage({members[0]: loops.nests[members[0]]})
+        for members, extents in runs
+    ]
+
+
+def _leading(nest: Nest, extent: Size) -> Nest | None:
+    """With `extent` as its first axis."""
+    for axis in range(nest.kept):
+        if (rest := quotient(product(nest.shape[: axis + 1]), extent)) is not None:
+            whole = nest.whole.reshape((extent, rest, *nest.shape[axis + 1 :]))
+            return nest.moved(whole, nest.kept - axis + 1) if whole else None
+    return None
+
+
+def _handed_on(nests: Sequence[Nest]) -> set[Buffer]:
+    users = Counter(buffer for nest in nests for buffer in nest.buffers)
+    return {nest.buffer for nest in nests if users[nest.buffer] > 1}
+
+
+def _can_share(nests: Sequence[Nest], extent: Size) -> bool:
+    """Whether each step of the axis has its own slab of every buffer that one nest hands to another."""
+    handed_on = _handed_on(nests)
+    return all(
+        (own := _leading(nest, extent))
+        and all(
+            read.strides[0] * extent == read.buffer.numel
+            for read in reads(own.whole.term)
+            if read.buffer in handed_on
+        )
+        for nest in nests
+    )
+
+
+def _pays(nests: Sequence[Nest], extent: Size, loops: Loops, threads: int) -> bool:
+    steps = loops.typical(extent)
+    if steps < 4 * threads and steps % threads:
+        return False
+    for nest in nests:
+        own = _leading(nest, extent)
+        assert own is not None
+        # With many rows in each step, the weights are used often enough anyway.
+        rows = loops.typical(product(own.shape[1 : own.kept - 1]))
+        shared = [read.buffer for read in reads(own.body) if read.strides[0] == 0] if own.body else []
+        if (
+            rows < 24
+            and not own.span
+            and any(b and 4 * loops.typical(b.numel) > _SHARED_BYTES for b in shared)
+        ):
+            return False
+    return True
+
+
+def _chunked(loops: Loops, members: Sequence[int], extent: Size, scale: float, threads: int) -> Stage:
+    nests = [loops.nests[number] for number in members]
+    others = (nest for number, nest in enumerate(loops.nests) if number not in members)
+    private = _handed_on(nests).difference(loops.outputs, *(nest.buffers for nest in others))
+    steps, touched = loops.typical(extent), {buffer for nest in nests for buffer in nest.buffers}
+    sizes = sorted(loops.typical(buffer.numel) * buffer.dtype.itemsize for buffer in touched)
+    chunk = min(_CHUNK_BYTES * steps // max(sum(sizes[-2:]), 1), -(-steps // (2 * threads)))
+    # A product wants whole tiles of rows.
+    has_product = any(len({read.buffer for read in reads(nest.body)}) > 1 for nest in nests if nest.body)
+    if has_product and all(loops.typical(product(nest.shape[: nest.kept - 1])) <= steps for nest in nests):
+        chunk = max(chunk, min(12, steps // threads))
+    chunk = max(int(chunk * scale), 1)
+    chunk -= chunk % 12 if chunk > 12 else 0
+
+    def move(read: Read) -> Read:
+        return read if read.buffer in private else replace(read, offset=read.offset + FIRST * read.strides[0])
+
+    parts = {}
+    for number, nest in zip(members, nests, strict=True):
+        own = _leading(nest, extent)
+        assert own is not None
+        parts[number] = own.moved(
+            own.whole.restride((COUNT if chunk > 1 else 1, *own.shape[1:]), move), own.kept
+        )
+    used = dict.fromkeys(nest.buffer for nest in nests if nest.buffer in private)
+    return Stage(
+        parts, extent, chunk, {own: chunk * (quotient(own.numel, extent) or own.numel) for own in used}
+    )

@@ -1,0 +1,131 @@
+"""Weights laid out as `linear.c` reads them."""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextvars import ContextVar
+from dataclasses import astuple, dataclass, replace
+
+import torch
+
+from intarsia.graph.copies import identity
+from intarsia.graph.scratch import release
+from intarsia.native.memory import CACHE_LINE, allocate, round_up
+from intarsia.native.steps import Format, Weights
+from intarsia.native.targets import Target
+
+# Weights are read this many at a time, so that few of the originals are in memory at once.
+_CHUNK = 2**20
+_GLIMPSE = 64
+_WINOGRAD = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    weights: Weights
+    format: Format
+    panels: torch.Tensor
+    irregular: bool
+
+    @property
+    def words(self) -> list[int]:
+        """The `Weights` struct, but for its last field."""
+        matrix, gain = self.weights.matrix, self.weights.gain
+        original = (matrix.data_ptr(), *matrix.stride(), 0 if gain is None else gain.data_ptr())
+        return [self.panels.data_ptr(), self.format, int(self.irregular), *original]
+
+
+_shared: ContextVar[MutableMapping[object, Packed]] = ContextVar("packed weights")
+
+
+@contextlib.contextmanager
+def sharing() -> Iterator[None]:
+    """Regions built in this block share their packed weights. No weight may change during it."""
+    token = _shared.set(weakref.WeakValueDictionary())
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+def pack(matrices: Sequence[Weights], library: ctypes.CDLL, target: Target) -> dict[Weights, Packed]:
+    """Those not packed before go into one block of memory, in order of use."""
+    shared, keys = _shared.get({}), {weights: _key(weights, target) for weights in matrices}
+    found = {key: packed for key in keys.values() if (packed := shared.get(key))}
+    missing = {key: weights for weights, key in keys.items() if key not in found}
+    packers = [_Packer(weights, _likely_format(weights), library, target) for weights in missing.values()]
+    sizes = [round_up(packer.nbytes, CACHE_LINE) for packer in packers]
+    for key, packer, memory in zip(missing, packers, allocate(sum(sizes)).split(sizes), strict=True):
+        packed = packer.fill(memory)
+        if packed.format == Format.BF16 and packed.irregular:
+            packer = replace(packer, format=Format.FP32)
+            packed = packer.fill(allocate(packer.nbytes))
+        shared[key] = found[key] = packed
+    return {weights: found[key] for weights, key in keys.items()}
+
+
+def _key(weights: Weights, target: Target) -> object:
+    factors = (factor is not None and factor.numpy().tobytes() for factor in (weights.gain, weights.balance))
+    return identity(weights.matrix), weights.blocking, weights.winograd, target, *factors
+
+
+def _likely_format(weights: Weights) -> Format:
+    """Weights from a bf16 checkpoint lose nothing in bf16, and then take half the memory and bandwidth."""
+    if weights.blocking.format != Format.FP32 or weights.gain is not None or weights.winograd:
+        return weights.blocking.format
+    glimpse = weights.matrix[0, 0, :_GLIMPSE].clone()
+    release(weights.matrix)
+    return Format.BF16 if torch.equal(glimpse.bfloat16().float(), glimpse) else Format.FP32
+
+
+@dataclass(frozen=True)
+class _Packer:
+    weights: Weights
+    format: Format
+    library: ctypes.CDLL
+    target: Target
+
+    @property
+    def columns(self) -> int:
+        """Of one group."""
+        return len(self.weights.matrix) // (1 if self.weights.winograd else self.weights.blocking.groups)
+
+    @property
+    def panel_bytes(self) -> int:
+        blocking, taps = self.weights.blocking, 1 if self.weights.winograd else self.weights.matrix.shape[1]
+        words = self.library.block_words(ctypes.c_int64(self.format), ctypes.c_int64(blocking.block_size))
+        return 4 * taps * blocking.blocks * words
+
+    @property
+    def nbytes(self) -> int:
+        return self.weights.blocking.groups * -(-self.columns // self.target.panel) * self.panel_bytes
+
+    def fill(self, memory: torch.Tensor) -> Packed:
+        blocking = (ctypes.c_int64 * 5)(*astuple(replace(self.weights.blocking, format=self.format)))
+        irregular, panels = False, -(-self.columns // self.target.panel)
+        for group, first, values in self._chunks():
+            start = memory.data_ptr() + (group * panels + first // self.target.panel) * self.panel_bytes
+            words = (values.data_ptr(), *values.shape[:2], start)
+            irregular |= bool(self.library.pack_weights(blocking, *map(ctypes.c_int64, words)))
+            release(self.weights.matrix)
+        return Packed(self.weights, self.format, memory, irregular)
+
+    def _chunks(self) -> Iterator[tuple[int, int, torch.Tensor]]:
+        """A group, a column in it, and the values to pack from there."""
+        weights = self.weights
+        step = round_up(max(_CHUNK // weights.matrix[0].numel(), 1), self.target.panel)
+        for group in range(len(weights.matrix) // self.columns):
+            for first in range(0, self.columns, step):
+                own = slice(
+                    group * self.columns + first, group * self.columns + min(first + step, self.columns)
+                )
+                values = weights.matrix[own]
+                values = values if weights.gain is None else values * weights.gain[own, None, None]
+                values = values if weights.balance is None else values / weights.balance
+                if weights.winograd:
+                    transform = torch.tensor(_WINOGRAD, dtype=torch.float64, device="cpu")
+                    for tap, part in enumerate((transform.kron(transform) @ values.double()).unbind(1)):
+                        yield tap, first, part.float()[:, None].contiguous()
+                else:
+                    yield group, first, values.contiguous()

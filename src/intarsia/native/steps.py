@@ -1,0 +1,119 @@
+"""A lowered region: kernel calls whose arguments are still in terms of symbols and buffers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TypeAlias
+
+import torch
+
+from intarsia.graph.sizes import Size
+from intarsia.native.targets import BLOCK_SIZE, Target
+from intarsia.native.values import Buffer, Shape
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: Buffer
+    offset: Size = 0
+
+
+@dataclass(frozen=True)
+class Function:
+    """A kernel of the shared library, or a generated one with its source."""
+
+    name: str
+    source: str = ""
+
+
+class Format(IntEnum):
+    """How a product's operands are stored, as in `staging.c`."""
+
+    FP32 = 0
+    BF16 = 1
+    INT16 = 2
+    INT8 = 3
+
+    @property
+    def values_per_input_word(self) -> int:
+        return {Format.INT16: 2, Format.INT8: 4}.get(self, 1)
+
+
+FORMATS = {"fp32": Format.FP32, "int16": Format.INT16, "int8": Format.INT8}
+"""By precision, the most exact first."""
+WINOGRAD = "int16-winograd"
+"""int16, with Winograd's transforms where they suit. It is a precision of its own, since they add error."""
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """How a product's depth is cut. The fields are those of the struct in `staging.c`."""
+
+    format: Format
+    groups: int
+    depth: int
+    blocks: int
+    block_size: int
+
+    @classmethod
+    def of(cls, depth: int, precision: str, target: Target, groups: int = 1) -> "Blocking":
+        format = Format.INT16 if precision == WINOGRAD else FORMATS[precision]
+        unit = target.lanes * format.values_per_input_word
+        # A block of a panel of weights should fit the L1 cache.
+        blocks = -(-depth // (BLOCK_SIZE // 2 if format == Format.FP32 else BLOCK_SIZE))
+        return cls(format, groups, depth, blocks, -(-depth // (blocks * unit)) * unit)
+
+    @property
+    def input_words(self) -> int:
+        """The words of one staged block of one row."""
+        return self.block_size // self.format.values_per_input_word
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """[columns, taps, depth], packed when the region is built. It stands for the struct in `linear.c`.
+
+    Each column is multiplied by its `gain`, and each channel of the depth is divided by its `balance`.
+    """
+
+    matrix: torch.Tensor
+    blocking: Blocking
+    gain: torch.Tensor | None = None
+    balance: torch.Tensor | None = None
+    winograd: bool = False
+
+
+Argument: TypeAlias = Size | float | Pointer | Function | Weights
+
+
+@dataclass(eq=False)
+class Step:
+    """`arguments` follow the kernel's struct in C, word for word. `node` is the one that asked for it."""
+
+    kernel: Function
+    arguments: list[Argument]
+    writes: list[Buffer]
+    node: str = ""
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [argument.buffer for argument in self.arguments if isinstance(argument, Pointer)]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The elements of a buffer that some kernel may touch."""
+
+    buffer: Buffer
+    offset: Size
+    dimensions: tuple[tuple[Size, Size], ...]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    steps: Sequence[Step]
+    inputs: Sequence[tuple[Buffer, Shape]]
+    outputs: Sequence[tuple[Buffer, Shape]]
+    footprints: Sequence[Footprint] = field(repr=False)
+    # Sizes that must be above zero, such as those of the tables that bad indices are clamped into.
+    positive: Sequence[Size] = ()

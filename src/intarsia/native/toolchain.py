@@ -1,0 +1,103 @@
+"""Building C with the system compiler, once for each source text."""
+
+import ctypes
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+from importlib import resources
+from pathlib import Path
+
+from intarsia import files
+from intarsia.errors import BackendError
+from intarsia.native.targets import Target
+
+# No -ffast-math: NaN, Inf and signed zeros must behave as they do in PyTorch.
+FLAGS = "-std=gnu11 -O3 -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=fast"
+LIBRARY_FILES = (
+    *("vector.h", "team.c", "staging.c", "tiles.c", "amx.c", "linear.c", "windows.c", "winograd.c"),
+    *("matmul.c", "attention.c", "rows.c", "decoding.c", "selftest.c"),
+)
+
+
+def compiler() -> list[str]:
+    """The command that compiles C: `$CC`, or else the first usual one on the PATH."""
+    wanted = [os.environ["CC"]] if os.environ.get("CC", "").strip() else ["cc", "gcc", "clang"]
+    for command, *options in map(shlex.split, wanted):
+        if path := shutil.which(command):
+            return [path, *options]
+    raise BackendError(
+        f"no C compiler was found (tried {', '.join(wanted)}). Install gcc or clang, or set CC to one"
+    )
+
+
+def compiler_version() -> str:
+    return _version(tuple(compiler()))
+
+
+@functools.cache
+def generator_digest() -> str:
+    """Changes with any of the generator's own source."""
+    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    return files.digest([source.read_text() for source in sources])[:8]
+
+
+@functools.cache
+def c_source(*names: str) -> str:
+    folder = resources.files("intarsia.native") / "c"
+    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in names)
+
+
+def library(target: Target) -> ctypes.CDLL:
+    """The kernels that every region shares."""
+    return build(c_source(*LIBRARY_FILES), target)
+
+
+def build(source: str, target: Target) -> ctypes.CDLL:
+    return load(compile_library(source, target))
+
+
+@functools.cache
+def load(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BackendError(f"the compiled kernels can't be loaded ({error})") from error
+
+
+def compile_library(source: str, target: Target, *flags: str) -> Path:
+    """This runs none of the code. All that the compiler said is a note on the error."""
+    command = (
+        *compiler(),
+        *FLAGS.split(),
+        "-shared",
+        "-fPIC",
+        "-fno-semantic-interposition",
+        *target.flags.split(),
+        *flags,
+    )
+    return _compile(target.defines + source, command)
+
+
+@functools.cache
+def _version(command: tuple[str, ...]) -> str:
+    return _run([*command, "--version"]).partition("\n")[0]
+
+
+def _compile(source: str, command: tuple[str, ...]) -> Path:
+    def compile_to(path: Path) -> None:
+        _run([*command, "-x", "c", "-", "-o", str(path), "-lm"], source)
+
+    name = files.digest(source, command, compiler_version(), os.uname().machine)
+    return files.cached_file("kernels", f"{name}.so", compile_to)
+
+
+def _run(command: list[str], source: str = "") -> str:
+    done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
+        error = BackendError(f"the C compiler {command[0]} exited with status {done.returncode}: {errors[0]}")
+        error.add_note(done.stderr)
+        raise error
+    return done.stdout

@@ -1,0 +1,211 @@
+"""Reading an artifact."""
+
+import contextlib
+import functools
+import gc
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import IO, Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from intarsia import files
+from intarsia.errors import ArtifactError, InputError, warn_of_fallback
+from intarsia.graph.codec import decode_dtype, decode_entry
+from intarsia.graph.copies import named_tensors, snapshot, widen
+from intarsia.graph.entry import SpotCheck
+from intarsia.graph.scratch import Scratch, no_room
+from intarsia.hardware import find_devices
+from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
+from intarsia.models.hosts import find_host
+from intarsia.models.identity import Identity, drop_cache, restore_merges
+from intarsia.native.packed_weights import sharing
+from intarsia.runtime import archive
+from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs, original_for
+from intarsia.runtime.module import OptimizedModule
+from intarsia.runtime.plan import Plan, is_whole
+from intarsia.runtime.rebuild import rebuild
+from intarsia.runtime.workers.entrypoint import SpreadEntryPoint, resume_pipeline
+
+_ON_LOADING = "On loading: "
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes many objects that live on, and each scan of them also walks all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
+@torch.inference_mode(False)
+@torch.no_grad()
+def load(
+    path: str | os.PathLike[str],
+    *,
+    model: Any = None,
+    device: str | torch.device | None = None,
+    devices: str | Sequence[str] | None = None,
+) -> Any:
+    """Load what `save` wrote. No code from the file is run.
+
+    `model` is needed only if the plan says so. It is copied and given the artifact's weights, and then
+    runs the parts that stayed in Python, and the calls that the graphs don't cover.
+
+    `device` takes the place of the one that the plan was made on. `devices` stand in for those of a plan over
+    several, in their order. Other hosts are contacted only if they are named here.
+    """
+    path, host = files.as_path(path), find_host(model)
+    model = host.model if host else model
+    with archive.read(path) as opened, sharing(), contextlib.ExitStack() as stack:
+        manifest, plan = opened.manifest, opened.plan
+        if plan.needs_model and model is None:
+            raise ArtifactError(
+                f"{path} needs its model, a {manifest['model']['class_name']}, since part of that stayed in "
+                "Python. Load it with intarsia.load(path, model=model)."
+            )
+        if devices is not None and plan.spread is None:
+            raise InputError(
+                f"{path} was planned without devices. To spread it, optimize the model with them."
+            )
+        changes: list[str] = []
+        device = _device_for(plan, manifest["model"]["device"], device, changes)
+        stack.enter_context(explaining_out_of_memory(device, 'Free some, or load it on the device "cpu".'))
+        processor_files = {name: file.read() for name, file in opened.members("processor")}
+        identity = Identity.from_json(manifest["model"] | {"device": str(device)}, processor_files)
+        tensors = _read_tensors(opened, widens=device.type == "cpu")
+        if model is not None:
+            model = _with_saved_weights(model, identity, manifest, tensors)
+
+        tally, entry_points = Tally(), dict[str, BaseEntryPoint]()
+        placed = functools.cache(lambda key, where, dtype: tensors[key].to(where, dtype))
+        for name, data in manifest["entries"].items():
+            original = original_for(name, model)
+            # The parts of one model may lie on several devices.
+            where = (
+                next((x.device for x in original.parameters()), device)
+                if original is not None and plan.needs_model
+                else device
+            )
+            weights, state = (
+                {
+                    n: placed(key, where, None if stays_half else decode_dtype(data["types"][n][0]))
+                    for n, key in data[part].items()
+                }
+                for part, stays_half in (("weights", where.type != "cpu"), ("state", False))
+            )
+            entry = decode_entry(data, weights, state, where)
+            balances = {n: placed(key, where, None) for n, key in data.get("balances", {}).items()}
+            check = data.get("spot_check") and _read_check(data["spot_check"], tensors)
+            entry = replace(entry, graph=replace(entry.graph, balances=balances), spot_check=check)
+            pieces = [piece for piece in plan.pieces if piece.entry == name]
+            if plan.spread and (pipeline := resume_pipeline(entry, plan.spread, devices, changes)):
+                entry_points[name] = SpreadEntryPoint(entry, pipeline, original, tally)
+            else:
+                executable = rebuild(entry, pieces, plan.tolerance, changes)
+                entry_points[name] = EntryPoint(entry, executable, original, tally, plan.needs_model)
+        join_graphs(entry_points)
+        changes = list(dict.fromkeys(changes))
+        # Those of an earlier load were saved with the plan, and may be about another machine.
+        notes = [note for note in plan.notes if not note.startswith(_ON_LOADING)]
+        plan = replace(plan, notes=[*notes, *(f"{_ON_LOADING}{change}." for change in changes)])
+        module = OptimizedModule.standing_in_for(identity)(plan, identity, entry_points, model, tally)
+    if changes:
+        warn_of_fallback(
+            f"{path} doesn't run here as planned: {'; '.join(changes)}. It may be slower. "
+            "Optimize again on this machine to plan for it."
+        )
+    return host.around(module) if host else module
+
+
+def _device_for(
+    plan: Plan, planned: str, wanted: str | torch.device | None, changes: list[str]
+) -> torch.device:
+    present = {device.name: device.model for device in find_devices()}
+    if wanted is not None and plan.spread:
+        raise InputError("This plan is over several devices. Name their stand-ins in devices, not device.")
+    if wanted is not None:
+        device = choose_device(wanted)
+    elif planned in present:
+        device = torch.device(planned)
+    else:
+        device = choose_device(None)
+        changes.append(
+            f"{planned} is missing, so the model runs on {'the CPU' if device.type == 'cpu' else device}"
+        )
+    if wanted is not None and device.type != planned.partition(":")[0]:
+        changes.append(f"it was planned on {planned}, and runs on {device}")
+    elif device.type != "cpu" and not plan.spread and plan.machine != present[str(device)]:
+        changes.append(f"it was planned on {plan.machine}, and runs on {present[str(device)]}")
+    return device
+
+
+def _read_tensors(opened: archive.Archive, widens: bool) -> dict[str, torch.Tensor]:
+    """Into scratch files, a shard at a time. With `widens`, in the dtypes that the graphs compute in."""
+    dtypes = {
+        key: decode_dtype(data["types"][name][0])
+        for data in opened.manifest["entries"].values()
+        for name, key in data["weights"].items()
+        if widens
+    }
+    tensors: dict[str, torch.Tensor] = {}
+    with Scratch() as scratch:
+        for _, member in opened.members("weights"):
+            tensors |= {key: scratch.copy(x, dtypes.get(key)) for key, x in _mapped(member).items()}
+    return tensors
+
+
+def _read_check(data: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> SpotCheck:
+    def read(keys: Sequence[str]) -> list[torch.Tensor]:
+        return [widen(tensors[key]).cpu() for key in keys]
+
+    inputs, answers = list(map(read, data["inputs"])), read(data["answers"])
+    return SpotCheck(data["sizes"], inputs, answers, float(data["limit"]), data["machine"])
+
+
+def _mapped(member: IO[bytes]) -> dict[str, torch.Tensor]:
+    """safetensors maps only whole files. From bytes, it would hold the shard in memory twice."""
+    try:
+        with tempfile.NamedTemporaryFile(dir=files.cache_folder("scratch")) as shard:
+            shutil.copyfileobj(member, shard, 2**20)
+            shard.flush()
+            return safetensors.torch.load_file(shard.name)
+    except OSError as error:
+        raise no_room(error) from error
+
+
+def _with_saved_weights(
+    model: nn.Module, identity: Identity, manifest: Mapping[str, Any], tensors: dict[str, torch.Tensor]
+) -> nn.Module:
+    """A copy of the model that holds the file's tensors. `tensors` then refers to the copy's."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, but is of type {type(model).__name__}.")
+    is_spread = len({parameter.device for parameter in model.parameters()}) > 1
+    (model := snapshot(model, None if is_spread else identity.device)).eval()
+    drop_cache(model)
+    restore_merges(model, identity.merges)
+    own = named_tensors(model)
+    graphs = [data for name, data in manifest["entries"].items() if is_whole(name)]
+    # A graph also has constants that the model makes on the fly.
+    saved = manifest["model_tensors"] or {
+        n: key for data in graphs for n, key in (data["weights"] | data["state"]).items() if n in own
+    }
+    for name, key in saved.items():
+        if name not in own or own[name].shape != tensors[key].shape:
+            found = f"has the shape {tuple(own[name].shape)}" if name in own else "is missing"
+            raise InputError(
+                f"This {type(model).__name__} is not the {identity.class_name} that was saved: "
+                f"{name} {found}, but was saved with the shape {tuple(tensors[key].shape)}."
+            )
+        tensors[key] = own[name].copy_(tensors[key]).detach()
+    return model

@@ -1,0 +1,111 @@
+"""Writing an artifact. `docs/artifact.md` describes the format."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from intarsia.graph.codec import encode_entry
+from intarsia.graph.copies import HALF, identity, named_tensors
+from intarsia.graph.entry import SpotCheck
+from intarsia.graph.scratch import release
+from intarsia.models.identity import Identity, merges_of
+from intarsia.runtime import archive
+from intarsia.runtime.entrypoint import BaseEntryPoint
+from intarsia.runtime.plan import WHOLE, Plan
+
+# A shard is held in memory while it is written or read.
+_SHARD_BYTES = 64 * 2**20
+
+
+def save(
+    path: Path,
+    plan: Plan,
+    model_identity: Identity,
+    entry_points: Mapping[str, BaseEntryPoint],
+    model: nn.Module | None,
+) -> None:
+    if model is not None:
+        model_identity = replace(model_identity, merges=merges_of(model))
+    store = _Store(model_identity.dtype)
+    manifest: dict[str, Any] = {
+        "written_by": {"intarsia": version("intarsia"), "torch": str(torch.__version__)},
+        "plan": plan.to_dict(),
+        "model": model_identity.to_json(),
+        # What stays in Python gets its code from the user's model, and its weights from the file.
+        "model_tensors": store.add("", named_tensors(model))
+        if model is not None and plan.needs_model
+        else {},
+        "entries": {
+            name: {
+                **encode_entry(point.entry),
+                "weights": store.add(name.removesuffix(WHOLE), point.entry.graph.weights),
+                "state": store.add(name.removesuffix(WHOLE), point.state),
+                "balances": store.add(f"{name}/balance/", point.entry.graph.balances),
+                "spot_check": point.entry.spot_check and _stored_check(name, point.entry.spot_check, store),
+            }
+            for name, point in entry_points.items()
+        },
+    }
+    processor = ((f"processor/{name}", content) for name, content in model_identity.processor_files.items())
+    archive.write(path, manifest, itertools.chain(store.shards(), processor))
+
+
+def _stored_check(entry: str, check: SpotCheck, store: "_Store") -> dict[str, Any]:
+    def keys(part: object, tensors: Sequence[torch.Tensor]) -> list[str]:
+        named = {str(index): tensor for index, tensor in enumerate(tensors)}
+        return list(store.add(f"{entry}/check/{part}/", named).values())
+
+    return {
+        **vars(check),
+        "inputs": [keys(call, tensors) for call, tensors in enumerate(check.inputs)],
+        "answers": keys("answers", check.answers),
+    }
+
+
+class _Store:
+    """Each tensor once, under the first name that it is known by."""
+
+    def __init__(self, model_dtype: torch.dtype) -> None:
+        self._model_dtype = model_dtype
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._keys: dict[object, str] = {}
+
+    def add(self, prefix: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+        keys = {}
+        for name, tensor in tensors.items():
+            key = self._keys.get(prefix + name) or self._keys.setdefault(identity(tensor), prefix + name)
+            keys[name] = self._keys[prefix + name] = key
+            self._tensors.setdefault(key, tensor)
+        return keys
+
+    def shards(self) -> Iterator[tuple[str, bytes]]:
+        groups: list[list[str]] = []
+        room = 0
+        for key, tensor in self._tensors.items():
+            if tensor.nbytes > room or not groups:
+                groups.append([])
+                room = _SHARD_BYTES
+            groups[-1].append(key)
+            room -= tensor.nbytes
+        for number, keys in enumerate(groups):
+            yield (
+                f"weights/{number}.safetensors",
+                safetensors.torch.save({key: self._stored(key) for key in keys}),
+            )
+
+    def _stored(self, key: str) -> torch.Tensor:
+        # A copy, since safetensors refuses views that overlap.
+        tensor = self._tensors[key].detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        release(self._tensors[key])
+        # The graph of a half-precision model holds its weights widened to fp32.
+        if self._model_dtype in HALF and tensor.dtype == torch.float32:
+            narrowed = tensor.to(self._model_dtype)
+            return narrowed if torch.equal(narrowed.float(), tensor) else tensor
+        return tensor

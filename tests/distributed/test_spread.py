@@ -1,0 +1,358 @@
+"""One model on several devices: real worker processes, here and behind `intarsia worker`."""
+
+import contextlib
+import gc
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Function, assert_same, command, command_json, has_ended, mlp, tiny_bert
+from torch import nn
+
+import intarsia
+from intarsia.graph.capture import capture
+from intarsia.graph.interpreter import Interpreter, fold_constants
+from intarsia.graph.signature import Signature
+from intarsia.hardware.links import Link
+from intarsia.hardware.sites import Site, parse_sites
+from intarsia.placement.split.operators import Operators
+from intarsia.placement.split.problem import HOST, Problem
+from intarsia.placement.split.trials import Trials
+from intarsia.runtime.executable import EAGER
+from intarsia.runtime.workers.buffers import DriverError, GpuBuffer
+from intarsia.runtime.workers.carriers import LineStore
+from intarsia.runtime.workers.crew import Crew
+from intarsia.runtime.workers.deployer import Deployer
+from intarsia.runtime.workers.monitor import Monitor
+from intarsia.runtime.workers.pipeline import MOST_WAITING, Pipeline
+from intarsia.runtime.workers.wire import Line
+
+FIRST, SECOND = (f"cores:{core}" for core in (sorted(os.sched_getaffinity(0)) * 2)[:2])
+pytestmark = pytest.mark.skipif(FIRST == SECOND, reason="this machine has one core")
+
+
+@pytest.fixture(scope="module")
+def worker():
+    arguments = [sys.executable, "-m", "intarsia", "worker", "--port", "0", "--json"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as daemon:
+        yield json.loads(daemon.stdout.readline())["address"]
+        daemon.terminate()
+    assert daemon.returncode == 0
+
+
+def layers(count=4, width=256, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(count))).eval()
+
+
+def spread(model, args, devices=(FIRST, SECOND), **options):
+    usual = {"objective": "throughput", "backends": ["eager"], "budget_s": 10}
+    return intarsia.optimize(model, args, devices=devices, **usual | options)
+
+
+def devices_of(fast):
+    return {piece["device"] for piece in fast.plan.to_dict()["pieces"]}
+
+
+def pids(fast):
+    crew = fast._entry_points["forward"]._pipeline.crew
+    return [crew.facts(index)["pid"] for index in range(len(crew.sites))]
+
+
+class Awkward(nn.Module):
+    """Branches, skips, state, a write to an input, a size that depends on data, and odd outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(8, 8) for _ in range(3))
+        self.register_buffer("total", torch.zeros(8))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+
+    def forward(self, x, scratch):
+        left, right = self.a(x).relu(), self.b(x).t().sin().t()
+        scratch.mul_(0.5).add_(left)
+        self.total += right.mean(0)
+        mixed = self.c(left + right) + self.total + torch.arange(8)
+        self.calls += 1
+        return mixed + x, mixed[mixed > 0].sum(), x, left > right, self.a.bias, right[:0], self.calls * 1
+
+
+@pytest.mark.parametrize("model_name", ["awkward", "bert"])
+def test_any_assignment_gives_the_graphs_answers(model_name, crew_of_three):
+    model, inputs = {
+        "awkward": lambda: (Awkward().eval(), [torch.randn(3, 8), torch.randn(3, 8)]),
+        "bert": lambda: (tiny_bert(), [torch.randint(100, (2, 9)), torch.ones(2, 9, dtype=torch.long)]),
+    }[model_name]()
+    signature = Signature.of(model)
+    entry = capture(model, signature, [signature.name(inputs, {})], None).entry
+    entry = replace(entry, graph=fold_constants(entry.graph))
+    inputs, names, operators = [*inputs, *entry.state.values()], ["a", "b", "c"], Operators(entry)
+    deployer, trials = (
+        Deployer(crew_of_three, entry, names),
+        Trials(Pipeline(crew_of_three, entry), entry, None),
+    )
+    count, draw = len(operators.nodes), random.Random(0)
+    links = {(start, end): Link(1, 1e6) for start in range(HOST, 3) for end in range(HOST, 3)}
+    problem = Problem(
+        names, operators.timed([[1] * count] * 3), operators.values, links, operators.weight_bytes
+    )
+    for _ in range(12):
+        assignment = tuple(draw.choices(range(3), k=count))
+        here = replace(problem, source=draw.randint(HOST, 2))
+        route = operators.route(here, assignment, [dict.fromkeys(entry.graph.nodes, EAGER)] * 3)
+        deployer.keep_only([])
+        answers = trials.answer(deployer.deploy(route), inputs, {})
+        assert_same(answers, Interpreter(entry.graph)(inputs, {}), 1e-5)
+        for device, held in enumerate(deployer.held):
+            own = {
+                name
+                for op, at in zip(problem.operators, assignment, strict=True)
+                if at == device
+                for name in op.weights
+            }
+            assert held == own - set(entry.graph.inputs)
+
+
+@pytest.fixture(scope="module")
+def crew_of_three(worker):
+    with contextlib.closing(Crew(parse_sites([FIRST, SECOND, f"{SECOND}@{worker}"]), 60)) as crew:
+        crew.connect()
+        yield crew
+
+
+def test_a_tensor_larger_than_the_shared_buffer_arrives_whole(crew_of_three):
+    state = {
+        "large": torch.randn(5_000_001),
+        "odd": torch.randn(3, 5).bfloat16().t(),
+        "one": torch.tensor(True),
+    }
+    for device in (0, 2):
+        crew_of_three.ask(device, "set_state", state)
+        back = crew_of_three.ask(device, "get_state")
+        assert all(torch.equal(back[name], value) for name, value in state.items())
+
+
+@pytest.fixture
+def lines():
+    ends = [Line(end) for end in socket.socketpair()]
+    yield ends
+    for end in ends:
+        end.close()
+
+
+def test_the_store_answers_c10d_and_keeps_off_the_line_once_it_is_hung_up(lines):
+    stores = [LineStore(line) for line in lines]
+    # Through a prefix, each call comes from C++, as NCCL's do.
+    first, second = (torch.distributed.PrefixStore("group", store) for store in stores)
+    first.set("0:1", b"\0\xff")
+    second.wait(["0:1"], timedelta(seconds=1))
+    assert second.get("0:1") == b"\0\xff" and second.check(["0:1"]) and not second.check(["exception_dump"])
+    stores[0].hang_up()
+    first.set("exception_dump", b"0")
+    lines[0].send("a header")
+    assert first.check(["exception_dump"]) and lines[1].receive() == "a header"
+
+
+def test_both_ends_learn_that_there_is_no_peer_copy(lines):
+    with ThreadPoolExecutor() as pool:
+        ends = [pool.submit(GpuBuffer, line, line is lines[0], torch.device("cuda:99")) for line in lines]
+    first, second = (end.exception() for end in ends)
+    assert isinstance(first, DriverError) and isinstance(second, DriverError) and first.args == second.args
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A model that fits on neither core alone."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(50, 256), layers()).eval()
+    samples = [(torch.randint(50, (rows,)),) for rows in (8, 3, 20, 5)]
+    with spread(model, samples[0], samples=samples[1:], memory="900KB", backends=["eager", "native"]) as fast:
+        fast.save(path := tmp_path_factory.mktemp("spread") / "split.intarsia")
+    return model, fast, path
+
+
+def test_a_model_that_fits_nowhere_is_split_within_the_limits(saved):
+    _, fast, path = saved
+    plan = json.loads(json.dumps(fast.plan.to_dict(), allow_nan=False))
+    assert devices_of(fast) == {FIRST, SECOND} and plan["error"] <= 1e-3 and plan["throughput_per_s"] > 0
+    assert all(0 < device["needs_bytes"] <= 900_000 for device in plan["spread"]["devices"])
+    outcomes = {layout["name"]: layout["outcome"] for layout in plan["spread"]["layouts"]}
+    assert "doesn't fit" in outcomes[f"{FIRST} alone"] and "no two devices" in outcomes["replicas"]
+    assert command_json("show", path, "--report", path.with_suffix(".html"))["spread"] == plan["spread"]
+    assert "Stages of split for throughput" in path.with_suffix(".html").read_text()
+    with pytest.raises(intarsia.IntarsiaError, match="closed"):
+        fast(torch.tensor([1, 2]))
+
+
+def test_results_stream_in_order_and_a_bad_request_fails_alone(saved, worker):
+    model, _, path = saved
+    inputs, taken = [(torch.randint(50, (3 + index % 9,)),) for index in range(150)], []
+    with intarsia.load(path, devices=[FIRST, f"{SECOND}@{worker}"]) as fast:
+        for index, result in enumerate(fast.map(taken.append(own) or own for own in inputs)):
+            assert_same(result, model(*inputs[index]))
+            assert len(taken) <= index + 1 + MOST_WAITING
+        assert fast.stats == {"optimized_calls": 150, "fallbacks": 0}
+        reused = torch.tensor([1, 2, 3])
+        futures = [fast.submit(reused), fast.submit(reused.add_(100)), fast.submit(reused.sub_(99))]
+        processes = pids(fast)
+    assert_same([futures[0].result(), futures[2].result()], [model(reused - 1), model(reused)])
+    assert isinstance(futures[1].exception(), IndexError)
+    assert all(map(has_ended, processes))
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
+@pytest.mark.parametrize("is_remote", [False, True], ids=["local", "remote"])
+def test_a_lost_worker_is_a_clear_error_after_the_results_so_far(saved, worker, fault, is_remote):
+    model, _, path = saved
+    fast = intarsia.load(path, devices=[FIRST, SECOND + f"@{worker}" * is_remote])
+    fast._entry_points["forward"]._pipeline.crew.timeout_s = 3
+    inputs, results, processes = [(torch.randint(50, (4,)),) for _ in range(200)], [], pids(fast)
+    with pytest.raises(intarsia.IntarsiaError, match=f"{SECOND}.* has (died|stalled|failed)"):
+        for result in fast.map(inputs):
+            results.append(result)
+            if len(results) == 20:
+                os.kill(processes[1], fault)
+    assert_same(results, [model(*own) for own in inputs[: len(results)]])
+    with pytest.raises(intarsia.IntarsiaError, match=SECOND):
+        fast.submit(*inputs[0])
+    if is_remote and fault == signal.SIGSTOP:
+        os.kill(processes[1], signal.SIGCONT)
+    del fast
+    gc.collect()
+    assert all(map(has_ended, processes))
+
+
+def test_a_file_alone_never_sends_inputs_to_another_host(saved, tmp_path):
+    model, fast, _ = saved
+    text = json.dumps(fast.plan.to_dict()).replace(f'"{SECOND}"', '"cpu@elsewhere.invalid:9"')
+    plan, fast.plan = fast.plan, intarsia.runtime.archive.Archive(None, {"plan": json.loads(text)}).plan
+    fast.save(tmp_path / "far.intarsia")
+    fast.plan = plan
+    with pytest.warns(intarsia.FallbackWarning, match="contacted only if `devices` names it"):
+        loaded = intarsia.load(tmp_path / "far.intarsia")
+    assert_same(list(loaded.map([(x := torch.tensor([1, 2, 3]),)])), [model(x)])
+
+
+def test_a_stored_split_of_version_1_opens():
+    with intarsia.load(
+        Path(__file__).parents[1] / "data" / "split_1.intarsia", devices=[FIRST, SECOND]
+    ) as fast:
+        assert len(fast.plan.spread.held["throughput"].routes[0].stages) > 1
+        assert_same(fast(x := torch.ones(2, 16)), layers(2, 16, seed=0)(x))
+
+
+def test_state_and_writes_to_inputs_follow_the_order_of_the_calls(tmp_path):
+    model, (scratch, expected_scratch) = Awkward().eval(), torch.ones(2, 3, 8)
+    inputs = [torch.randn(3 if index != 7 else 5, 8) for index in range(20)]
+    with spread(model, (inputs[0], scratch.clone()), objective="adaptive", source=SECOND) as fast:
+        assert "keeps state" in str(fast.plan)
+        with pytest.warns(intarsia.FallbackWarning):
+            results = list(fast.map((x, scratch if len(x) == 3 else x.clone()) for x in inputs))
+    with torch.no_grad():
+        assert_same(results, [model(x, expected_scratch if len(x) == 3 else x.clone()) for x in inputs])
+        assert_same(scratch, expected_scratch)
+        fast.save(tmp_path / "state.intarsia")
+        with intarsia.load(tmp_path / "state.intarsia") as loaded:
+            assert_same(loaded(inputs[0], scratch), model(inputs[0], expected_scratch))
+
+
+def test_callbacks_may_submit_and_a_cancelled_call_never_holds_up_a_wait():
+    model = Function(lambda m, x: m.layer(x.mul_(0.5)), layer=mlp())
+    with spread(model, (torch.ones(2, 16),), devices=[FIRST]) as fast:
+        shared, chained, (process,) = torch.ones(2, 16), [], pids(fast)
+        os.kill(process, signal.SIGSTOP)
+        fast.submit(torch.ones(2, 16)).add_done_callback(
+            lambda _: chained.append(fast.submit(torch.ones(2, 16)))
+        )
+        fast.submit(shared)
+        threading.Timer(0.3, os.kill, (process, signal.SIGCONT)).start()
+        assert_same(
+            [fast.submit(shared).result(), chained[0].result()],
+            [model(torch.ones(2, 16) / own) for own in (2, 1)],
+        )
+        os.kill(process, signal.SIGSTOP)
+        futures = [fast.submit(torch.ones(2, 16)) for _ in range(24)]
+        assert futures[-1].cancel()
+        os.kill(process, signal.SIGKILL)
+        assert not wait(futures, 60).not_done and "died" in str(futures[0].exception())
+
+
+def test_every_layout_is_raced_and_a_dropped_module_ends_its_workers():
+    model, x = layers(), torch.randn(64, 256)
+    fast = spread(
+        model, (x,), backends={FIRST: ["eager"], SECOND: ["native"]}, objective="adaptive", budget_s=40
+    )
+    raced = {layout.name: layout.throughput_per_s for layout in fast.plan.spread.layouts}
+    assert all(raced[name] > 0 for name in (f"{FIRST} alone", f"{SECOND} alone", "replicas"))
+    assert all(piece.backend == "eager" for piece in fast.plan.pieces if piece.device == FIRST)
+    assert_same(
+        list(fast.map([(x * scale,) for scale in range(1, 60)])), [model(x * scale) for scale in range(1, 60)]
+    )
+    processes = pids(fast)
+    del fast
+    gc.collect()
+    assert all(map(has_ended, processes))
+
+
+def test_the_monitor_follows_the_load_without_flapping():
+    """A simulated queue: the latency plan serves one request in 10 ms, and the other plan two in 14."""
+    monitor, free_at, now, seen = Monitor(0.010), [0.0, 0.0], 0.0, []
+    for gap_s in [0.03] * 50 + [0.008] * 500 + [0.03] * 50:
+        now += gap_s
+        lanes, took_s = ([0], 0.010) if monitor.objective == "latency" else ([0, 1], 0.014)
+        lane = min(lanes, key=free_at.__getitem__)
+        free_at[lane] = max(free_at[lane], now) + took_s
+        monitor.observe(now, free_at[lane] - now, took_s)
+        seen.append(monitor.objective)
+    assert monitor.switches == 2
+    assert (set(seen[:50]), set(seen[60:550]), set(seen[570:])) == ({"latency"}, {"throughput"}, {"latency"})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"devices": ["gpu0"]}, "not a device"),
+        ({"devices": ["cpu:0"]}, "not a device"),
+        ({"devices": ["npu:0"]}, "its host has only cpu"),
+        ({"devices": [FIRST, FIRST]}, "named twice"),
+        ({"devices": ["cpu@host"]}, "a host and a port"),
+        ({"devices": ["cores:4000"]}, "cores that it may use"),
+        ({"objective": "througput"}, "Did you mean 'throughput'"),
+        ({"memory": "lots"}, "not an amount of memory"),
+        ({"source": "cuda:3"}, "not among the devices"),
+        ({"devices": [FIRST], "memory": 100}, "doesn't fit"),
+    ],
+)
+def test_bad_wishes_are_refused(options, message):
+    with pytest.raises(intarsia.IntarsiaError, match=message):
+        spread(mlp(), (torch.ones(2, 16),), **options)
+
+
+def test_a_worker_keeps_to_loopback_and_outlives_a_stranger(worker, crew_of_three):
+    refused = command("worker", "--host", "0.0.0.0", "--trusted-network")
+    assert refused.returncode == 2 and "INTARSIA_WORKER_KEY" in refused.stderr
+    with socket.create_connection(Site.parse(f"cpu@{worker}").address) as stranger:
+        stranger.sendall(b"GET / HT")
+        assert stranger.recv(9) == b""
+    assert crew_of_three.ask(2, "busy_ms") > 0
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(intarsia.IntarsiaError, match="Can't reach a worker"):
+            spread(mlp(), (torch.ones(2, 16),), devices=[f"cpu@127.0.0.1:{unused.getsockname()[1]}"])
+
+
+def test_without_devices_the_same_calls_work():
+    model, x = Function(lambda m, x: m.layer(x), layer=mlp()), torch.randn(2, 16)
+    with intarsia.optimize(model, (x,), backends=["eager"], budget_s=2) as fast:
+        assert_same([fast.submit(x).result(), *fast.map([(x,), x])], [model(x)] * 3)

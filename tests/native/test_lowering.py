@@ -1,0 +1,228 @@
+"""Each operator that the native backend claims, captured with dynamic sizes, against PyTorch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import Function, graph_of, relative_error, tiny_bert, tiny_lm
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+from intarsia.graph.balances import balances
+from intarsia.graph.interpreter import Interpreter
+from intarsia.native.host_target import host_target
+from intarsia.native.lowering import lower
+from intarsia.native.program import Program
+
+CASES = {
+    "arithmetic": lambda m, x, i: (
+        x + 1,
+        2 - x,
+        x * x[:, :1],
+        x / 3,
+        torch.add(x, x, alpha=2),
+        -x.abs(),
+        x**2,
+        x.abs() ** 1.7,
+    ),
+    "integers": lambda m, x, i: (
+        i * 3_000_000_000 + 1,
+        i / 2,
+        i - i[:1],
+        (i & 1) | 4,
+        ~i,
+        i.int() * 2,
+        i.cumsum(1),
+        i.float(),
+    ),
+    "comparisons": lambda m, x, i: (
+        x > 0,
+        i == 3,
+        i < 2.5,
+        (x[..., 0] <= i) ^ (i != 1),
+        ~(x > 0),
+        torch.logical_and(x[..., 0], i),
+    ),
+    "choices": lambda m, x, i: (
+        torch.where(x > 0, x, 0.5),
+        x.masked_fill(i[..., None] > 4, -torch.inf),
+        x.clamp(-0.3, 0.4),
+        torch.maximum(x, -x[:1]),
+    ),
+    "activations": lambda m, x, i: (
+        F.gelu(x, approximate="tanh"),
+        F.leaky_relu(x),
+        F.relu6(x * 9),
+        F.hardsigmoid(x * 4),
+        F.hardtanh(x),
+        x.sin(),
+        x.floor(),
+    ),
+    "views": lambda m, x, i: (
+        x.transpose(0, 1),
+        x.permute(2, 0, 1).reshape(12, -1),
+        x[:, 1:],
+        x[:, -1],
+        x[..., 1::3],
+        x[:, -2:],
+        x.narrow(2, -5, 3),
+        x.flatten(1),
+        x[:, None].expand(-1, 3, -1, -1),
+    ),
+    "views of formulas": lambda m, x, i: (
+        (x + m.w[0]).transpose(1, 2).flatten(1),
+        (x * i[..., None]).view(-1, 4, 3)[:, 2],
+    ),
+    "pieces": lambda m, x, i: (
+        *x.split(5, -1),
+        *x.chunk(2, -1),
+        x.unbind(2)[3],
+        torch.cat([x, x * 2], 1),
+        torch.stack([x, -x], -1),
+        torch.cat([x[..., 6:], -x[..., :6]], -1),
+    ),
+    "lookups": lambda m, x, i: (
+        F.embedding(i, m.w),
+        m.w[i - 5],
+        m.w[i, i],
+        x.gather(2, i[..., None]),
+        m.w.index_select(1, i[0]),
+        x[:, :, i[0]],
+    ),
+    "factories": lambda m, x, i: (
+        torch.arange(x.shape[1]) + i,
+        torch.arange(3, x.shape[1] + 9, 2),
+        x.new_ones(x.shape[0]),
+        torch.full_like(i, 7),
+        x * x.shape[1],
+        x.tril(1),
+        x.triu(),
+    ),
+    "reductions": lambda m, x, i: (
+        x.sum(1),
+        x.mean((0, 2), keepdim=True),
+        x.sum(),
+        x.norm(dim=-1),
+        x.softmax(1),
+        x.log_softmax(-1),
+    ),
+    "normalization": lambda m, x, i: (
+        F.layer_norm(x, [12], m.w[0], m.w[1]),
+        F.rms_norm(x, [12]),
+        m.group(x.mT),
+        m.batch(x.mT),
+        F.adaptive_avg_pool1d(x.mT, 1),
+    ),
+    "products": lambda m, x, i: (
+        x @ m.w.T,
+        x @ x.mT,
+        x @ m.w[0],
+        torch.addmm(m.w[0], x[0], m.w, beta=0.5),
+        torch.baddbmm(x[..., :1], x, x.mT),
+        F.linear(x.mT.mT[:, 1:], m.w[:5], x[0, 0, :5]),
+    ),
+    "gated layers": lambda m, x, i: F.linear(F.silu(F.linear(x, m.w)) * F.linear(x, m.w.T), m.w) + x,
+    "reused product": lambda m, x, i: ((y := F.linear(x, m.w)).relu(), y, y.sum(-1), F.linear(x, m.w.T) > 0),
+    "attention": lambda m, x, i: F.scaled_dot_product_attention(
+        *[x.unflatten(-1, (3, 4)).transpose(1, 2)] * 3, attn_mask=i[:, None, None] > 2
+    ),
+}
+
+
+def inputs(batch, length):
+    return [torch.randn(batch, length, 12), torch.randint(0, 10, (batch, length))]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operators_give_pytorchs_result(name):
+    model = Function(CASES[name], w=torch.randn(12, 12), group=nn.GroupNorm(3, 12), batch=nn.BatchNorm1d(12))
+    for tensor in (
+        *model.group.parameters(),
+        *model.batch.parameters(),
+        model.batch.running_mean,
+        model.batch.running_var,
+    ):
+        tensor.data.uniform_(0.5, 2)
+    shapes = {name: {0: Dim("batch"), 1: Dim("length")} for name in "01"}
+    graph = graph_of(model, *inputs(4, 7), dynamic_shapes=shapes)
+    program = Program(graph, {}, host_target())
+    for batch, length in ((4, 7), (1, 3), (5, 131)):
+        given = inputs(batch, length)
+        expected = model(*given)
+        actual = program(given, {"batch": batch, "length": length})
+        torch.testing.assert_close(
+            actual, list(expected) if isinstance(expected, tuple) else [expected], rtol=1e-4, atol=1e-4
+        )
+
+
+def kernels_of(graph):
+    return [step.kernel.name for step in lower(graph, {}, host_target()).steps]
+
+
+def test_a_residual_network_keeps_one_layout_and_folds_its_batch_norms():
+    def block(m, x):
+        x = F.max_pool2d(m.first_norm(m.first(x)).relu(), 3, 2, 1)
+        return F.adaptive_avg_pool2d((x + m.norm(m.wide(F.relu6(m.depthwise(x))))).relu(), 1)
+
+    layers = {
+        "first": nn.Conv2d(3, 64, 7, 2, 3),
+        "depthwise": nn.Conv2d(64, 64, 3, padding="same", groups=64),
+    }
+    norms = {"first_norm": nn.BatchNorm2d(64), "norm": nn.BatchNorm2d(64)}
+    for tensor in (
+        t for norm in norms.values() for t in (*norm.parameters(), norm.running_mean, norm.running_var)
+    ):
+        tensor.data.uniform_(0.5, 2)
+    model = Function(block, **layers, **norms, wide=nn.Conv2d(64, 64, 3, padding=1))
+    graph = graph_of(model, torch.randn(2, 3, 64, 64), dynamic_shapes={"0": {0: Dim("batch")}})
+    x = torch.randn(3, 3, 64, 64)
+    torch.testing.assert_close(Program(graph, {}, host_target())([x], {"batch": 3})[0], model(x))
+    assert "winograd_in" in kernels_of(graph)
+    assert kernels_of(graph).count("map") == 1, "only the mean's division is a pass of its own"
+
+
+def test_rms_norm_rotary_embeddings_and_grouped_heads_have_kernels_of_their_own():
+    model, ids = tiny_lm(use_cache=False), torch.randint(0, 100, (2, 60))
+    graph = graph_of(model, ids)
+    torch.testing.assert_close(Program(graph, {}, host_target())([ids], {})[0], model(ids).logits)
+    assert kernels_of(graph).count("normalize") == 5
+    assert "sum" not in kernels_of(graph)
+
+
+def test_balancing_saves_the_channels_beside_an_outlier():
+    scale = torch.ones(256).index_fill(0, torch.tensor([7]), 300)
+    layer, x = nn.Linear(256, 64).eval(), torch.randn(32, 256) * scale
+    layer.weight.data /= scale
+    plain = graph_of(layer, x)
+    errors = [
+        relative_error(Program(graph, {graph.nodes[0].name: "int8"}, host_target())([x], {})[0], layer(x))
+        for graph in (plain, replace(plain, balances=balances(plain, [([x], {})])))
+    ]
+    assert errors[1] < errors[0] / 5
+
+
+@pytest.mark.parametrize("bad", [-1, 100, 2**40])
+def test_a_token_id_out_of_range_raises(bad):
+    graph = graph_of(tiny_bert(), torch.tensor([[1, 2, 3]]))
+    with pytest.raises(IndexError):
+        Program(graph, {}, host_target())([torch.tensor([[1, bad, 3]])], {})
+
+
+def test_activations_and_residuals_run_inside_their_linear_layers():
+    def block(m, x):
+        return x + m.down(F.gelu(m.up(x)))
+
+    graph = graph_of(Function(block, up=nn.Linear(8, 32), down=nn.Linear(32, 8)), torch.randn(2, 5, 8))
+    assert kernels_of(graph) == ["stage", "linear"] * 2
+
+
+def test_the_arena_does_not_grow_with_depth():
+    def arena_bytes(layers):
+        x = torch.randn(64, 32)
+        graph = graph_of(nn.Sequential(*(nn.Linear(32, 32) for _ in range(layers))).eval(), x)
+        program = Program(graph, {}, host_target())
+        torch.testing.assert_close(program([x], {}), Interpreter(graph)([x], {}))
+        return program._bindings[()].arena_bytes
+
+    assert arena_bytes(20) == arena_bytes(4)
