@@ -20,7 +20,7 @@ from typing import Any
 INTARSIA = [sys.executable, "-m", "intarsia"]
 _LOAD_AND_CALL = """
 import json, re, sys, time
-import torch, intarsia.runtime.loader
+import torch, intarsia.api.loader
 from intarsia.models.sources import load_source
 
 source, example = sys.argv[1:]

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 
+from intarsia.distributed.crew import Crew
 from intarsia.graph.capture import capture
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.ir import Graph
@@ -17,7 +18,6 @@ from intarsia.placement.split.cnn import Cnn
 from intarsia.placement.split.links import measure_links
 from intarsia.placement.split.predictor import LayerTimer, judge_cut, train
 from intarsia.placement.split.team import make_team
-from intarsia.runtime.workers.crew import Crew
 from intarsia.timing import Deadline
 
 # One pass would rank the cuts by the machine's drift as much as by the layers.

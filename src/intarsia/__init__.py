@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from intarsia.errors import FallbackWarning, IntarsiaError
 
 if TYPE_CHECKING:
+    from intarsia.api.loader import load
+    from intarsia.api.optimizer import optimize
     from intarsia.contracts.checker import check
     from intarsia.finetune.trainer import StreamingTrainer
     from intarsia.pipeline.trainer import PipelineTrainer
-    from intarsia.placement.api import optimize
-    from intarsia.runtime.loader import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,8 +28,8 @@ _LAZY = {
     "PipelineTrainer": "intarsia.pipeline.trainer",
     "StreamingTrainer": "intarsia.finetune.trainer",
     "check": "intarsia.contracts.checker",
-    "optimize": "intarsia.placement.api",
-    "load": "intarsia.runtime.loader",
+    "optimize": "intarsia.api.optimizer",
+    "load": "intarsia.api.loader",
 }
 
 

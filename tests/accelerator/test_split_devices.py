@@ -16,6 +16,9 @@ from helpers import relative_error, tiny_bert
 from torch import nn
 
 import intarsia
+from intarsia.distributed.crew import Crew
+from intarsia.distributed.deployer import Deployer
+from intarsia.distributed.pipeline import Pipeline
 from intarsia.graph.capture import capture
 from intarsia.graph.signature import Signature
 from intarsia.hardware.accelerators import device_key
@@ -25,9 +28,6 @@ from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.problem import HOST, Problem
 from intarsia.placement.split.trials import Trials
 from intarsia.runtime.executable import EAGER
-from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deployer import Deployer
-from intarsia.runtime.workers.pipeline import Pipeline
 
 CORES = f"cores:{min(os.sched_getaffinity(0))}"
 
@@ -121,7 +121,7 @@ def test_every_value_of_an_encoder_may_cross(device):
 def test_the_stand_in_notices_what_is_taken_out(device, file, needed, symptom, tmp_path, monkeypatch):
     # Workers import from this process's path, and so get the changed copy.
     shutil.copytree(Path(intarsia.__file__).parent, tmp_path / "intarsia")
-    path = tmp_path / "intarsia/runtime/workers" / file
+    path = tmp_path / "intarsia/distributed" / file
     assert needed in path.read_text()
     path.write_text(path.read_text().replace(needed, "pass"))
     monkeypatch.syspath_prepend(tmp_path)

@@ -21,11 +21,11 @@ from hypothesis import strategies as st
 
 import intarsia
 from intarsia import cli
+from intarsia.distributed.crew import Crew
+from intarsia.distributed.wire import PROTOCOL, Line
 from intarsia.fleet.deployment import commands
 from intarsia.fleet.deployment.targets import emit
 from intarsia.hardware.sites import Site, parse_sites
-from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.wire import PROTOCOL, Line
 
 KEY = "a-key-that-both-hosts-know"
 
@@ -138,7 +138,7 @@ def test_every_socket_takes_a_key_that_never_crosses_the_wire(worker, monkeypatc
 
 @pytest.mark.parametrize("has_key", [True, False])
 def test_a_caller_sends_nothing_to_a_worker_that_lacks_the_key(has_key, monkeypatch):
-    from intarsia.runtime.workers import handshake
+    from intarsia.distributed import handshake
 
     monkeypatch.setattr(handshake, "_is_on_this_host", lambda _: False)
     ours, theirs = socket.socketpair()

@@ -21,6 +21,13 @@ from helpers import Function, assert_same, command, command_json, has_ended, mlp
 from torch import nn
 
 import intarsia
+from intarsia.distributed.buffers import DriverError, GpuBuffer
+from intarsia.distributed.carriers import LineStore
+from intarsia.distributed.crew import Crew
+from intarsia.distributed.deployer import Deployer
+from intarsia.distributed.monitor import Monitor
+from intarsia.distributed.pipeline import MOST_WAITING, Pipeline
+from intarsia.distributed.wire import Line
 from intarsia.graph.capture import capture
 from intarsia.graph.interpreter import Interpreter, fold_constants
 from intarsia.graph.signature import Signature
@@ -30,13 +37,6 @@ from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.problem import HOST, Problem
 from intarsia.placement.split.trials import Trials
 from intarsia.runtime.executable import EAGER
-from intarsia.runtime.workers.buffers import DriverError, GpuBuffer
-from intarsia.runtime.workers.carriers import LineStore
-from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deployer import Deployer
-from intarsia.runtime.workers.monitor import Monitor
-from intarsia.runtime.workers.pipeline import MOST_WAITING, Pipeline
-from intarsia.runtime.workers.wire import Line
 
 FIRST, SECOND = (f"cores:{core}" for core in (sorted(os.sched_getaffinity(0)) * 2)[:2])
 pytestmark = pytest.mark.skipif(FIRST == SECOND, reason="this machine has one core")

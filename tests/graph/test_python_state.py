@@ -16,11 +16,11 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
 import intarsia
+from intarsia.api.export import ship
 from intarsia.graph.assumptions import Settings, Watch
 from intarsia.graph.copies import borrow
 from intarsia.placement.job import Job
 from intarsia.placement.original import answer, working_copy
-from intarsia.placement.shipping import ship
 
 pytestmark = pytest.mark.filterwarnings("ignore::intarsia.FallbackWarning")
 GAIN = 1.0

@@ -37,10 +37,10 @@ def export(
         progress.say(f"Loading {model}")
         import torch
 
+        from intarsia.api.export import find_format, ship
         from intarsia.models.inputs import read_path
         from intarsia.models.sources import load_source
         from intarsia.placement.conventions import job_from_source
-        from intarsia.placement.shipping import find_format, ship
 
         find_format(output)
         items = [item for path in samples or () for item in read_path(path)]

@@ -24,9 +24,9 @@ def predictor(
     check_finite("--budget", budget)
     deadline = Deadline(budget)
     with working():
+        from intarsia.distributed.crew import Crew
         from intarsia.placement.split.predictor import train
         from intarsia.placement.split.team import make_team
-        from intarsia.runtime.workers.crew import Crew
 
         team = make_team(devices, "throughput", split_settings(backends), None, None)
         if team is None or len(team.sites) != 2:

@@ -59,9 +59,9 @@ def run(
     if output:
         files.check_writable(output)
     with working():
+        from intarsia.api.loader import load
         from intarsia.models import outputs
         from intarsia.models.inputs import read_argument
-        from intarsia.runtime.loader import load
         from intarsia.runtime.predictions import predict
 
         if output:

@@ -44,9 +44,9 @@ def show(
 
 def _profile(file: Path, samples: list[Path]) -> dict[str, Any]:
     with working():
+        from intarsia.api.loader import load
+        from intarsia.api.profile import profile
         from intarsia.models.inputs import read_path
-        from intarsia.placement.profiling import profile
-        from intarsia.runtime.loader import load
 
         items = [item for path in samples for item in read_path(path)]
         rows, source = profile(load(file), items)

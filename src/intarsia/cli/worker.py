@@ -26,7 +26,7 @@ def worker(
     Beyond loopback it needs a key, in INTARSIA_WORKER_KEY or in the file INTARSIA_WORKER_KEY_FILE. Callers
     set the same.
     """
-    from intarsia.runtime.workers.daemon import serve
+    from intarsia.distributed.daemon import serve
 
     def ready(address: str) -> None:
         announce(

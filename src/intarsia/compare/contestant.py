@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from intarsia import backends
+from intarsia.api.loader import load
 from intarsia.compare import blocks
 from intarsia.compare.cells import BASELINE, PLAN, Cell
 from intarsia.errors import BackendError, CaptureError, InputError, summarize
@@ -38,7 +39,6 @@ from intarsia.placement.job import Job, make_goal
 from intarsia.placement.support import Support
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.executable import Choice, Executable
-from intarsia.runtime.loader import load
 from intarsia.timing import finished, take_turn
 
 _TURN_S = 0.04

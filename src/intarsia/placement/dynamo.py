@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from intarsia.api.optimizer import optimize
 from intarsia.errors import InputError, suggest, warn_of_fallback
 from intarsia.graph.fingerprints import fingerprint
-from intarsia.placement.api import optimize
 
 _OPTIONS = ("tolerance", "backends", "budget_s")
 

@@ -7,6 +7,10 @@ import torch
 
 from intarsia import progress
 from intarsia.contracts.judge import Score
+from intarsia.distributed.crew import Crew
+from intarsia.distributed.deployer import Deployer
+from intarsia.distributed.entrypoint import SpreadEntryPoint
+from intarsia.distributed.pipeline import Pipeline
 from intarsia.errors import BackendError, CaptureError, InputError, ToleranceError
 from intarsia.graph import operators as kinds
 from intarsia.graph.capture import Capture
@@ -31,10 +35,6 @@ from intarsia.runtime.entrypoint import Tally
 from intarsia.runtime.layout import MeasuredLink, Spread
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import WHOLE, Plan
-from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deployer import Deployer
-from intarsia.runtime.workers.entrypoint import SpreadEntryPoint
-from intarsia.runtime.workers.pipeline import Pipeline
 
 
 @torch.inference_mode(False)

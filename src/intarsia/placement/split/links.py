@@ -5,9 +5,9 @@ import statistics
 import time
 
 from intarsia import progress
+from intarsia.distributed.crew import Crew
 from intarsia.hardware.links import Link
 from intarsia.placement.split.problem import HOST
-from intarsia.runtime.workers.crew import Crew
 
 _SMALL_REPEATS = 12
 _FIRST_BYTES = 2**16

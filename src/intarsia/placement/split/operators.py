@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from intarsia.distributed.deployer import weight_keys
+from intarsia.distributed.wiring import returned_values, state_updates
 from intarsia.graph import operators
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node
@@ -16,8 +18,6 @@ from intarsia.placement.split.problem import HOST, Assignment, Operator, Problem
 from intarsia.runtime.executable import Choice
 from intarsia.runtime.layout import Piece, Route, Stage
 from intarsia.runtime.plan import WHOLE
-from intarsia.runtime.workers.deployer import weight_keys
-from intarsia.runtime.workers.wiring import returned_values, state_updates
 
 
 @dataclass(frozen=True)

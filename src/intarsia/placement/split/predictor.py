@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from intarsia import files, progress
+from intarsia.distributed.crew import Crew
 from intarsia.errors import BackendError, InputError
 from intarsia.files.data import data_folder, stored_files
 from intarsia.graph import operators as kinds
@@ -26,7 +27,6 @@ from intarsia.placement.split.problem import Assignment, Objective, Problem
 from intarsia.placement.split.survey import ask_about, candidate_backends, in_waves
 from intarsia.placement.split.team import Team
 from intarsia.runtime.executable import EAGER, Choice
-from intarsia.runtime.workers.crew import Crew
 from intarsia.timing import Deadline
 
 _FOLDER = "predictors"

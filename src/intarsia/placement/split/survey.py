@@ -10,6 +10,8 @@ import torch
 
 from intarsia import progress
 from intarsia.backends.base import FULL_PRECISION
+from intarsia.distributed.crew import Crew
+from intarsia.distributed.deployer import on_each
 from intarsia.errors import BackendError, InputError, suggest
 from intarsia.graph.codec import encode_graph
 from intarsia.graph.ir import Graph
@@ -20,8 +22,6 @@ from intarsia.placement.field import QUICK_S
 from intarsia.placement.search import is_too_coarse
 from intarsia.placement.split.operators import Operators
 from intarsia.runtime.executable import EAGER, Choice
-from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deployer import on_each
 from intarsia.timing import Deadline
 
 _RACE_S = 0.25

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
+from intarsia.distributed.deployer import Deployed
+from intarsia.distributed.pipeline import Pipeline, Request, depth
 from intarsia.graph.entry import Entry
 from intarsia.placement.evidence import Case
-from intarsia.runtime.workers.deployer import Deployed
-from intarsia.runtime.workers.pipeline import Pipeline, Request, depth
 from intarsia.timing import Deadline
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from intarsia import progress
+from intarsia.distributed import handshake, process
+from intarsia.distributed.wire import Line
 from intarsia.errors import InputError
 from intarsia.hardware.sites import format_address, is_loopback, listen_on
-from intarsia.runtime.workers import handshake, process
-from intarsia.runtime.workers.wire import Line
 
 MOST_DEVICES = 64
 

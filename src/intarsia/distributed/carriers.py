@@ -12,8 +12,8 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from intarsia.runtime.workers.buffers import Buffer, Stretch
-from intarsia.runtime.workers.wire import Line
+from intarsia.distributed.buffers import Buffer, Stretch
+from intarsia.distributed.wire import Line
 
 # A time limit applies to each chunk, so that a large tensor on a slow link is not taken for a stall.
 _CHUNK_BYTES = 2**20

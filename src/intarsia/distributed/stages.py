@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from intarsia.distributed.switchboard import Header, Named, finish_queued_work
+from intarsia.distributed.wiring import Wiring
 from intarsia.errors import summarize
 from intarsia.graph.ir import Graph
 from intarsia.runtime.executable import Executable
-from intarsia.runtime.workers.switchboard import Header, Named, finish_queued_work
-from intarsia.runtime.workers.wiring import Wiring
 
 
 @dataclass(frozen=True)

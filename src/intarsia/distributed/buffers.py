@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from intarsia.runtime.workers.wire import Line
+from intarsia.distributed.wire import Line
 
 Stretch: TypeAlias = tuple[int, int, int]
 """The address to copy to, the one to copy from, and the bytes."""

@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 
 import torch
 
+from intarsia.distributed import handshake
+from intarsia.distributed.buffers import DriverError, GpuBuffer, HostBuffer
+from intarsia.distributed.carriers import Carrier, Nccl, SharedMemory, Stream
+from intarsia.distributed.wire import Line
 from intarsia.errors import summarize
 from intarsia.graph.codec import decode_dtype
-from intarsia.runtime.workers import handshake
-from intarsia.runtime.workers.buffers import DriverError, GpuBuffer, HostBuffer
-from intarsia.runtime.workers.carriers import Carrier, Nccl, SharedMemory, Stream
-from intarsia.runtime.workers.wire import Line
 
 CALLER = -1
 Header: TypeAlias = dict[str, Any]

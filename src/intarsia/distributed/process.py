@@ -8,10 +8,10 @@ import sys
 import threading
 import time
 
+from intarsia.distributed.handshake import masked
+from intarsia.distributed.wire import BEAT_S, Line
 from intarsia.errors import InputError, summarize
 from intarsia.hardware.sites import Site
-from intarsia.runtime.workers.handshake import masked
-from intarsia.runtime.workers.wire import BEAT_S, Line
 
 _GREETING_S = 10
 _UNANSWERED_MS = 60_000
@@ -52,7 +52,7 @@ def _main(descriptor: int, parent: int, allows_nccl: int) -> None:
         site = Site.parse(hello["device"])
         _take_cores(site)
         threading.Thread(target=_beat, args=(control, parent), daemon=True).start()
-        from intarsia.runtime.workers.device import DeviceServer
+        from intarsia.distributed.device import DeviceServer
 
         server = DeviceServer(control, site, hello, key, bool(allows_nccl))
     except Exception as error:

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
+from intarsia.distributed import handshake, process
+from intarsia.distributed.switchboard import CALLER, Header, Named, Switchboard
+from intarsia.distributed.wire import BEAT_S, Line
 from intarsia.errors import BackendError, InputError, IntarsiaError, WorkerError, summarize
 from intarsia.hardware.sites import Site, format_address, is_loopback
-from intarsia.runtime.workers import handshake, process
-from intarsia.runtime.workers.switchboard import CALLER, Header, Named, Switchboard
-from intarsia.runtime.workers.wire import BEAT_S, Line
 
 # A runtime's import or its compiler may hold the GIL, and so hold up the heartbeat.
 _LEAST_SETUP_SILENCE_S = 60

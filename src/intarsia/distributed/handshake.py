@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from intarsia import files
+from intarsia.distributed.wire import PROTOCOL, Line
 from intarsia.errors import InputError
 from intarsia.hardware.sites import is_loopback
-from intarsia.runtime.workers.wire import PROTOCOL, Line
 
 KEY_VARIABLE, KEY_FILE_VARIABLE = "INTARSIA_WORKER_KEY", "INTARSIA_WORKER_KEY_FILE"
 HOW_TO_SET_A_KEY = (

@@ -17,6 +17,11 @@ from typing import Any, NoReturn
 import torch
 
 from intarsia import backends, files
+from intarsia.distributed import survey
+from intarsia.distributed.stages import LoadedStage, StageRunner
+from intarsia.distributed.switchboard import CALLER, Header, Named, Switchboard, finish_queued_work
+from intarsia.distributed.wire import Line
+from intarsia.distributed.wiring import Wiring
 from intarsia.errors import InputError, summarize
 from intarsia.graph.codec import decode_graph
 from intarsia.graph.scratch import Scratch, release
@@ -25,11 +30,6 @@ from intarsia.hardware.accelerators import device_key, fp32_products
 from intarsia.hardware.sites import Site
 from intarsia.runtime.executable import Choice, Executable, obey, probe
 from intarsia.runtime.guards import index_checker
-from intarsia.runtime.workers import survey
-from intarsia.runtime.workers.stages import LoadedStage, StageRunner
-from intarsia.runtime.workers.switchboard import CALLER, Header, Named, Switchboard, finish_queued_work
-from intarsia.runtime.workers.wire import Line
-from intarsia.runtime.workers.wiring import Wiring
 
 
 class DeviceServer:

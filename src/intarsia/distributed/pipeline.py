@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 
+from intarsia.distributed.crew import Crew
+from intarsia.distributed.deployer import Deployed
+from intarsia.distributed.monitor import Monitor
+from intarsia.distributed.switchboard import CALLER, Header, Named
+from intarsia.distributed.wire import BEAT_S
+from intarsia.distributed.wiring import returned_values, state_updates
 from intarsia.errors import BackendError, IndexRangeError, WorkerError
 from intarsia.graph.entry import Entry
 from intarsia.runtime.entrypoint import settled
-from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deployer import Deployed
-from intarsia.runtime.workers.monitor import Monitor
-from intarsia.runtime.workers.switchboard import CALLER, Header, Named
-from intarsia.runtime.workers.wire import BEAT_S
-from intarsia.runtime.workers.wiring import returned_values, state_updates
 
 MOST_WAITING = 32
 _MOST_DEPTH = 16

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from intarsia.distributed.crew import Crew
+from intarsia.distributed.wiring import Wiring, wire
 from intarsia.graph.codec import encode_graph
 from intarsia.graph.copies import identity
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph
 from intarsia.runtime.executable import Choice, Cover
 from intarsia.runtime.layout import Route
-from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.wiring import Wiring, wire
 
 _PARCEL_BYTES = 2**25
 T = TypeVar("T")

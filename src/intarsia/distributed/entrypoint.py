@@ -11,6 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from intarsia.distributed.crew import Crew
+from intarsia.distributed.deployer import Deployer
+from intarsia.distributed.pipeline import MOST_WAITING, Pipeline, depth
+from intarsia.distributed.switchboard import copy_of
+from intarsia.distributed.wiring import state_updates
 from intarsia.errors import BackendError, InputError, NotCoveredError, ToleranceError, WorkerError
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry
@@ -21,11 +26,6 @@ from intarsia.hardware.sites import Site, is_loopback, parse_sites
 from intarsia.runtime import spot_checks
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally, settled
 from intarsia.runtime.layout import Spread
-from intarsia.runtime.workers.crew import Crew
-from intarsia.runtime.workers.deployer import Deployer
-from intarsia.runtime.workers.pipeline import MOST_WAITING, Pipeline, depth
-from intarsia.runtime.workers.switchboard import copy_of
-from intarsia.runtime.workers.wiring import state_updates
 
 
 def resume_pipeline(entry: Entry, spread: Spread, devices: object, changes: list[str]) -> Pipeline | None:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from intarsia.distributed.switchboard import CALLER
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph
-from intarsia.runtime.workers.switchboard import CALLER
 
 
 @dataclass

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from intarsia import files
+from intarsia.distributed.entrypoint import SpreadEntryPoint, resume_pipeline
 from intarsia.errors import ArtifactError, InputError, warn_of_fallback
 from intarsia.graph.codec import decode_dtype, decode_entry
 from intarsia.graph.copies import named_tensors, snapshot, widen
@@ -30,7 +31,6 @@ from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import Plan, is_whole
 from intarsia.runtime.rebuild import rebuild
-from intarsia.runtime.workers.entrypoint import SpreadEntryPoint, resume_pipeline
 
 _ON_LOADING = "On loading: "
 

@@ -12,12 +12,12 @@ import torch
 from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION
 from intarsia.contracts.judge import ROUNDING, Judge
+from intarsia.distributed.switchboard import Header, Named, finish_queued_work
 from intarsia.errors import BackendError, summarize
 from intarsia.graph.codec import decode_dtype, decode_graph
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph
 from intarsia.runtime.executable import EAGER, Choice, Cover, Executable
-from intarsia.runtime.workers.switchboard import Header, Named, finish_queued_work
 from intarsia.timing import race, take_turn, time_in_sequence
 
 _ONCE_S = 0.003

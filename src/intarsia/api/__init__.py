@@ -1,0 +1,1 @@
+"""What users call: optimize, load, export and profile."""
