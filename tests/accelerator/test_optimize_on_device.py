@@ -27,7 +27,7 @@ import intarsia
 from intarsia import files
 from intarsia.backends.casting import products
 from intarsia.errors import CapacityError
-from intarsia.placement.contenders import race_on_example
+from intarsia.placement.search.contenders import race_on_example
 from intarsia.timing import Estimate
 
 
@@ -59,7 +59,7 @@ def trials(fast):
 
 def preferring(monkeypatch, name):
     """This contender wins if it passes, whatever the stopwatch says."""
-    from intarsia.placement import field, final
+    from intarsia.placement.search import field, final
 
     def race(contenders, *arguments):
         race_on_example(contenders, *arguments)

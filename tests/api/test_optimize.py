@@ -25,7 +25,7 @@ import intarsia
 from intarsia import backends
 from intarsia.backends.eager import Eager
 from intarsia.backends.native import Native
-from intarsia.placement import field
+from intarsia.placement.search import field
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from intarsia.graph import operators, sizes
 from intarsia.graph.codec import structure_digest
-from intarsia.placement import segments
+from intarsia.placement.pieces import segments
 
 expressions = st.recursive(
     st.sampled_from(["a", "b", "0", "1", "3", "-2"]),

@@ -14,8 +14,8 @@ from intarsia.graph.envelopes import envelopes
 from intarsia.graph.signature import Signature
 from intarsia.native.program import Program
 from intarsia.native.targets import runnable_targets
-from intarsia.placement.evidence import Evidence
-from intarsia.placement.hard_inputs import hard_variants
+from intarsia.placement.verification.evidence import Evidence
+from intarsia.placement.verification.hard_inputs import hard_variants
 from intarsia.runtime.entrypoint import EntryPoint
 from intarsia.runtime.executable import Choice, Executable
 

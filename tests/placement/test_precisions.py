@@ -18,10 +18,10 @@ from helpers import (
 from intarsia import backends
 from intarsia.graph.capture import capture
 from intarsia.graph.signature import Signature
-from intarsia.placement.costs import segment_errors
-from intarsia.placement.evidence import Evidence
-from intarsia.placement.segments import cut
-from intarsia.placement.support import Support
+from intarsia.placement.pieces.costs import segment_errors
+from intarsia.placement.pieces.segments import cut
+from intarsia.placement.pieces.support import Support
+from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.executable import Choice, Executable, obey, probe
 from intarsia.timing import Deadline
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from intarsia.placement.solver import Option, solve
+from intarsia.placement.pieces.solver import Option, solve
 
 options = st.builds(
     Option, st.sampled_from("abc"), st.just("fp32"), st.integers(0, 50), st.sampled_from([0, 0, 1, 2, 3, 5])

@@ -13,7 +13,7 @@ from torch import nn
 
 import intarsia
 from intarsia.native.targets import TARGETS, runnable_targets
-from intarsia.placement.contenders import Contender
+from intarsia.placement.search.contenders import Contender
 from intarsia.runtime import spot_checks
 
 needs_avx2 = pytest.mark.skipif(

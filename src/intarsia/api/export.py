@@ -15,9 +15,9 @@ from intarsia.graph.copies import borrow
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.quiet import quietly
 from intarsia.placement.conventions import capture_whole, settle
-from intarsia.placement.evidence import Evidence
 from intarsia.placement.job import Job
 from intarsia.placement.original import working_copy
+from intarsia.placement.verification.evidence import Evidence
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from intarsia.graph.reference import device_of
 from intarsia.models.hosts import find_host
 from intarsia.placement.assembly import assemble
 from intarsia.placement.conventions import job_from_host
-from intarsia.placement.evidence import Metric
 from intarsia.placement.job import UNSTATED, Job, check_model, make_goal, name_calls, name_shapes
 from intarsia.placement.split.assembly import assemble_spread
 from intarsia.placement.split.team import TIMEOUT_S, make_team
+from intarsia.placement.verification.evidence import Metric
 
 
 def optimize(

@@ -22,9 +22,9 @@ from intarsia.models import builtin
 from intarsia.models.causal import positions
 from intarsia.models.inputs import Item
 from intarsia.models.processor import Processor
-from intarsia.placement import segments
-from intarsia.placement.describing import module_span
-from intarsia.placement.evidence import make_judge
+from intarsia.placement.description import module_span
+from intarsia.placement.pieces import segments
+from intarsia.placement.verification.evidence import make_judge
 from intarsia.runtime.entrypoint import EntryPoint
 from intarsia.runtime.executable import Cover, Executable, graph_to_run, obey, probe
 from intarsia.runtime.kv_cache import KeyValueCache

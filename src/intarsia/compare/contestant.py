@@ -33,10 +33,10 @@ from intarsia.models.inputs import Item
 from intarsia.models.sources import Source, load_source
 from intarsia.placement.assembly import assemble
 from intarsia.placement.conventions import job_from_source, settle
-from intarsia.placement.describing import finite
-from intarsia.placement.evidence import make_judge
+from intarsia.placement.description import finite
 from intarsia.placement.job import Job, make_goal
-from intarsia.placement.support import Support
+from intarsia.placement.pieces.support import Support
+from intarsia.placement.verification.evidence import make_judge
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.executable import Choice, Executable
 from intarsia.timing import finished, take_turn

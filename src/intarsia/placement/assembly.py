@@ -37,16 +37,22 @@ from intarsia.models.causal import is_causal_lm
 from intarsia.models.identity import Identity, is_transformers_model
 from intarsia.native.packed_weights import sharing
 from intarsia.placement.conventions import capture_whole, settle
-from intarsia.placement.describing import machine
-from intarsia.placement.evidence import FULL_PRECISION_TOLERANCE, MARGIN, USUAL_TOLERANCE, make_judge, spread
-from intarsia.placement.field import is_large
+from intarsia.placement.description import machine
 from intarsia.placement.generation import Steps
 from intarsia.placement.job import Job
 from intarsia.placement.original import Answer, answer, confirm_copy, made_up, working_copy
 from intarsia.placement.padding import find_padding_mask, padding_notes, with_room_to_skip
 from intarsia.placement.parts import MOST_CALLS, capture_parts
 from intarsia.placement.planner import Goal, Placed, place, with_own_error
-from intarsia.placement.sweeping import sweep
+from intarsia.placement.search.field import is_large
+from intarsia.placement.tradeoffs import sweep
+from intarsia.placement.verification.evidence import (
+    FULL_PRECISION_TOLERANCE,
+    MARGIN,
+    USUAL_TOLERANCE,
+    make_judge,
+    spread,
+)
 from intarsia.runtime.entrypoint import EntryPoint, Tally, join_graphs, original_for
 from intarsia.runtime.executable import EAGER, Executable, graph_to_run, obey, probe
 from intarsia.runtime.module import OptimizedModule

@@ -23,8 +23,8 @@ from intarsia.models.identity import Identity, drop_cache, is_transformers_model
 from intarsia.models.inputs import Item
 from intarsia.models.processor import modality_of, position_limit
 from intarsia.models.sources import Source
-from intarsia.placement.evidence import spread
 from intarsia.placement.job import Job, check_model, name_calls, name_shapes
+from intarsia.placement.verification.evidence import spread
 from intarsia.runtime.predictions import inputs_for
 
 _MOST_SAMPLES = 48

@@ -17,8 +17,8 @@ from intarsia.graph.reference import agree, repeatable
 from intarsia.graph.signature import Call, Signature
 from intarsia.models.causal import Decode, Prefill, call_with_known_options, has_usual_loop, positions
 from intarsia.models.processor import position_limit
-from intarsia.placement.evidence import FULL_PRECISION_TOLERANCE, USUAL_TOLERANCE, spread
 from intarsia.placement.planner import Goal, Placed, place
+from intarsia.placement.verification.evidence import FULL_PRECISION_TOLERANCE, USUAL_TOLERANCE, spread
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.kv_cache import KeyValueCache, Stepper, decode_in_buckets, prefill_in_buckets
 from intarsia.runtime.plan import DECODE, PREFILL, Generation

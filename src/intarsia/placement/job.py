@@ -16,8 +16,8 @@ from intarsia.graph.ir import leaves
 from intarsia.graph.reference import device_of
 from intarsia.graph.signature import Call, Signature
 from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
-from intarsia.placement.evidence import USUAL_TOLERANCE, Metric
 from intarsia.placement.planner import Goal
+from intarsia.placement.verification.evidence import USUAL_TOLERANCE, Metric
 from intarsia.timing import Deadline
 
 

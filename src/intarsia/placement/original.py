@@ -20,8 +20,8 @@ from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import Tree, flatten
 from intarsia.graph.variants import nearby, opposite
 from intarsia.models.identity import drop_cache
-from intarsia.placement.evidence import spread
 from intarsia.placement.job import Job
+from intarsia.placement.verification.evidence import spread
 
 _MOST_SAMPLES = 2
 # Where weights lie in memory can decide which kernel rounds them.

@@ -22,13 +22,13 @@ from intarsia.graph.envelopes import envelopes
 from intarsia.graph.ir import Graph
 from intarsia.graph.matcher import gather
 from intarsia.graph.operators import CONVOLUTIONS
-from intarsia.placement.costs import machine_key
-from intarsia.placement.describing import describe, finite
-from intarsia.placement.evidence import MARGIN, MARGIN_WITHOUT_SAMPLES, Evidence, Metric, spread
-from intarsia.placement.field import OUT_OF_TIME, Field
-from intarsia.placement.own_error import is_half, own_score, timed_call
-from intarsia.placement.search import search
-from intarsia.placement.support import Support
+from intarsia.placement.description import describe, finite
+from intarsia.placement.pieces.costs import machine_key
+from intarsia.placement.pieces.support import Support
+from intarsia.placement.search.candidates import search
+from intarsia.placement.search.field import OUT_OF_TIME, Field
+from intarsia.placement.verification.evidence import MARGIN, MARGIN_WITHOUT_SAMPLES, Evidence, Metric, spread
+from intarsia.placement.verification.own_error import is_half, own_score, timed_call
 from intarsia.runtime import spot_checks
 from intarsia.runtime.executable import EAGER, Choice, Cover, Executable, graph_to_run, obey, probe
 from intarsia.runtime.plan import WHOLE, Plan

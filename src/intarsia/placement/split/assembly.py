@@ -17,11 +17,10 @@ from intarsia.graph.capture import Capture
 from intarsia.graph.copies import snapshot
 from intarsia.placement.assembly import capture_graphs, spilled
 from intarsia.placement.conventions import settle
-from intarsia.placement.evidence import Evidence
-from intarsia.placement.field import LARGE_BYTES
 from intarsia.placement.job import Job
 from intarsia.placement.original import working_copy
 from intarsia.placement.planner import Goal, prepare, with_circumstances, with_spot_check
+from intarsia.placement.search.field import LARGE_BYTES
 from intarsia.placement.split import layouts, predictor
 from intarsia.placement.split.contest import Contest
 from intarsia.placement.split.links import measure_links, shared_cores
@@ -31,6 +30,7 @@ from intarsia.placement.split.problem import HOST, Problem
 from intarsia.placement.split.survey import Survey, in_waves
 from intarsia.placement.split.team import Team, objectives
 from intarsia.placement.split.trials import Trials
+from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.entrypoint import Tally
 from intarsia.runtime.layout import MeasuredLink, Spread
 from intarsia.runtime.module import OptimizedModule

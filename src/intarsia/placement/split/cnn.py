@@ -12,7 +12,7 @@ from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.sizes import evaluate
 from intarsia.hardware.links import Link
-from intarsia.placement.segments import is_heavy
+from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.split.problem import Objective
 
 FEATURES = 25

@@ -11,12 +11,12 @@ from intarsia.backends.base import FULL_PRECISION
 from intarsia.contracts.judge import Score
 from intarsia.distributed.deployer import Deployed, Deployer
 from intarsia.errors import ToleranceError
-from intarsia.placement.evidence import Evidence
 from intarsia.placement.split import layouts, trials
 from intarsia.placement.split.layouts import Candidate
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.precisions import Offer
 from intarsia.placement.split.problem import Assignment, Objective, Problem, joint_interval_ms
+from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.layout import Layout, Route
 from intarsia.timing import Deadline, alternate
 from intarsia.units import format_ms

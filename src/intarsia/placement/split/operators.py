@@ -12,8 +12,8 @@ from intarsia.graph import operators
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.sizes import evaluate
-from intarsia.placement.describing import module_span, piece_of
-from intarsia.placement.segments import is_heavy
+from intarsia.placement.description import module_span, piece_of
+from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.split.problem import HOST, Assignment, Operator, Problem, Value
 from intarsia.runtime.executable import Choice
 from intarsia.runtime.layout import Piece, Route, Stage

@@ -9,11 +9,11 @@ from intarsia.backends.base import FULL_PRECISION
 from intarsia.contracts.judge import Score
 from intarsia.errors import summarize
 from intarsia.graph.ir import Node
-from intarsia.placement import costs, solver
-from intarsia.placement.evidence import Evidence
+from intarsia.placement.pieces import costs, solver
+from intarsia.placement.pieces.support import Support, exact_nodes
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.survey import Survey, Timings
-from intarsia.placement.support import Support, exact_nodes
+from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.executable import EAGER, Choice, Executable
 from intarsia.timing import Deadline
 

@@ -15,12 +15,12 @@ from intarsia.distributed.deployer import on_each
 from intarsia.errors import BackendError, InputError, suggest
 from intarsia.graph.codec import encode_graph
 from intarsia.graph.ir import Graph
-from intarsia.placement import costs, segments
-from intarsia.placement.diagnosis import inputs_of
-from intarsia.placement.evidence import Evidence
-from intarsia.placement.field import QUICK_S
-from intarsia.placement.search import is_too_coarse
+from intarsia.placement.pieces import costs, segments
+from intarsia.placement.search.candidates import is_too_coarse
+from intarsia.placement.search.field import QUICK_S
 from intarsia.placement.split.operators import Operators
+from intarsia.placement.verification.diagnosis import inputs_of
+from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.executable import EAGER, Choice
 from intarsia.timing import Deadline
 

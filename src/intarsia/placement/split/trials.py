@@ -11,7 +11,7 @@ import torch
 from intarsia.distributed.deployer import Deployed
 from intarsia.distributed.pipeline import Pipeline, Request, depth
 from intarsia.graph.entry import Entry
-from intarsia.placement.evidence import Case
+from intarsia.placement.verification.evidence import Case
 from intarsia.timing import Deadline
 
 

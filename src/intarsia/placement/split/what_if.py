@@ -21,7 +21,7 @@ from intarsia.hardware.links import Link
 from intarsia.hardware.sites import MOST_DEVICES
 from intarsia.placement.conventions import settle
 from intarsia.placement.job import Job
-from intarsia.placement.segments import is_heavy
+from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.split import layouts
 from intarsia.placement.split.assembly import capture_for_devices
 from intarsia.placement.split.operators import Operators

@@ -13,9 +13,9 @@ from intarsia.graph.codec import structure_digest
 from intarsia.graph.ir import Graph, Node, Ref, TensorType
 from intarsia.hardware import cpu
 from intarsia.hardware.accelerators import device_key
-from intarsia.placement.diagnosis import inputs_of
-from intarsia.placement.evidence import Case, Evidence
-from intarsia.placement.support import Support
+from intarsia.placement.pieces.support import Support
+from intarsia.placement.verification.diagnosis import inputs_of
+from intarsia.placement.verification.evidence import Case, Evidence
 from intarsia.runtime.executable import EAGER, Choice, Cover, Executable
 from intarsia.timing import Deadline, finished, race
 

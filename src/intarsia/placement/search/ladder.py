@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from intarsia.backends.precisions import named
 from intarsia.contracts.judge import Score
 from intarsia.graph.sizes import evaluate
-from intarsia.placement import costs, segments, solver
-from intarsia.placement.contenders import Contender
-from intarsia.placement.field import Field
-from intarsia.placement.mixing import TIGHTENINGS
+from intarsia.placement.pieces import costs, segments, solver
+from intarsia.placement.search.contenders import Contender
+from intarsia.placement.search.field import Field
+from intarsia.placement.search.mixes import TIGHTENINGS
 from intarsia.runtime.executable import EAGER, Choice, Cover
 from intarsia.timing import Deadline
 

@@ -12,10 +12,10 @@ from intarsia.graph.ir import Graph, Node
 from intarsia.graph.sizes import evaluate
 from intarsia.hardware import cpu
 from intarsia.hardware.accelerators import model_of
-from intarsia.placement.contenders import ORIGINAL, Contender
-from intarsia.placement.evidence import Evidence
-from intarsia.placement.final import Result
-from intarsia.placement.support import Support
+from intarsia.placement.pieces.support import Support
+from intarsia.placement.search.contenders import ORIGINAL, Contender
+from intarsia.placement.search.final import Result
+from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.executable import EAGER, Choice, Cover
 from intarsia.runtime.plan import Piece, Plan, Refusal, Trial
 from intarsia.units import plural

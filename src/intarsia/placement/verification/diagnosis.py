@@ -7,7 +7,7 @@ from intarsia.errors import summarize
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.reference import Tensors, repeatable
-from intarsia.placement.evidence import Case
+from intarsia.placement.verification.evidence import Case
 from intarsia.runtime.executable import Cover, Executable
 
 

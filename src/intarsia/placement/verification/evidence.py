@@ -16,7 +16,7 @@ from intarsia.graph.copies import widen
 from intarsia.graph.entry import solve_sizes
 from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.structure import Tree, unflatten
-from intarsia.placement.hard_inputs import hard_variants
+from intarsia.placement.verification.hard_inputs import hard_variants
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
 

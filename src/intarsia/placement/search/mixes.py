@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from intarsia.placement import costs, segments, solver
-from intarsia.placement.field import QUICK_S, Field
+from intarsia.placement.pieces import costs, segments, solver
+from intarsia.placement.search.field import QUICK_S, Field
 from intarsia.runtime.executable import Choice, Cover
 from intarsia.timing import Deadline
 

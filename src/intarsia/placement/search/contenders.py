@@ -13,7 +13,7 @@ from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import Score
 from intarsia.errors import InputError, summarize
 from intarsia.graph.ir import Graph
-from intarsia.placement.evidence import Case, Evidence
+from intarsia.placement.verification.evidence import Case, Evidence
 from intarsia.runtime.executable import Compile, Cover, Executable, compile_region
 from intarsia.timing import Estimate, finished, race
 

@@ -9,7 +9,7 @@ from intarsia.contracts.judge import Score
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import HALF, borrow, widen
 from intarsia.graph.reference import Reference, Tensors
-from intarsia.placement.evidence import Case, Evidence
+from intarsia.placement.verification.evidence import Case, Evidence
 
 
 def is_half(model: nn.Module, capture: Capture) -> bool:

@@ -7,8 +7,14 @@ from intarsia import progress
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING, Score
 from intarsia.errors import InputError, ToleranceError, summarize
-from intarsia.placement.contenders import Contender, inherit_times, race_at_ends, race_on_example, run_off
-from intarsia.placement.field import LARGE_BYTES, OUT_OF_TIME, QUICK_S, Field
+from intarsia.placement.search.contenders import (
+    Contender,
+    inherit_times,
+    race_at_ends,
+    race_on_example,
+    run_off,
+)
+from intarsia.placement.search.field import LARGE_BYTES, OUT_OF_TIME, QUICK_S, Field
 from intarsia.runtime.executable import EAGER, Cover, obey, probe
 from intarsia.timing import Estimate
 

@@ -10,13 +10,13 @@ from intarsia.backends.casting import CastingBackend
 from intarsia.backends.precisions import named
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING
-from intarsia.placement.contenders import Contender
-from intarsia.placement.diagnosis import find_culprit
-from intarsia.placement.evidence import Evidence
-from intarsia.placement.field import OUT_OF_TIME, QUICK_S, Field
-from intarsia.placement.final import Result, decide, record_moves
-from intarsia.placement.ladder import Rung, climb
-from intarsia.placement.mixing import try_mixes, try_overlays
+from intarsia.placement.search.contenders import Contender
+from intarsia.placement.search.field import OUT_OF_TIME, QUICK_S, Field
+from intarsia.placement.search.final import Result, decide, record_moves
+from intarsia.placement.search.ladder import Rung, climb
+from intarsia.placement.search.mixes import try_mixes, try_overlays
+from intarsia.placement.verification.diagnosis import find_culprit
+from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.executable import EAGER, Choice, Cover, obey, probe
 
 # A compiler gets so many of the covers that pass, unless their products cost this much more than the first's.

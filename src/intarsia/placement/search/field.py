@@ -8,9 +8,9 @@ from intarsia import progress
 from intarsia.backends.base import Compiled
 from intarsia.contracts.faults import Faults
 from intarsia.graph.ir import Graph
-from intarsia.placement.contenders import CAPTURED, OUT_OF_MEMORY, Contender, examine, race_on_example
-from intarsia.placement.evidence import Evidence
-from intarsia.placement.support import Support
+from intarsia.placement.pieces.support import Support
+from intarsia.placement.search.contenders import CAPTURED, OUT_OF_MEMORY, Contender, examine, race_on_example
+from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.executable import EAGER, Choice, Cover, compile_region
 from intarsia.timing import Deadline, Estimate
 from intarsia.units import format_ms

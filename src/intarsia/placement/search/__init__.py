@@ -1,0 +1,1 @@
+"""Whole contenders: proposed, examined and raced."""

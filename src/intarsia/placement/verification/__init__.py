@@ -1,0 +1,1 @@
+"""What a plan is judged on, and finding what makes it wrong."""
