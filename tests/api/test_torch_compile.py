@@ -6,8 +6,8 @@ from helpers import Function, assert_same, mlp, tiny_bert
 from torch import nn
 
 import intarsia
+from intarsia.api import dynamo
 from intarsia.graph import fingerprints
-from intarsia.placement import dynamo
 
 OPTIONS = {"backends": ["native"], "budget_s": 3}
 
