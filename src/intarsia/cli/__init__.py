@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -58,44 +59,41 @@ for command in (
 ):
     app.command()(command)
 
-fleet_app = typer.Typer(
-    help="Plan and serve fleets of GPUs for LLMs.", no_args_is_help=True, rich_markup_mode=None
-)
-for subcommand in (fleet.plan, fleet.estimate, fleet.simulate, fleet_serving.serve, fleet_serving.status):
-    fleet_app.command()(subcommand)
-app.add_typer(fleet_app, name="fleet")
 
-pipeline_app = typer.Typer(
-    help="Tune a pipeline over several devices, and train with it.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
-for stage in (pipeline.profile, pipeline.plan, pipeline.train):
-    pipeline_app.command()(stage)
-app.add_typer(pipeline_app, name="pipeline")
+def _add_group(name: str, summary: str, *commands: Callable[..., None]) -> None:
+    group = typer.Typer(help=summary, no_args_is_help=True, rich_markup_mode=None)
+    for subcommand in commands:
+        group.command()(subcommand)
+    app.add_typer(group, name=name)
 
-control_app = typer.Typer(
-    help="Share scarce, stateful devices with people and AI agents.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
+
+_add_group(
+    "fleet",
+    "Plan and serve fleets of GPUs for LLMs.",
+    fleet.plan,
+    fleet.estimate,
+    fleet.simulate,
+    fleet_serving.serve,
+    fleet_serving.status,
 )
-for duty in (
+_add_group(
+    "pipeline",
+    "Tune a pipeline over several devices, and train with it.",
+    pipeline.profile,
+    pipeline.plan,
+    pipeline.train,
+)
+_add_group(
+    "control",
+    "Share scarce, stateful devices with people and AI agents.",
     control.serve,
     control.status,
     control.validate,
     control.approve,
     control.reconcile,
     control.audit,
-):
-    control_app.command()(duty)
-app.add_typer(control_app, name="control")
-
-pim_app = typer.Typer(
-    help="Compile for processing-in-memory, and simulate it.", no_args_is_help=True, rich_markup_mode=None
 )
-for question in (pim.compile, pim.llm):
-    pim_app.command()(question)
-app.add_typer(pim_app, name="pim")
+_add_group("pim", "Compile for processing-in-memory, and simulate it.", pim.compile, pim.llm)
 
 
 def main() -> None:

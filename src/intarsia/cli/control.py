@@ -56,7 +56,9 @@ def serve(
         token_file = None if settings.tokens else str(folder / "token")
 
         def ready(url: str) -> None:
-            text = f"Serving at {url}" + f", with the token in {token_file}" * bool(token_file)
+            text = f"Serving at {url}"
+            if token_file:
+                text += f", with the token in {token_file}"
             announce({"url": url, "state": str(folder), "token_file": token_file}, text, as_json)
 
         server.serve_http(
@@ -72,16 +74,19 @@ def status(state: State = None, as_json: Json = False) -> None:
         data = administration.status(store)
     rows = [
         [
-            *(own[key] for key in ("resource_id", "state", "health")),
-            f"{own['evidence']} {own['evidence_level']}",
-            f"{own['holder']}, for {format_duration(own['expires_in_s'])}" if own["holder"] else "",
-            ", ".join(own["waiting"]),
+            *(resource[key] for key in ("resource_id", "state", "health")),
+            f"{resource['evidence']} {resource['evidence_level']}",
+            f"{resource['holder']}, for {format_duration(resource['expires_in_s'])}"
+            if resource["holder"]
+            else "",
+            ", ".join(resource["waiting"]),
         ]
-        for own in data["resources"]
+        for resource in data["resources"]
     ]
     lines = format_table([["resource", "state", "health", "evidence", "holder", "waiting"], *rows], indent="")
-    lines += [f"\n{own['reason']}" for own in data["resources"] if own["reason"]]
-    lines += ["", "Awaiting approval", *map(_describe_request, data["approvals"])] * bool(data["approvals"])
+    lines += [f"\n{resource['reason']}" for resource in data["resources"] if resource["reason"]]
+    if data["approvals"]:
+        lines += ["", "Awaiting approval", *map(_describe_request, data["approvals"])]
     emit(data, printable("\n".join(lines)), as_json)
 
 
@@ -102,8 +107,8 @@ def validate(
         return
     data = administration.validate(file)
     lines = [
-        f"{own['name']} ({own['evidence']}): {'; '.join(own['objections']) or 'admissible'}"
-        for own in data["contracts"]
+        f"{checked['name']} ({checked['evidence']}): {'; '.join(checked['objections']) or 'admissible'}"
+        for checked in data["contracts"]
     ]
     emit(data, printable("\n".join(lines)), as_json)
     if not data["admissible"]:
@@ -220,11 +225,12 @@ def _stdout_on_stderr() -> Iterator[None]:
         os.dup2(saved, 1)
 
 
-def _describe_request(own: dict[str, Any]) -> str:
+def _describe_request(request: dict[str, Any]) -> str:
     return (
-        f"  {own['approval_id']}: {own['principal']} asks to {own['operation']} {own['resource_id']} "
-        f"({'simulated' if own['simulated'] else 'HARDWARE'}) with {json.dumps(own['parameters'])}, "
-        f"a dose of {own['dose']:.4g} and the input {own['input']}"
+        f"  {request['approval_id']}: {request['principal']} asks to {request['operation']} "
+        f"{request['resource_id']} ({'simulated' if request['simulated'] else 'HARDWARE'}) "
+        f"with {json.dumps(request['parameters'])}, "
+        f"a dose of {request['dose']:.4g} and the input {request['input']}"
     )
 
 

@@ -29,7 +29,7 @@ def devices(
         from intarsia.hardware import find_devices
         from intarsia.hardware.graphics import find_graphics, graphics_lines
 
-        graphics, found = find_graphics(), find_devices()
+        graphics, local_devices = find_graphics(), find_devices()
         states: list[dict[str, Any]] = []
         for name in backends.names():
             try:
@@ -37,14 +37,15 @@ def devices(
             except BackendError as error:
                 states.append({"name": name, "available": False, "reason": str(error)})
     lines = ["Devices"]
-    for device in found:
+    for device in local_devices:
         cores = f", {plural(device.cores, 'core')}" if device.cores else ""
         lines.append(f"  {device.name:<12} {device.model}{cores}, {format_bytes(device.memory_bytes)}")
     lines += ["", "Vulkan", *graphics_lines(graphics), "", "Backends"]
     lines += [
-        f"  {s['name']:<12} {s['version'] if s['available'] else 'missing: ' + s['reason']}" for s in states
+        f"  {state['name']:<12} {state['version'] if state['available'] else 'missing: ' + state['reason']}"
+        for state in states
     ]
-    listed = [asdict(device) | {"features": sorted(device.features)} for device in found]
+    listed = [asdict(device) | {"features": sorted(device.features)} for device in local_devices]
     emit({"devices": listed, **graphics, "backends": states}, printable("\n".join(lines)), as_json)
 
 
@@ -54,14 +55,14 @@ def _list_catalog(extra: list[Path], as_json: bool) -> None:
     sheets = load_catalog(extra).sheets
     rows = [
         (
-            s.name,
+            sheet.name,
             *(
-                f"{x:g}" if x else ""
-                for x in (s.memory_gib, s.memory_gb_per_s, s.fp16_tflops, s.usd_per_hour)
+                f"{figure:g}" if figure else ""
+                for figure in (sheet.memory_gib, sheet.memory_gb_per_s, sheet.fp16_tflops, sheet.usd_per_hour)
             ),
-            s.source,
+            sheet.source,
         )
-        for s in sheets
+        for sheet in sheets
     ]
     table = format_table([("name", "GiB", "GB/s", "fp16 TFLOPS", "$ an hour", "source"), *rows], indent="")
     emit({"datasheets": [sheet.model_dump() for sheet in sheets]}, printable("\n".join(table)), as_json)

@@ -54,7 +54,7 @@ def export(
         f"Error    {result.error:.1e}, worst of {result.samples} inputs on {result.runtime}{agreement}",
         f"Inputs   {', '.join(f'{name}: {kind}' for name, kind in result.inputs.items())}",
         f"Outputs  {', '.join(result.outputs)}",
-        *[f"Ranges   {format_ranges(result.ranges)}"] * bool(result.ranges),
+        *([f"Ranges   {format_ranges(result.ranges)}"] if result.ranges else []),
         *(f"Note     {note}" for note in result.notes),
         f"\nWrote {output} ({format_bytes(size)}, {result.precision}).",
     ]

@@ -99,8 +99,11 @@ def _forecast(facts: dict[str, Any]) -> str:
             "Peak memory",
             f"{format_bytes(facts['predicted_peak_bytes'])} of {format_bytes(facts['memory_budget_bytes'])}",
         ),
-        *[("Device memory", format_bytes(facts["predicted_device_bytes"]))]
-        * bool(facts["predicted_device_bytes"]),
+        *(
+            [("Device memory", format_bytes(facts["predicted_device_bytes"]))]
+            if facts["predicted_device_bytes"]
+            else []
+        ),
         ("Disk", f"{format_bytes(facts['predicted_disk_bytes'])}, with checkpoints and the saved model"),
         (
             "Time",

@@ -61,22 +61,24 @@ def plan(
     with working():
         running = read_plan(current).replicas if current else None
         scenario = read_scenario(file)
-        made = make_plan(Planner(scenario, layouts is Layouts.ALL), running)
+        new_plan = make_plan(Planner(scenario, layouts is Layouts.ALL), running)
         if output:
-            made.save(output)
-        written = targets.emit(target[0], made, scenario, target[1], warn) if target else []
+            new_plan.save(output)
+        written = targets.emit(target[0], new_plan, scenario, target[1], warn) if target else []
         if report:
             from intarsia.report import fleets
 
-            fleets.page(file.name, made).write(report)
-    lines = [*made.lines(), *["", *(f"Wrote {path}." for path in written)] * bool(written)]
+            fleets.page(file.name, new_plan).write(report)
+    lines = list(new_plan.lines())
+    if written:
+        lines += ["", *(f"Wrote {path}." for path in written)]
     emit(
-        made.model_dump(mode="json") | {"emitted": list(map(str, written))},
+        new_plan.model_dump(mode="json") | {"emitted": list(map(str, written))},
         printable("\n".join(lines)),
         as_json,
     )
-    if made.missing or min(made.simulated_attainment.values(), default=1) < ATTAINMENT:
-        warn(printable(made.notes[0]))
+    if new_plan.missing or min(new_plan.simulated_attainment.values(), default=1) < ATTAINMENT:
+        warn(printable(new_plan.notes[0]))
         raise typer.Exit(1)
 
 
@@ -207,21 +209,22 @@ def simulate(
     with working():
         if is_plan(read_document(file)):
             plan_file, file = file, Path(read_plan(file).fleet_file)
-        scenario, given = read_scenario(file), read_plan(plan_file) if plan_file else None
-        names, others = [demand.name for demand in scenario.demands], {}
-        for own in trace or ():
-            name, path = own.split("=", 1) if "=" in own else (names[0] * (len(names) == 1), own)
+        scenario, given_plan = read_scenario(file), read_plan(plan_file) if plan_file else None
+        names, given_traces = [demand.name for demand in scenario.demands], {}
+        only_name = names[0] if len(names) == 1 else ""
+        for argument in trace or ():
+            name, path = argument.split("=", 1) if "=" in argument else (only_name, argument)
             if name not in names:
                 raise InputError(
-                    f"--trace {own} must name one of the models, as MODEL=FILE. {suggest(name, names)}"
+                    f"--trace {argument} must name one of the models, as MODEL=FILE. {suggest(name, names)}"
                 )
-            others[name] = read_trace(Path(path))
+            given_traces[name] = read_trace(Path(path))
         traces, changes = (
-            traces_of(scenario, minutes and 60 * minutes, others),
+            traces_of(scenario, minutes and 60 * minutes, given_traces),
             read_stock_changes(stock, scenario) if stock else [],
         )
-        planner = Planner(scenario, given is not None and given.layouts == "all")
-        simulation = Simulation(planner, given or make_plan(planner, baselines=False), traces)
+        planner = Planner(scenario, given_plan is not None and given_plan.layouts == "all")
+        simulation = Simulation(planner, given_plan or make_plan(planner, baselines=False), traces)
         data = simulation.run(changes, replan_minutes and 60 * replan_minutes)
     emit(data, printable(_describe_simulation(data)), as_json)
 
@@ -230,15 +233,15 @@ def _describe_simulation(data: dict[str, Any]) -> str:
     rows = [
         [
             name,
-            *(str(own[key]) for key in ("requests", "unserved")),
-            f"{own['attainment']:.1%}",
-            f"{own['goodput_per_s']:.3g}",
+            *(str(outcome[key]) for key in ("requests", "unserved")),
+            f"{outcome['attainment']:.1%}",
+            f"{outcome['goodput_per_s']:.3g}",
             *(
-                " / ".join("-" if ms is None else f"{ms:.0f}" for ms in own[key].values())
+                " / ".join("-" if ms is None else f"{ms:.0f}" for ms in outcome[key].values())
                 for key in ("ttft_ms", "tpot_ms")
             ),
         ]
-        for name, own in data["models"].items()
+        for name, outcome in data["models"].items()
     ]
     header = [
         "model",
@@ -250,7 +253,8 @@ def _describe_simulation(data: dict[str, Any]) -> str:
         "each other ms p50/95/99",
     ]
     events = [
-        (f"{e['time_s']:.0f} s", e["event"], e["model"], " + ".join(e["instances"])) for e in data["events"]
+        (f"{event['time_s']:.0f} s", event["event"], event["model"], " + ".join(event["instances"]))
+        for event in data["events"]
     ]
     return "\n".join(
         [
@@ -258,6 +262,6 @@ def _describe_simulation(data: dict[str, Any]) -> str:
             f"requests met both targets, for ${data['usd']:,.2f} (${data['usd_per_hour']:,.2f} an hour).",
             "",
             *format_table([header, *rows]),
-            *["", "Changes", *format_table(events)] * bool(events),
+            *(["", "Changes", *format_table(events)] if events else []),
         ]
     )

@@ -80,9 +80,9 @@ def llm(
         from intarsia.pim.target import load_target
 
         hardware = load_target(target)
-        found = decode(model, load_shape(model), hardware, batches, lengths)
-    emit(found.to_dict(), printable(str(found)), as_json)
-    raise typer.Exit(0 if any(step.fits for step in found.steps) else 1)
+        decoding = decode(model, load_shape(model), hardware, batches, lengths)
+    emit(decoding.to_dict(), printable(str(decoding)), as_json)
+    raise typer.Exit(0 if any(step.fits for step in decoding.steps) else 1)
 
 
 def _counts(flag: str, text: str) -> list[int]:

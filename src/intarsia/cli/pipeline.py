@@ -65,15 +65,17 @@ def profile(
             write_profile(output, layers)
     rows = [("Layer", "Forward, ms", "Input gradient", "Weight gradient", "Activations", "State")] + [
         (
-            own.layer,
-            *(f"{ms:.2f}" for ms in (own.f_ms, own.input_grad_ms, own.weight_grad_ms)),
-            *map(format_bytes, (own.activation_bytes, own.state_bytes)),
+            layer.layer,
+            *(f"{ms:.2f}" for ms in (layer.f_ms, layer.input_grad_ms, layer.weight_grad_ms)),
+            *map(format_bytes, (layer.activation_bytes, layer.state_bytes)),
         )
-        for own in layers
+        for layer in layers
     ]
-    text = "\n".join([f"Measured on {place}:", *format_table(rows), *[f"Saved {output}."] * bool(output)])
+    text = "\n".join([f"Measured on {place}:", *format_table(rows)])
+    if output:
+        text += f"\nSaved {output}."
     emit(
-        {"layers": [asdict(own) for own in layers], "device": str(place), "figures": "measured"},
+        {"layers": [asdict(layer) for layer in layers], "device": str(place), "figures": "measured"},
         text,
         as_json,
     )
@@ -133,9 +135,9 @@ def plan(
     problem = Problem(
         read_profile(profile), microbatches, _speeds(speeds, ranks), _limits(memory, ranks), link_ms, rate
     )
-    if memory and not any(own.activation_bytes or own.state_bytes for own in problem.layers):
+    if memory and not any(layer.activation_bytes or layer.state_bytes for layer in problem.layers):
         raise InputError(f"{profile} has no activation_bytes, so --memory can't be kept. Add the column.")
-    if link_gbps and not any(own.output_bytes for own in problem.layers):
+    if link_gbps and not any(layer.output_bytes for layer in problem.layers):
         raise InputError(
             f"{profile} has no output_bytes, which --link-gbps needs. Add the column, or use --link-ms."
         )
@@ -154,7 +156,7 @@ def plan(
             trainings.pipeline_page(profile.name, planned).write(report)
         if torch_csv:
             read_plan(data).write_for_pytorch(torch_csv)
-    emit(data, f"{planned}" + f"\n\nSaved {output}." * bool(output), as_json)
+    emit(data, f"{planned}\n\nSaved {output}." if output else str(planned), as_json)
 
 
 def train(
@@ -229,8 +231,8 @@ def train(
 
 def _speeds(text: str | None, ranks: int) -> list[float]:
     with contextlib.suppress(ValueError):
-        speeds = [1.0] * ranks if text is None else [float(own) for own in text.split(",")]
-        if len(speeds) == ranks and all(1e-6 <= own <= 1e6 for own in speeds):
+        speeds = [1.0] * ranks if text is None else [float(word) for word in text.split(",")]
+        if len(speeds) == ranks and all(1e-6 <= speed <= 1e6 for speed in speeds):
             return speeds
     raise InputError(
         f"--speeds is {text!r}, and must be {ranks} numbers above 0, such as {','.join('1' * ranks)[:31]}."
@@ -238,7 +240,7 @@ def _speeds(text: str | None, ranks: int) -> list[float]:
 
 
 def _limits(text: str | None, ranks: int) -> list[float]:
-    sizes: list[float] = [math.inf] if text is None else [parse_bytes(own) or 0 for own in text.split(",")]
+    sizes: list[float] = [math.inf] if text is None else [parse_bytes(word) or 0 for word in text.split(",")]
     if len(sizes) not in (1, ranks) or not all(sizes):
         raise InputError(f"--memory is {text!r}, and must be a size such as 24GiB, or {ranks} of them.")
     return sizes * (ranks // len(sizes))

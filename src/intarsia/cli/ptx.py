@@ -31,16 +31,16 @@ def ptx(
     if objective not in ("latency", "throughput"):
         raise InputError(f"There is no objective {objective!r}. Choose latency or throughput.")
     kernels = analyse(parse(files.read_text(file), str(file)))
-    data: dict[str, Any] = {"kernels": {name: asdict(own) for name, own in kernels.items()}}
+    data: dict[str, Any] = {"kernels": {name: asdict(access) for name, access in kernels.items()}}
     rows = [
         (
             name,
-            _listed([*own.reads, *own.variables_read]),
-            _listed([*own.writes, *own.variables_written]),
-            _listed(own.unknown),
-            "it may reach any buffer" * own.indirect,
+            _listed([*access.reads, *access.variables_read]),
+            _listed([*access.writes, *access.variables_written]),
+            _listed(access.unknown),
+            "it may reach any buffer" if access.indirect else "",
         )
-        for name, own in kernels.items()
+        for name, access in kernels.items()
     ]
     lines = format_table([("kernel", "reads", "writes", "can't tell", ""), *rows], indent="")
     if launches:
@@ -50,8 +50,14 @@ def ptx(
         listed = read_launches(launches)
         edges = dependencies(listed, kernels)
         data["edges"] = [
-            {"from": e.start, "to": e.end, "buffer": e.buffer, "kind": e.kind, "bytes": e.bytes}
-            for e in edges
+            {
+                "from": edge.start,
+                "to": edge.end,
+                "buffer": edge.buffer,
+                "kind": edge.kind,
+                "bytes": edge.bytes,
+            }
+            for edge in edges
         ]
         names = [f"{index} {launch.kernel}" for index, launch in enumerate(listed.launches)]
         waits = [(names[edge.end], names[edge.start], edge.buffer, edge.kind) for edge in edges]

@@ -146,8 +146,9 @@ def rollout(
     lines = [
         *sentences(facts),
         f"The frames' SHA-256: {frames.hexdigest()}",
-        *[f"Saved in {output}"] * bool(output),
     ]
+    if output:
+        lines.append(f"Saved in {output}")
     emit(facts, printable("\n".join(lines)), as_json)
 
 

@@ -96,9 +96,11 @@ def run(
         lines += _reading_lines(prediction.reading) or [
             _tensor_line(*named) for named in prediction.tensors.items()
         ]
+    if output:
+        lines.append(f"Wrote {output}.")
     emit(
         {"results": results, "output": output and str(output), "device": str(module.device)},
-        "\n".join(lines + [f"Wrote {output}."] * bool(output)),
+        "\n".join(lines),
         as_json,
     )
 
@@ -112,10 +114,11 @@ def _reading_lines(reading: dict[str, Any]) -> list[str]:
         for row in found:
             label = repr(row["label"]) if kind.endswith("tokens") else row["label"]
             lines.append(f"  {row['score']:.4f}  {label}" + (f"  {row['text']!r}" if "text" in row else ""))
-        lines += [f"  no {kind}"] * (not found)
+        if not found:
+            lines.append(f"  no {kind}")
     return lines
 
 
 def _tensor_line(name: str, tensor: Any) -> str:
     values = ", ".join(f"{value:.4g}" for value in tensor.flatten()[:_SHOWN_VALUES].tolist())
-    return f"  {name} {list(tensor.shape)}: {values}{', ...' * (tensor.numel() > _SHOWN_VALUES)}"
+    return f"  {name} {list(tensor.shape)}: {values}{', ...' if tensor.numel() > _SHOWN_VALUES else ''}"

@@ -68,7 +68,7 @@ def check_outputs(
     folder: Path, report: Path | None, trace: Path | None, inputs: Sequence[Path | None] = ()
 ) -> None:
     """They may lie in the output folder, which the run creates."""
-    if trace and any(own and trace.resolve().is_relative_to(own.resolve()) for own in inputs):
+    if trace and any(path and trace.resolve().is_relative_to(path.resolve()) for path in inputs):
         raise InputError(f"--trace {trace} would write over the data or into the model. Choose another file.")
     if trace and trace.resolve().is_relative_to(folder.resolve()) and trace.name.endswith(_MODEL_FILES):
         raise InputError(f"--trace {trace} would write over the trained model. Choose another file.")
