@@ -22,8 +22,8 @@ from intarsia.graph.capture import trace
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.signature import Signature
 from intarsia.native.host_target import host_target
+from intarsia.native.ir.steps import FORMATS, Weights
 from intarsia.native.program import Program
-from intarsia.native.steps import FORMATS, Weights
 
 HOT = 0.03
 WINOGRAD_SAVING = 36 / 16

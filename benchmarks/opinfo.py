@@ -24,9 +24,9 @@ from intarsia.graph.cleanup import tidy
 from intarsia.graph.signature import Signature
 from intarsia.isolation import Death, run_isolated
 from intarsia.native import nests, standalone
+from intarsia.native.codegen.source import write_c
 from intarsia.native.host_target import instruction_sets
-from intarsia.native.nests.source import write_c
-from intarsia.native.values import UnsupportedError
+from intarsia.native.ir.values import UnsupportedError
 
 PLAIN = """
     abs acos add addcdiv addcmul addmm all amax amin aminmax any argmax argmin asin atan atan2 baddbmm bmm cat

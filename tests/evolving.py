@@ -10,7 +10,7 @@ from intarsia.evolve.judge import Rules
 from intarsia.evolve.problem import Script
 from intarsia.evolve.reference import Reference
 from intarsia.evolve.task import Task
-from intarsia.native.nests.triton import write_triton
+from intarsia.native.codegen.triton_source import write_triton
 from intarsia.timing import Deadline
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

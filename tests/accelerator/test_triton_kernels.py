@@ -7,7 +7,7 @@ import torch
 from evolving import BAGS, EXAMPLES, captured, example, generated, problem
 
 from intarsia.evolve.runner import tensors_in
-from intarsia.native.nests.tuning import OPTIONS, likeness
+from intarsia.native.codegen.tuning import OPTIONS, likeness
 
 pytestmark = pytest.mark.gpu
 NAMES = sorted(path.stem for path in EXAMPLES.glob("problems/*.py"))

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from intarsia.evolve import NotCoveredError
 from intarsia.evolve.runner import tensors_in
-from intarsia.native.nests.triton_formulas import to_triton
-from intarsia.native.nests.tuning import OPTIONS, likeness
+from intarsia.native.codegen.triton_formulas import to_triton
+from intarsia.native.codegen.tuning import OPTIONS, likeness
 
 TUNINGS = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in OPTIONS.items()})
 FAMILIES = """op_matmul op_conv_transpose op_avg_pool3d op_argmax chain_masked_cumsum chain_cross_entropy

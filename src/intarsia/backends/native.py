@@ -7,9 +7,9 @@ from intarsia.backends.base import FULL_PRECISION, Backend, Compiled
 from intarsia.graph.ir import Graph, Node
 from intarsia.native import lowering, toolchain
 from intarsia.native.host_target import host_target
+from intarsia.native.ir.steps import WINOGRAD
+from intarsia.native.ir.values import UnsupportedError
 from intarsia.native.program import Program, thread_pool
-from intarsia.native.steps import WINOGRAD
-from intarsia.native.values import UnsupportedError
 
 
 class Native(Backend):

@@ -10,7 +10,7 @@ from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task
 from intarsia.evolve.tree import Kernel, Tree
 from intarsia.hardware.accelerators import model_of
-from intarsia.native.nests.tuning import OPTIONS, Schedule, likeness
+from intarsia.native.codegen.tuning import OPTIONS, Schedule, likeness
 from intarsia.timing import Deadline
 
 # The choices that change the most are tried most.

@@ -24,9 +24,9 @@ from intarsia.graph.ir import Graph
 from intarsia.graph.signature import Signature
 from intarsia.native import nests
 from intarsia.native.host_target import instruction_sets
-from intarsia.native.nests.ir import Loops
+from intarsia.native.ir.nests import Loops
+from intarsia.native.ir.values import C_TYPES, UnsupportedError
 from intarsia.native.standalone import Interface, Parameter
-from intarsia.native.values import C_TYPES, UnsupportedError
 
 MARK = "# Written by intarsia evolve."
 

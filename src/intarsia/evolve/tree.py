@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from intarsia.errors import InputError
-from intarsia.native.nests.tuning import Schedule
+from intarsia.native.codegen.tuning import Schedule
 
 _FORMAT = 1
 _TABLE = """CREATE TABLE IF NOT EXISTS kernels (

@@ -11,8 +11,8 @@ import torch
 
 from intarsia.graph.copies import identity
 from intarsia.graph.scratch import release
+from intarsia.native.ir.steps import Format, Weights
 from intarsia.native.memory import CACHE_LINE, allocate, round_up
-from intarsia.native.steps import Format, Weights
 from intarsia.native.targets import Target
 
 # Weights are read this many at a time, so that few of the originals are in memory at once.

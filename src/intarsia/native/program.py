@@ -12,12 +12,13 @@ import torch
 from intarsia.errors import BackendError, IndexRangeError
 from intarsia.graph.ir import Graph
 from intarsia.graph.sizes import Expr, Size, evaluate
-from intarsia.native import arena, packed_weights, toolchain
+from intarsia.native import packed_weights, toolchain
+from intarsia.native.codegen import arena
+from intarsia.native.ir.steps import Argument, Function, Lowered, Pointer, Step, Weights
+from intarsia.native.ir.values import Buffer
 from intarsia.native.lowering import lower
 from intarsia.native.memory import CACHE_LINE, allocate, round_up
-from intarsia.native.steps import Argument, Function, Lowered, Pointer, Step, Weights
 from intarsia.native.targets import Target
-from intarsia.native.values import Buffer
 
 # Waking the other threads costs more than this many operations take.
 _PARALLEL_WORK = 100_000

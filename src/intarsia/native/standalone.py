@@ -16,9 +16,9 @@ from intarsia.graph.entry import solve_sizes
 from intarsia.graph.ir import TensorType
 from intarsia.graph.sizes import Guard
 from intarsia.native import toolchain
+from intarsia.native.ir.values import C_TYPES
 from intarsia.native.memory import allocate
 from intarsia.native.targets import TARGETS, runnable_targets
-from intarsia.native.values import C_TYPES
 
 INCLUDE = '#include "intarsia.h"'
 FORMAT = 1

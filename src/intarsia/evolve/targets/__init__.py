@@ -10,7 +10,7 @@ import torch
 from intarsia.errors import InputError, suggest
 from intarsia.evolve.task import Task
 from intarsia.hardware.accelerators import choose_device
-from intarsia.native.nests.tuning import Schedule
+from intarsia.native.codegen.tuning import Schedule
 
 _CPU = torch.device("cpu")
 _FOR_THE_CPU, _FOR_ACCELERATORS = "c", "triton"

@@ -9,9 +9,9 @@ from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task, string_literal
 from intarsia.hardware import cpu
 from intarsia.native import library, standalone, toolchain
+from intarsia.native.codegen.source import write_c
+from intarsia.native.codegen.tuning import OPTIONS, Schedule
 from intarsia.native.host_target import instruction_sets
-from intarsia.native.nests.source import write_c
-from intarsia.native.nests.tuning import OPTIONS, Schedule
 
 
 class C(Target):

@@ -9,8 +9,8 @@ from intarsia.errors import BackendError, InputError
 from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task
 from intarsia.hardware.accelerators import model_of
-from intarsia.native.nests.triton import write_triton
-from intarsia.native.nests.tuning import Schedule
+from intarsia.native.codegen.triton_source import write_triton
+from intarsia.native.codegen.tuning import Schedule
 
 _MOST_INTERPRETED = 10**8
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph
+from intarsia.native.codegen.fusion import simplify
+from intarsia.native.codegen.nest_builder import NestBuilder
+from intarsia.native.ir.nests import Loops
+from intarsia.native.ir.values import Buffer, UnsupportedError, dense
 from intarsia.native.lowering import apply_rules, check
-from intarsia.native.nests.builder import NestBuilder
-from intarsia.native.nests.fusion import simplify
-from intarsia.native.nests.ir import Loops
 from intarsia.native.nests.rules import RULES
 from intarsia.native.targets import Target
-from intarsia.native.values import Buffer, UnsupportedError, dense
 
 
 def lower(graph: Graph, weights: Sequence[str], target: Target) -> Loops:

@@ -1,8 +1,8 @@
 """How each operator becomes formulas and nests. Views and most formulas are the native backend's."""
 
-from intarsia.native.lowering import layout, pointwise
-from intarsia.native.lowering.context import Rule
 from intarsia.native.nests.rules import formulas, movement, norms, products, recurrent, reductions, windows
+from intarsia.native.ops import layout, pointwise
+from intarsia.native.ops.context import Rule
 
 RULES: dict[str, Rule] = {
     kind: rule

@@ -1,8 +1,8 @@
 """More elementwise operators."""
 
-from intarsia.native.lowering.context import Context, Rule, named, require
-from intarsia.native.lowering.pointwise import FLOAT, apply, float_rule
-from intarsia.native.values import Value
+from intarsia.native.ir.values import Value
+from intarsia.native.ops.context import Context, Rule, named, require
+from intarsia.native.ops.pointwise import FLOAT, apply, float_rule
 
 _SELU = "1.05070099f * either({0} > 0, {0}, 1.67326324f * exp_minus_one({0}))"
 _LIBM = "tan asin acos atan sinh cosh asinh acosh atanh erfc exp2 log2 log10 trunc"

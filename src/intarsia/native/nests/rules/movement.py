@@ -1,11 +1,11 @@
 """More operators that only rearrange."""
 
 from intarsia.graph.sizes import call, quotient
-from intarsia.native.lowering import layout
-from intarsia.native.lowering.context import Context, named, require
-from intarsia.native.nests.builder import nests_of
-from intarsia.native.nests.ir import spread_axis
-from intarsia.native.values import Read, Value
+from intarsia.native.codegen.nest_builder import nests_of
+from intarsia.native.ir.nests import spread_axis
+from intarsia.native.ir.values import Read, Value
+from intarsia.native.ops import layout
+from intarsia.native.ops.context import Context, named, require
 
 
 def _flip(c: Context) -> Value:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from intarsia.native.lowering.context import Context, named
-from intarsia.native.lowering.pointwise import FLOAT
-from intarsia.native.nests.builder import NestBuilder, nests_of
+from intarsia.native.codegen.nest_builder import NestBuilder, nests_of
+from intarsia.native.ir.values import Value
 from intarsia.native.nests.rules.reductions import mean_of, moments
-from intarsia.native.values import Value
+from intarsia.native.ops.context import Context, named
+from intarsia.native.ops.pointwise import FLOAT
 
 
 def _softmax(c: Context) -> Value:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from intarsia.graph.sizes import quotient
-from intarsia.native.lowering.context import Context, Rule, named, require
-from intarsia.native.lowering.pointwise import BOOL, FLOAT, cast
-from intarsia.native.nests.builder import NestBuilder, nests_of, positions
-from intarsia.native.nests.ir import spread_axis
-from intarsia.native.values import Lookup, Number, Read, Value
+from intarsia.native.codegen.nest_builder import NestBuilder, nests_of, positions
+from intarsia.native.ir.nests import spread_axis
+from intarsia.native.ir.values import Lookup, Number, Read, Value
+from intarsia.native.ops.context import Context, Rule, named, require
+from intarsia.native.ops.pointwise import BOOL, FLOAT, cast
 
 _SUM, _MEAN, _MAX = range(3)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from intarsia.native.lowering.context import Context, Rule, named, require
-from intarsia.native.nests.builder import NestBuilder, nests_of
+from intarsia.native.codegen.nest_builder import NestBuilder, nests_of
+from intarsia.native.ir.values import Value
 from intarsia.native.nests.rules.products import multiply
-from intarsia.native.values import Value
+from intarsia.native.ops.context import Context, Rule, named, require
 
 Cell = Callable[[NestBuilder, Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
 """From each gate's share of the input and of the hidden state, and from the state, to the next state."""

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from intarsia.graph.sizes import Size, product
-from intarsia.native.lowering import pointwise
-from intarsia.native.lowering.context import Context, Rule, named, require
-from intarsia.native.lowering.pointwise import BOOL, FLOAT, cast
-from intarsia.native.nests.builder import NestBuilder, nests_of, positions
-from intarsia.native.nests.ir import Fold
-from intarsia.native.values import Value
+from intarsia.native.codegen.nest_builder import NestBuilder, nests_of, positions
+from intarsia.native.ir.nests import Fold
+from intarsia.native.ir.values import Value
+from intarsia.native.ops import pointwise
+from intarsia.native.ops.context import Context, Rule, named, require
+from intarsia.native.ops.pointwise import BOOL, FLOAT, cast
 
 Reduce = Callable[[Context, NestBuilder, Value, Sequence[int]], Value | list[Value]]
 # Positions up to this are exact in fp32, in which they vectorize.

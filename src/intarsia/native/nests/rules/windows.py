@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from intarsia.graph.sizes import Size, call, product
-from intarsia.native.lowering.context import Context, named, require
-from intarsia.native.lowering.pointwise import FLOAT
-from intarsia.native.nests.builder import NestBuilder, nests_of
-from intarsia.native.nests.ir import spread_axis
-from intarsia.native.values import Number, Value
+from intarsia.native.codegen.nest_builder import NestBuilder, nests_of
+from intarsia.native.ir.nests import spread_axis
+from intarsia.native.ir.values import Number, Value
+from intarsia.native.ops.context import Context, named, require
+from intarsia.native.ops.pointwise import FLOAT
 
 
 @dataclass(frozen=True)

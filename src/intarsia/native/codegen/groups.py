@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from intarsia.graph.sizes import Size, product, quotient, symbol
-from intarsia.native.nests.ir import Loops, Nest
-from intarsia.native.nests.tuning import Tuning
-from intarsia.native.values import Buffer, Read, reads
+from intarsia.native.codegen.tuning import Tuning
+from intarsia.native.ir.nests import Loops, Nest
+from intarsia.native.ir.values import Buffer, Read, reads
 
 FIRST, COUNT = symbol("first"), symbol("count")
 _CHUNK_BYTES = 2**18

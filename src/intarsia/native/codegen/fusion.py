@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from intarsia.graph.sizes import product
-from intarsia.native.nests.ir import Nest, Typical
-from intarsia.native.values import Apply, Buffer, Lookup, Read, Term, is_dense, terms
+from intarsia.native.ir.nests import Nest, Typical
+from intarsia.native.ir.values import Apply, Buffer, Lookup, Read, Term, is_dense, terms
 
 
 def simplify(

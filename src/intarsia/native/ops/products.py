@@ -7,12 +7,12 @@ import torch
 
 from intarsia.graph.ir import Envelope
 from intarsia.graph.sizes import Size, product
-from intarsia.native.builder import Builder, Stored
-from intarsia.native.lowering.context import Context, constant, named, require
-from intarsia.native.lowering.pointwise import FLOAT, apply
+from intarsia.native.codegen.builder import Builder, Stored
+from intarsia.native.ir.steps import Argument, Blocking, Pointer, Weights
+from intarsia.native.ir.values import Buffer, Value
 from intarsia.native.memory import round_up
-from intarsia.native.steps import Argument, Blocking, Pointer, Weights
-from intarsia.native.values import Buffer, Value
+from intarsia.native.ops.context import Context, constant, named, require
+from intarsia.native.ops.pointwise import FLOAT, apply
 
 
 def stage_struct(

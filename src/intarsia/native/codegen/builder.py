@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from intarsia.graph.sizes import Size, evaluate, product
-from intarsia.native import elementwise
-from intarsia.native.steps import Argument, Footprint, Function, Lowered, Pointer, Step
+from intarsia.native.codegen import elementwise
+from intarsia.native.ir.steps import Argument, Footprint, Function, Lowered, Pointer, Step
+from intarsia.native.ir.values import Buffer, Lookup, Read, Shape, Value, dense, is_dense, reads, terms
 from intarsia.native.targets import Target
-from intarsia.native.values import Buffer, Lookup, Read, Shape, Value, dense, is_dense, reads, terms
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from intarsia.graph.sizes import Expr, Size
-from intarsia.native.nests.ir import Nest
-from intarsia.native.nests.triton_blocks import Blocks, extent
-from intarsia.native.nests.triton_formulas import to_triton
-from intarsia.native.values import Apply, Buffer, Lookup, Number, Read, Term, UnsupportedError
+from intarsia.native.codegen.triton_blocks import Blocks, extent
+from intarsia.native.codegen.triton_formulas import to_triton
+from intarsia.native.ir.nests import Nest
+from intarsia.native.ir.values import Apply, Buffer, Lookup, Number, Read, Term, UnsupportedError
 
 _TYPES = {
     torch.float32: "tl.float32",

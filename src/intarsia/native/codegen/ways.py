@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from intarsia.graph.sizes import Size, call, product, symbol
-from intarsia.native.lowering.pointwise import FLOAT
-from intarsia.native.nests.ir import Nest, Typical, spread_axis, total, varies
-from intarsia.native.nests.tuning import Tuning
-from intarsia.native.values import Apply, Buffer, Read, Value, dense, map_reads, reads
+from intarsia.native.codegen.tuning import Tuning
+from intarsia.native.ir.nests import Nest, Typical, spread_axis, total, varies
+from intarsia.native.ir.values import Apply, Buffer, Read, Value, dense, map_reads, reads
+from intarsia.native.ops.pointwise import FLOAT
 
 COLUMN = symbol("column")
 _MOST_PACKED = 2**26

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import torch
 
 from intarsia.graph.sizes import Size
+from intarsia.native.ir.values import Buffer, Shape
 from intarsia.native.targets import BLOCK_SIZE, Target
-from intarsia.native.values import Buffer, Shape
 
 
 @dataclass(frozen=True)

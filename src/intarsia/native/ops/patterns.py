@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from intarsia.graph.ir import Graph, Node, Ref
-from intarsia.native.lowering.attention import has_few_queries
-from intarsia.native.values import Shape
+from intarsia.native.ir.values import Shape
+from intarsia.native.ops.attention import has_few_queries
 
 
 def fuse(region: Graph) -> Graph:

@@ -3,11 +3,11 @@
 import torch
 
 from intarsia.graph.sizes import product
-from intarsia.native.builder import Builder
-from intarsia.native.lowering.context import Context, named, require
-from intarsia.native.lowering.pointwise import FLOAT, apply, cast
-from intarsia.native.steps import Argument, Pointer
-from intarsia.native.values import Apply, Value
+from intarsia.native.codegen.builder import Builder
+from intarsia.native.ir.steps import Argument, Pointer
+from intarsia.native.ir.values import Apply, Value
+from intarsia.native.ops.context import Context, named, require
+from intarsia.native.ops.pointwise import FLOAT, apply, cast
 
 
 def _along_rows(builder: Builder, kernel: str, value: Value, width_axes: int, *more: Argument) -> Value:

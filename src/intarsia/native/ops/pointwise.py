@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from intarsia.graph.sizes import Expr, product
-from intarsia.native.lowering.context import Context, Rule, named, require
-from intarsia.native.values import C_TYPES, Apply, Number, Read, Term, Value
+from intarsia.native.ir.values import C_TYPES, Apply, Number, Read, Term, Value
+from intarsia.native.ops.context import Context, Rule, named, require
 
 FLOAT, BOOL = torch.float32, torch.bool
 # Each passes NaN on, as PyTorch does.

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from intarsia.graph.sizes import Size, evaluate, product
-from intarsia.native.values import Apply, Buffer, Read, Shape, Term, Value, reads
+from intarsia.native.ir.values import Apply, Buffer, Read, Shape, Term, Value, reads
 
 Fold = Literal["sum", "product", "max", "min"]
 Typical = Callable[[Size], int]

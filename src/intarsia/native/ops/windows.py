@@ -7,12 +7,12 @@ import torch
 
 from intarsia.graph.ir import Envelope
 from intarsia.graph.sizes import Size, product
-from intarsia.native.builder import Builder, Stored
-from intarsia.native.lowering.context import Context, constant, named, require
-from intarsia.native.lowering.pointwise import FLOAT
-from intarsia.native.lowering.products import multiply_staged, padded_bias, stage_struct
-from intarsia.native.steps import WINOGRAD, Argument, Blocking, Pointer, Weights
-from intarsia.native.values import Buffer, Value
+from intarsia.native.codegen.builder import Builder, Stored
+from intarsia.native.ir.steps import WINOGRAD, Argument, Blocking, Pointer, Weights
+from intarsia.native.ir.values import Buffer, Value
+from intarsia.native.ops.context import Context, constant, named, require
+from intarsia.native.ops.pointwise import FLOAT
+from intarsia.native.ops.products import multiply_staged, padded_bias, stage_struct
 
 # With fewer input channels, a whole window is multiplied at once, and not a tap at a time.
 _LEAST_CHANNELS = 16

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 from intarsia.graph.sizes import Size, call
-from intarsia.native.lowering.context import Context, named, require
-from intarsia.native.lowering.pointwise import operand
-from intarsia.native.values import Lookup, Read, Value, terms
+from intarsia.native.ir.values import Lookup, Read, Value, terms
+from intarsia.native.ops.context import Context, named, require
+from intarsia.native.ops.pointwise import operand
 
 
 def _reshape(c: Context) -> Value:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from intarsia.graph.sizes import Expr, Size, call, product
-from intarsia.native.builder import Builder
-from intarsia.native.lowering.context import Context
-from intarsia.native.lowering.pointwise import FLOAT, cast
-from intarsia.native.nests.ir import Fold, Nest, spread_axis, total
+from intarsia.native.codegen.builder import Builder
+from intarsia.native.ir.nests import Fold, Nest, spread_axis, total
+from intarsia.native.ir.values import Apply, Number, Read, Shape, Term, Value, reads
+from intarsia.native.ops.context import Context
+from intarsia.native.ops.pointwise import FLOAT, cast
 from intarsia.native.targets import Target
-from intarsia.native.values import Apply, Number, Read, Shape, Term, Value, reads
 
 # A long fold with few results goes in chunks, so that the threads can share it.
 _CHUNK, _FEW_RESULTS = 2**14, 8

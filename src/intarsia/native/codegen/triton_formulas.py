@@ -2,7 +2,7 @@
 
 import re
 
-from intarsia.native.values import UnsupportedError
+from intarsia.native.ir.values import UnsupportedError
 
 _TOKEN = re.compile(r"\{\d+\}|\d+\.?\d*(?:e[-+]?\d+)?f?|\w+|[<>=!]=|&&|\|\||\S")
 _LEVELS = (

@@ -8,8 +8,8 @@ import torch
 
 from intarsia.graph.envelopes import envelope_of
 from intarsia.graph.ir import Envelope, Graph, Node, Ref, TensorType, map_leaves
-from intarsia.native.builder import Builder
-from intarsia.native.values import Buffer, Read, UnsupportedError, Value
+from intarsia.native.codegen.builder import Builder
+from intarsia.native.ir.values import Buffer, Read, UnsupportedError, Value
 
 
 @dataclass(frozen=True)

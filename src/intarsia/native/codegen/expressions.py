@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from intarsia.graph.sizes import Expr, Size
-from intarsia.native.nests.ir import varies
-from intarsia.native.values import C_TYPES, Apply, Buffer, Lookup, Number, Read, Term, terms
+from intarsia.native.ir.nests import varies
+from intarsia.native.ir.values import C_TYPES, Apply, Buffer, Lookup, Number, Read, Term, terms
 
 # GCC's vectors have these operators too.
 _ARITHMETIC = re.compile(r"(\{\d\}|[-+*/() ])+")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from intarsia.graph.sizes import Size, product
-from intarsia.native.nests.ir import Nest, Typical, varies
-from intarsia.native.nests.tuning import Tuning
-from intarsia.native.values import Apply, Lookup, reads, terms
+from intarsia.native.codegen.tuning import Tuning
+from intarsia.native.ir.nests import Nest, Typical, varies
+from intarsia.native.ir.values import Apply, Lookup, reads, terms
 
 _BLOCK, _MOST_BLOCK, _WARP, _PER_WARP = 2**10, 2**14, 32, 2**8
 # About what keeps a large GPU's multiprocessors busy.

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from intarsia.graph.sizes import evaluate
-from intarsia.native.steps import Step
-from intarsia.native.values import Buffer
+from intarsia.native.ir.steps import Step
+from intarsia.native.ir.values import Buffer
 
 
 def find_waits(steps: Sequence[Step]) -> list[bool]:

@@ -5,14 +5,14 @@ import math
 import torch
 
 from intarsia.graph.sizes import Size, quotient
-from intarsia.native.builder import Builder
-from intarsia.native.lowering.context import Context, constant, named, require
-from intarsia.native.lowering.pointwise import BOOL, FLOAT
-from intarsia.native.lowering.products import strided
+from intarsia.native.codegen.builder import Builder
+from intarsia.native.ir.steps import Argument, Pointer
+from intarsia.native.ir.values import Apply, Buffer, Shape, UnsupportedError, Value
 from intarsia.native.memory import round_up
-from intarsia.native.steps import Argument, Pointer
+from intarsia.native.ops.context import Context, constant, named, require
+from intarsia.native.ops.pointwise import BOOL, FLOAT
+from intarsia.native.ops.products import strided
 from intarsia.native.targets import MAX_HEAD_SIZE
-from intarsia.native.values import Apply, Buffer, Shape, UnsupportedError, Value
 
 _FEW_QUERIES = 8
 _NO_MATRIX: list[Argument] = [0] * 5

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from intarsia.graph.sizes import Size, evaluate, substitute, symbols_in
-from intarsia.native.nests import ways
-from intarsia.native.nests.expressions import block, number_text, size_text
-from intarsia.native.nests.functions import NAME, FunctionWriter, parallel_for
-from intarsia.native.nests.ir import Loops, Nest
-from intarsia.native.nests.stages import Stage, stages_of
-from intarsia.native.nests.tuning import Schedule, Tuning, likeness
+from intarsia.native.codegen import ways
+from intarsia.native.codegen.expressions import block, number_text, size_text
+from intarsia.native.codegen.functions import NAME, FunctionWriter, parallel_for
+from intarsia.native.codegen.groups import Stage, stages_of
+from intarsia.native.codegen.tuning import Schedule, Tuning, likeness
+from intarsia.native.ir.nests import Loops, Nest
+from intarsia.native.ir.values import C_TYPES, Buffer, reads
 from intarsia.native.standalone import INCLUDE, Interface
-from intarsia.native.values import C_TYPES, Buffer, reads
 
 
 def write_c(loops: Loops, interface: Interface, schedule: Schedule, lanes: int, threads: int) -> str:

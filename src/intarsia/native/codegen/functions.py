@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from intarsia.graph.sizes import Size, call, symbols_in
-from intarsia.native.lowering.pointwise import FLOAT
-from intarsia.native.nests.expressions import Statements, block, number_text, size_text
-from intarsia.native.nests.ir import Nest, Typical
-from intarsia.native.nests.tuning import Tuning
-from intarsia.native.nests.ways import Way
-from intarsia.native.values import C_TYPES, Buffer, reads
+from intarsia.native.codegen.expressions import Statements, block, number_text, size_text
+from intarsia.native.codegen.tuning import Tuning
+from intarsia.native.codegen.ways import Way
+from intarsia.native.ir.nests import Nest, Typical
+from intarsia.native.ir.values import C_TYPES, Buffer, reads
+from intarsia.native.ops.pointwise import FLOAT
 
 NAME = "@"
 """Stands for the function's name, so that nests that are alike give the same text."""

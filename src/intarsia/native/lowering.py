@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from intarsia.graph.ir import Graph, Node
-from intarsia.native.builder import Builder
-from intarsia.native.lowering import attention, fusion, layout, pointwise, products, reductions, windows
-from intarsia.native.lowering.context import Context, Rule
-from intarsia.native.steps import WINOGRAD, Format, Lowered, Weights
+from intarsia.native.codegen.builder import Builder
+from intarsia.native.ir.steps import WINOGRAD, Format, Lowered, Weights
+from intarsia.native.ir.values import C_TYPES, Buffer, UnsupportedError, Value, dense, terms
+from intarsia.native.ops import attention, layout, patterns, pointwise, products, reductions, windows
+from intarsia.native.ops.context import Context, Rule
 from intarsia.native.targets import Target
-from intarsia.native.values import C_TYPES, Buffer, UnsupportedError, Value, dense, terms
 
 _RULES: dict[str, Rule] = {
     kind: rule
@@ -24,7 +24,7 @@ def lower(region: Graph, precisions: Mapping[str, str], target: Target) -> Lower
     builder = Builder(target, region.typical_sizes)
     for node in region.nodes:
         check(node, region, _RULES)
-    region = fusion.fuse(region)
+    region = patterns.fuse(region)
     inputs = [
         (Buffer(kind.dtype, kind.numel), kind.shape)
         for kind in (region.types[name] for name in region.inputs)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from intarsia import files
 from intarsia.graph.sizes import Size, product
-from intarsia.native.steps import Argument, Function, Pointer
-from intarsia.native.values import C_TYPES, Apply, Lookup, Number, Read, Term, Value
+from intarsia.native.ir.steps import Argument, Function, Pointer
+from intarsia.native.ir.values import C_TYPES, Apply, Lookup, Number, Read, Term, Value
 
 _TEMPLATE = """
 void {name}(const i64 *arguments, i64 row, i64 row_end, i64 column, i64 column_end,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from intarsia import files
-from intarsia.native.nests.ir import Loops, Nest
-from intarsia.native.values import Apply, reads, terms
+from intarsia.native.ir.nests import Loops, Nest
+from intarsia.native.ir.values import Apply, reads, terms
 
 
 @dataclass(frozen=True)

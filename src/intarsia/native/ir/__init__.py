@@ -1,0 +1,1 @@
+"""What the rules produce: formulas, loop nests, and calls of tuned kernels."""

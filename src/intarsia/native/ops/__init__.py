@@ -1,0 +1,1 @@
+"""One rule for each ATen operator, by family."""
