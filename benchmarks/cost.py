@@ -21,7 +21,7 @@ INTARSIA = [sys.executable, "-m", "intarsia"]
 _LOAD_AND_CALL = """
 import json, re, sys, time
 import torch, intarsia.api.loader
-from intarsia.models.sources import load_source
+from intarsia.hf.sources import load_source
 
 source, example = sys.argv[1:]
 inputs = torch.load(example)
@@ -90,8 +90,8 @@ def compare_loading(model: str, artifact: str, cache: str) -> dict[str, dict[str
     """Each in a new process, which then makes one call. The seconds are those of the loading alone."""
     import torch
 
-    from intarsia.models.sources import load_source
-    from intarsia.placement.conventions import job_from_source
+    from intarsia.api.jobs import job_from_source
+    from intarsia.hf.sources import load_source
 
     torch.save(job_from_source(load_source(model), []).calls[0], f"{cache}/example.pt")
     steps = {}
@@ -104,7 +104,7 @@ def compare_loading(model: str, artifact: str, cache: str) -> dict[str, dict[str
 
 
 def weight_bytes(model: str) -> int:
-    from intarsia.models.sources import load_source
+    from intarsia.hf.sources import load_source
 
     return sum(parameter.nbytes for parameter in load_source(model).model.parameters())
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from intarsia.models.shape import load_shape
+from intarsia.inputs.model_shape import load_shape
 from intarsia.pim import predictor
 from intarsia.pim.compiler import compile_kernel
 from intarsia.pim.decode_step import decode

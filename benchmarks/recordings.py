@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
-from intarsia.models.inputs import Modality, read_path
+from intarsia.inputs.items import Modality, read_path
 
 PACKAGES = (
     "mate-backgrounds pocketsphinx-testdata asterisk-core-sounds-{en,es,fr,it,ru}-wav "

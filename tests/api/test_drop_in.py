@@ -12,13 +12,13 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import intarsia
-from intarsia.models import builtin
-from intarsia.models.inputs import Item
-from intarsia.models.sources import load_source
+from intarsia.api.jobs import job_from_source
+from intarsia.api.predictions import predict
+from intarsia.hf.sources import load_source
+from intarsia.inputs import builtin
+from intarsia.inputs.items import Item
 from intarsia.placement.assembly import assemble
-from intarsia.placement.conventions import job_from_source
 from intarsia.placement.job import make_goal
-from intarsia.runtime.predictions import predict
 
 TEXTS = [
     "Good.",

@@ -16,8 +16,8 @@ from helpers import assert_same, in_process, tiny_bert, word_tokenizer
 from PIL import Image, TiffImagePlugin
 
 from intarsia import FallbackWarning, IntarsiaError
-from intarsia.models.inputs import Item, Sound, read_argument, read_path
-from intarsia.models.processor import Processor
+from intarsia.hf.processor import Processor
+from intarsia.inputs.items import Item, Sound, read_argument, read_path
 
 GREY = np.tile(np.arange(0, 256, 17, dtype=np.uint8), (4, 1))
 BLACK = np.zeros_like(GREY)

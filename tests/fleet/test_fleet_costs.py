@@ -16,8 +16,8 @@ from intarsia.fleet.costs.setups import Setup
 from intarsia.fleet.inputs.prices import read_offers
 from intarsia.fleet.inputs.traces import read_trace
 from intarsia.hardware.catalog import load_catalog
-from intarsia.models.families import FAMILIES
-from intarsia.models.shape import load_shape, shape_of
+from intarsia.inputs.model_families import FAMILIES
+from intarsia.inputs.model_shape import load_shape, shape_of
 
 CATALOG = load_catalog()
 # These have no class of their own in transformers, or none without a vision tower.

@@ -14,9 +14,9 @@ from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder.modules import SpladePooling
 
 import intarsia
-from intarsia.models.inputs import Item
-from intarsia.models.processor import Processor
-from intarsia.models.sources import load_source
+from intarsia.hf.processor import Processor
+from intarsia.hf.sources import load_source
+from intarsia.inputs.items import Item
 
 FIRST_RELEASE = Path(__file__).parents[1] / "data" / "sentences_1.intarsia"
 TEXTS = ["one", "Two THREE", "one two three " * 4]

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from intarsia import IntarsiaError
-from intarsia.models.inputs import read_argument, read_path
-from intarsia.models.outputs import write_tensors
+from intarsia.inputs.items import read_argument, read_path
+from intarsia.inputs.tensor_files import write_tensors
 
 TONE = 0.5 * np.sin(2 * np.pi * 440 * np.arange(4410) / 44_100)
 

@@ -11,7 +11,7 @@ from helpers import Function, command, command_json, graph_of, in_process, pytho
 import intarsia
 from intarsia import backends
 from intarsia.errors import CapacityError, InputError
-from intarsia.models.shape import load_shape
+from intarsia.inputs.model_shape import load_shape
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/pim"

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from intarsia import backends, files, progress
+from intarsia.api.jobs import capture_whole, settle
 from intarsia.backends.formats import FORMATS, Format, Request
 from intarsia.contracts.exact_integers import with_exact_integers
 from intarsia.contracts.judge import Score
@@ -14,7 +15,6 @@ from intarsia.errors import BackendError, CaptureError, InputError, ToleranceErr
 from intarsia.graph.copies import borrow
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.quiet import quietly
-from intarsia.placement.conventions import capture_whole, settle
 from intarsia.placement.job import Job
 from intarsia.placement.original import working_copy
 from intarsia.placement.verification.evidence import Evidence

@@ -23,11 +23,11 @@ from intarsia.graph.entry import SpotCheck
 from intarsia.graph.scratch import Scratch, no_room
 from intarsia.hardware import find_devices
 from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
-from intarsia.models.hosts import find_host
-from intarsia.models.identity import Identity, drop_cache, restore_merges
+from intarsia.hf.hosts import find_host
 from intarsia.native.packed_weights import sharing
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs, original_for
+from intarsia.runtime.identity import Identity, drop_cache, restore_merges
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import Plan, is_whole
 from intarsia.runtime.rebuild import rebuild

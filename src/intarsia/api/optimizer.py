@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from intarsia import progress
+from intarsia.api.jobs import job_from_host
 from intarsia.backends import FALLBACK
 from intarsia.graph.reference import device_of
-from intarsia.models.hosts import find_host
+from intarsia.hf.hosts import find_host
 from intarsia.placement.assembly import assemble
-from intarsia.placement.conventions import job_from_host
 from intarsia.placement.job import UNSTATED, Job, check_model, make_goal, name_calls, name_shapes
 from intarsia.placement.split.assembly import assemble_spread
 from intarsia.placement.split.team import TIMEOUT_S, make_team

@@ -10,27 +10,27 @@ from typing import Any
 import torch
 
 from intarsia import progress
+from intarsia.api.predictions import call_for
 from intarsia.contracts.judge import Judge
 from intarsia.errors import InputError
+from intarsia.generate.cache import KeyValueCache
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry, solve_sizes
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph
 from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.sizes import evaluate
-from intarsia.models import builtin
-from intarsia.models.causal import positions
-from intarsia.models.inputs import Item
-from intarsia.models.processor import Processor
+from intarsia.hf.causal import positions
+from intarsia.hf.processor import Processor
+from intarsia.inputs import builtin
+from intarsia.inputs.items import Item
 from intarsia.placement.description import module_span
 from intarsia.placement.pieces import segments
 from intarsia.placement.verification.evidence import make_judge
 from intarsia.runtime.entrypoint import EntryPoint
 from intarsia.runtime.executable import Cover, Executable, graph_to_run, obey, probe
-from intarsia.runtime.kv_cache import KeyValueCache
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import DECODE, PREFILL, WHOLE
-from intarsia.runtime.predictions import call_for
 from intarsia.timing import finished, time_in_sequence
 
 _TIMING_S = 1.0

@@ -83,7 +83,7 @@ def compare(
             from intarsia.compare.cells import PLAN
             from intarsia.compare.contestant import Settings
             from intarsia.compare.machine import find_machine
-            from intarsia.models.inputs import read_path
+            from intarsia.inputs.items import read_path
             from intarsia.placement.job import check_limits
 
             check_limits(tolerance, budget)

@@ -38,9 +38,9 @@ def export(
         import torch
 
         from intarsia.api.export import find_format, ship
-        from intarsia.models.inputs import read_path
-        from intarsia.models.sources import load_source
-        from intarsia.placement.conventions import job_from_source
+        from intarsia.api.jobs import job_from_source
+        from intarsia.hf.sources import load_source
+        from intarsia.inputs.items import read_path
 
         find_format(output)
         items = [item for path in samples or () for item in read_path(path)]

@@ -120,7 +120,7 @@ def estimate(
     from intarsia.fleet.costs.setups import Setup, cache_format_of
     from intarsia.fleet.inputs.spec import MeasurementFile
     from intarsia.hardware.catalog import load_catalog
-    from intarsia.models.shape import load_shape
+    from intarsia.inputs.model_shape import load_shape
 
     if (bool(model), bool(gpu), bool(output)) != (not table, not table, bool(table)):
         raise InputError("Give MODEL and --gpu for one set-up, or else --table rows.csv and -o out.csv.")

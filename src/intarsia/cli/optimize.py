@@ -110,12 +110,12 @@ def optimize(
     files.check_writable(output)
     with working():
         progress.say(f"Loading {model}")
+        from intarsia.api.jobs import job_from_source
         from intarsia.backends import FALLBACK
         from intarsia.hardware.accelerators import describe_device
-        from intarsia.models.inputs import read_path
-        from intarsia.models.sources import load_source
+        from intarsia.hf.sources import load_source
+        from intarsia.inputs.items import read_path
         from intarsia.placement.assembly import assemble
-        from intarsia.placement.conventions import job_from_source
         from intarsia.placement.job import UNSTATED, device_for_command, make_goal
         from intarsia.placement.split.assembly import assemble_spread
         from intarsia.placement.split.team import make_team
@@ -197,10 +197,10 @@ def _estimate(
     backend: str | None,
 ) -> Plan:
     with working():
+        from intarsia.api.jobs import job_from_source
         from intarsia.hardware.catalog import load_catalog
-        from intarsia.models.inputs import read_path
-        from intarsia.models.sources import load_source
-        from intarsia.placement.conventions import job_from_source
+        from intarsia.hf.sources import load_source
+        from intarsia.inputs.items import read_path
         from intarsia.placement.split.what_if import find_sheets, find_simulated, what_if
 
         sheets, simulated = find_sheets(devices, load_catalog(catalogs)), find_simulated(backend)

@@ -75,7 +75,7 @@ def llm(
     """Simulate what processing-in-memory buys for an LLM's decoding."""
     batches, lengths = _counts("--batch", batch), _counts("--length", length)
     with working():
-        from intarsia.models.shape import load_shape
+        from intarsia.inputs.model_shape import load_shape
         from intarsia.pim.decode_step import decode
         from intarsia.pim.target import load_target
 

@@ -60,18 +60,18 @@ def run(
         files.check_writable(output)
     with working():
         from intarsia.api.loader import load
-        from intarsia.models import outputs
-        from intarsia.models.inputs import read_argument
-        from intarsia.runtime.predictions import predict
+        from intarsia.api.predictions import predict
+        from intarsia.inputs import tensor_files
+        from intarsia.inputs.items import read_argument
 
         if output:
-            outputs.check_suffix(output)
+            tensor_files.check_suffix(output)
         items = [item for argument in inputs for item in read_argument(argument)]
         module, answers = load(file, device=device, devices=devices), []
         if not module.plan.spread:
             progress.say(f"Running on {module.device}")
         if module.plan.generation and not output and all(item.modality == "text" for item in items):
-            from intarsia.runtime.chat import continue_texts
+            from intarsia.hf.chat import continue_texts
 
             write = (lambda _: None) if as_json else partial(print, end="", file=stdout, flush=True)
             answers = continue_texts(module, items, write, max_new_tokens, temperature, raw)
@@ -84,7 +84,7 @@ def run(
             kind = "sounds" if any(item.modality == "audio" for item in items) else "texts"
             warn(f"{cut} of {len(items)} {kind} are longer than the model's limit, and were cut to it.")
         if output:
-            outputs.write_tensors(output, [prediction.tensors for prediction in predictions])
+            tensor_files.write_tensors(output, [prediction.tensors for prediction in predictions])
     results, lines = [], []
     for item, prediction, answer in zip_longest(items, predictions, answers):
         shapes = {name: list(tensor.shape) for name, tensor in prediction.tensors.items()}

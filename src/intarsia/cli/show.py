@@ -46,7 +46,7 @@ def _profile(file: Path, samples: list[Path]) -> dict[str, Any]:
     with working():
         from intarsia.api.loader import load
         from intarsia.api.profile import profile
-        from intarsia.models.inputs import read_path
+        from intarsia.inputs.items import read_path
 
         items = [item for path in samples for item in read_path(path)]
         rows, source = profile(load(file), items)

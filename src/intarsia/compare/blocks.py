@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from intarsia.compare.cells import Block
-from intarsia.models.sources import Source
+from intarsia.hf.sources import Source
 
 _SIDE, _TOKENS, _HEAD_SIZE = 28, 64, 32
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from intarsia import backends
+from intarsia.api.jobs import job_from_source, settle
 from intarsia.api.loader import load
 from intarsia.compare import blocks
 from intarsia.compare.cells import BASELINE, PLAN, Cell
@@ -29,10 +30,9 @@ from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import flatten
 from intarsia.hardware import memory
 from intarsia.hardware.accelerators import fp32_products
-from intarsia.models.inputs import Item
-from intarsia.models.sources import Source, load_source
+from intarsia.hf.sources import Source, load_source
+from intarsia.inputs.items import Item
 from intarsia.placement.assembly import assemble
-from intarsia.placement.conventions import job_from_source, settle
 from intarsia.placement.description import finite
 from intarsia.placement.job import Job, make_goal
 from intarsia.placement.pieces.support import Support

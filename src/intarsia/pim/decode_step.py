@@ -7,8 +7,8 @@ from typing import Any
 
 from intarsia import progress
 from intarsia.errors import CapacityError
-from intarsia.models.families import FAMILIES
-from intarsia.models.shape import Attention, ModelShape
+from intarsia.inputs.model_families import FAMILIES
+from intarsia.inputs.model_shape import Attention, ModelShape
 from intarsia.pim.compiler import compile_kernel
 from intarsia.pim.kernels import ATTENTION, Kernel, make_kernel
 from intarsia.pim.target import Target

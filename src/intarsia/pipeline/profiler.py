@@ -11,7 +11,7 @@ from torch.utils import _pytree
 
 from intarsia.errors import InputError, IntarsiaError, summarize
 from intarsia.hardware import memory
-from intarsia.models.sources import load_source
+from intarsia.hf.sources import load_source
 from intarsia.pipeline.backward import Run, each, tensors_in
 from intarsia.pipeline.chains import Chain, LanguageModel, Modules
 from intarsia.pipeline.profile import Layer

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils import _pytree
 
 from intarsia import progress
+from intarsia.api.jobs import capture_whole, settle
 from intarsia.contracts.judge import Score
 from intarsia.errors import (
     CaptureError,
@@ -33,10 +34,8 @@ from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import flatten
 from intarsia.graph.variants import nearby
 from intarsia.hardware.accelerators import explaining_out_of_memory
-from intarsia.models.causal import is_causal_lm
-from intarsia.models.identity import Identity, is_transformers_model
+from intarsia.hf.causal import is_causal_lm
 from intarsia.native.packed_weights import sharing
-from intarsia.placement.conventions import capture_whole, settle
 from intarsia.placement.description import machine
 from intarsia.placement.generation import Steps
 from intarsia.placement.job import Job
@@ -55,6 +54,7 @@ from intarsia.placement.verification.evidence import (
 )
 from intarsia.runtime.entrypoint import EntryPoint, Tally, join_graphs, original_for
 from intarsia.runtime.executable import EAGER, Executable, graph_to_run, obey, probe
+from intarsia.runtime.identity import Identity, is_transformers_model
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import WHOLE, Plan, graph_name
 from intarsia.timing import Deadline, finished, race

@@ -11,16 +11,16 @@ from torch.export import Dim
 from intarsia import progress
 from intarsia.contracts.judge import Judge, Score
 from intarsia.errors import CaptureError
+from intarsia.generate.cache import KeyValueCache, Stepper, decode_in_buckets, prefill_in_buckets
 from intarsia.graph.capture import Capture, capture, trace
 from intarsia.graph.dimensions import resize
 from intarsia.graph.reference import agree, repeatable
 from intarsia.graph.signature import Call, Signature
-from intarsia.models.causal import Decode, Prefill, call_with_known_options, has_usual_loop, positions
-from intarsia.models.processor import position_limit
+from intarsia.hf.causal import Decode, Prefill, call_with_known_options, has_usual_loop, positions
+from intarsia.hf.processor import position_limit
 from intarsia.placement.planner import Goal, Placed, place
 from intarsia.placement.verification.evidence import FULL_PRECISION_TOLERANCE, USUAL_TOLERANCE, spread
 from intarsia.runtime.entrypoint import EntryPoint, Tally
-from intarsia.runtime.kv_cache import KeyValueCache, Stepper, decode_in_buckets, prefill_in_buckets
 from intarsia.runtime.plan import DECODE, PREFILL, Generation
 
 _MOST_PROMPTS = 8

@@ -19,9 +19,9 @@ from intarsia.graph.reference import AGREEMENT, Tensors, agree, cloned, run_mode
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import Tree, flatten
 from intarsia.graph.variants import nearby, opposite
-from intarsia.models.identity import drop_cache
 from intarsia.placement.job import Job
 from intarsia.placement.verification.evidence import spread
+from intarsia.runtime.identity import drop_cache
 
 _MOST_SAMPLES = 2
 # Where weights lie in memory can decide which kernel rounds them.

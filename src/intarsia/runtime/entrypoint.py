@@ -22,7 +22,7 @@ from intarsia.graph.reference import attribute
 from intarsia.graph.signature import Call
 from intarsia.graph.structure import unflatten
 from intarsia.hardware.accelerators import fp32_products
-from intarsia.models.causal import Decode, Prefill
+from intarsia.hf.causal import Decode, Prefill
 from intarsia.runtime.buckets import Bucketed
 from intarsia.runtime.executable import Executable
 from intarsia.runtime.padding import PaddingSkipper

@@ -15,11 +15,11 @@ from torch import nn
 
 from intarsia import files
 from intarsia.errors import InputError, NotCoveredError
+from intarsia.generate.cache import Stepper
 from intarsia.graph.signature import Signature
-from intarsia.models.identity import Identity
 from intarsia.runtime import writer
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, settled
-from intarsia.runtime.kv_cache import Stepper
+from intarsia.runtime.identity import Identity
 from intarsia.runtime.padding import ignoring_padding
 from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, Plan
 
@@ -115,7 +115,7 @@ class OptimizedModule(nn.Module):
         """As in transformers. A causal language model runs on its plans for `prefill` and `decode`."""
         if not self._identity.generation_json:
             raise InputError(f"A {self._identity.class_name} doesn't generate text. Call the module itself.")
-        from intarsia.runtime.generator import Generator, check_covered, without_own_cache
+        from intarsia.hf.generator import Generator, check_covered, without_own_cache
 
         try:
             if DECODE not in self._entry_points:

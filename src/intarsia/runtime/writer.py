@@ -15,9 +15,9 @@ from intarsia.graph.codec import encode_entry
 from intarsia.graph.copies import HALF, identity, named_tensors
 from intarsia.graph.entry import SpotCheck
 from intarsia.graph.scratch import release
-from intarsia.models.identity import Identity, merges_of
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint
+from intarsia.runtime.identity import Identity, merges_of
 from intarsia.runtime.plan import WHOLE, Plan
 
 # A shard is held in memory while it is written or read.

@@ -16,7 +16,7 @@ from intarsia.fleet.costs.setups import Prediction, Setup, read_setups, setup_of
 from intarsia.fleet.costs.steps import Constants
 from intarsia.fleet.inputs.spec import MeasurementFile
 from intarsia.hardware.catalog import Catalog, Datasheet
-from intarsia.models.shape import ModelShape
+from intarsia.inputs.model_shape import ModelShape
 
 _PRINTED = {
     "Successful requests": "completed",

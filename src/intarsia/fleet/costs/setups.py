@@ -11,7 +11,7 @@ from intarsia.files.tables import Row, Table, read_table
 from intarsia.fleet.costs import steps
 from intarsia.fleet.costs.calibration import engine_key
 from intarsia.hardware.catalog import Catalog, Datasheet
-from intarsia.models.shape import ModelShape, load_shape
+from intarsia.inputs.model_shape import ModelShape, load_shape
 
 PROTOCOLS = ("closed_loop", "closed_loop_mixed_lengths", "static_batch")
 _COLUMNS = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from intarsia.hardware.catalog import Datasheet
-from intarsia.models.shape import FORMAT_BYTES, ModelShape
+from intarsia.inputs.model_shape import FORMAT_BYTES, ModelShape
 
 Number: TypeAlias = Any
 

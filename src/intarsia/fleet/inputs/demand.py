@@ -10,7 +10,7 @@ from intarsia.errors import InputError
 from intarsia.fleet.costs.setups import cache_format_of
 from intarsia.fleet.inputs import spec
 from intarsia.fleet.inputs.traces import Trace, read_trace
-from intarsia.models.shape import ModelShape, load_shape
+from intarsia.inputs.model_shape import ModelShape, load_shape
 
 _LEAST_MAX_TOKENS = 4096
 

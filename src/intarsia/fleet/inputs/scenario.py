@@ -14,7 +14,7 @@ from intarsia.fleet.inputs.prices import Offer
 from intarsia.fleet.inputs.stock import Place, Stock, parse_stock
 from intarsia.fleet.plan import Replica
 from intarsia.hardware.catalog import load_catalog
-from intarsia.models.shape import ModelShape
+from intarsia.inputs.model_shape import ModelShape
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from intarsia import progress
+from intarsia.api.jobs import settle
 from intarsia.contracts.judge import Score
 from intarsia.distributed.crew import Crew
 from intarsia.distributed.deployer import Deployer
@@ -16,7 +17,6 @@ from intarsia.graph import operators as kinds
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import snapshot
 from intarsia.placement.assembly import capture_graphs, spilled
-from intarsia.placement.conventions import settle
 from intarsia.placement.job import Job
 from intarsia.placement.original import working_copy
 from intarsia.placement.planner import Goal, prepare, with_circumstances, with_spot_check

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from intarsia import backends
+from intarsia.api.jobs import settle
 from intarsia.backends import Backend
 from intarsia.errors import InputError, suggest
 from intarsia.graph.copies import HALF, borrow
@@ -19,7 +20,6 @@ from intarsia.graph.sizes import evaluate
 from intarsia.hardware.catalog import Catalog, Datasheet
 from intarsia.hardware.links import Link
 from intarsia.hardware.sites import MOST_DEVICES
-from intarsia.placement.conventions import settle
 from intarsia.placement.job import Job
 from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.split import layouts

@@ -14,9 +14,9 @@ from torch import nn
 
 from intarsia.errors import InputError, IntarsiaError, summarize
 from intarsia.files.functions import FUNCTION, load_function, users_code
-from intarsia.models.checkpoints import never_loaded, remove_missing
-from intarsia.models.inputs import trial_item
-from intarsia.models.processor import Processor, load_parts, modality_of, placed
+from intarsia.hf.checkpoints import never_loaded, remove_missing
+from intarsia.hf.processor import Processor, load_parts, modality_of, placed
+from intarsia.inputs.items import trial_item
 
 _FORMS = "MODEL is a Hugging Face id, a folder, or file.py:function."
 
@@ -95,7 +95,7 @@ def _from_transformers(name: str, config: Any) -> Source:
 
 
 def _from_sentence_transformers(name: str) -> Source:
-    from intarsia.models.sentences import open_encoder, reads_output
+    from intarsia.hf.sentences import open_encoder, reads_output
 
     encoder = open_encoder(name, partial(_read_json, name))
     model, processor = encoder[0].model, Processor.for_encoder(encoder)

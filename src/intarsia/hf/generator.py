@@ -12,9 +12,9 @@ from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from intarsia.errors import NotCoveredError
-from intarsia.models.causal import cache_keyword, positions, rope_switch
-from intarsia.models.identity import Identity
-from intarsia.runtime.kv_cache import KeyValueCache, Stepper
+from intarsia.generate.cache import KeyValueCache, Stepper
+from intarsia.hf.causal import cache_keyword, positions, rope_switch
+from intarsia.runtime.identity import Identity
 
 _CACHE = cache_keyword(GenerationMixin.prepare_inputs_for_generation)
 _CACHE_FIELD = next(f.name for f in fields(CausalLMOutputWithPast) if f.name in ("cache", "past_key_values"))

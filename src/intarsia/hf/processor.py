@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from intarsia.errors import ArtifactError, InputError, summarize
-from intarsia.models.identity import sharing_weights
-from intarsia.models.inputs import Item, Modality, Sound, trial_item
+from intarsia.inputs.items import Item, Modality, Sound, trial_item
+from intarsia.runtime.identity import sharing_weights
 
 if TYPE_CHECKING:
-    from intarsia.models.sentences import Embedder
+    from intarsia.hf.sentences import Embedder
 
 _SETTINGS_FILE = "intarsia.json"
 _MODULE_FILE = re.compile(r"\d+_\w+/\w+\.(json|safetensors)")
@@ -53,7 +53,7 @@ class Processor:
     @classmethod
     def for_encoder(cls, encoder: Any) -> "Processor":
         """That of a sentence-transformers model, as an artifact would give it back."""
-        from intarsia.models import sentences
+        from intarsia.hf import sentences
 
         with tempfile.TemporaryDirectory() as folder:
             described = sentences.describe(encoder, Path(folder))
@@ -88,7 +88,7 @@ class Processor:
                     settings,
                     files,
                 )
-            from intarsia.models import sentences
+            from intarsia.hf import sentences
 
             described = settings.get("sentences") or sentences.describe_head(settings, folder)
             embedder = sentences.Embedder(folder, described, settings.get("max_length"))
@@ -106,7 +106,7 @@ class Processor:
 
     def check_against(self, encoder: Any) -> None:
         """Refuse a sentence-transformers model that embeds otherwise than what was saved of it."""
-        from intarsia.models.sentences import embed
+        from intarsia.hf.sentences import embed
 
         assert self.embedder is not None
         encoder, item = sharing_weights(encoder), trial_item(self.modality)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from intarsia.models.inputs import Item, Modality, Sound
+from intarsia.inputs.items import Item, Modality, Sound
 
 _TEXTS = (
     "Thanks, that fixed it!",

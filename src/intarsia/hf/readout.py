@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from intarsia.models.processor import Processor
+from intarsia.hf.processor import Processor
 
 _TOP = 5
 

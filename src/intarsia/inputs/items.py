@@ -17,7 +17,7 @@ from PIL import Image
 
 from intarsia import files
 from intarsia.errors import InputError, IntarsiaError, summarize, warn_of_fallback
-from intarsia.models.pictures import read_picture
+from intarsia.inputs.pictures import read_picture
 from intarsia.units import format_bytes
 
 Modality = Literal["text", "image", "audio", "tensors"]

@@ -7,8 +7,8 @@ from typing import Any
 from transformers import TextStreamer
 
 from intarsia.errors import InputError, warn_of_fallback
-from intarsia.models.inputs import Item
-from intarsia.models.processor import Processor, check_has_tokens
+from intarsia.hf.processor import Processor, check_has_tokens
+from intarsia.inputs.items import Item
 from intarsia.runtime.module import OptimizedModule
 from intarsia.units import printable
 

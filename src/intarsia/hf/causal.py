@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from intarsia.models.identity import is_transformers_model
+from intarsia.runtime.identity import is_transformers_model
 
 
 def is_causal_lm(model: Any) -> bool:

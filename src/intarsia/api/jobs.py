@@ -10,6 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 from intarsia import progress
+from intarsia.api.predictions import inputs_for
 from intarsia.errors import CaptureError, InputError
 from intarsia.graph.capture import Capture, capture
 from intarsia.graph.copies import borrow
@@ -17,15 +18,14 @@ from intarsia.graph.ir import leaves
 from intarsia.graph.reach import preserved
 from intarsia.graph.reference import is_filled_with
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
-from intarsia.models import builtin
-from intarsia.models.hosts import Host
-from intarsia.models.identity import Identity, drop_cache, is_transformers_model
-from intarsia.models.inputs import Item
-from intarsia.models.processor import modality_of, position_limit
-from intarsia.models.sources import Source
+from intarsia.hf.hosts import Host
+from intarsia.hf.processor import modality_of, position_limit
+from intarsia.hf.sources import Source
+from intarsia.inputs import builtin
+from intarsia.inputs.items import Item
 from intarsia.placement.job import Job, check_model, name_calls, name_shapes
 from intarsia.placement.verification.evidence import spread
-from intarsia.runtime.predictions import inputs_for
+from intarsia.runtime.identity import Identity, drop_cache, is_transformers_model
 
 _MOST_SAMPLES = 48
 _SEQUENCES = ("input_ids", "input_values", "attention_mask", "token_type_ids", "position_ids")

@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from intarsia.errors import InputError, summarize
-from intarsia.models.causal import is_causal_lm
-from intarsia.models.identity import is_transformers_model
-from intarsia.models.processor import Processor, modality_of
+from intarsia.hf.causal import is_causal_lm
+from intarsia.hf.processor import Processor, modality_of
+from intarsia.runtime.identity import is_transformers_model
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _feed_prompt(pipeline: Any, prompt: str) -> object:
 
 def _skipping_padding(encode: Callable[..., Any], ignoring_padding: Callable[[], Any]) -> Callable[..., Any]:
     """`encode`, which skips the padding in those calls that show nobody a token's embedding."""
-    from intarsia.models.sentences import only_pools, output_value
+    from intarsia.hf.sentences import only_pools, output_value
 
     @functools.wraps(encode)
     def skipping(*args: Any, **kwargs: Any) -> Any:

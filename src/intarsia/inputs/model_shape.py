@@ -8,7 +8,7 @@ from typing import Any
 
 from intarsia.errors import InputError, suggest
 from intarsia.files.settings import read_document
-from intarsia.models.families import FAMILIES, Config
+from intarsia.inputs.model_families import FAMILIES, Config
 
 FORMAT_BYTES = {"fp16": 2.0, "fp8": 1.0, "int8": 1.0, "fp4": 0.5625, "int4": 0.5625}
 """For each weight. The 4-bit formats also store a scale for each small group."""

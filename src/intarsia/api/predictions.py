@@ -10,9 +10,9 @@ from intarsia.errors import InputError, IntarsiaError, summarize
 from intarsia.graph.entry import Entry
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import flatten
-from intarsia.models.inputs import Item
-from intarsia.models.processor import Processor
-from intarsia.models.readout import read_out
+from intarsia.hf.processor import Processor
+from intarsia.hf.readout import read_out
+from intarsia.inputs.items import Item
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import WHOLE
 
