@@ -12,11 +12,12 @@ from functools import partial
 
 import torch
 
-from intarsia.api.jobs import capture_whole, job_from_source
+from intarsia.api.jobs import job_from_source
 from intarsia.cli.output import working
 from intarsia.graph.interpreter import fold_constants
 from intarsia.hf.sources import load_source
 from intarsia.inputs import builtin
+from intarsia.placement.job import capture_whole
 from intarsia.runtime.executable import Choice, Executable, obey, probe
 from intarsia.timing import alternate, take_turn
 

@@ -17,7 +17,7 @@ import numpy as np  # noqa: E402
 import torch  # noqa: E402
 
 from intarsia.hardware import cpu  # noqa: E402
-from intarsia.inputs import builtin
+from intarsia.inputs import builtin  # noqa: E402
 
 Inputs = dict[str, torch.Tensor]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -19,6 +19,7 @@ import intarsia
 from intarsia.api.export import ship
 from intarsia.graph.assumptions import Settings, Watch
 from intarsia.graph.copies import borrow
+from intarsia.hf.conventions import TRANSFORMERS
 from intarsia.placement.job import Job
 from intarsia.placement.original import answer, working_copy
 
@@ -389,7 +390,7 @@ def test_beside_a_thread_the_model_still_leaves_no_trace(beside_a_thread):
     test_what_a_hook_collects_for_the_user_is_left_alone()
     for tap in TAPS:
         tap(model := tapped())
-        answer(model, {"0": torch.zeros(3, 4)})
+        answer(model, {"0": torch.zeros(3, 4)}, TRANSFORMERS)
         assert model.seen == []
 
 
@@ -408,7 +409,7 @@ def test_a_hook_may_reach_a_data_loaders_iterator():
     runner = types.SimpleNamespace(scale=2.0, batches=iter(torch.utils.data.DataLoader(range(3))))
     model, x = mlp(), torch.randn(2, 16)
     model[0].register_forward_hook(lambda m, x, y: y * runner.scale if runner.batches else y)
-    assert_same(answer(model, {"input": x})[0], [model(x)])
+    assert_same(answer(model, {"input": x}, TRANSFORMERS)[0], [model(x)])
     assert list(map(int, runner.batches)) == [0, 1, 2]
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from intarsia import backends, files, progress
-from intarsia.api.jobs import capture_whole, settle
 from intarsia.backends.formats import FORMATS, Format, Request
 from intarsia.contracts.exact_integers import with_exact_integers
 from intarsia.contracts.judge import Score
@@ -15,7 +14,7 @@ from intarsia.errors import BackendError, CaptureError, InputError, ToleranceErr
 from intarsia.graph.copies import borrow
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.quiet import quietly
-from intarsia.placement.job import Job
+from intarsia.placement.job import Job, capture_whole, settle
 from intarsia.placement.original import working_copy
 from intarsia.placement.verification.evidence import Evidence
 

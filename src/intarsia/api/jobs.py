@@ -1,34 +1,36 @@
-"""Jobs for models that come with their own way of being fed: by a processor, or by a host."""
+"""Jobs from what users give: a module and a call, a command's model, or a host."""
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import Dim
 
-from intarsia import progress
+from intarsia.api.arguments import check_model, name_calls, name_shapes
 from intarsia.api.predictions import inputs_for
-from intarsia.errors import CaptureError, InputError
-from intarsia.graph.capture import Capture, capture
+from intarsia.errors import InputError
 from intarsia.graph.copies import borrow
-from intarsia.graph.ir import leaves
 from intarsia.graph.reach import preserved
-from intarsia.graph.reference import is_filled_with
-from intarsia.graph.signature import USUAL_FILLS, Call, Signature
+from intarsia.graph.signature import Call, Signature
+from intarsia.hf.conventions import TRANSFORMERS, usual_shapes
 from intarsia.hf.hosts import Host
-from intarsia.hf.processor import modality_of, position_limit
+from intarsia.hf.models import is_transformers_model
+from intarsia.hf.processor import modality_of
 from intarsia.hf.sources import Source
 from intarsia.inputs import builtin
 from intarsia.inputs.items import Item
-from intarsia.placement.job import Job, check_model, name_calls, name_shapes
+from intarsia.placement.job import Job
 from intarsia.placement.verification.evidence import spread
-from intarsia.runtime.identity import Identity, drop_cache, is_transformers_model
 
 _MOST_SAMPLES = 48
-_SEQUENCES = ("input_ids", "input_values", "attention_mask", "token_type_ids", "position_ids")
+
+
+def job_from_call(model: nn.Module, args: Any, kwargs: Any, samples: Any, dynamic_shapes: Any) -> Job:
+    check_model(model)
+    calls = name_calls(model, args, kwargs, samples)
+    return Job(model, calls, name_shapes(model, calls[0], dynamic_shapes), conventions=TRANSFORMERS)
 
 
 def job_from_source(source: Source, items: Sequence[Item]) -> Job:
@@ -48,7 +50,7 @@ def job_from_source(source: Source, items: Sequence[Item]) -> Job:
         raise InputError("The model has no tokenizer or processor. Give it tensor files with --samples.")
     calls = [_cast_like(call, calls[0] if source.example else {}, model) for call in calls]
     files = processor.to_files() if processor else {}
-    return Job(model, calls, _usual_shapes(model, calls[0]), True, files, notes)
+    return Job(model, calls, _usual_shapes(model, calls[0]), True, files, notes, conventions=TRANSFORMERS)
 
 
 def job_from_host(host: Host, items: Sequence[Any], dynamic_shapes: Any) -> Job:
@@ -71,62 +73,7 @@ def job_from_host(host: Host, items: Sequence[Any], dynamic_shapes: Any) -> Job:
     shapes = (
         name_shapes(model, calls[0], dynamic_shapes) if dynamic_shapes else _usual_shapes(model, calls[0])
     )
-    return Job(model, calls, shapes, not dynamic_shapes, files, notes)
-
-
-def settle(job: Job) -> tuple[Job, Identity]:
-    """The job as it is captured. Its model is changed, and so must be a copy."""
-    model: Any = job.model
-    notes = list(job.notes)
-    if drop_cache(model) and is_transformers_model(model) and model.can_generate():
-        notes.append("A plain call runs with use_cache=False, so its output has no cache.")
-    if any(
-        module._forward_hooks or module._forward_pre_hooks
-        for module in model.modules()
-        if not is_transformers_model(model)
-    ):
-        notes.append(
-            "The model has hooks. What they compute is in the graph, but optimized calls don't run them."
-        )
-    example = [item for item in leaves(job.calls[0]) if isinstance(item, torch.Tensor)]
-    identity = Identity.of(model, example, job.processor_files)
-    calls = [identity.without_neutral_options(call)[0] for call in job.calls]
-    return _with_optional_inputs(replace(job, calls=calls, notes=notes)), identity
-
-
-def capture_whole(job: Job, bounded: bool) -> Capture:
-    progress.say("Capturing the model with torch.export")
-    signature = Signature.of(job.model)
-    try:
-        return capture(job.model, signature, job.calls, job.dynamic_shapes, bounded)
-    except CaptureError as error:
-        if not job.shapes_are_guessed:
-            raise
-        fixed = capture(job.model, signature, job.calls, None)
-        return replace(
-            fixed, notes=[f"Only the samples' shapes are covered, because with others {error}.", *fixed.notes]
-        )
-
-
-def _with_optional_inputs(job: Job) -> Job:
-    """Capture a text model with its mask and token types too, so that it takes whatever a tokenizer gives."""
-    signature, calls, shapes = Signature.of(job.model), job.calls, job.dynamic_shapes
-    if not is_transformers_model(job.model) or not all(
-        isinstance(c.get("input_ids"), torch.Tensor) for c in calls
-    ):
-        return job
-    for name, fill in USUAL_FILLS.items():
-        if name not in signature.defaults or all(call.get(name) is not None for call in calls):
-            continue
-        filled = [
-            {**call, name: torch.full_like(call["input_ids"], fill)} if call.get(name) is None else call
-            for call in calls
-        ]
-        probe = next(index for index, call in enumerate(calls) if call.get(name) is None)
-        if is_filled_with(job.model, signature, calls[probe], name, fill):
-            calls = filled
-            shapes = shapes and {name: shapes.get("input_ids"), **shapes}
-    return replace(job, calls=calls, dynamic_shapes=shapes)
+    return Job(model, calls, shapes, not dynamic_shapes, files, notes, conventions=TRANSFORMERS)
 
 
 def _built_in_note(count: int, modality: str) -> str:
@@ -161,22 +108,12 @@ def _usual_shapes(model: nn.Module, example: Call) -> dict[str, Any]:
     tensors = {
         name: value for name, value in example.items() if isinstance(value, torch.Tensor) and value.dim()
     }
-    if not is_transformers_model(model):
-        # Export fixes whichever of these the model needs fixed.
-        return {
-            name: dict.fromkeys(
-                range(2 if x.dim() == 3 or (x.dim() == 2 and not x.is_floating_point()) else 1), Dim.AUTO
-            )
-            for name, x in tensors.items()
-        }
-    batch = Dim("batch")
-    length = Dim("length", max=position_limit(model.config) if "input_ids" in tensors else None)
-    sequential = "input_ids" in tensors or "input_values" in tensors
-    shapes = {
-        name: {0: batch, 1: length} if name in _SEQUENCES and sequential else {0: batch} for name in tensors
-    }
-    if "decoder_input_ids" in shapes:
-        shapes["decoder_input_ids"][1] = Dim(
-            "decoder_length", max=getattr(model.config, "max_target_positions", None)
+    if is_transformers_model(model):
+        return usual_shapes(model, tensors)
+    # Export fixes whichever of these the model needs fixed.
+    return {
+        name: dict.fromkeys(
+            range(2 if x.dim() == 3 or (x.dim() == 2 and not x.is_floating_point()) else 1), Dim.AUTO
         )
-    return shapes
+        for name, x in tensors.items()
+    }

@@ -17,18 +17,20 @@ from torch import nn
 from intarsia import files
 from intarsia.distributed.entrypoint import SpreadEntryPoint, resume_pipeline
 from intarsia.errors import ArtifactError, InputError, warn_of_fallback
+from intarsia.graph.assumptions import Watch
 from intarsia.graph.codec import decode_dtype, decode_entry
 from intarsia.graph.copies import named_tensors, snapshot, widen
 from intarsia.graph.entry import SpotCheck
 from intarsia.graph.scratch import Scratch, no_room
 from intarsia.hardware import find_devices
 from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
+from intarsia.hf.conventions import TRANSFORMERS
 from intarsia.hf.hosts import find_host
+from intarsia.hf.models import drop_cache, output_base
 from intarsia.native.packed_weights import sharing
 from intarsia.runtime import archive
-from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs, original_for
-from intarsia.runtime.identity import Identity, drop_cache, restore_merges
-from intarsia.runtime.module import OptimizedModule
+from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs
+from intarsia.runtime.identity import Identity, restore_merges
 from intarsia.runtime.plan import Plan, is_whole
 from intarsia.runtime.rebuild import rebuild
 
@@ -90,7 +92,7 @@ def load(
         tally, entry_points = Tally(), dict[str, BaseEntryPoint]()
         placed = functools.cache(lambda key, where, dtype: tensors[key].to(where, dtype))
         for name, data in manifest["entries"].items():
-            original = original_for(name, model)
+            original = None if model is None else TRANSFORMERS.original_for(name, model)
             # The parts of one model may lie on several devices.
             where = (
                 next((x.device for x in original.parameters()), device)
@@ -104,7 +106,7 @@ def load(
                 }
                 for part, stays_half in (("weights", where.type != "cpu"), ("state", False))
             )
-            entry = decode_entry(data, weights, state, where)
+            entry = decode_entry(data, weights, state, where, output_base)
             balances = {n: placed(key, where, None) for n, key in data.get("balances", {}).items()}
             check = data.get("spot_check") and _read_check(data["spot_check"], tensors)
             entry = replace(entry, graph=replace(entry.graph, balances=balances), spot_check=check)
@@ -113,13 +115,16 @@ def load(
                 entry_points[name] = SpreadEntryPoint(entry, pipeline, original, tally)
             else:
                 executable = rebuild(entry, pieces, plan.tolerance, changes)
-                entry_points[name] = EntryPoint(entry, executable, original, tally, plan.needs_model)
+                watch = None
+                if plan.needs_model and original is not None:
+                    watch = Watch(original, entry.assumes, entry.state, TRANSFORMERS.provenance)
+                entry_points[name] = EntryPoint(entry, executable, original, tally, watch)
         join_graphs(entry_points)
         changes = list(dict.fromkeys(changes))
         # Those of an earlier load were saved with the plan, and may be about another machine.
         notes = [note for note in plan.notes if not note.startswith(_ON_LOADING)]
         plan = replace(plan, notes=[*notes, *(f"{_ON_LOADING}{change}." for change in changes)])
-        module = OptimizedModule.standing_in_for(identity)(plan, identity, entry_points, model, tally)
+        module = TRANSFORMERS.module(plan, identity, entry_points, model, tally)
     if changes:
         warn_of_fallback(
             f"{path} doesn't run here as planned: {'; '.join(changes)}. It may be slower. "

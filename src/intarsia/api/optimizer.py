@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from intarsia import progress
-from intarsia.api.jobs import job_from_host
+from intarsia.api.jobs import job_from_call, job_from_host
 from intarsia.backends import FALLBACK
 from intarsia.graph.reference import device_of
 from intarsia.hf.hosts import find_host
 from intarsia.placement.assembly import assemble
-from intarsia.placement.job import UNSTATED, Job, check_model, make_goal, name_calls, name_shapes
+from intarsia.placement.job import UNSTATED, make_goal
 from intarsia.placement.split.assembly import assemble_spread
 from intarsia.placement.split.team import TIMEOUT_S, make_team
 from intarsia.placement.verification.evidence import Metric
@@ -69,9 +69,7 @@ def optimize(
         if host:
             job = job_from_host(host, [*_items(args), *_items(samples)], dynamic_shapes)
         else:
-            check_model(model)
-            calls = name_calls(model, args, kwargs, samples)
-            job = Job(model, calls, name_shapes(model, calls[0], dynamic_shapes))
+            job = job_from_call(model, args, kwargs, samples, dynamic_shapes)
         job = replace(job, notes=[*job.notes, *missing])
         fast = assemble_spread(job, goal, team) if team else assemble(job, goal)
     return host.around(fast) if host else fast

@@ -14,13 +14,13 @@ from intarsia.api.predictions import call_for
 from intarsia.contracts.judge import Judge
 from intarsia.errors import InputError
 from intarsia.generate.cache import KeyValueCache
+from intarsia.generate.stepper import positions
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry, solve_sizes
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph
 from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.sizes import evaluate
-from intarsia.hf.causal import positions
 from intarsia.hf.processor import Processor
 from intarsia.inputs import builtin
 from intarsia.inputs.items import Item

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from intarsia import backends
-from intarsia.api.jobs import job_from_source, settle
+from intarsia.api.jobs import job_from_source
 from intarsia.api.loader import load
 from intarsia.compare import blocks
 from intarsia.compare.cells import BASELINE, PLAN, Cell
@@ -34,7 +34,7 @@ from intarsia.hf.sources import Source, load_source
 from intarsia.inputs.items import Item
 from intarsia.placement.assembly import assemble
 from intarsia.placement.description import finite
-from intarsia.placement.job import Job, make_goal
+from intarsia.placement.job import Job, make_goal, settle
 from intarsia.placement.pieces.support import Support
 from intarsia.placement.verification.evidence import make_judge
 from intarsia.runtime.entrypoint import EntryPoint, Tally

@@ -16,8 +16,6 @@ from intarsia.graph.fingerprints import fingerprint
 from intarsia.graph.reach import ABSENT, CONTAINERS, Reach, is_record, label
 from intarsia.graph.structure import CONSTANT_TYPES
 
-# Where a transformers model was loaded from, and with which release.
-_PROVENANCE = ("name_or_path", "_commit_hash", "transformers_version", "_is_hf_initialized")
 _LITERALS = (Enum, torch.dtype, torch.device, np.generic, complex, bytes, range, slice)
 # A model that switches between a few settings finds each of them here.
 _REMEMBERED = 4
@@ -68,15 +66,18 @@ class Settings:
         unmarked = sum(array.nbytes for array in self._arrays if isinstance(array, np.ndarray))
         return self._reach.size + unmarked // _BYTES_PER_ITEM
 
-    def portable(self) -> dict[str, Any]:
-        """Those that another process can compare with its own model, as numbers and digests."""
+    def portable(self, provenance: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Those that another process can compare with its own model, as numbers and digests.
+
+        `provenance` names the attributes that only say where a model came from.
+        """
         values, public, described = self._reach.values, {"": ""}, {"": _describe(self._reach.values[""])}
         summaries: dict[str, list[str]] = {}
         summary_of: dict[str, list[str]] = {}
         for path, parent in self._reach.parents.items():
             if not path or parent not in public:
                 continue
-            if path.endswith(_PROVENANCE) or "__class__." in path or "<global " in path:
+            if path.endswith(provenance) or "__class__." in path or "<global " in path:
                 continue
             step, holder = path[len(parent) :], values[parent]
             if isinstance(holder, dict | set | frozenset) and step.startswith(("[", "{")):
@@ -95,9 +96,9 @@ class Settings:
                 described[public[path]] = _describe(values[path])
         return described | {path: files.digest(sorted(items)) for path, items in summaries.items()}
 
-    def unmet(self, assumes: Mapping[str, Any]) -> str | None:
+    def unmet(self, assumes: Mapping[str, Any], provenance: tuple[str, ...]) -> str | None:
         """The path of something that is not as `portable` described it, or as it is given in plain."""
-        described = self.portable()
+        described = self.portable(provenance)
         for path, assumed in assumes.items():
             value = self._reach.values.get(path, assumed)
             if path in described and repr(described[path]) == repr(assumed):
@@ -114,10 +115,16 @@ class Settings:
 class Watch:
     """Compares a module with what was assumed of it, and with how it stood when the watch began."""
 
-    def __init__(self, module: nn.Module, assumes: Mapping[str, Any], state: Collection[str]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        assumes: Mapping[str, Any],
+        state: Collection[str],
+        provenance: tuple[str, ...] = (),
+    ) -> None:
         self._module, self._state = module, state
         self._captured = Settings(module, state)
-        self._unmet = self._captured.unmet(assumes)
+        self._unmet = self._captured.unmet(assumes, provenance)
         self._verdicts = [(self._captured, self._unmet)]
 
     def change(self) -> str | None:

@@ -1,6 +1,6 @@
 """Balancing channels between a product's input and its weights, so that both round well.
 
-One scale serves a block of channels, so a channel that is always large, as trained transformers have, costs
+One scale serves a block of channels, so a channel that is always large, as trained models have, costs
 its neighbours their precision. Dividing that channel by 2^e and multiplying its weights by 2^e changes no
 result. The rounding error is least when each channel is as large in the input as in the weights. The idea is
 SmoothQuant's (arXiv 2211.10438).

@@ -1,14 +1,11 @@
 """Graphs and entry points as JSON. Reading builds plain data and looks names up; it never runs any."""
 
 import collections
-import contextlib
 import dataclasses
-import importlib
 import keyword
 import math
-import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -24,6 +21,8 @@ from intarsia.graph.sizes import Expr, Guard, Range, Size
 from intarsia.graph.structure import Tree, is_model_output
 
 Json = Any
+OutputBase = Callable[[str], type]
+"""Loads a `model_output` class's module if that is trusted, and gives the base for a stand-in."""
 _TORCH_CONSTANTS = {
     str(value).removeprefix("torch."): value
     for value in vars(torch).values()
@@ -110,7 +109,11 @@ def decode_graph(data: Json, weights: Mapping[str, torch.Tensor], device: torch.
 
 
 def decode_entry(
-    data: Json, weights: Mapping[str, torch.Tensor], state: Mapping[str, torch.Tensor], device: torch.device
+    data: Json,
+    weights: Mapping[str, torch.Tensor],
+    state: Mapping[str, torch.Tensor],
+    device: torch.device,
+    output_base: OutputBase,
 ) -> Entry:
     """Raises as `decode_graph` does."""
     graph = decode_graph(data, weights, device)
@@ -118,7 +121,7 @@ def decode_entry(
     signature = Signature(
         parameters=tuple(Parameter(**parameter) for parameter in data["parameters"]),
         defaults=_decode_fields(data["defaults"], device),
-        arguments={name: _decode_tree(tree) for name, tree in data["arguments"].items()},
+        arguments={name: _decode_tree(tree, output_base) for name, tree in data["arguments"].items()},
         fills=data["fills"],
         any_order=data["any_order"],
     )
@@ -126,7 +129,7 @@ def decode_entry(
         graph=graph,
         signature=signature,
         padding_mask=data.get("padding_mask"),
-        result=_decode_tree(data["result"]),
+        result=_decode_tree(data["result"], output_base),
         input_dtypes=tuple(map(decode_dtype, data["input_dtypes"])),
         result_dtypes=tuple(map(decode_dtype, data["result_dtypes"])),
         guards=tuple(
@@ -236,25 +239,30 @@ def _encode_tree(tree: Tree) -> Json:
     return data | {"constant": _encode(tree.constant)}
 
 
-def _decode_tree(data: Json) -> Tree:
+def _decode_tree(data: Json, output_base: OutputBase) -> Tree:
     keys = tuple(_decode(data["keys"]))
     container = (
-        _find_class(data["kind"], data["class"][0], data["class"][1], keys) if "class" in data else None
+        _find_class(data["kind"], data["class"][0], data["class"][1], keys, output_base)
+        if "class" in data
+        else None
     )
     return Tree(
-        data["kind"], tuple(map(_decode_tree, data["children"])), keys, _decode(data["constant"]), container
+        data["kind"],
+        tuple(_decode_tree(child, output_base) for child in data["children"]),
+        keys,
+        _decode(data["constant"]),
+        container,
     )
 
 
-def _find_class(kind: str, module: str, qualified_name: str, keys: tuple[Any, ...]) -> type | None:
+def _find_class(
+    kind: str, module: str, qualified_name: str, keys: tuple[Any, ...], output_base: OutputBase
+) -> type | None:
     """The container's own class if it is at hand, or else a stand-in with its name and fields.
 
-    Only transformers is ever imported for this, since importing a module runs it.
+    Nothing is imported here, since importing a module runs it.
     """
-    if kind == "model_output" and re.fullmatch(r"transformers(\.models\.\w+)?\.modeling_\w+", module):
-        # A later transformers may have moved the class.
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
+    bases = (output_base(module),) if kind == "model_output" else ()
     found: Any = sys.modules.get(module)
     for name in qualified_name.split("."):
         found = getattr(found, "__dict__", {}).get(name)
@@ -278,5 +286,4 @@ def _find_class(kind: str, module: str, qualified_name: str, keys: tuple[Any, ..
         return found
     if kind == "dataclass":
         return dataclasses.make_dataclass(name, keys)
-    base = importlib.import_module("transformers.utils.generic").ModelOutput
-    return dataclasses.make_dataclass(name, [(key, Any, None) for key in keys], bases=(base,))
+    return dataclasses.make_dataclass(name, [(key, Any, None) for key in keys], bases=bases)

@@ -82,7 +82,7 @@ class Signature:
         """Positional and keyword arguments for the model. Hooks see the leading ones by position."""
         keywords, args = dict(call), []
         starred = [key for key in call if key.isdigit()]
-        # A decorator may fill in an option by name, as those of transformers do.
+        # A decorator may fill in an option by name.
         options = {
             p.name
             for p in self.parameters

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -122,8 +121,12 @@ def unflatten(tree: Tree, tensors: Iterator[torch.Tensor]) -> Any:
 
 
 def is_model_output(container: Any) -> bool:
-    generic = sys.modules.get("transformers.utils.generic")
-    return generic is not None and isinstance(container, type) and issubclass(container, generic.ModelOutput)
+    """The result classes of model libraries: dicts that callers also read by attribute and by position."""
+    return (
+        isinstance(container, type)
+        and issubclass(container, collections.OrderedDict)
+        and all(hasattr(container, name) for name in ("to_tuple", "__post_init__"))
+    )
 
 
 def _number(value: Any) -> torch.Tensor:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from intarsia.runtime.identity import is_transformers_model
+from intarsia.errors import CaptureError
+from intarsia.generate.stepper import CausalModel
+from intarsia.hf.models import is_transformers_model, position_limit
 
 
 def is_causal_lm(model: Any) -> bool:
@@ -28,10 +30,26 @@ def rope_switch(config: Any) -> int | None:
     return getattr(config, "original_max_position_embeddings", None) if is_phi else None
 
 
-def has_usual_loop(model: Any) -> bool:
+def causal_model(model: Any) -> CausalModel:
+    """Raises `CaptureError` unless the steps can stand in for the model's own generation."""
+    if not is_causal_lm(model):
+        raise CaptureError("this is no causal language model")
+    if not _has_usual_loop(model):
+        raise CaptureError("it generates in a way of its own")
+    return CausalModel(
+        Prefill(model),
+        Decode(model),
+        lambda **inputs: _call_with_known_options(model, **inputs).logits,
+        position_limit(model.config.get_text_config()),
+    )
+
+
+def _has_usual_loop(model: Any) -> bool:
     from transformers import GenerationMixin
 
-    hooks = ["generate"] + ["prepare_inputs_for_generation"] * (rope_switch(model.config) is None)
+    hooks = ["generate"]
+    if rope_switch(model.config) is None:
+        hooks.append("prepare_inputs_for_generation")
     return all(
         getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name) for name in hooks
     )
@@ -42,11 +60,7 @@ def cache_keyword(function: Callable[..., Any]) -> str:
     return "cache" if "cache" in inspect.signature(function).parameters else "past_key_values"
 
 
-def positions(attention_mask: Tensor) -> Tensor:
-    return (attention_mask.cumsum(1) - 1).clamp(min=0)
-
-
-def call_with_known_options(model: nn.Module, **options: Any) -> Any:
+def _call_with_known_options(model: nn.Module, **options: Any) -> Any:
     """A model with no `position_ids` reads them from the mask, and `logits_to_keep` only saves time."""
     known = inspect.signature(model.forward).parameters
     optional = {"position_ids", "logits_to_keep"}.difference(known)
@@ -83,7 +97,7 @@ class _Step(nn.Module):
             DynamicCache.update(cache, keys, values, layer)
             cache.layers[layer].keys, cache.layers[layer].values = keys, values
         options = {cache_keyword(self.model.forward): cache, "use_cache": True, "logits_to_keep": 1}
-        logits = call_with_known_options(self.model, **inputs, **options).logits
+        logits = _call_with_known_options(self.model, **inputs, **options).logits
         return {"logits": logits[:, -1].float(), "added": torch.stack(added).float()}
 
 

@@ -10,7 +10,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from intarsia.errors import InputError
-from intarsia.runtime.identity import sharing_weights
+from intarsia.hf.models import sharing_weights
 
 _SHOWN = 3
 

@@ -12,9 +12,9 @@ from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from intarsia.errors import NotCoveredError
-from intarsia.generate.cache import KeyValueCache, Stepper
-from intarsia.hf.causal import cache_keyword, positions, rope_switch
-from intarsia.runtime.identity import Identity
+from intarsia.generate.cache import KeyValueCache
+from intarsia.generate.stepper import Stepper, positions
+from intarsia.hf.causal import cache_keyword, rope_switch
 
 _CACHE = cache_keyword(GenerationMixin.prepare_inputs_for_generation)
 _CACHE_FIELD = next(f.name for f in fields(CausalLMOutputWithPast) if f.name in ("cache", "past_key_values"))
@@ -69,9 +69,9 @@ class Generator(nn.Module, GenerationMixin):  # type: ignore[misc]
     input_modalities = output_modalities = ("text",)
     _is_stateful = False
 
-    def __init__(self, identity: Identity, stepper: Stepper) -> None:
+    def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, stepper: Stepper) -> None:
         super().__init__()
-        self.config, self.device, self.dtype = identity.config, identity.device, identity.dtype
+        self.config, self.device, self.dtype = config, device, dtype
         self._stepper = stepper
         self.eval()
 

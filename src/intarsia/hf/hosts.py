@@ -11,8 +11,8 @@ from torch import nn
 
 from intarsia.errors import InputError, summarize
 from intarsia.hf.causal import is_causal_lm
+from intarsia.hf.models import is_transformers_model
 from intarsia.hf.processor import Processor, modality_of
-from intarsia.runtime.identity import is_transformers_model
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from intarsia.errors import ArtifactError, InputError, summarize
+from intarsia.hf.models import position_limit, sharing_weights
 from intarsia.inputs.items import Item, Modality, Sound, trial_item
-from intarsia.runtime.identity import sharing_weights
 
 if TYPE_CHECKING:
     from intarsia.hf.sentences import Embedder
@@ -239,11 +239,6 @@ def modality_of(model: Any) -> Modality:
         "input_features": "audio",
     }
     return names.get(model.main_input_name, "tensors")
-
-
-def position_limit(config: Any) -> int | None:
-    limit = getattr(config, "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 1 else None
 
 
 def load_parts(source: str, modality: Modality, has_tokenizer: bool) -> tuple[Any, Any]:

@@ -1,0 +1,1 @@
+"""Users' text, images, sound, tensors and model configurations, as values."""

@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils import _pytree
 
 from intarsia import progress
-from intarsia.api.jobs import capture_whole, settle
 from intarsia.contracts.judge import Score
 from intarsia.errors import (
     CaptureError,
@@ -24,6 +23,7 @@ from intarsia.errors import (
     summarize,
     warn_of_fallback,
 )
+from intarsia.graph.assumptions import Watch
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import HALF, borrow, copy_model, identity, named_tensors, snapshot, widen
 from intarsia.graph.entry import solve_sizes
@@ -34,11 +34,11 @@ from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import flatten
 from intarsia.graph.variants import nearby
 from intarsia.hardware.accelerators import explaining_out_of_memory
-from intarsia.hf.causal import is_causal_lm
 from intarsia.native.packed_weights import sharing
+from intarsia.placement.conventions import Conventions
 from intarsia.placement.description import machine
 from intarsia.placement.generation import Steps
-from intarsia.placement.job import Job
+from intarsia.placement.job import Job, capture_whole, settle
 from intarsia.placement.original import Answer, answer, confirm_copy, made_up, working_copy
 from intarsia.placement.padding import find_padding_mask, padding_notes, with_room_to_skip
 from intarsia.placement.parts import MOST_CALLS, capture_parts
@@ -52,9 +52,9 @@ from intarsia.placement.verification.evidence import (
     make_judge,
     spread,
 )
-from intarsia.runtime.entrypoint import EntryPoint, Tally, join_graphs, original_for
+from intarsia.runtime.entrypoint import EntryPoint, Tally, join_graphs
 from intarsia.runtime.executable import EAGER, Executable, graph_to_run, obey, probe
-from intarsia.runtime.identity import Identity, is_transformers_model
+from intarsia.runtime.identity import Identity
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import WHOLE, Plan, graph_name
 from intarsia.timing import Deadline, finished, race
@@ -106,11 +106,11 @@ def _assemble(job: Job, original: nn.Module, goal: Goal, sweeps: bool, large: bo
             executables[name] = executable.captured() if name in captured else executable
     tally = Tally()
     entry_points = {
-        name: EntryPoint(entry, executables[name], original_for(name, model), tally)
+        name: EntryPoint(entry, executables[name], job.conventions.original_for(name, model), tally)
         for name, (entry, _) in entries.items()
     }
     join_graphs(entry_points)
-    return OptimizedModule.standing_in_for(model_identity)(plan, model_identity, entry_points, model, tally)
+    return job.conventions.module(plan, model_identity, entry_points, model, tally)
 
 
 def capture_graphs(job: Job, bounded: bool) -> list[Capture]:
@@ -137,19 +137,14 @@ def _place_whole(
     whole = replace(whole, entry=replace(whole.entry, padding_mask=find_padding_mask(whole, goal.tolerance)))
     steps, notes = None, padding_notes(whole.entry)
     no_generation = "generate() is not optimized and needs the original model, because {}."
-    if job.generates and is_causal_lm(job.model):
-        try:
-            steps = Steps(whole, goal.needs_bounded_sizes)
-        except CaptureError as error:
-            notes.append(no_generation.format(error))
-        except InputError as error:
-            notes.append(
-                no_generation.format(
-                    f"it doesn't run on a plain key-value cache ({summarize(error.__cause__ or error)})"
-                )
-            )
-    elif is_transformers_model(job.model) and job.model.can_generate():  # type: ignore[operator]
-        notes.append(no_generation.format("this is no causal language model"))
+    try:
+        if job.generates and (causal := job.conventions.causal_model(whole.reference.model)):
+            steps = Steps(causal, whole, goal.needs_bounded_sizes)
+    except CaptureError as error:
+        notes.append(no_generation.format(error))
+    except InputError as error:
+        cause = summarize(error.__cause__ or error)
+        notes.append(no_generation.format(f"it doesn't run on a plain key-value cache ({cause})"))
     # The example's graph keeps a whole share, and all the others have one between them.
     shares = 1 + bool(others) + sweeps + 1.5 * bool(steps)
     placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares))}
@@ -208,10 +203,15 @@ def _warn_if_unused(plan: Plan, goal: Goal) -> None:
 def _assemble_parts(
     job: Job, original: nn.Module, goal: Goal, model_identity: Identity, cause: str
 ) -> OptimizedModule:
-    model, calls = job.model, spread(job.calls, _MOST_CHECKS)
+    model, conventions, calls = job.model, job.conventions, spread(job.calls, _MOST_CHECKS)
     # Each of them may take a branch of its own.
-    confirm_copy(original, model, list({id(c): c for c in (*calls, *spread(job.calls, MOST_CALLS))}.values()))
-    parts = capture_parts(model, job.calls, job.dynamic_shapes, goal)
+    confirm_copy(
+        original,
+        model,
+        list({id(c): c for c in (*calls, *spread(job.calls, MOST_CALLS))}.values()),
+        conventions,
+    )
+    parts = capture_parts(job, goal)
     notes = [
         f"The model doesn't export whole, because {cause}. The artifact needs it: load(path, model=model).",
         *job.notes,
@@ -220,11 +220,12 @@ def _assemble_parts(
     notes += ["generate() is not optimized, and runs the model's own."] * bool(model_identity.generation_json)
     notes += ["Nothing was optimized, since no submodule exports either."] * (not parts.captures)
     with contextlib.suppress(InputError):  # The model is particular about its inputs.
-        answer(original, other := made_up(calls[0], nearby))
+        answer(original, other := made_up(calls[0], nearby), conventions)
         calls.append(other)
     reference, reference_calls = _in_fp32(model, calls, notes)
     answers = [
-        answer(original if reference is model else borrow(reference), call) for call in reference_calls
+        answer(original if reference is model else borrow(reference), call, conventions)
+        for call in reference_calls
     ]
     if goal.allows_own_error and reference is not model and job.device.type != "cpu":
         error = _score(model, lambda copy: copy, calls, answers, goal).error
@@ -241,10 +242,12 @@ def _assemble_parts(
             if tolerance is None
             else _place_parts(model, parts.captures, replace(goal, tolerance=tolerance, metric=None))
         )
-        build = partial(_build, model_identity=model_identity, placed=placed)
+        build = partial(_build, model_identity=model_identity, conventions=conventions, placed=placed)
         unchecked = _merged(placed, goal, notes, job.device)
         judged = placed if reference is model else {path: _unrounded(own) for path, own in placed.items()}
-        fresh = partial(_build, plan=unchecked, model_identity=model_identity, placed=judged)
+        fresh = partial(
+            _build, plan=unchecked, model_identity=model_identity, conventions=conventions, placed=judged
+        )
         score = _score(reference, fresh, reference_calls, answers, goal)
         if score.error <= goal.tolerance:
             break
@@ -322,16 +325,18 @@ def _merged(placed: Mapping[str, Placed], goal: Goal, notes: Sequence[str], devi
 
 
 def _build(
-    model: nn.Module, plan: Plan, model_identity: Identity, placed: Mapping[str, Placed]
+    model: nn.Module,
+    plan: Plan,
+    model_identity: Identity,
+    conventions: Conventions,
+    placed: Mapping[str, Placed],
 ) -> OptimizedModule:
-    tally = Tally()
-    entry_points = {
-        f"{path}.{WHOLE}": EntryPoint(
-            part.entry, part.executable, model.get_submodule(path), tally, is_part=True
-        )
-        for path, part in placed.items()
-    }
-    return OptimizedModule.standing_in_for(model_identity)(plan, model_identity, entry_points, model, tally)
+    tally, entry_points = Tally(), {}
+    for path, part in placed.items():
+        module = model.get_submodule(path)
+        watch = Watch(module, part.entry.assumes, part.entry.state, conventions.provenance)
+        entry_points[f"{path}.{WHOLE}"] = EntryPoint(part.entry, part.executable, module, tally, watch)
+    return conventions.module(plan, model_identity, entry_points, model, tally)
 
 
 def _score(

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +10,12 @@ from torch.export import Dim
 from intarsia import progress
 from intarsia.contracts.judge import Judge, Score
 from intarsia.errors import CaptureError
-from intarsia.generate.cache import KeyValueCache, Stepper, decode_in_buckets, prefill_in_buckets
+from intarsia.generate.cache import KeyValueCache
+from intarsia.generate.stepper import CausalModel, Stepper, decode_in_buckets, positions, prefill_in_buckets
 from intarsia.graph.capture import Capture, capture, trace
 from intarsia.graph.dimensions import resize
 from intarsia.graph.reference import agree, repeatable
 from intarsia.graph.signature import Call, Signature
-from intarsia.hf.causal import Decode, Prefill, call_with_known_options, has_usual_loop, positions
-from intarsia.hf.processor import position_limit
 from intarsia.placement.planner import Goal, Placed, place
 from intarsia.placement.verification.evidence import FULL_PRECISION_TOLERANCE, USUAL_TOLERANCE, spread
 from intarsia.runtime.entrypoint import EntryPoint, Tally
@@ -40,16 +38,11 @@ class Generating:
 class Steps:
     """Both steps, captured from the model that `whole` was, and so with the same weights in memory."""
 
-    def __init__(self, whole: Capture, bounded: bool) -> None:
+    def __init__(self, model: CausalModel, whole: Capture, bounded: bool) -> None:
         """Raises `CaptureError` or `InputError` if the model's cache is not a plain one."""
         progress.say("Capturing prefill and decode")
-        model: Any = whole.reference.model
-        if not has_usual_loop(model):
-            raise CaptureError("it generates in a way of its own")
-        self.model = model
-        self.prompts = _prompts(whole)
-        self.limit = position_limit(model.config.get_text_config())
-        batch, length, prefill = Dim("batch"), Dim("length", max=self.limit), Prefill(self.model)
+        self.model, self.prompts, self.limit = model, _prompts(whole), model.most_tokens
+        batch, length, prefill = Dim("batch"), Dim("length", max=self.limit), self.model.prefill
         calls = [
             {"input_ids": ids, "attention_mask": mask, "position_ids": positions(mask)}
             for ids, mask in self.prompts
@@ -98,7 +91,7 @@ class Steps:
 
     def _ignores_left_padding(self, prompt: Call) -> bool:
         """Not so for a model that counts positions by its cache. Three tokens leave room to pad."""
-        prefill, decode = Prefill(self.model), Decode(self.model)
+        prefill, decode = self.model.prefill, self.model.decode
         prompt = {name: x[:, : _LEAST_TOKENS - 1] for name, x in prompt.items()}
         with repeatable(prompt["input_ids"].device):
             first = prefill(**prompt)
@@ -112,7 +105,7 @@ class Steps:
 
     def _capture_decode(self, calls: Sequence[Call], bounded: bool) -> Capture:
         """The past and the cache vary together, which the usual test of each range's ends can't follow."""
-        batch, decode = Dim("batch"), Decode(self.model)
+        batch, decode = Dim("batch"), self.model.decode
         shapes = {
             "input_ids": {0: batch},
             "past_mask": {0: batch, 1: Dim("past", max=self.limit and self.limit - 1)},
@@ -161,7 +154,7 @@ class Steps:
                 "position_ids": positions(mask[:, :-1]),
             }
             with repeatable(ids.device):
-                expected = [call_with_known_options(self.model, **inputs).logits[:, -len(logits) :]]
+                expected = [self.model.logits(**inputs)[:, -len(logits) :]]
             scores.append(Judge([expected], [0]).score(expected, [torch.cat(logits, 1)]))
         return Score.worst(scores)
 

@@ -19,9 +19,9 @@ from intarsia.graph.reference import AGREEMENT, Tensors, agree, cloned, run_mode
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import Tree, flatten
 from intarsia.graph.variants import nearby, opposite
+from intarsia.placement.conventions import Conventions
 from intarsia.placement.job import Job
 from intarsia.placement.verification.evidence import spread
-from intarsia.runtime.identity import drop_cache
 
 _MOST_SAMPLES = 2
 # Where weights lie in memory can decide which kernel rounds them.
@@ -39,18 +39,20 @@ def working_copy(job: Job, make: Callable[[nn.Module], nn.Module]) -> Iterator[n
         model = make(job.model)
         model.eval()
         calls = [job.calls[0], *spread(job.calls[1:], _MOST_SAMPLES)]
-        confirm_copy(job.model, model, calls)
+        confirm_copy(job.model, model, calls, job.conventions)
         yield model
 
 
-def confirm_copy(original: nn.Module, model: nn.Module, calls: Sequence[Call]) -> None:
+def confirm_copy(
+    original: nn.Module, model: nn.Module, calls: Sequence[Call], conventions: Conventions
+) -> None:
     """Raises `InputError` unless the two answer alike, on these calls and on some that are made up."""
     is_half = any(tensor.dtype in HALF for tensor in named_tensors(model).values())
     limit = _HALF_AGREEMENT if is_half else AGREEMENT
     for index, call in enumerate([*calls, made_up(calls[0], nearby), made_up(calls[0], opposite)]):
         written: set[str] = set()
         try:
-            expected, _ = answer(original, call, written)
+            expected, _ = answer(original, call, conventions, written)
         except InputError:
             if index == 0:
                 raise
@@ -58,23 +60,29 @@ def confirm_copy(original: nn.Module, model: nn.Module, calls: Sequence[Call]) -
         finally:
             mark_written(model, written)
         try:
-            actual, _ = answer(borrow(model), call, as_optimized=True)
+            actual, _ = answer(borrow(model), call, conventions, as_optimized=True)
         except InputError as error:
             raise _unfaithful(f"fails with {summarize(error.__cause__ or error)}") from error
         # A model that differs from itself is refused later, with that as the reason.
-        if not agree(expected, actual, limit) and agree(expected, answer(original, call)[0], limit):
+        if not agree(expected, actual, limit) and agree(
+            expected, answer(original, call, conventions)[0], limit
+        ):
             raise _unfaithful("gives other answers")
 
 
 def answer(
-    model: nn.Module, call: Call, written: set[str] | None = None, as_optimized: bool = False
+    model: nn.Module,
+    call: Call,
+    conventions: Conventions,
+    written: set[str] | None = None,
+    as_optimized: bool = False,
 ) -> Answer:
     """The tensors that the model returns, leaving no trace. `written` gets the weights that it wrote to."""
     signature, weights, tensors = Signature.of(model), named_tensors(model), Tensors()
     in_inference = any(tensor.is_inference() for tensor in weights.values())
     with preserved((model, call)) as reach, _Journal(list(reach.values.values())) as journal, _spared(reach):
         model.eval()
-        drop_cache(model)
+        conventions.prepare(model)
         try:
             with torch.inference_mode(in_inference):
                 result = run_model(_Around(model) if as_optimized else model, signature, cloned(call))

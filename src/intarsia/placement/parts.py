@@ -20,6 +20,7 @@ from intarsia.graph.reach import preserved
 from intarsia.graph.reference import cloned, run_model, try_call
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import flatten
+from intarsia.placement.job import Job
 from intarsia.placement.planner import Goal
 from intarsia.placement.verification.evidence import spread
 from intarsia.timing import Deadline
@@ -38,11 +39,9 @@ class Parts:
     notes: Sequence[str]
 
 
-def capture_parts(
-    model: nn.Module, calls: Sequence[Call], dynamic_shapes: Mapping[str, Any] | None, goal: Goal
-) -> Parts:
+def capture_parts(job: Job, goal: Goal) -> Parts:
     """Each submodule's samples are the calls that it gets when the model runs."""
-    calls = spread(calls, MOST_CALLS)
+    model, dynamic_shapes, calls = job.model, job.dynamic_shapes, spread(job.calls, MOST_CALLS)
     calls += [resized for call in calls for resized in _range_ends(model, call, dynamic_shapes)]
     deadline = Deadline(goal.deadline.left_s / 2)
     captures: dict[str, Capture] = {}
@@ -63,7 +62,9 @@ def capture_parts(
                 try:
                     samples = _with_extremes(seen[path])
                     shapes = _free_dimensions(samples) if dynamic_shapes else None
-                    captures[path] = _capture_part(module, samples, shapes, goal.needs_bounded_sizes)
+                    captures[path] = _capture_part(
+                        module, samples, shapes, goal.needs_bounded_sizes, job.conventions.provenance
+                    )
                 except (CaptureError, InputError) as error:
                     notes.append(f"{path} stays in Python, because {error}.")
                     below += _children(module, path)
@@ -71,14 +72,18 @@ def capture_parts(
     return Parts(captures, notes)
 
 
-def _capture_part(module: nn.Module, samples: Sequence[Call], shapes: Any, bounded: bool) -> Capture:
+def _capture_part(
+    module: nn.Module, samples: Sequence[Call], shapes: Any, bounded: bool, provenance: tuple[str, ...]
+) -> Capture:
     _confirm_worth_guarding(module, samples[0])
     # Its hooks may write to the model around it.
     with preserved(module):
         part = capture(module, Signature.of(module), samples, shapes, bounded)
     with preserved(module):
         part.reference.confirm_self_contained(part.samples[0])
-    return replace(part, entry=replace(part.entry, assumes=Settings(module, part.entry.state).portable()))
+    return replace(
+        part, entry=replace(part.entry, assumes=Settings(module, part.entry.state).portable(provenance))
+    )
 
 
 def _confirm_worth_guarding(module: nn.Module, call: Call) -> None:

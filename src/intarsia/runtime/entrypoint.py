@@ -22,11 +22,10 @@ from intarsia.graph.reference import attribute
 from intarsia.graph.signature import Call
 from intarsia.graph.structure import unflatten
 from intarsia.hardware.accelerators import fp32_products
-from intarsia.hf.causal import Decode, Prefill
 from intarsia.runtime.buckets import Bucketed
 from intarsia.runtime.executable import Executable
 from intarsia.runtime.padding import PaddingSkipper
-from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, is_whole
+from intarsia.runtime.plan import is_whole
 
 _SHAPES_KEPT = 4096
 
@@ -63,27 +62,17 @@ def settled(call: Callable[[], Any], future: "Future[Any] | None" = None) -> "Fu
     return future
 
 
-def original_for(name: str, model: nn.Module | None) -> nn.Module | None:
-    """The module that an entry point stands for."""
-    if model is None or is_whole(name):
-        return model
-    if name in (PREFILL, DECODE):
-        return (Prefill if name == PREFILL else Decode)(model)
-    return model.get_submodule(name.removesuffix(WHOLE).rstrip("."))
-
-
 class BaseEntryPoint(ABC):
     """`original` takes the calls that the graph doesn't cover. If there is one, it also holds the state.
 
-    With `is_part`, it is a submodule, which the Python around it may change between calls.
+    With a `watch`, it is a submodule, which the Python around it may change between calls.
     """
 
-    def __init__(self, entry: Entry, original: nn.Module | None, tally: Tally, is_part: bool = False) -> None:
-        self.entry, self._original, self._tally = entry, original, tally
+    def __init__(
+        self, entry: Entry, original: nn.Module | None, tally: Tally, watch: Watch | None = None
+    ) -> None:
+        self.entry, self._original, self._tally, self._watch = entry, original, tally, watch
         self._own_state = {name: tensor.clone() for name, tensor in entry.state.items() if original is None}
-        self._watch = (
-            Watch(original, entry.assumes, entry.state) if is_part and original is not None else None
-        )
         self._known_sizes: dict[object, dict[str, int]] = {}
         self._reads_strides = any(node.kind.startswith("aten.as_strided") for node in entry.graph.nodes)
 
@@ -177,9 +166,9 @@ class EntryPoint(BaseEntryPoint):
         executable: Executable,
         original: nn.Module | None,
         tally: Tally,
-        is_part: bool = False,
+        watch: Watch | None = None,
     ) -> None:
-        super().__init__(entry, original, tally, is_part)
+        super().__init__(entry, original, tally, watch)
         self.executable = executable
         self._compute: Compiled = executable
         self._others: Sequence[EntryPoint] = ()

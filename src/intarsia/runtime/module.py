@@ -7,25 +7,25 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from intarsia import files
-from intarsia.errors import InputError, NotCoveredError
-from intarsia.generate.cache import Stepper
+from intarsia.errors import InputError
 from intarsia.graph.signature import Signature
 from intarsia.runtime import writer
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, settled
 from intarsia.runtime.identity import Identity
 from intarsia.runtime.padding import ignoring_padding
-from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, Plan
+from intarsia.runtime.plan import WHOLE, Plan
 
 
 class OptimizedModule(nn.Module):
     """An inference-only module with the signature and the output structure of the model it came from."""
+
+    _model: Any
 
     def __init__(
         self,
@@ -53,11 +53,6 @@ class OptimizedModule(nn.Module):
             self._run, signature = self._run_in_python, Signature.of(model)
         self.forward = _with_signature(self._call, signature.for_inspection())
 
-    @classmethod
-    def standing_in_for(cls, identity: Identity) -> "type[OptimizedModule]":
-        """transformers decides by a model's class name whether it suits a task."""
-        return type(identity.class_name, (cls,), {}) if identity.config_json else cls
-
     @property
     def stats(self) -> dict[str, int]:
         """How many calls ran optimized code, and how many fell back to the original model."""
@@ -74,23 +69,13 @@ class OptimizedModule(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the one file that `intarsia.load` and `intarsia run` read."""
-        identity = self._identity
-        if identity.generation_json:
-            identity = replace(identity, generation_json=self.generation_config.to_json_string())
-        writer.save(files.as_path(path), self.plan, identity, self._entry_points, self._model)
+        self._save(path, self._identity)
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Start a call. It blocks while the queue is full, and without `devices` until the call is done."""
-        own, as_tuple = self._identity.without_neutral_options(kwargs)
         if WHOLE not in self._entry_points:
-            return settled(functools.partial(self._call, *args, **kwargs))
-        future = self._entry_points[WHOLE].submit(*args, **own)
-        if not as_tuple:
-            return future
-        converted: Future[Any] = Future()
-        converted.set_running_or_notify_cancel()
-        future.add_done_callback(lambda done: settled(lambda: done.result().to_tuple(), converted))
-        return converted
+            return settled(functools.partial(self._run, *args, **kwargs))
+        return self._entry_points[WHOLE].submit(*args, **kwargs)
 
     def map(self, inputs: Iterable[Any]) -> Iterator[Any]:
         """The results in order. Each input is a tuple of positional arguments, or a dict of keywords."""
@@ -112,34 +97,8 @@ class OptimizedModule(nn.Module):
         self.close()
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """As in transformers. A causal language model runs on its plans for `prefill` and `decode`."""
-        if not self._identity.generation_json:
-            raise InputError(f"A {self._identity.class_name} doesn't generate text. Call the module itself.")
-        from intarsia.hf.generator import Generator, check_covered, without_own_cache
-
-        try:
-            if DECODE not in self._entry_points:
-                raise NotCoveredError("generation was not optimized for this model")
-            check_covered(args, kwargs, self.generation_config, self._identity.generation_json)
-        except NotCoveredError as error:
-            if self._model is None:
-                raise NotCoveredError(
-                    f"This artifact can't generate: {error}. Use intarsia.load(path, model=model)."
-                ) from None
-            self._tally.fall_back(str(error))
-            generator, kwargs = self._model, without_own_cache(kwargs)
-        else:
-            generator = Generator(
-                self._identity, Stepper.over(self._entry_points[PREFILL], self._entry_points[DECODE])
-            )
-        generator.generation_config = self.generation_config
-        return generator.generate(*args, **kwargs)
-
-    def compute_transition_scores(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """As in transformers, for the result of `generate`."""
-        from transformers import GenerationMixin
-
-        return GenerationMixin.compute_transition_scores(self, *args, **kwargs)
+        """Continue a text, if the model is one that does."""
+        raise InputError(f"A {self._identity.class_name} doesn't generate text. Call the module itself.")
 
     def train(self, mode: bool = True) -> Self:
         if mode:
@@ -149,11 +108,6 @@ class OptimizedModule(nn.Module):
     def extra_repr(self) -> str:
         used = dict.fromkeys(f"{piece.backend} {piece.precision}" for piece in self.plan.pieces)
         return f"optimized by Intarsia: {', '.join(used) or 'left in Python'}"
-
-    def __getattr__(self, name: str) -> Any:
-        if (identity := self.__dict__.get("_identity")) is not None and name in identity.attribute_names:
-            return identity.attribute(name)
-        return super().__getattr__(name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if any(point.entry.state for point in self._entry_points.values()) or WHOLE not in self._entry_points:
@@ -179,16 +133,11 @@ class OptimizedModule(nn.Module):
             whole.skip_padding(caller_ignores_it=True)
         return ignoring_padding
 
-    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
-        """A pipeline asks for this."""
-        from transformers import GenerationMixin
-
-        return GenerationMixin._prepare_generation_config(self, *args, **kwargs)
+    def _save(self, path: str | os.PathLike[str], identity: Identity) -> None:
+        writer.save(files.as_path(path), self.plan, identity, self._entry_points, self._model)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs, as_tuple = self._identity.without_neutral_options(kwargs)
-        result = self._run(*args, **kwargs)
-        return result.to_tuple() if as_tuple else result
+        return self._run(*args, **kwargs)
 
     def _stream(self, inputs: Iterable[Any]) -> Iterator[Any]:
         whole, pending = self._entry_points.get(WHOLE), deque[Future[Any]]()

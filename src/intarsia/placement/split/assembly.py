@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from intarsia import progress
-from intarsia.api.jobs import settle
 from intarsia.contracts.judge import Score
 from intarsia.distributed.crew import Crew
 from intarsia.distributed.deployer import Deployer
@@ -17,7 +16,7 @@ from intarsia.graph import operators as kinds
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import snapshot
 from intarsia.placement.assembly import capture_graphs, spilled
-from intarsia.placement.job import Job
+from intarsia.placement.job import Job, settle
 from intarsia.placement.original import working_copy
 from intarsia.placement.planner import Goal, prepare, with_circumstances, with_spot_check
 from intarsia.placement.search.field import LARGE_BYTES
@@ -61,7 +60,7 @@ def assemble_spread(job: Job, goal: Goal, team: Team) -> OptimizedModule:
         notes = ["generate() runs the original model, on this host."] * bool(identity.generation_json)
         plan, tally = replace(plan, notes=[*job.notes, *plan.notes, *notes]), Tally()
         entry_points = {WHOLE: SpreadEntryPoint(entry, pipeline, job.model, tally)}
-        return OptimizedModule.standing_in_for(identity)(plan, identity, entry_points, job.model, tally)
+        return job.conventions.module(plan, identity, entry_points, job.model, tally)
 
 
 def capture_for_devices(job: Job) -> Capture:

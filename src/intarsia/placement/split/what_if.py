@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from intarsia import backends
-from intarsia.api.jobs import settle
 from intarsia.backends import Backend
 from intarsia.errors import InputError, suggest
 from intarsia.graph.copies import HALF, borrow
@@ -20,7 +19,7 @@ from intarsia.graph.sizes import evaluate
 from intarsia.hardware.catalog import Catalog, Datasheet
 from intarsia.hardware.links import Link
 from intarsia.hardware.sites import MOST_DEVICES
-from intarsia.placement.job import Job
+from intarsia.placement.job import Job, settle
 from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.split import layouts
 from intarsia.placement.split.assembly import capture_for_devices

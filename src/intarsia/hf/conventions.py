@@ -1,0 +1,101 @@
+"""How transformers models are called, and what they are expected to have."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim
+
+from intarsia.generate.stepper import CausalModel
+from intarsia.graph.reference import is_filled_with
+from intarsia.graph.signature import USUAL_FILLS, Call, Signature
+from intarsia.hf.causal import Decode, Prefill, causal_model
+from intarsia.hf.models import drop_cache, is_transformers_model, position_limit
+from intarsia.hf.module import PretrainedModule, with_settings, without_neutral_options
+from intarsia.placement.conventions import Conventions, Shapes
+from intarsia.runtime.entrypoint import BaseEntryPoint, Tally
+from intarsia.runtime.identity import Identity
+from intarsia.runtime.module import OptimizedModule
+from intarsia.runtime.plan import DECODE, PREFILL, Plan
+
+_SEQUENCES = ("input_ids", "input_values", "attention_mask", "token_type_ids", "position_ids")
+
+
+class _Transformers(Conventions):
+    """For any module, since a plain one may hold a transformers model."""
+
+    provenance = ("name_or_path", "_commit_hash", "transformers_version", "_is_hf_initialized")
+
+    def prepare(self, model: Any) -> list[str]:
+        had_cache = drop_cache(model)
+        if not is_transformers_model(model):
+            return super().prepare(model)
+        if had_cache and model.can_generate():
+            return ["A plain call runs with use_cache=False, so its output has no cache."]
+        return []
+
+    def describe(self, model: nn.Module, identity: Identity) -> Identity:
+        return with_settings(identity, model) if is_transformers_model(model) else identity
+
+    def calls_to_capture(
+        self, model: nn.Module, identity: Identity, calls: Sequence[Call], shapes: Shapes
+    ) -> tuple[Sequence[Call], Shapes]:
+        """A text model gets its mask and token types too, so that it takes whatever a tokenizer gives."""
+        signature, calls = Signature.of(model), [without_neutral_options(identity, call)[0] for call in calls]
+        has_ids = all(isinstance(call.get("input_ids"), torch.Tensor) for call in calls)
+        if not is_transformers_model(model) or not has_ids:
+            return calls, shapes
+        for name, fill in USUAL_FILLS.items():
+            lacking = next((call for call in calls if call.get(name) is None), None)
+            if (
+                name in signature.defaults
+                and lacking
+                and is_filled_with(model, signature, lacking, name, fill)
+            ):
+                calls = [
+                    {**call, name: torch.full_like(call["input_ids"], fill)}
+                    if call.get(name) is None
+                    else call
+                    for call in calls
+                ]
+                shapes = shapes and {name: shapes.get("input_ids"), **shapes}
+        return calls, shapes
+
+    def causal_model(self, model: Any) -> CausalModel | None:
+        return causal_model(model) if is_transformers_model(model) and model.can_generate() else None
+
+    def original_for(self, name: str, model: nn.Module) -> nn.Module:
+        if name in (PREFILL, DECODE):
+            return Prefill(model) if name == PREFILL else Decode(model)
+        return super().original_for(name, model)
+
+    def module(
+        self,
+        plan: Plan,
+        identity: Identity,
+        entry_points: Mapping[str, BaseEntryPoint],
+        model: nn.Module | None,
+        tally: Tally,
+    ) -> OptimizedModule:
+        # transformers decides by a model's class name whether it suits a task.
+        kind = type(identity.class_name, (PretrainedModule,), {}) if identity.config_json else OptimizedModule
+        return kind(plan, identity, entry_points, model, tally)
+
+
+TRANSFORMERS = _Transformers()
+
+
+def usual_shapes(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """The dimensions of a transformers model's inputs that vary."""
+    batch = Dim("batch")
+    length = Dim("length", max=position_limit(model.config) if "input_ids" in tensors else None)
+    sequential = "input_ids" in tensors or "input_values" in tensors
+    shapes = {
+        name: {0: batch, 1: length} if name in _SEQUENCES and sequential else {0: batch} for name in tensors
+    }
+    if "decoder_input_ids" in shapes:
+        shapes["decoder_input_ids"][1] = Dim(
+            "decoder_length", max=getattr(model.config, "max_target_positions", None)
+        )
+    return shapes

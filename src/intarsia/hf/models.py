@@ -1,0 +1,43 @@
+"""What any part of Intarsia may ask of, or do to, a transformers model."""
+
+import contextlib
+import copy
+import importlib
+import re
+import sys
+from typing import Any
+
+from torch import nn
+
+
+def is_transformers_model(model: object) -> bool:
+    utilities = sys.modules.get("transformers.modeling_utils")
+    return utilities is not None and isinstance(model, utilities.PreTrainedModel)
+
+
+def sharing_weights(model: nn.Module) -> Any:
+    """A copy to try a call on, since some models change their own settings when they run."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+
+
+def drop_cache(model: nn.Module) -> bool:
+    """Stop a transformers model from returning its key-value cache, which is an object and no tensor."""
+    configs = [module.config for module in model.modules() if is_transformers_model(module)]
+    caching = [config for config in configs if getattr(config, "use_cache", False)]
+    for config in caching:
+        config.use_cache = False  # type: ignore[union-attr]
+    return bool(caching)
+
+
+def position_limit(config: Any) -> int | None:
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 1 else None
+
+
+def output_base(module: str) -> type:
+    """`ModelOutput`, once the module of a stored output class is imported, if it is transformers' own."""
+    if re.fullmatch(r"transformers(\.models\.\w+)?\.modeling_\w+", module):
+        # A later transformers may have moved the class.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    return importlib.import_module("transformers.utils.generic").ModelOutput

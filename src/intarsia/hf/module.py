@@ -1,0 +1,144 @@
+"""The optimized module of a transformers model, which that library takes for one of its own."""
+
+import functools
+import json
+import os
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from intarsia.errors import NotCoveredError
+from intarsia.generate.stepper import Stepper
+from intarsia.runtime.entrypoint import settled
+from intarsia.runtime.identity import Identity
+from intarsia.runtime.module import OptimizedModule
+from intarsia.runtime.plan import DECODE, PREFILL
+
+# Options of a call that default to the config's value.
+_OPTIONS = ("return_dict", "use_cache", "output_attentions", "output_hidden_states")
+# What pipelines read from a model, besides its config.
+_PLAIN_ATTRIBUTES = (
+    "name_or_path",
+    "main_input_name",
+    "input_modalities",
+    "output_modalities",
+    "base_model_prefix",
+)
+
+
+def with_settings(identity: Identity, model: Any) -> Identity:
+    """With what a `PretrainedModule` needs of the model."""
+    generates = model.can_generate() and model.generation_config is not None
+    return replace(
+        identity,
+        config_json=model.config.to_json_string(use_diff=False),
+        live_config=model.config,
+        options={name: getattr(model.config, name, name == "return_dict") for name in _OPTIONS},
+        attributes={name: getattr(model, name) for name in _PLAIN_ATTRIBUTES if hasattr(model, name)},
+        generation_json=model.generation_config.to_json_string() if generates else "",
+    )
+
+
+def without_neutral_options(identity: Identity, kwargs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The keywords that change what is computed, and whether the caller wants the result as a tuple."""
+    options = identity.options
+    if options.keys().isdisjoint(kwargs):
+        return kwargs, False
+    as_tuple = kwargs.get("return_dict") is False and options["return_dict"]
+    neutral = {name for name, value in options.items() if kwargs.get(name) in (None, value)}
+    if as_tuple:
+        neutral.add("return_dict")
+    return {name: value for name, value in kwargs.items() if name not in neutral}, as_tuple
+
+
+class PretrainedModule(OptimizedModule):
+    @functools.cached_property
+    def config(self) -> Any:
+        if self._identity.live_config is not None:
+            return self._identity.live_config
+        import transformers
+
+        data, known = json.loads(self._identity.config_json), transformers.CONFIG_MAPPING
+        kind = known[data["model_type"]] if data.get("model_type") in known else transformers.PreTrainedConfig
+        config = kind.from_dict(data)
+        config.name_or_path = self._identity.attributes.get("name_or_path", "")
+        return config
+
+    @functools.cached_property
+    def generation_config(self) -> Any:
+        if not self._identity.generation_json:
+            raise AttributeError("generation_config")
+        import transformers
+
+        return transformers.GenerationConfig.from_dict(json.loads(self._identity.generation_json))
+
+    def can_generate(self) -> bool:
+        return bool(self._identity.generation_json)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the one file that `intarsia.load` and `intarsia run` read."""
+        identity = self._identity
+        if identity.generation_json:
+            identity = replace(identity, generation_json=self.generation_config.to_json_string())
+        self._save(path, identity)
+
+    def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
+        kwargs, as_tuple = without_neutral_options(self._identity, kwargs)
+        future = super().submit(*args, **kwargs)
+        if not as_tuple:
+            return future
+        converted: Future[Any] = Future()
+        converted.set_running_or_notify_cancel()
+        future.add_done_callback(lambda done: settled(lambda: done.result().to_tuple(), converted))
+        return converted
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """As in transformers. A causal language model runs on its plans for `prefill` and `decode`."""
+        if not self._identity.generation_json:
+            return super().generate(*args, **kwargs)
+        from intarsia.hf.generator import Generator, check_covered, without_own_cache
+
+        try:
+            if DECODE not in self._entry_points:
+                raise NotCoveredError("generation was not optimized for this model")
+            check_covered(args, kwargs, self.generation_config, self._identity.generation_json)
+        except NotCoveredError as error:
+            if self._model is None:
+                raise NotCoveredError(
+                    f"This artifact can't generate: {error}. Use intarsia.load(path, model=model)."
+                ) from None
+            self._tally.fall_back(str(error))
+            generator, kwargs = self._model, without_own_cache(kwargs)
+        else:
+            generator = Generator(
+                self.config,
+                self.device,
+                self.dtype,
+                Stepper.over(self._entry_points[PREFILL], self._entry_points[DECODE]),
+            )
+        generator.generation_config = self.generation_config
+        return generator.generate(*args, **kwargs)
+
+    def compute_transition_scores(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As in transformers, for the result of `generate`."""
+        from transformers import GenerationMixin
+
+        return GenerationMixin.compute_transition_scores(self, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _PLAIN_ATTRIBUTES and name in self._identity.attributes:
+            return self._identity.attributes[name]
+        return super().__getattr__(name)
+
+    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
+        """A pipeline asks for this."""
+        from transformers import GenerationMixin
+
+        return GenerationMixin._prepare_generation_config(self, *args, **kwargs)
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs, as_tuple = without_neutral_options(self._identity, kwargs)
+        result = self._run(*args, **kwargs)
+        return result.to_tuple() if as_tuple else result

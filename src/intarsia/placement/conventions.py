@@ -1,0 +1,57 @@
+"""The ways of a library of models, which a search needs but doesn't know. `hf` supplies its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from intarsia.generate.stepper import CausalModel
+from intarsia.graph.signature import Call
+from intarsia.runtime.entrypoint import BaseEntryPoint, Tally
+from intarsia.runtime.identity import Identity
+from intarsia.runtime.module import OptimizedModule
+from intarsia.runtime.plan import WHOLE, Plan, is_whole
+
+Shapes = Mapping[str, Any] | None
+
+
+class Conventions:
+    """Those of a plain module."""
+
+    provenance: tuple[str, ...] = ()
+    """The attributes that only say where a model came from."""
+
+    def prepare(self, model: nn.Module) -> list[str]:
+        """Change the model so that it returns only what a graph can. The result is notes for the plan."""
+        if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+            return [
+                "The model has hooks. What they compute is in the graph, but optimized calls don't run them."
+            ]
+        return []
+
+    def describe(self, model: nn.Module, identity: Identity) -> Identity:
+        """With all else that the optimized module keeps of the model."""
+        return identity
+
+    def calls_to_capture(
+        self, model: nn.Module, identity: Identity, calls: Sequence[Call], shapes: Shapes
+    ) -> tuple[Sequence[Call], Shapes]:
+        return calls, shapes
+
+    def causal_model(self, model: nn.Module) -> CausalModel | None:
+        """None if the model doesn't generate. Raises `CaptureError` if it does, but not by such steps."""
+        return None
+
+    def original_for(self, name: str, model: nn.Module) -> nn.Module:
+        """The module that an entry point stands for."""
+        return model if is_whole(name) else model.get_submodule(name.removesuffix(WHOLE).rstrip("."))
+
+    def module(
+        self,
+        plan: Plan,
+        identity: Identity,
+        entry_points: Mapping[str, BaseEntryPoint],
+        model: nn.Module | None,
+        tally: Tally,
+    ) -> OptimizedModule:
+        return OptimizedModule(plan, identity, entry_points, model, tally)
