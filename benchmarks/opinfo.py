@@ -22,11 +22,11 @@ from intarsia.evolve.runner import tensors_in
 from intarsia.graph.capture import trace
 from intarsia.graph.cleanup import tidy
 from intarsia.graph.signature import Signature
-from intarsia.isolation import Death, run_isolated
 from intarsia.native import nests, standalone
 from intarsia.native.codegen.source import write_c
 from intarsia.native.host_target import instruction_sets
 from intarsia.native.ir.values import UnsupportedError
+from intarsia.processes.child import Death, run_isolated
 
 PLAIN = """
     abs acos add addcdiv addcmul addmm all amax amin aminmax any argmax argmin asin atan atan2 baddbmm bmm cat

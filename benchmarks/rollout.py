@@ -16,7 +16,7 @@ import time
 
 from intarsia import rollout, timing
 from intarsia.hardware.memory import resident_bytes
-from intarsia.isolation import Child
+from intarsia.processes.child import Child
 from intarsia.rollout.policies import sweeping
 from intarsia.units import format_table
 

@@ -79,7 +79,7 @@ def seeded():
 
 @pytest.fixture(scope="module")
 def nursery():
-    from intarsia.evolve.processes import Nursery
+    from intarsia.evolve.nursery import Nursery
 
     with contextlib.closing(Nursery()) as own:
         yield own

@@ -18,10 +18,10 @@ import intarsia
 from intarsia.evolve import job
 from intarsia.evolve.endpoint import Endpoint, NoReplyError
 from intarsia.evolve.judge import Judge, Rules
+from intarsia.evolve.nursery import Nursery
 from intarsia.evolve.problem import Script
-from intarsia.evolve.processes import Nursery
-from intarsia.isolation import Child
 from intarsia.native import library
+from intarsia.processes.child import Child
 from intarsia.timing import Deadline
 
 KEY, NOBODY = secrets.token_hex(16), 65534

@@ -151,6 +151,13 @@ def test_the_gateway_guards_its_door_and_counts_what_passes(tmp_path, monkeypatc
     assert "needs an API key" in refused.stderr
 
 
+def children_of(fleet):
+    """Each one's command line, by its number."""
+    tasks = Path(f"/proc/{fleet.process.pid}/task").iterdir()
+    pids = [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
+    return {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in pids}
+
+
 def test_the_users_engine_key_is_sent_and_is_in_no_file_or_argument(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", key := "for-the-engines-only")
     with Served(write(tmp_path)).start() as fleet:
@@ -159,9 +166,7 @@ def test_the_users_engine_key_is_sent_and_is_in_no_file_or_argument(tmp_path, mo
         direct, body = f"{replica['url']}/v1/completions", {"model": "chat"}
         assert httpx.post(direct, json=body).status_code == 401
         assert httpx.post(direct, json=body, headers={"Authorization": f"Bearer {key}"}).is_success
-        tasks = Path(f"/proc/{fleet.process.pid}/task").iterdir()
-        children = [pid for task in tasks for pid in (task / "children").read_text().split()]
-        arguments = [Path(f"/proc/{pid}/cmdline").read_text() for pid in children]
+        arguments = children_of(fleet).values()
         # The planner is sent the fleet's settings, which may hold anything.
         assert len(arguments) == 2 and not any(key in line or "ttft_ms" in line for line in arguments)
         assert not any(key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
@@ -301,7 +306,8 @@ def test_a_restart_replaces_what_was_launched_another_way(tmp_path):
 def test_a_planner_that_is_killed_comes_back_with_the_same_fleet(tmp_path):
     with Served(write(tmp_path)).start() as fleet:
         fleet.ready("medium")
-        subprocess.run(["pkill", "-KILL", "-P", str(fleet.process.pid), "-f", "replanning"], check=True)
+        (planner,) = (pid for pid, line in children_of(fleet).items() if "replanner" in line)
+        os.kill(planner, signal.SIGKILL)
         write(tmp_path, [model("renamed")], available={"large": 1, "*": 0})
         assert fleet.ready("large")[0]["model"] == "chat"
         assert any("without a restart" in note for note in fleet.status()["notes"])

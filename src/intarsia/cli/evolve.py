@@ -84,8 +84,8 @@ def evolve(
         from intarsia.evolve import job, targets
         from intarsia.evolve.endpoint import Endpoint
         from intarsia.evolve.judge import Rules
+        from intarsia.evolve.nursery import Nursery
         from intarsia.evolve.problem import Script, parse_settings, read_problem
-        from intarsia.evolve.processes import Nursery
         from intarsia.hardware.accelerators import model_of
 
         script = read_problem(problem, values := parse_settings(settings or ()))

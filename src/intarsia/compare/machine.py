@@ -17,7 +17,7 @@ from intarsia.compare.cells import BASELINE, PLAN, Machine
 from intarsia.errors import BackendError
 from intarsia.hardware import cpu, find_devices
 from intarsia.hardware.accelerators import choose_device, device_key
-from intarsia.isolation import Child, Death
+from intarsia.processes.child import Child, Death
 from intarsia.units import plural
 
 _LEAST_WAIT_S = 120

@@ -18,7 +18,7 @@ from intarsia.compare.cells import BASELINE, LEAST_ROUNDS, PLAN, Block, Cell, Ma
 from intarsia.compare.contestant import Contestant, Settings
 from intarsia.errors import InputError, suggest
 from intarsia.hardware import memory
-from intarsia.isolation import Child, Death
+from intarsia.processes.child import Child, Death
 from intarsia.timing import Deadline, alternate
 from intarsia.units import format_ms, plural
 

@@ -25,7 +25,7 @@ from intarsia.contracts.subjects import BackendSubject, Functions, Subject
 from intarsia.errors import BackendError, InputError, suggest
 from intarsia.files.functions import FUNCTION, load_function
 from intarsia.hardware.accelerators import choose_device, model_of
-from intarsia.isolation import Death, Fresh, run_isolated
+from intarsia.processes.child import Death, Fresh, run_isolated
 
 _KERNEL_TIMEOUT_S = 20
 # A backend's first compile also builds its headers.

@@ -7,7 +7,6 @@ time, since nearly all of the time goes into compiling.
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from multiprocessing.connection import wait
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from intarsia.contracts.subjects import OnDevice, Subject
 from intarsia.errors import InputError, summarize
 from intarsia.hardware.devices import cpu, find_devices
 from intarsia.hardware.memory import available_bytes
-from intarsia.isolation import Child, Death
+from intarsia.processes.child import Child, Death, answering
 from intarsia.timing import Deadline
 
 # Of the host's memory and of the device's. It leaves room for other programs.
@@ -75,9 +74,9 @@ class Workers:
         return self._outcomes[number]
 
     def _ready(self) -> Iterable[_Worker]:
-        busy = {worker.child.fileno(): worker for worker in self._workers if worker.child and worker.jobs}
-        ready = wait(list(busy), min(max(min(worker.deadline.left_s for worker in busy.values()), 0), 60))
-        return [worker for pipe, worker in busy.items() if pipe in ready or worker.deadline.left_s <= 0]
+        busy = {worker.child: worker for worker in self._workers if worker.child and worker.jobs}
+        ready = answering(list(busy), min(worker.deadline.left_s for worker in busy.values()))
+        return [worker for child, worker in busy.items() if child in ready or worker.deadline.left_s <= 0]
 
     def _start(self, worker: _Worker) -> None:
         worker.child = worker.child or Child(self._work)

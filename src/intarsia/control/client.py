@@ -6,15 +6,14 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
+from intarsia.control.protocol import Transport
 from intarsia.control.refusals import RefusalError
 from intarsia.errors import InputError, import_extra
 
-TOKEN_VARIABLE = "INTARSIA_CONTROL_TOKEN"
-Transport = Callable[[str, dict[str, Any]], dict[str, Any]]
 _RETRY_S = (0.1, 0.5, 2)
 
 
@@ -155,9 +154,7 @@ def connect(
         import_extra("mcp", "control")
         from intarsia.control.protocol.remote import session
 
-        return Client(
-            resources.enter_context(session(url, token or os.environ.get(TOKEN_VARIABLE, ""))), resources
-        )
+        return Client(resources.enter_context(session(url, token)), resources)
     return Client(resources.enter_context(_in_process(state, config)), resources)
 
 

@@ -4,9 +4,7 @@ import contextlib
 import itertools
 import os
 import secrets
-import signal
 import socket
-import subprocess
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
@@ -15,6 +13,7 @@ from typing import Any
 
 import torch
 
+from intarsia import processes
 from intarsia.distributed import handshake, process
 from intarsia.distributed.switchboard import CALLER, Header, Named, Switchboard
 from intarsia.distributed.wire import BEAT_S, Line
@@ -30,7 +29,7 @@ _LONGEST_COMMAND_S = 900
 class _Member:
     site: Site
     control: Line
-    child: "subprocess.Popen[bytes] | None"
+    child: processes.Process | None
     secret: bytes = field(repr=False)
     facts: "Future[Header]" = field(default_factory=Future)
     silent_s: float = 0.0
@@ -148,9 +147,7 @@ class Crew:
         for member in self._members:
             member.control.close()
             if member.child:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(member.child.pid, signal.SIGKILL)
-                member.child.wait()
+                member.child.end()
         self._ended.set()
         waiting: list[Future[Any]] = [*self._asked.values(), *(member.facts for member in self._members)]
         for future in waiting:
@@ -197,10 +194,8 @@ class Crew:
                     self._broken(message["broken"], message["reason"], str(member.site))
         except (OSError, InvalidStateError) as error:
             how = str(error)
-            if member.child and not self.error:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    code = member.child.wait(BEAT_S)
-                    how = f"it was killed by {signal.Signals(-code).name}" if code < 0 else f"status {code}"
+            if member.child and not self.error and (status := member.child.wait(BEAT_S)) is not None:
+                how = processes.describe(status)
             self.end(WorkerError(f"The worker for {member.site} has died or is cut off: {how}."))
 
     def _watch(self) -> None:

@@ -1,11 +1,11 @@
 """`intarsia worker`: start a process for each device that a caller on another host asks for."""
 
-import subprocess
+import signal
 import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from intarsia import progress
+from intarsia import processes, progress
 from intarsia.distributed import handshake, process
 from intarsia.distributed.wire import Line
 from intarsia.errors import InputError
@@ -24,13 +24,13 @@ def serve(host: str, port: int, trusted_network: bool, ready: Callable[[str], No
     listener = listen_on(host, port)
     listener.settimeout(1)
     ready(format_address(*listener.getsockname()[:2]))
-    children: list[subprocess.Popen[bytes]] = []
+    children: list[processes.Process] = []
     lock = threading.Lock()
 
     def start(line: Line, secret: bytes) -> None:
         with lock, line.socket:
             caller = line.socket.getpeername()[0]
-            children[:] = [child for child in children if child.poll() is None]
+            children[:] = [child for child in children if child.status() is None]
             if len(children) < MOST_DEVICES:
                 progress.say(f"Starting a device for {caller}")
                 children.append(child := process.start(line.socket, secret, trusted_network))
@@ -43,4 +43,4 @@ def serve(host: str, port: int, trusted_network: bool, ready: Callable[[str], No
         handshake.admit(listener, key, start, lambda why: progress.say(f"Refusing {why}"))
     finally:
         for child in children:
-            child.kill()
+            child.signal(signal.SIGKILL)

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import socket
-import subprocess
-import sys
 import threading
 import time
+from typing import Any
 
+from intarsia import processes
 from intarsia.distributed.handshake import masked
 from intarsia.distributed.wire import BEAT_S, Line
 from intarsia.errors import InputError, summarize
@@ -17,28 +17,24 @@ _GREETING_S = 10
 _UNANSWERED_MS = 60_000
 
 
-def start(control: socket.socket, secret: bytes, allows_nccl: bool) -> "subprocess.Popen[bytes]":
+def start(control: socket.socket, secret: bytes, allows_nccl: bool) -> processes.Process:
     """Hand a connection to a new process, which ends when that is closed, or when this process ends.
 
     The `secret` unmasks the crew's key, and goes through a pipe.
     """
-    arguments = map(str, (control.fileno(), os.getpid(), int(allows_nccl)))
-    reading, writing = os.pipe()
-    os.write(writing, secret)
-    os.close(writing)
-    with control, os.fdopen(reading, "rb") as given:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", "-m", __name__, *arguments],
-            stdin=given,
-            stdout=2,
-            pass_fds=[control.fileno()],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            # Ctrl-C is for the caller to act on.
-            start_new_session=True,
-        )
+    arguments = [control.fileno(), os.getpid(), secret.hex(), allows_nccl]
+    with control:
+        return processes.start_python(f"{__name__}:_main", arguments, descriptors=[control.fileno()])
 
 
-def _main(descriptor: int, parent: int, allows_nccl: int) -> None:
+def _main(*arguments: Any) -> None:
+    with contextlib.suppress(OSError):
+        _serve(*arguments)
+    # Other threads may be inside a runtime, which an orderly exit would tear down under them.
+    os._exit(0)
+
+
+def _serve(descriptor: int, parent: int, secret: str, allows_nccl: bool) -> None:
     control = Line(socket.socket(fileno=descriptor))
     control.socket.set_inheritable(False)
     control.socket.settimeout(_GREETING_S)
@@ -48,13 +44,13 @@ def _main(descriptor: int, parent: int, allows_nccl: int) -> None:
         # A caller whose host loses power never closes the connection.
         control.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNANSWERED_MS)
     try:
-        key = masked(bytes.fromhex(hello["masked_key"]), sys.stdin.buffer.read())
+        key = masked(bytes.fromhex(hello["masked_key"]), bytes.fromhex(secret))
         site = Site.parse(hello["device"])
         _take_cores(site)
         threading.Thread(target=_beat, args=(control, parent), daemon=True).start()
         from intarsia.distributed.device import DeviceServer
 
-        server = DeviceServer(control, site, hello, key, bool(allows_nccl))
+        server = DeviceServer(control, site, hello, key, allows_nccl)
     except Exception as error:
         control.send({"refused": summarize(error)})
     else:
@@ -72,15 +68,9 @@ def _take_cores(site: Site) -> None:
 
 
 def _beat(control: Line, parent: int) -> None:
+    """Not `end_with_parent`, since a worker outlives the thread that started it."""
     with contextlib.suppress(OSError):
         while os.getppid() == parent:
             control.send({"beat": True})
             time.sleep(BEAT_S)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(OSError):
-        _main(*map(int, sys.argv[1:]))
-    # Other threads may be inside a runtime, which an orderly exit would tear down under them.
     os._exit(0)

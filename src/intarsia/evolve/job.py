@@ -16,9 +16,9 @@ from intarsia.evolve.asker import Asker
 from intarsia.evolve.endpoint import Endpoint
 from intarsia.evolve.judge import Judge, Rules, Verdict
 from intarsia.evolve.knowledge import Knowledge
+from intarsia.evolve.nursery import Nursery
 from intarsia.evolve.policies import POLICIES
 from intarsia.evolve.problem import Script
-from intarsia.evolve.processes import Nursery
 from intarsia.evolve.rewriter import Rewriter
 from intarsia.evolve.search import SPENT, Search
 from intarsia.evolve.task import MARK, Task

@@ -20,8 +20,8 @@ from intarsia.evolve import sandbox
 from intarsia.evolve.cases import Case, Cases
 from intarsia.evolve.confinement import Access
 from intarsia.evolve.memory_fit import check_fit
+from intarsia.evolve.nursery import Nursery, RejectedError, RunnerProcess
 from intarsia.evolve.problem import Script
-from intarsia.evolve.processes import Nursery, Process, RejectedError
 from intarsia.evolve.reference import Reference
 from intarsia.evolve.runner import (
     COMPILED,
@@ -107,7 +107,7 @@ class Judge:
         write_weights(self._folder / "weights", reference.weights)
         write_weights(self._folder / "first_weights", reference.first_weights)
         write_tensors(self._folder / "timed", reference.inputs)
-        self._baselines: dict[str, Process] = {}
+        self._baselines: dict[str, RunnerProcess] = {}
         self._loading: list[str] = []
         self._has_own_code = False
         # An accelerator has other operators for the same model, such as cuDNN's.
@@ -124,7 +124,7 @@ class Judge:
             self._loading.append(name)
 
     @contextlib.contextmanager
-    def loaded(self, solution: Script) -> Iterator[Process]:
+    def loaded(self, solution: Script) -> Iterator[RunnerProcess]:
         timeout_s = self.rules.timeout_s or max(120, 100 * self.reference.seconds)
         access = None
         if self.rules.confines and not solution.is_generated:
@@ -157,7 +157,7 @@ class Judge:
             verdict.notes.append("It ran in Triton's interpreter, so it was not timed. That takes a GPU.")
         return verdict
 
-    def screen(self, process: Process, thoroughly: bool) -> None:
+    def screen(self, process: RunnerProcess, thoroughly: bool) -> None:
         """The checks without the timing: all of them, or only the first."""
         if not thoroughly:
             self._check_operators(self._check(process, self.cases.given) or (), allows_pytorch=False)
@@ -165,7 +165,7 @@ class Judge:
         self._examine(process, verdict := Verdict(False, ""))
         self._check_operators(verdict.pytorch_operators, allows_pytorch=False)
 
-    def profile(self, process: Process, nests: int, calls: int) -> list[float]:
+    def profile(self, process: RunnerProcess, nests: int, calls: int) -> list[float]:
         with self._nursery.alone(process):
             return process.ask("profile", count=nests, calls=calls)
 
@@ -174,7 +174,7 @@ class Judge:
         """A guess at what `grade` takes once the cases are made."""
         return 5 + 30 * self.reference.seconds
 
-    def _check(self, process: Process, case: Case) -> list[str] | None:
+    def _check(self, process: RunnerProcess, case: Case) -> list[str] | None:
         """The operators that it left to PyTorch, or None if it declines a shape that is not the problem's."""
         write_tensors(path := self._folder / "case", case.inputs)
         try:
@@ -195,7 +195,9 @@ class Judge:
         if used and (not allows_pytorch or not self._has_own_code or leaves_all):
             raise RejectedError(f"it calls PyTorch instead of a kernel of its own: {', '.join(sorted(used))}")
 
-    def race(self, processes: Mapping[str, Process], rounds: int, seconds: float, checked: int = 1) -> Race:
+    def race(
+        self, processes: Mapping[str, RunnerProcess], rounds: int, seconds: float, checked: int = 1
+    ) -> Race:
         """The results of the one that is named `SOLUTION` are checked too, in so many of its turns."""
         turns: list[dict[str, Any]] = []
 
@@ -224,9 +226,11 @@ class Judge:
             self._check_timed(processes[SOLUTION], turn, checked > 1 and self.cases.is_cheap)
         return result
 
-    def _start(self, solution: list[str] | str, timeout_s: float, access: Access | None = None) -> Process:
+    def _start(
+        self, solution: list[str] | str, timeout_s: float, access: Access | None = None
+    ) -> RunnerProcess:
         home = Path(tempfile.mkdtemp(dir=self._scratch))
-        process, reference = Process(self._nursery, timeout_s, home, access), self.reference
+        process, reference = RunnerProcess(self._nursery, timeout_s, home, access), self.reference
         self._closing.callback(process.close)
         options = {
             "device": self.rules.device,
@@ -244,7 +248,7 @@ class Judge:
         )
         return process
 
-    def _examine(self, process: Process, verdict: Verdict) -> int:
+    def _examine(self, process: RunnerProcess, verdict: Verdict) -> int:
         """A costly problem gets the rarer inputs at its small shape, unless the solution declines that."""
         operators, passed = set[str](), set[int]()
 
@@ -294,7 +298,7 @@ class Judge:
         )
         return f"{fault} (the weights are replaced by random ones after the constructor has run{missing})"
 
-    def _time(self, process: Process, verdict: Verdict, allows_pytorch: bool) -> None:
+    def _time(self, process: RunnerProcess, verdict: Verdict, allows_pytorch: bool) -> None:
         if verdict.pytorch_operators:
             # So that a solution that is wrong anyway doesn't wait for the compiler.
             self.race({SOLUTION: process}, _CHECKED_TURNS, 0, _CHECKED_TURNS)
@@ -321,7 +325,7 @@ class Judge:
         verdict.latency_ms = result.latency_ms(SOLUTION).median
         verdict.baselines_ms = {name: result.latency_ms(name).median for name in self._baselines}
 
-    def _check_timed(self, process: Process, turn: Mapping[str, Any], both: bool) -> None:
+    def _check_timed(self, process: RunnerProcess, turn: Mapping[str, Any], both: bool) -> None:
         samples, kinds = read_tensors(process.home / f"samples_{turn['seed']}"), self.cases.given.answer.kinds
         inputs = [torch.empty_like(own) for own in self.reference.inputs]
         places = places_in([shape.numel() for _, shape in kinds], turn["seed"])

@@ -10,9 +10,9 @@ from typing import Protocol
 from intarsia import progress
 from intarsia.errors import BackendError
 from intarsia.evolve.judge import SOLUTION, Judge, Verdict
+from intarsia.evolve.nursery import RejectedError, RunnerProcess
 from intarsia.evolve.policies import Policy
 from intarsia.evolve.problem import Script
-from intarsia.evolve.processes import Process, RejectedError
 from intarsia.evolve.runner import with_notes
 from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task
@@ -44,7 +44,7 @@ class Search:
 
     def __init__(self, task: Task, target: Target, judge: Judge, tree: Tree, nests: Sequence[str]) -> None:
         self._task, self._target, self._judge, self.tree, self._nests = task, target, judge, tree, nests
-        self._best: tuple[Kernel, Process] | None = None
+        self._best: tuple[Kernel, RunnerProcess] | None = None
         self._holding = contextlib.ExitStack()
         self._round_s = 0.0
 
@@ -156,14 +156,14 @@ class Search:
                 self._release()
                 self._best, self._holding = (kernel, process), stack.pop_all()
 
-    def _profile(self, process: Process, ms: float) -> dict[str, float]:
+    def _profile(self, process: RunnerProcess, ms: float) -> dict[str, float]:
         seconds = self._judge.profile(process, len(self._nests), calls=min(int(30 / ms) + 1, 100))
         shares = dict.fromkeys(self._nests, 0.0)
         for nest, own in zip(self._nests, seconds, strict=True):
             shares[nest] += ms * own / (sum(seconds) or 1)
         return shares
 
-    def _leader(self) -> tuple[Kernel, Process] | None:
+    def _leader(self) -> tuple[Kernel, RunnerProcess] | None:
         """The best kernel, loaded. A resumed search has to load it first."""
         if self._best is None and self.tree.ranked and self._target.is_timed:
             best = self.tree.ranked[0]

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from intarsia.isolation import Death, Fresh, run_isolated
+from intarsia.processes.child import Death, Fresh, run_isolated
 
 _EXTERNAL_QUEUE = b"VK_NV_external_compute_queue"
 _CUDA_ATTRIBUTE_VULKAN_CIG = 138

@@ -2,7 +2,6 @@
 
 import json
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -10,21 +9,13 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from intarsia.control.adapters.host import address_in
+from intarsia import processes
+from intarsia.control.adapters import host
 from intarsia.control.config import Entry
-from intarsia.control.lease.processes import ADAPTER_ARGUMENT
 from intarsia.control.state.store import make_file
 from intarsia.errors import InputError
+from intarsia.processes.descendants import SHARED
 
-# Another interpreter gets this package, and none of the packages that lie beside it.
-_PACKAGE = str(Path(__file__).parents[2] / "__init__.py")
-_START = """
-import importlib.util, json, sys
-spec = importlib.util.spec_from_file_location("intarsia", sys.argv[1])
-spec.loader.exec_module(sys.modules.setdefault("intarsia", importlib.util.module_from_spec(spec)))
-from intarsia.control.adapters.host import main
-main(sys.argv[2], *json.load(sys.stdin))
-"""
 _RESTART_S = 0.5
 
 
@@ -48,7 +39,7 @@ class Link:
         self._idle: deque[socket.socket] = deque()
         # It carries nothing, and keeps the process from ending between calls.
         self._anchor: socket.socket | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: processes.Process | None = None
         self._started_at, self._starting = -_RESTART_S, threading.Lock()
 
     def describe(self) -> dict[str, Any]:
@@ -63,7 +54,7 @@ class Link:
             except NoReplyError as error:
                 why = str(error)
             except NotSentError as error:
-                stop = "." * (not str(error).endswith("?"))
+                stop = "" if str(error).endswith("?") else "."
                 raise InputError(f"{name} can't be served: {error}{stop}") from error
             self.close()
             time.sleep(_RESTART_S)
@@ -135,7 +126,7 @@ class Link:
         line = socket.socket(socket.AF_UNIX)
         try:
             line.settimeout(self.ANSWER_S)
-            with address_in(self._folder) as address:
+            with host.address_in(self._folder) as address:
                 line.connect(address)
         except OSError:
             line.close()
@@ -146,7 +137,7 @@ class Link:
         if not (entry := self._entry):
             raise NotSentError("its adapter isn't running. Start its server, or name its --config")
         log = self._folder / "adapter.log"
-        if self._process and (status := self._process.poll()) != 0:
+        if self._process and (status := self._process.status()) != 0:
             if status is None:
                 return
             self._process = None
@@ -155,23 +146,17 @@ class Link:
                 raise NotSentError(f"its adapter failed. {last.removesuffix('.')}")
         if time.monotonic() < self._started_at + _RESTART_S:
             return
-        command = [
-            entry.python or sys.executable,
-            "-c",
-            _START,
-            _PACKAGE,
-            str(self._folder),
-            ADAPTER_ARGUMENT,
-        ]
+        python, folder = entry.python or sys.executable, str(self._folder)
         try:
             with make_file(log).open("ab") as output:
-                # A session of its own keeps Ctrl-C from a device in the middle of a run.
-                self._process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+                # Neither Ctrl-C nor this server's end may reach a device in the middle of a run.
+                self._process = processes.start_python(
+                    f"{host.__name__}:main",
+                    [folder, entry.adapter, entry.options, self.digest],
+                    label=[folder, SHARED],
+                    interpreter=python,
+                    output=output,
                 )
-            assert self._process.stdin
-            with self._process.stdin as settings:
-                settings.write(json.dumps([entry.adapter, entry.options, self.digest]).encode())
         except OSError as error:
-            raise NotSentError(f"{command[0]} can't be started ({error.strerror})") from error
+            raise NotSentError(f"{python} can't be started ({error.strerror})") from error
         self._started_at = time.monotonic()

@@ -7,17 +7,18 @@ import shutil
 import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from intarsia import processes
 from intarsia.control import machine
 from intarsia.control.config import user_name
 from intarsia.control.lease import keeper
-from intarsia.control.lease.processes import LEASE_VARIABLE
 from intarsia.control.refusals import RefusalError
 from intarsia.control.state import leases, lifecycle
 from intarsia.control.state.idempotency import Key
 from intarsia.control.state.store import STATE_VARIABLE, Store
 from intarsia.errors import InputError, summarize
+from intarsia.processes import descendants
 
 _TTL_S = 20
 _FROM_TERMINAL = 0x80
@@ -41,22 +42,21 @@ def hold(
     environment = {
         **os.environ,
         **confinement,
-        LEASE_VARIABLE: lease.id,
+        leases.LEASE_VARIABLE: lease.id,
         STATE_VARIABLE: str(folder),
         "INTARSIA_FENCING_TOKEN": str(lease.token),
     }
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, keeper.AWAITED)
-    keeper.adopt_orphans()
+    descendants.adopt_orphans()
     # SQLite's connections don't survive a fork, so each side opens its own.
     (reading, writing), holder = os.pipe(), os.getpid()
-    if not (pid := os.fork()):
-        _be_keeper(folder, lease, command, environment, holder, writing)
+    child = processes.fork(lambda: _be_keeper(folder, lease, command, environment, holder, writing))
     os.close(writing)
     with contextlib.closing(Store(folder)) as store, os.fdopen(reading) as report:
-        status = _renew_until_done(store, lease, pid)
+        status = _renew_until_done(store, lease, child)
         # There are any only if the keeper was killed.
-        keeper.stop_descendants(0)
+        descendants.stop_all(0)
         _release(store, lease)
         if failure := report.read():
             raise RefusalError(*json.loads(failure))
@@ -74,7 +74,7 @@ def _take(
         if device:
             lifecycle.register(store, resource_id, device.contract)
         resource = lifecycle.load(store, resource_id)
-    if resource.lease and resource.lease.id == os.environ.get(LEASE_VARIABLE):
+    if resource.lease and resource.lease.id == os.environ.get(leases.LEASE_VARIABLE):
         raise InputError(f"This already runs under a lease on {resource_id}, and would wait for itself.")
     ttl_s = ttl_s or min(_TTL_S, resource.contract.timing.max_ttl_s)
     # With no server running nobody reads the sensors. A run has them checked in any case.
@@ -91,7 +91,7 @@ def _be_keeper(
     environment: dict[str, str],
     holder: int,
     report: int,
-) -> NoReturn:
+) -> int:
     status = 1
     try:
         store = Store(folder)
@@ -107,19 +107,18 @@ def _be_keeper(
             else ("UNAVAILABLE", summarize(error))
         )
         os.write(report, json.dumps(failure).encode())
-    finally:
-        os._exit(status)
+    return status
 
 
-def _renew_until_done(store: Store, lease: lifecycle.Lease, pid: int) -> int:
-    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+def _renew_until_done(store: Store, lease: lifecycle.Lease, child: processes.Process) -> int:
+    while (status := child.status()) is None:
         received = signal.sigtimedwait(keeper.AWAITED, lease.ttl_s / 5)
         if received and received.si_signo in keeper.PASSED_ON and not _has_reached_command(received):
-            os.kill(pid, received.si_signo)
+            child.signal(received.si_signo)
         # If this fails for long enough, the keeper stops the command and says why.
         with contextlib.suppress(RefusalError):
             leases.renew(store, lease.principal, lease.id)
-    return keeper.shell_status(ended[1])
+    return keeper.shell_status(status)
 
 
 def _has_reached_command(received: signal.struct_siginfo) -> bool:

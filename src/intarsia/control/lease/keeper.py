@@ -5,22 +5,20 @@ process group, adopts whatever the command leaves behind, and ends it all before
 """
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 
-from intarsia.control.lease import processes
+from intarsia import processes
 from intarsia.control.refusals import RefusalError
 from intarsia.control.state import leases, lifecycle
 from intarsia.control.state.store import Store, make_file
+from intarsia.processes import descendants
 
 PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 AWAITED = {*PASSED_ON, signal.SIGCHLD}
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _POLL_S, _MOST_GRACE_S = 0.1, 5
 
 
@@ -30,7 +28,7 @@ def keep(
     """The command's exit status, as a shell gives it. `AWAITED` must be blocked."""
     group, grace_s = os.getpgrp(), min(lease.ttl_s / 8, _MOST_GRACE_S)
     os.setpgid(0, 0)
-    adopt_orphans()
+    descendants.adopt_orphans()
     store.resource_folder(lease.resource)
     with make_file(leases.command_lock(store, lease.resource)).open("r+b", buffering=0) as lock:
         while not _try_lock(lock.fileno()):
@@ -41,13 +39,11 @@ def keep(
         lock.write(lease.id.encode())
         os.set_inheritable(lock.fileno(), True)
         try:
-            child = subprocess.Popen(
-                command, env=environment, close_fds=False, process_group=group, preexec_fn=_enter
-            )
+            child = processes.start_in_group(command, environment, group)
         except OSError as error:
             raise RefusalError("INVALID_ARGUMENT", f"Can't run {command[0]}: {error.strerror}.") from error
         try:
-            while (status := _reap().get(child.pid)) is None:
+            while (status := descendants.reap().get(child.pid)) is None:
                 _check(store, lease, 2 * grace_s)
                 if os.getppid() != holder:
                     raise RefusalError("LEASE_EXPIRED", "Its holder has gone.")
@@ -55,33 +51,15 @@ def keep(
                     received := signal.sigtimedwait(AWAITED, min(_POLL_S, grace_s / 2))
                 ) and received.si_signo in PASSED_ON:
                     with contextlib.suppress(PermissionError):
-                        os.kill(child.pid, received.si_signo)
+                        child.signal(received.si_signo)
             return shell_status(status)
         finally:
-            stop_descendants(grace_s)
+            descendants.stop_all(grace_s)
             lock.truncate(0)
 
 
-def adopt_orphans() -> None:
-    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
-
-
-def stop_descendants(grace_s: float) -> None:
-    deadline, asked = time.monotonic() + grace_s, set[int]()
-    while left := processes.descendants():
-        is_late = time.monotonic() > deadline
-        for pid in left if is_late else left - asked:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL if is_late else signal.SIGTERM)
-                os.kill(pid, signal.SIGCONT)
-        asked |= left
-        time.sleep(0.01)
-        _reap()
-
-
 def shell_status(status: int) -> int:
-    code = os.waitstatus_to_exitcode(status)
-    return code if code >= 0 else 128 - code
+    return status if status >= 0 else 128 - status
 
 
 def _check(store: Store, lease: lifecycle.Lease, margin_s: float) -> None:
@@ -99,16 +77,3 @@ def _try_lock(descriptor: int) -> bool:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
     return False
-
-
-def _enter() -> None:
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, AWAITED)
-
-
-def _reap() -> dict[int, int]:
-    ended = {}
-    with contextlib.suppress(ChildProcessError):
-        while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[found[0]] = found[1]
-    return ended

@@ -1,6 +1,7 @@
 """The official MCP client behind a plain function, for programs without an event loop."""
 
 import contextlib
+import os
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -11,21 +12,23 @@ import mcp
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types.version import LATEST_MODERN_VERSION
 
-from intarsia.control.client import TOKEN_VARIABLE, Transport
+from intarsia.control.protocol import Transport
 from intarsia.control.refusals import RefusalError
 from intarsia.errors import InputError, summarize
 from intarsia.hardware.sites import is_loopback
 
+TOKEN_VARIABLE = "INTARSIA_CONTROL_TOKEN"
 _CONNECT_S = 10
 
 
 @contextlib.contextmanager
-def session(url: str, token: str) -> Iterator[Transport]:
+def session(url: str, token: str | None) -> Iterator[Transport]:
     if not url.startswith(("http://", "https://")):
         raise InputError(
             f"{url!r} is not a URL such as http://127.0.0.1:8765/mcp. For a folder, pass state=."
         )
-    if not (token := token.strip()) or not (token.isascii() and token.isprintable()):
+    token = (token or os.environ.get(TOKEN_VARIABLE, "")).strip()
+    if not token or not (token.isascii() and token.isprintable()):
         raise InputError(f"The server needs a token. Pass token=, or set {TOKEN_VARIABLE}.")
     with anyio.from_thread.start_blocking_portal() as portal:
         with contextlib.closing(_Sessions(portal, url, token)) as sessions:

@@ -9,14 +9,15 @@ from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from intarsia.control.lease import processes
 from intarsia.control.refusals import RefusalError
 from intarsia.control.state import lifecycle
 from intarsia.control.state.health import Health
 from intarsia.control.state.idempotency import Key
 from intarsia.control.state.lifecycle import Lease, Resource, State
 from intarsia.control.state.store import Store
+from intarsia.processes import descendants
 
+LEASE_VARIABLE = "INTARSIA_LEASE_ID"
 DEFAULT_TTL_S = 60
 _POLL_S = 0.1
 # A waiter that has been silent for this long holds nobody up. If it wakes, it has its place again.
@@ -118,7 +119,7 @@ def stragglers(store: Store, resource_id: str) -> str | None:
         return None
     except BlockingIOError:
         return why
-    left = unfinished and processes.started_under(unfinished)
+    left = unfinished and descendants.with_variable(LEASE_VARIABLE, unfinished)
     return f"{why}, in process {min(left)}" if left else None
 
 

@@ -11,12 +11,11 @@ import re
 import secrets
 import shlex
 import shutil
-import signal
 import socket
-import subprocess
 import time
 from pathlib import Path
 
+from intarsia import processes
 from intarsia.errors import InputError, suggest
 from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE, command_for
 from intarsia.fleet.inputs.scenario import Scenario
@@ -72,7 +71,7 @@ class LocalLauncher:
             raise InputError(f"{scenario.path}: the command's program {program!r} can't be found. {fix}")
         for demand in scenario.demands if self._fields & {"model", "vllm_args"} else ():
             demand.check_weights()
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._children: dict[str, processes.Process] = {}
         self._asked_to_end: dict[str, float] = {}
 
     def engine_name(self, model: str) -> str:
@@ -93,21 +92,18 @@ class LocalLauncher:
             environment[ENGINE_KEY_VARIABLE] = self._given_key or _new_key(folder / "key")
             with (folder / "lock").open("w") as lock, (folder / "log").open("w") as log:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                self._children[id] = subprocess.Popen(
+                self._children[id] = processes.start(
                     ["/bin/sh", "-c", _SUPERVISOR, str(folder), *self._command(id, replica, port)],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    cwd=self._scenario.path.parent,
-                    env=environment,
-                    pass_fds=[lock.fileno()],
-                    start_new_session=True,
+                    environment=environment,
+                    folder=self._scenario.path.parent,
+                    output=log,
+                    descriptors=[lock.fileno()],
                 )
         except (OSError, ValueError) as error:
             raise LaunchError(f"it can't be started: {error}") from error
 
     def observe(self) -> dict[str, Sighting]:
-        self._children = {id: child for id, child in self._children.items() if child.poll() is None}
+        self._children = {id: child for id, child in self._children.items() if child.status() is None}
         return {folder.name: self._sighting(folder) for folder in self._folder.glob("*/")}
 
     def stop(self, id: str) -> None:
@@ -118,9 +114,7 @@ class LocalLauncher:
             if not (pid := _read(folder / "pid")).isdecimal():
                 del self._asked_to_end[id]  # Its shell is only just starting.
             elif is_new or is_overdue:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(int(pid), signal.SIGKILL if is_overdue else signal.SIGTERM)
-                    os.killpg(int(pid), signal.SIGCONT)
+                processes.stop(-int(pid), is_overdue)
             if not is_overdue:
                 return
         self._asked_to_end.pop(id, None)

@@ -16,7 +16,7 @@ from intarsia.fleet.inputs.stock import Stock
 from intarsia.fleet.plan import Replica
 from intarsia.fleet.planner.replicas import Planner
 from intarsia.fleet.planner.sizing import make_plan, why_unservable
-from intarsia.isolation import Child, Death, Fresh
+from intarsia.processes.child import Child, Death, Fresh
 
 _SOLVING_S = 4
 _TIMEOUT_S = 600

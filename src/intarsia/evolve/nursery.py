@@ -4,7 +4,6 @@ That one never has the user's environment, so none of them can find it in the me
 """
 
 import contextlib
-import os
 import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from intarsia import processes
 from intarsia.errors import InputError, WorkerError
 from intarsia.evolve import sandbox
 from intarsia.evolve.confinement import Access
 from intarsia.evolve.runner import Runner
 from intarsia.hardware.memory import die_first_if_memory_runs_out
-from intarsia.isolation import Child, Death, Fresh
+from intarsia.processes.child import Child, Death, Fresh
 
 _RELAY_S = 60
 _CONFINED = "Without --unconfined, it has no network, and no files but those that the problem names"
@@ -31,7 +31,7 @@ class RejectedError(Exception):
 class Nursery:
     def __init__(self) -> None:
         self._child = Child(Fresh(f"{__name__}:_relay", (), sandbox.environment()))
-        self.processes: list[Process] = []
+        self.processes: list[RunnerProcess] = []
 
     def ask(self, *request: Any, timeout_s: float = 0) -> Any:
         answer = self._child.ask(request, timeout_s + _RELAY_S)
@@ -40,7 +40,7 @@ class Nursery:
         return answer
 
     @contextlib.contextmanager
-    def alone(self, process: "Process") -> Iterator[None]:
+    def alone(self, process: "RunnerProcess") -> Iterator[None]:
         """Stop the others, with their threads and their children, so that none takes a core."""
         others = [own for own in self.processes if own is not process]
         try:
@@ -57,7 +57,7 @@ class Nursery:
         self._child.close()
 
 
-class Process:
+class RunnerProcess:
     """A `Runner` at the other end. Its errors, its death and its silence are raised as `RejectedError`.
 
     It writes its results in `home`. With an `access`, it is confined to that and its home.
@@ -85,8 +85,7 @@ class Process:
         return answer["result"]
 
     def signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._pid, number)
+        processes.send(-self._pid, number)
 
     def close(self) -> None:
         if self in self._nursery.processes:

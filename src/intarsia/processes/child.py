@@ -1,25 +1,23 @@
 """Running work in a child process, so that a crash or a hang is a result like any other."""
 
 import contextlib
-import ctypes
 import faulthandler
 import json
 import logging
-import multiprocessing
 import os
 import pkgutil
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from typing import Any, Literal
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any, Literal, NoReturn
 
+from intarsia import processes
 from intarsia.errors import InputError, summarize
 
-_SET_PARENT_DEATH_SIGNAL = 1
 _IMPORTS_S = 300
 _LONGEST_POLL_S = 2**31 // 1000
 
@@ -47,7 +45,7 @@ class Fresh:
 
 
 class Child:
-    """Answers requests with `handle`. Both are JSON. It ends with its parent, as do its children.
+    """Answers requests with `handle`. Both are JSON. It ends with the thread that made it.
 
     A fork calls `prepare` with its pipe's descriptor while it still has one thread. If that fails, so does
     every request.
@@ -56,32 +54,23 @@ class Child:
     def __init__(
         self, handle: Callable[[Any], Any] | Fresh, prepare: Callable[[int], None] | None = None
     ) -> None:
-        # A fork, since a user's function may be a closure that no other process could import.
-        context = multiprocessing.get_context("fork")
-        self._pipe, theirs = context.Pipe()
+        (self._pipe, theirs), parent = Pipe(), os.getpid()
+        with theirs:
+            if isinstance(handle, Fresh):
+                self._process = processes.start_python(
+                    f"{__name__}:_serve_fresh",
+                    [handle.function, handle.arguments, theirs.fileno(), parent],
+                    label=[handle.function],
+                    environment=handle.environment,
+                    descriptors=[theirs.fileno()],
+                )
+            else:
+                # A fork, since a user's function may be a closure that no other process could import.
+                self._process = processes.fork(lambda: _serve_fork(handle, theirs, parent, prepare))
+        # Also that of its process group.
+        self.pid = self._process.pid
         if isinstance(handle, Fresh):
-            self._process = context.Process(target=_restart, args=(handle, theirs, os.getpid()))
-        else:
-            self._process = context.Process(target=_serve, args=(handle, theirs, os.getpid(), prepare))
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            self._process.start()
-        theirs.close()
-        if isinstance(handle, Fresh):
-            # Not on its command line, which other users can read.
-            self.tell(handle.arguments)
-            # Its imports don't count against the first request's time.
-            with contextlib.suppress(EOFError, ConnectionError):
-                if self._pipe.poll(_IMPORTS_S):
-                    self._pipe.recv_bytes()
-
-    @property
-    def pid(self) -> int:
-        """Also that of its process group."""
-        return self._process.pid or 0
-
-    def fileno(self) -> int:
-        """It is readable once `listen` would not wait."""
-        return self._pipe.fileno()
+            self._await_imports()
 
     def ask(self, request: Any, timeout_s: float) -> Any:
         """The answer, or the child's `Death`. An exception in `handle` is raised as an `InputError`."""
@@ -99,21 +88,33 @@ class Child:
                 return Death("hang", f"no answer within {timeout_s:g} s")
             message = json.loads(self._pipe.recv_bytes())
         except (EOFError, ConnectionError):
-            self._process.join()
-            code = self._process.exitcode or 0
-            how = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            return Death("crash", how, code)
+            status = self._process.wait() or 0
+            return Death("crash", processes.describe(status), status)
         if "error" in message:
             raise InputError(message["error"])
         return message["result"]
 
     def close(self) -> None:
+        """Its children end too."""
         if not self._pipe.closed:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-            self._process.kill()
-            self._process.join()
+            self._process.end()
             self._pipe.close()
+
+    def _await_imports(self) -> None:
+        """They don't count against the first request's time."""
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):
+                if self._pipe.poll(_IMPORTS_S):
+                    self._pipe.recv_bytes()
+        except BaseException:
+            self.close()
+            raise
+
+
+def answering(children: Sequence[Child], timeout_s: float) -> list[Child]:
+    """Those for which `listen` would not wait, as soon as there is one."""
+    ready = wait([child._pipe for child in children], min(max(timeout_s, 0), _LONGEST_POLL_S))
+    return [child for child in children if child._pipe in ready]
 
 
 def run_isolated(
@@ -131,32 +132,29 @@ def run_isolated(
                     break
 
 
-def _restart(handle: Fresh, pipe: Connection, parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.set_inheritable(pipe.fileno(), True)
-    os.dup2(2, 1)
-    start = (
-        "import json, sys; sys.path[:], *rest = json.loads(sys.argv[1]); "
-        "from intarsia.isolation import _resume; _resume(*rest)"
-    )
-    given = [list(map(str, sys.path)), handle.function, pipe.fileno(), parent]
-    command = [sys.executable, "-W", "ignore", "-c", start, json.dumps(given)]
-    os.execve(sys.executable, command, os.environ if handle.environment is None else handle.environment)
-
-
-def _resume(function: str, descriptor: int, parent: int) -> None:
+def _serve_fresh(function: str, arguments: Sequence[Any], descriptor: int, parent: int) -> NoReturn:
+    processes.end_with_parent()
     logging.disable(logging.WARNING)
     os.set_inheritable(descriptor, False)
-    pipe = Connection(descriptor)
-    arguments = json.loads(pipe.recv_bytes())
-    handle = pkgutil.resolve_name(function)(*arguments)
+    pipe, handle = Connection(descriptor), pkgutil.resolve_name(function)(*arguments)
     pipe.send_bytes(b"ready")
-    _serve(handle, pipe, parent)
+    _serve(handle, pipe, parent, None)
+
+
+def _serve_fork(
+    handle: Callable[[Any], Any], pipe: Connection, parent: int, prepare: Callable[[int], None] | None
+) -> NoReturn:
+    # Like a new interpreter, it gets no Ctrl-C and no input, and prints nothing into a command's JSON.
+    os.setsid()
+    processes.end_with_parent()
+    os.dup2(2, 1)
+    with Path(os.devnull).open() as sys.stdin:
+        _serve(handle, pipe, parent, prepare)
 
 
 def _serve(
-    handle: Callable[[Any], Any], pipe: Connection, parent: int, prepare: Callable[[int], None] | None = None
-) -> None:
+    handle: Callable[[Any], Any], pipe: Connection, parent: int, prepare: Callable[[int], None] | None
+) -> NoReturn:
     failure = None
 
     def work() -> None:
@@ -171,13 +169,6 @@ def _serve(
             pipe.send_bytes(json.dumps(message).encode())
 
     faulthandler.disable()
-    # A group of its own keeps Ctrl-C from it, and lets its compilers be stopped with it.
-    os.setsid()
-    # The watch below needs the GIL, which native code that hangs may hold.
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    # What it prints must not land in a command's JSON.
-    os.dup2(2, 1)
     try:
         if prepare:
             prepare(pipe.fileno())
@@ -189,7 +180,7 @@ def _serve(
     while thread.is_alive() and os.getppid() == parent:
         thread.join(0.5)
     sys.stderr.flush()
-    # A confined process may be allowed to signal only itself.
+    # To its whole group, though a confined process may be allowed to signal only itself.
     with contextlib.suppress(PermissionError):
-        os.killpg(0, signal.SIGKILL)
+        processes.send(0, signal.SIGKILL)
     os._exit(1)
