@@ -67,7 +67,7 @@ def warn_of_fallback(message: str) -> None:
     """Warn at the user's line, which lies beyond the frames of Intarsia and of torch."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     ours = itertools.takewhile(
-        lambda f: f.f_globals.get("__name__", "").startswith(("intarsia.", "torch.")), frames
+        lambda frame: frame.f_globals.get("__name__", "").startswith(("intarsia.", "torch.")), frames
     )
     warnings.warn(message, FallbackWarning, stacklevel=len(list(ours)) + 1)
 

@@ -40,7 +40,7 @@ def as_path(given: object) -> Path:
 
 
 def nearest_existing(path: Path) -> Path:
-    return next(own for own in (path, *path.absolute().parents) if own.exists())
+    return next(ancestor for ancestor in (path, *path.absolute().parents) if ancestor.exists())
 
 
 def check_writable(path: Path) -> None:

@@ -30,10 +30,10 @@ def load_function(name: str) -> Callable[..., Any]:
     with users_code(name):
         spec.loader.exec_module(module)
     if not callable(getattr(module, function, None)):
-        own = [
+        defined = [
             key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name
         ]
-        raise InputError(f"{path} has no function {function!r}. {suggest(function, own)}")
+        raise InputError(f"{path} has no function {function!r}. {suggest(function, defined)}")
     return getattr(module, function)
 
 
@@ -46,7 +46,9 @@ def users_code(name: str) -> Iterator[None]:
     except Exception as error:
         file = Path(name.rpartition(".py")[0] + ".py").name
         lines = [
-            own.lineno for own in traceback.extract_tb(error.__traceback__) if Path(own.filename).name == file
+            frame.lineno
+            for frame in traceback.extract_tb(error.__traceback__)
+            if Path(frame.filename).name == file
         ]
         what = f"{name} failed{':' if isinstance(error, IntarsiaError) else ' with'} {summarize(error)}"
         raise InputError(f"{what} (line {lines[-1]})" if lines else what) from error

@@ -29,17 +29,17 @@ class Settings(pydantic.BaseModel):
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        found: dict[str, Any] = {}
+        by_key: dict[str, Any] = {}
         for written, value in data.items():
             key = str(written).strip().lower().replace("-", "_")
             if key not in cls.model_fields:
                 raise ValueError(f"there is no key {written!r}. {suggest(key, cls.model_fields)}")
-            if key in found:
+            if key in by_key:
                 raise ValueError(f"the key {key!r} is given twice")
             if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
                 raise ValueError(f"{key} can't be {str(value).lower()}. If that is a name, put it in quotes")
-            found[key] = value
-        return {key: value for key, value in found.items() if value is not None}
+            by_key[key] = value
+        return {key: value for key, value in by_key.items() if value is not None}
 
 
 def read_settings(path: Path, kind: type[T]) -> T:
@@ -125,12 +125,12 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    by_key: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found:
+        if key in by_key:
             raise ValueError(f"the key {key!r} is given twice")
-        found[key] = value
-    return found
+        by_key[key] = value
+    return by_key
 
 
 def _depths(data: Any, depth: int) -> Iterator[int]:

@@ -115,7 +115,7 @@ class Table:
         cells = {(name, row.text(name)) for row in self.rows for name in self.positions}
         plain = (self.bare_number(name, cell) for name, cell in cells if "." in cell or "," in cell)
         fits = ([mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)] for cell in plain)
-        marks = {own[0] for own in fits if len(own) == 1}
+        marks = {fitting[0] for fitting in fits if len(fitting) == 1}
         return marks.pop() if len(marks) == 1 else None
 
 
@@ -155,9 +155,9 @@ def read_table(
     if len(positions) < len(names := found_in(header)):
         raise InputError(f"{path} has two columns for {max(names, key=names.count)}. Keep one.")
     records = [
-        own
-        for own in _records(text, separator, path, strict=True, verbatim=verbatim)
-        if own[0] > start and [cell.strip() for cell in own[1]] != header
+        record
+        for record in _records(text, separator, path, strict=True, verbatim=verbatim)
+        if record[0] > start and [cell.strip() for cell in record[1]] != header
     ]
     width = max(at for at, cell in enumerate(header) if cell) + 1
     if "```" in text or "~~~" in text:

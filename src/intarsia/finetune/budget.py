@@ -114,7 +114,7 @@ def arrange(needs: Needs, load: Load, room: Room) -> Layout:
     if room.device is not None and _fits(resident := _resident(needs, load, room), room):
         return resident
     bare = [_bare(needs, load, room, choice) for choice in _choices(needs, load)]
-    for layout in (_fill(own, room) for own in bare if _fits(own, room)):
+    for layout in (_fill(candidate, room) for candidate in bare if _fits(candidate, room)):
         if not layout.disk_bytes:
             return layout
         if layout.has_buffers and (not layout.kept_share or _storing_pays(layout, needs, room)):
@@ -146,9 +146,11 @@ def _choices(needs: Needs, load: Load) -> Iterator[_Choice]:
     while limits[-1] > load.length:
         limits.append(max(limits[-1] // 2, load.length))
     for share in (1, 0.5, 0) if needs.footprint.kept_bytes else (0,):
-        yield from (_Choice(_WINDOWS[0], load.widest, share, own) for own in (False, True))
+        yield from (_Choice(_WINDOWS[0], load.widest, share, has_buffers) for has_buffers in (False, True))
     for least in (min(_EFFICIENT_TOKENS, load.widest), 0):
-        yield from (_Choice(window, own, 0, True) for window in _WINDOWS for own in limits if own >= least)
+        yield from (
+            _Choice(window, tokens, 0, True) for window in _WINDOWS for tokens in limits if tokens >= least
+        )
 
 
 def _bare(needs: Needs, load: Load, room: Room, choice: _Choice) -> Layout:
@@ -230,7 +232,10 @@ def _fill(layout: Layout, room: Room) -> Layout:
             layout, device_bytes=layout.device_bytes + size, homes={**homes, unit: Home.DEVICE}
         )
         in_ram = replace(layout, host_bytes=layout.host_bytes + size, homes={**homes, unit: Home.RAM})
-        layout = next((own for own in (on_device, in_ram)[room.device is None :] if _fits(own, room)), layout)
+        layout = next(
+            (candidate for candidate in (on_device, in_ram)[room.device is None :] if _fits(candidate, room)),
+            layout,
+        )
     return layout
 
 

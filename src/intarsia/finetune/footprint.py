@@ -54,8 +54,8 @@ class Footprint:
     is_random: bool
 
     def working_bytes(self, tokens: int, length: int) -> float:
-        kinds = [[own.at(tokens, length) for own in kind] or [0] for kind in self.saves]
-        return max(sum(own) + _TEMPORARIES * max(own) for own in kinds) + self.largest_gradient_bytes
+        kinds = [[growth.at(tokens, length) for growth in kind] or [0] for kind in self.saves]
+        return max(sum(sizes) + _TEMPORARIES * max(sizes) for sizes in kinds) + self.largest_gradient_bytes
 
     def record_size(self, tokens: int, kept_share: float) -> int:
         """The fp32 elements that hold a block's input, and then that share of its costly results."""
@@ -67,7 +67,9 @@ def kinds_of_block(stack: LayerStack) -> dict[int, int]:
     """The first block of each kind, and how many there are."""
     kinds: dict[object, list[int]] = {}
     for index, block in enumerate(stack.blocks):
-        kind = tuple((name, own.shape, own.requires_grad) for name, own in block.named_parameters())
+        kind = tuple(
+            (name, parameter.shape, parameter.requires_grad) for name, parameter in block.named_parameters()
+        )
         kinds.setdefault(kind, []).append(index)
     return {indices[0]: len(indices) for indices in kinds.values()}
 
@@ -76,8 +78,11 @@ def zeroed(stack: LayerStack, parameters: Iterable[nn.Parameter]) -> contextlib.
     """Zeros that are only read take none of the host's memory."""
     return stack.bound(
         {
-            own: allocate(own.numel()).view(stack.dtype)[: own.numel()].view(own.shape).to(stack.device)
-            for own in parameters
+            parameter: allocate(parameter.numel())
+            .view(stack.dtype)[: parameter.numel()]
+            .view(parameter.shape)
+            .to(stack.device)
+            for parameter in parameters
         }
     )
 
@@ -117,12 +122,17 @@ def _measure(stack: LayerStack) -> Footprint:
             hidden_bytes = max(hidden_bytes, output.element_size())
         # Which experts run, or how often a loop does, may depend on the tokens.
         each = zip(*sizes, strict=True) if len(sizes[0]) == len(sizes[1]) else [tuple(map(sum, sizes))]
-        saves.append([Growth.through(own) for own in each])
+        saves.append([Growth.through(by_length) for by_length in each])
     shared = (
-        sum({id(own): own.nbytes for own in tree_leaves(calls) if isinstance(own, torch.Tensor)}.values())
+        sum({id(leaf): leaf.nbytes for leaf in tree_leaves(calls) if isinstance(leaf, torch.Tensor)}.values())
         for _, calls in entries
     )
-    trained = [own.nbytes for block in stack.blocks for own in block.parameters() if own.requires_grad]
+    trained = [
+        parameter.nbytes
+        for block in stack.blocks
+        for parameter in block.parameters()
+        if parameter.requires_grad
+    ]
     return Footprint(
         saves,
         Growth.through(shared),
@@ -145,7 +155,7 @@ class _Saved:
 @contextlib.contextmanager
 def _saved(block: nn.Module) -> Iterator[_Saved]:
     saved, keeper = _Saved({}), Keeper(torch.empty(0), deque())
-    weights = {own.untyped_storage().data_ptr() for own in block.parameters()}
+    weights = {parameter.untyped_storage().data_ptr() for parameter in block.parameters()}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
         saved.kept = keeper.wanted

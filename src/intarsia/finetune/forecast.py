@@ -49,7 +49,7 @@ def step_seconds(setup: Setup, layout: Layout) -> float:
 
 def _seconds(setup: Setup, *calls: Callable[[], object]) -> list[float]:
     times = time_in_sequence([finished(call, setup.stack.device) for call in calls], _PROBE_S)
-    return [statistics.median(own) / 1e3 for own in times]
+    return [statistics.median(rounds_ms) / 1e3 for rounds_ms in times]
 
 
 def _compute_seconds(setup: Setup, layout: Layout) -> tuple[float, float]:
@@ -92,7 +92,7 @@ def _traffic_seconds(setup: Setup, layout: Layout) -> tuple[float, float]:
     forward = backward = 0.0
     on_disk = next((home for home in layout.homes.values() if home.is_disk), None)
     for home in set(layout.homes.values()):
-        units = [unit for unit, own in layout.homes.items() if own is home]
+        units = [unit for unit, unit_home in layout.homes.items() if unit_home is home]
         # On a device, a small unit would take as long as its launches.
         probed = min(layout.slot_size, _PROBED_ELEMENTS * (4 if home is Home.DEVICE else 1))
         load, receive, settle = _seconds_per_element(setup, home, probed)

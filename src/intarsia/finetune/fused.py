@@ -55,7 +55,7 @@ def loss_bytes(stack: LayerStack) -> int:
 
 
 def _head_size(stack: LayerStack) -> int:
-    return sum(own.numel() for own in stack.head.parameters())
+    return sum(parameter.numel() for parameter in stack.head.parameters())
 
 
 class FusedLoss:
@@ -71,7 +71,9 @@ class FusedLoss:
         )
 
     def absorb(self, rows: range, weight: Tensor, bias: Tensor | None) -> None:
-        head = [own.detach().requires_grad_(self._learns) for own in (weight, bias) if own is not None]
+        head = [
+            tensor.detach().requires_grad_(self._learns) for tensor in (weight, bias) if tensor is not None
+        ]
         with torch.enable_grad():
             loss = self._loss(self._hidden, head[0], bias=None if bias is None else head[1])
         self._mean = float(loss.detach())
@@ -104,8 +106,10 @@ def _forwards(liger: Any, stack: LayerStack) -> Iterator[tuple[nn.Module, Forwar
     verdicts: dict[str, list[bool]] = {}
     for module in stack.model.modules():
         if candidates := list(_candidates(liger, module)):
-            settings = [own for own in vars(module).items() if isinstance(own[1], float)]
-            if (kind := f"{module}{settings}{[own.shape for own in module.parameters()]}") not in verdicts:
+            settings = [setting for setting in vars(module).items() if isinstance(setting[1], float)]
+            if (
+                kind := f"{module}{settings}{[parameter.shape for parameter in module.parameters()]}"
+            ) not in verdicts:
                 verdicts[kind] = [_agrees(stack, module, forward) for forward in candidates]
             yield module, next(itertools.compress(candidates, verdicts[kind]), None)
 
@@ -129,7 +133,8 @@ def _agrees(stack: LayerStack, module: nn.Module, forward: Forward) -> bool:
     random: Callable[..., Tensor] = partial(torch.randn, **like)
     with stack.private_randomness(), torch.no_grad(), contextlib.suppress(TypeError):
         values = {
-            own: random(own.shape) / own.shape[-1] ** (0.5 * (own.dim() - 1)) for own in module.parameters()
+            parameter: random(parameter.shape) / parameter.shape[-1] ** (0.5 * (parameter.dim() - 1))
+            for parameter in module.parameters()
         }
         with stack.bound(values):
             # Large enough to reach the limits at which some models clamp their gates.

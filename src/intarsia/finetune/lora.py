@@ -41,7 +41,9 @@ class Adapters:
                 self._seeds[f"{name}.lora_{letter}.weight"] = int(torch.randint(2**62, ()))
             module.register_forward_hook(self._adapt)
         self._shapes = {
-            name: tuple(own.shape) for name, own in stack.parameters.items() if name in self._seeds
+            name: tuple(parameter.shape)
+            for name, parameter in stack.parameters.items()
+            if name in self._seeds
         }
 
     def fill(self, name: str, start: int, out: torch.Tensor) -> None:

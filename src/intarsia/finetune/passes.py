@@ -47,7 +47,7 @@ class Pass:
         )
         pairs = itertools.zip_longest(self._units.head, self._units.embedding)
         self._trained_tables = [
-            own for own in dict.fromkeys(itertools.chain(*pairs)) if own and own.trained and learns
+            unit for unit in dict.fromkeys(itertools.chain(*pairs)) if unit and unit.trained and learns
         ]
         self._calls: dict[int, list[Call]] = {}
         self._tapes: dict[tuple[int, int], Tape] = {}
@@ -189,7 +189,7 @@ class Pass:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(
-                self._stack.bound({self._parameters[n]: own for n, own in visit.weights.items()})
+                self._stack.bound({self._parameters[n]: values for n, values in visit.weights.items()})
             )
             for name in visit.gradients:
                 hook = self._parameters[name].register_post_accumulate_grad_hook(partial(collect, name))

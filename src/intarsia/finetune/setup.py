@@ -70,7 +70,9 @@ class Setup:
     @property
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         names = {part.name for unit in self.units.all for part in unit.parts if part.is_trained}
-        return {name: tuple(own.shape) for name, own in self.stack.parameters.items() if name in names}
+        return {
+            name: tuple(parameter.shape) for name, parameter in self.stack.parameters.items() if name in names
+        }
 
     def room(self, most_base: int | None = None, kept_disk: int = 0) -> Room:
         """`kept_disk` is needed for other things. What the process holds beyond `most_base` is not ours."""

@@ -55,7 +55,7 @@ class UnitState:
         if home.is_disk:
             arrays = disk.arrays(home.sizes(unit))
         elif home is Home.RAM:
-            arrays = [InMemory(own) for own in allocate(sum(home.sizes(unit))).split(home.sizes(unit))]
+            arrays = [InMemory(values) for values in allocate(sum(home.sizes(unit))).split(home.sizes(unit))]
         else:
             arrays = [InMemory(torch.zeros(size, device=device)) for size in home.sizes(unit)]
         self._frozen, self._current, self._spare = arrays[0], arrays[1:4], arrays[4:]
@@ -135,8 +135,8 @@ class UnitState:
             jobs.append((self._current[0], 0, unit.trained, weights, ""))
         else:
             jobs += [
-                (own, 0, unit.trained, saved, f"{kind}/")
-                for own, kind in zip(self._current, KINDS, strict=True)
+                (array, 0, unit.trained, saved, f"{kind}/")
+                for array, kind in zip(self._current, KINDS, strict=True)
             ]
         for array, low, high, fill, prefix in jobs:
             for start in range(low, high, PIECE):

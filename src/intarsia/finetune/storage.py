@@ -104,9 +104,9 @@ class Disk:
             device = self.existing.stat().st_dev
             mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines()]
             kinds = {
-                own[own.index("-") + 1]
-                for own in mounts
-                if own[2] == f"{os.major(device)}:{os.minor(device)}"
+                mount[mount.index("-") + 1]
+                for mount in mounts
+                if mount[2] == f"{os.major(device)}:{os.minor(device)}"
             }
             return bool(kinds & {"tmpfs", "ramfs"})
         return False

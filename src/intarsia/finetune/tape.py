@@ -75,13 +75,13 @@ class Keeper(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if _is_costly(func, args):
             tensors, places = result if isinstance(result, tuple) else (result,), []
-            for own in tensors:
-                places.append(_Place(self.wanted, own.shape, own.stride(), own.dtype))
-                self.wanted += aligned(-(-own.untyped_storage().nbytes() // 4), LINE)
+            for tensor in tensors:
+                places.append(_Place(self.wanted, tensor.shape, tensor.stride(), tensor.dtype))
+                self.wanted += aligned(-(-tensor.untyped_storage().nbytes() // 4), LINE)
             if self.wanted <= len(self._room):
                 self._places.append(places)
-                for place, own in zip(places, tensors, strict=True):
-                    place.inside(self._room).copy_(own)
+                for place, tensor in zip(places, tensors, strict=True):
+                    place.inside(self._room).copy_(tensor)
         return result
 
 

@@ -84,10 +84,10 @@ def divide(stack: LayerStack, whole_tables: bool) -> Units:
     def unit(name: str, names: Iterable[str], rows: range = range(0)) -> Unit:
         parts, end, trained = [], 0, 0
         for is_trained in (True, False):
-            for own in names:
-                if (parameter := parameters[own]).requires_grad == is_trained:
+            for key in names:
+                if (parameter := parameters[key]).requires_grad == is_trained:
                     shape = (len(rows), *parameter.shape[1:]) if rows else tuple(parameter.shape)
-                    parts.append(Part(own, rows.start * math.prod(shape[1:]), shape, end, is_trained))
+                    parts.append(Part(key, rows.start * math.prod(shape[1:]), shape, end, is_trained))
                     end += aligned(parts[-1].size, 2 * LINE)
             end = aligned(end)
             trained = end if is_trained else trained
@@ -99,7 +99,9 @@ def divide(stack: LayerStack, whole_tables: bool) -> Units:
         names = stack.names(module.parameters())
         rows, width = parameters[names[0]].shape
         count = (
-            1 if whole_tables else min(math.ceil(rows * width / max(b.size for b in blocks)), _MOST_SLICES)
+            1
+            if whole_tables
+            else min(math.ceil(rows * width / max(block.size for block in blocks)), _MOST_SLICES)
         )
         step = math.ceil(rows / count)
         return [

@@ -60,9 +60,9 @@ class Replica(_Data):
         return [(instance, self.region) for instance in self.instances]
 
     def describe_layout(self) -> str:
-        def stage(own: Stage) -> str:
-            gpus = "+".join(f"{tp}x{gpu}" for tp, gpu in zip(own.tensor_parallel, own.gpus, strict=True))
-            return gpus + f" ({own.layers} layers)" * (len(self.stages) > 1)
+        def stage(stage: Stage) -> str:
+            gpus = "+".join(f"{tp}x{gpu}" for tp, gpu in zip(stage.tensor_parallel, stage.gpus, strict=True))
+            return gpus + f" ({stage.layers} layers)" * (len(self.stages) > 1)
 
         text = f"{self.copies} copies of " * (self.copies > 1) + " > ".join(map(stage, self.stages))
         return (
@@ -105,20 +105,20 @@ class FleetPlan(_Data):
     def tables(self) -> dict[str, list[list[str]]]:
         replicas = [
             [
-                r.model,
-                str(r.count),
-                r.describe_instances(),
-                r.region,
-                r.describe_layout(),
-                f"{r.rate:.3g}",
-                f"{r.usd_per_hour:.2f}",
+                replica.model,
+                str(replica.count),
+                replica.describe_instances(),
+                replica.region,
+                replica.describe_layout(),
+                f"{replica.rate:.3g}",
+                f"{replica.usd_per_hour:.2f}",
             ]
-            for r in self.replicas
+            for replica in self.replicas
         ]
         models = [
             [
                 name,
-                *(f"{own[name]:.4g}" for own in (self.demand, self.served)),
+                *(f"{rates[name]:.4g}" for rates in (self.demand, self.served)),
                 f"{self.headroom[name]:.2f}x",
                 f"{self.simulated_attainment[name]:.1%}" if name in self.simulated_attainment else "",
             ]
@@ -147,7 +147,7 @@ class FleetPlan(_Data):
 
     def lines(self) -> Iterator[str]:
         startup = f", and ${self.startup_usd_per_hour:.2f} to start it" * bool(self.startup_usd_per_hour)
-        count = plural(sum(own.count for own in self.replicas), "replica")
+        count = plural(sum(replica.count for replica in self.replicas), "replica")
         yield f"${self.usd_per_hour:,.2f} an hour for {count}{startup}. The rates are estimated."
         if self.replicas:
             yield (

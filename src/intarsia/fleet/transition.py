@@ -42,14 +42,19 @@ def difference(plan: Sequence[Replica], rented: Sequence[R]) -> tuple[list[Repli
     """What the plan still lacks, one replica an item, and which of the rented ones it keeps and doesn't."""
     wanted = Counter({replica.identity: replica.count for replica in plan})
     kept, surplus = list[R](), list[R]()
-    for own in sorted(
-        (own for own in rented if own.state != "draining"), key=lambda own: own.state != "ready"
+    for rental in sorted(
+        (rental for rental in rented if rental.state != "draining"),
+        key=lambda rental: rental.state != "ready",
     ):
-        is_wanted = wanted[own.replica.identity] > 0 and not own.is_outdated
-        (kept if is_wanted else surplus).append(own)
-        wanted[own.replica.identity] -= is_wanted
+        is_wanted = wanted[rental.replica.identity] > 0 and not rental.is_outdated
+        (kept if is_wanted else surplus).append(rental)
+        wanted[rental.replica.identity] -= is_wanted
     return (
-        [own.model_copy(update={"count": 1}) for own in plan for _ in range(wanted[own.identity])],
+        [
+            replica.model_copy(update={"count": 1})
+            for replica in plan
+            for _ in range(wanted[replica.identity])
+        ],
         kept,
         surplus,
     )
@@ -63,8 +68,12 @@ class Room:
     def holds(self, replicas: Sequence[Replica], new: Replica | None = None) -> bool:
         """With `new`, only the stock of its own types matters."""
         together = [*replicas, new] if new else replicas
-        places = [place for own in together for place in own.places if not new or place[0] in new.instances]
-        within_cap = sum(own.usd_per_hour for own in together) <= (self.max_usd_per_hour or math.inf) + 1e-9
+        places = [
+            place for replica in together for place in replica.places if not new or place[0] in new.instances
+        ]
+        within_cap = (
+            sum(replica.usd_per_hour for replica in together) <= (self.max_usd_per_hour or math.inf) + 1e-9
+        )
         return within_cap and self.stock.allows(places)
 
 
@@ -78,12 +87,18 @@ def next_moves(
     """Start before draining, unless there is no room for both. Nothing is started for a `paused` model."""
     lacking, kept, surplus = difference(plan, rented)
     start, blocked = list[Replica](), list[Replica]()
-    for one in (own for own in lacking if own.model not in paused):
-        (start if room.holds([*(own.replica for own in rented), *start], one) else blocked).append(one)
-    unready = {own.model for own in lacking} | {own.replica.model for own in kept if own.state != "ready"}
-    drain = [own for own in surplus if own.state == "starting" or own.replica.model not in unready]
+    for replica in (replica for replica in lacking if replica.model not in paused):
+        (start if room.holds([*(rental.replica for rental in rented), *start], replica) else blocked).append(
+            replica
+        )
+    unready = {replica.model for replica in lacking} | {
+        rental.replica.model for rental in kept if rental.state != "ready"
+    }
+    drain = [
+        rental for rental in surplus if rental.state == "starting" or rental.replica.model not in unready
+    ]
     # Room is made for one replica at a time, and only once nothing else is on its way.
-    if blocked and not start and not drain and all(own.state == "ready" for own in rented):
+    if blocked and not start and not drain and all(rental.state == "ready" for rental in rented):
         drain = _to_make_room(blocked[0], rates, kept, surplus, room)
     return Moves(start, drain)
 
@@ -91,21 +106,24 @@ def next_moves(
 def _to_make_room(
     new: Replica, rates: Mapping[str, float], kept: Sequence[R], surplus: Sequence[R], room: Room
 ) -> list[R]:
-    staying, going = [own.replica for own in kept], list[R]()
+    staying, going = [rental.replica for rental in kept], list[R]()
     if not room.holds(staying, new):
         return []
-    for own in sorted(surplus, key=lambda own: -own.replica.rate / own.replica.usd_per_hour):
-        if room.holds([*staying, own.replica], new):
-            staying.append(own.replica)
+    for rental in sorted(surplus, key=lambda rental: -rental.replica.rate / rental.replica.usd_per_hour):
+        if room.holds([*staying, rental.replica], new):
+            staying.append(rental.replica)
         else:
-            going.append(own)
+            going.append(rental)
 
     def serve(replicas: Sequence[Replica], models: Iterable[str]) -> bool:
         return all(
-            sum(own.rate for own in replicas if own.model == name) >= rates.get(name, 0) for name in models
+            sum(replica.rate for replica in replicas if replica.model == name) >= rates.get(name, 0)
+            for name in models
         )
 
-    now = [own.replica for own in (*kept, *surplus)]
-    is_needed = not room.holds(now) or not serve(now, [new.model]) or any(own.is_outdated for own in going)
+    now = [rental.replica for rental in (*kept, *surplus)]
+    is_needed = (
+        not room.holds(now) or not serve(now, [new.model]) or any(rental.is_outdated for rental in going)
+    )
     # Saving money is no reason to leave a model short while its replacement loads, or fails to.
-    return going if is_needed or serve(staying, (own.replica.model for own in going)) else []
+    return going if is_needed or serve(staying, (rental.replica.model for rental in going)) else []

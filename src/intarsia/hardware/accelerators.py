@@ -31,7 +31,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 def model_of(device: torch.device) -> str:
     """Such as `NVIDIA H100 80GB HBM3`, or the processor's name."""
     name = str(choose_device(device))
-    return next(found.model for found in find_devices() if found.name == name)
+    return next(present.model for present in find_devices() if present.name == name)
 
 
 def describe_device(device: torch.device) -> str:

@@ -76,8 +76,10 @@ class Catalog:
 def load_catalog(extra: Sequence[Path] = ()) -> Catalog:
     """The built-in devices, then the user's own `catalog.yaml`, then these files."""
     named = os.environ.get("INTARSIA_CATALOG")
-    own = Path(named or platformdirs.user_config_path("intarsia") / "catalog.yaml")
-    return functools.reduce(Catalog.extended, [own] * bool(named or own.exists()) + list(extra), _built_in())
+    users_file = Path(named or platformdirs.user_config_path("intarsia") / "catalog.yaml")
+    return functools.reduce(
+        Catalog.extended, [users_file] * bool(named or users_file.exists()) + list(extra), _built_in()
+    )
 
 
 @functools.cache

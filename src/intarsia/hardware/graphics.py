@@ -36,10 +36,10 @@ def find_graphics() -> dict[str, Any]:
     return {"vulkan": adapters, "vulkan_reason": None if adapters else "no driver has an adapter"}
 
 
-def graphics_lines(found: Mapping[str, Any]) -> Iterator[str]:
-    if found["vulkan_reason"]:
-        yield f"  missing: {found['vulkan_reason']}"
-    for adapter in found["vulkan"]:
+def graphics_lines(graphics: Mapping[str, Any]) -> Iterator[str]:
+    if graphics["vulkan_reason"]:
+        yield f"  missing: {graphics['vulkan_reason']}"
+    for adapter in graphics["vulkan"]:
         yield f"  {adapter['kind']:<12} {adapter['name']}, Vulkan {adapter['version']}"
         if route := adapter["cuda_in_graphics"]:
             lacks = [_EXTERNAL_QUEUE.decode()] * (not route["vulkan_extension"])
@@ -69,7 +69,7 @@ def _adapters() -> list[dict[str, Any]] | str:
     vulkan.vkEnumeratePhysicalDevices(
         instance, ctypes.byref(count), handles := (ctypes.c_void_p * count.value)()
     )
-    found = []
+    adapters = []
     for handle in map(ctypes.c_void_p, handles):
         vulkan.vkGetPhysicalDeviceProperties(
             handle, properties := ctypes.create_string_buffer(_PROPERTIES_BYTES)
@@ -78,8 +78,8 @@ def _adapters() -> list[dict[str, Any]] | str:
         vulkan.vkEnumerateDeviceExtensionProperties(handle, None, ctypes.byref(count), None)
         extensions = ctypes.create_string_buffer(_EXTENSION.size * count.value)
         vulkan.vkEnumerateDeviceExtensionProperties(handle, None, ctypes.byref(count), extensions)
-        names = {own.partition(b"\0")[0] for own, _ in _EXTENSION.iter_unpack(extensions.raw)}
-        found.append(
+        names = {extension.partition(b"\0")[0] for extension, _ in _EXTENSION.iter_unpack(extensions.raw)}
+        adapters.append(
             {
                 "name": name.partition(b"\0")[0].decode(errors="replace"),
                 "kind": _KINDS.get(kind, "other"),
@@ -88,7 +88,7 @@ def _adapters() -> list[dict[str, Any]] | str:
                 "has_queue": _EXTERNAL_QUEUE in names,
             }
         )
-    return found
+    return adapters
 
 
 def _cuda_support() -> dict[str, bool]:
@@ -97,12 +97,12 @@ def _cuda_support() -> dict[str, bool]:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return {}
-    count, device, value, found = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), {}
+    count, device, value, by_name = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), {}
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return {}
     for number in range(count.value):
         cuda.cuDeviceGet(ctypes.byref(device), number)
         cuda.cuDeviceGetName(name := ctypes.create_string_buffer(256), len(name), device)
         status = cuda.cuDeviceGetAttribute(ctypes.byref(value), _CUDA_ATTRIBUTE_VULKAN_CIG, device)
-        found[name.value.decode(errors="replace")] = not status and bool(value.value)
-    return found
+        by_name[name.value.decode(errors="replace")] = not status and bool(value.value)
+    return by_name

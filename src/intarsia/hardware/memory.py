@@ -77,6 +77,6 @@ def die_first_if_memory_runs_out() -> None:
 
 def _kilobytes(path: str, key: str) -> int | None:
     with contextlib.suppress(OSError):
-        if found := re.search(rf"{key}:\s*(\d+) kB", Path(path).read_text()):
-            return 1024 * int(found[1])
+        if match := re.search(rf"{key}:\s*(\d+) kB", Path(path).read_text()):
+            return 1024 * int(match[1])
     return None

@@ -85,7 +85,7 @@ def estimates(tiling: Tiling) -> Array:
     # What costs time that the bound leaves out, or that it takes to be hidden.
     counts = [1, rows, rows * passes, output_blocks, output_blocks * passes, reloads, stores, results]
     overlaps = [changing - unhidden, entering.hidden + staying.hidden, rows * tiling.bursts_out, issuing]
-    features = [own / bound for own in (*counts, *overlaps, entering.banks, cycles, local, remote)]
+    features = [cost / bound for cost in (*counts, *overlaps, entering.banks, cycles, local, remote)]
     fits = columns <= target.columns_per_core
     return np.stack([np.where(fits, bound, np.inf), np.where(fits, computing, np.inf), *features], axis=1)
 

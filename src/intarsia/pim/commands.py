@@ -55,8 +55,8 @@ class Program:
     commands: Array
 
     def counts(self) -> dict[str, int]:
-        found = np.bincount(self.commands["op"], minlength=len(Op))
-        return {op.name: int(found[op]) for op in Op if found[op]}
+        by_op = np.bincount(self.commands["op"], minlength=len(Op))
+        return {op.name: int(by_op[op]) for op in Op if by_op[op]}
 
     def trace(self) -> Iterator[str]:
         """A line for each command."""

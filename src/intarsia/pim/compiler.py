@@ -33,7 +33,10 @@ class Stage:
             "expression": str(nest),
             "lanes": tiling.lane,
             "loops": {
-                name: {"extent": nest.extents[name], **{key: int(own[axis]) for key, own in numbers.items()}}
+                name: {
+                    "extent": nest.extents[name],
+                    **{key: int(by_axis[axis]) for key, by_axis in numbers.items()},
+                }
                 for axis, name in enumerate(nest.variables)
             },
             "resident": sorted(nest.resident),
@@ -48,8 +51,8 @@ class Stage:
         facts = self.to_dict()
         yield facts["expression"]
         rows = [
-            [name + " (lanes)" * (name == facts["lanes"]), *map(str, own.values())]
-            for name, own in facts["loops"].items()
+            [name + " (lanes)" * (name == facts["lanes"]), *map(str, loop.values())]
+            for name, loop in facts["loops"].items()
         ]
         yield from format_table([["loop", "extent", "groups", "cores", "tile", "block"], *rows])
         yield "  Commands: " + ", ".join(f"{count:,} {name}" for name, count in facts["commands"].items())
@@ -149,13 +152,13 @@ def compile_kernel(
             ways.append((nests, [tune(nest, target, exhaustive) for nest in nests]))
     ways.append((last, [tune(nest, target, exhaustive) for nest in last]))
 
-    nests, winners = min(ways, key=lambda way: sum(own.time.total for own in way[1]))
+    nests, winners = min(ways, key=lambda way: sum(tuned.time.total for tuned in way[1]))
     stages = []
     for nest, tuned in zip(nests, winners, strict=True):
         program, groups = checked_program(nest, target, tuned.schedule, every_group)
         stages.append(Stage(program, tuned, groups))
-    fixed = [own.fixed for own in ways[0][1]]
-    compute_only = [Time.sum(own.compute_only for own in tuned) for _, tuned in ways]
+    fixed = [tuned.fixed for tuned in ways[0][1]]
+    compute_only = [Time.sum(choice.compute_only for choice in tuned) for _, tuned in ways]
     return Compiled(
         kernel,
         target,

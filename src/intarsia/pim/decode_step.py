@@ -60,7 +60,7 @@ class Decoding:
         ]
         for step in self.steps:
             batch, length, fits, *ms, gain = asdict(step).values()
-            figures = [f"{own:.3g}" if own and own < 100 else f"{own:.0f}" if own else "" for own in ms]
+            figures = [f"{time:.3g}" if time and time < 100 else f"{time:.0f}" if time else "" for time in ms]
             rows.append([str(batch), str(length), *figures, f"{gain:.2f}x" if fits else "doesn't fit"])
         title = (
             f"{self.model} on {self.target.name}: simulated milliseconds for a decoding step, on the GPU "
@@ -81,7 +81,7 @@ def decode(
         notes.append(
             "Its layers' weights stay on the GPU: only plain attention and feed-forward ones are compiled."
         )
-    if any(own.decode_flops_per_pair for own in shape.attention):
+    if any(attention.decode_flops_per_pair for attention in shape.attention):
         notes.append("Its latent attention stays on the GPU.")
     if max(lengths) > shape.max_tokens:
         notes.append(f"The model itself takes at most {shape.max_tokens:,} tokens.")
@@ -90,31 +90,31 @@ def decode(
 
 def _step(shape: ModelShape, target: Target, batch: int, length: int) -> Step:
     cached = sum(
-        own.layers * own.values_per_token * min(length, own.window or length) for own in shape.attention
+        kind.layers * kind.values_per_token * min(length, kind.window or length) for kind in shape.attention
     )
     if 2 * (shape.parameters + batch * (cached + shape.state_values)) > target.capacity_bytes:
         return Step(batch, length, fits=False)
     progress.say(f"Compiling for batch {batch} and length {length}")
-    attention = [_attention(own, shape, target, batch, length) for own in shape.attention]
+    attention = [_attention(layers, shape, target, batch, length) for layers in shape.attention]
     weights = list(_weights(shape, target, batch))
-    weights_on_gpu = sum(own.gpu for own in weights)
+    weights_on_gpu = sum(cost.gpu for cost in weights)
 
     def fixed_ms(costs: Sequence[_Cost], rest: float) -> float | None:
-        times = [own.fixed for own in costs]
+        times = [cost.fixed for cost in costs]
         return (sum(filter(None, times)) + rest) / 1e6 if all(times) else None
 
     gpu, best = (
-        sum(own.gpu for own in attention) + weights_on_gpu,
-        sum(min(c.gpu, c.tuned) for c in attention + weights),
+        sum(cost.gpu for cost in attention) + weights_on_gpu,
+        sum(min(cost.gpu, cost.tuned) for cost in attention + weights),
     )
     return Step(
         batch,
         length,
         True,
         gpu / 1e6,
-        (sum(own.tuned for own in attention) + weights_on_gpu) / 1e6,
+        (sum(cost.tuned for cost in attention) + weights_on_gpu) / 1e6,
         fixed_ms(attention, weights_on_gpu),
-        sum(own.tuned for own in attention + weights) / 1e6,
+        sum(cost.tuned for cost in attention + weights) / 1e6,
         fixed_ms(attention + weights, 0),
         best / 1e6,
         gpu / best,
@@ -123,7 +123,9 @@ def _step(shape: ModelShape, target: Target, batch: int, length: int) -> Step:
 
 def _is_plain(shape: ModelShape) -> bool:
     return not (
-        shape.experts or shape.state_values or any(own.decode_flops_per_pair for own in shape.attention)
+        shape.experts
+        or shape.state_values
+        or any(attention.decode_flops_per_pair for attention in shape.attention)
     )
 
 
@@ -146,14 +148,16 @@ def _attention(layers: Attention, shape: ModelShape, target: Target, batch: int,
 def _weights(shape: ModelShape, target: Target, batch: int) -> Iterator[_Cost]:
     matrices = [(1, shape.vocabulary, shape.hidden)]
     if _is_plain(shape):
-        for own in shape.attention:
-            mixed = own.flops_per_pair // 4
+        for attention in shape.attention:
+            mixed = attention.flops_per_pair // 4
             matrices += [
-                (own.layers, own.parameters // shape.hidden - mixed, shape.hidden),
-                (own.layers, shape.hidden, mixed),
+                (attention.layers, attention.parameters // shape.hidden - mixed, shape.hidden),
+                (attention.layers, shape.hidden, mixed),
             ]
         count = FAMILIES[shape.family].matrices
-        feed_forward = shape.dense - sum(own.layers * own.parameters for own in shape.attention)
+        feed_forward = shape.dense - sum(
+            attention.layers * attention.parameters for attention in shape.attention
+        )
         width = feed_forward // (shape.layers * shape.hidden * count)
         matrices += [(shape.layers, (count - 1) * width, shape.hidden), (shape.layers, shape.hidden, width)]
     else:

@@ -89,7 +89,11 @@ def _matrix(nest: Nest) -> list[str]:
 
 def _heads(nest: Nest) -> list[str]:
     """The variables that every tensor has, so that their values have no data in common."""
-    return [n for n in _matrix(nest)[:-1] if all(n in own.variables for own in (nest.output, *nest.reads))]
+    return [
+        name
+        for name in _matrix(nest)[:-1]
+        if all(name in access.variables for access in (nest.output, *nest.reads))
+    ]
 
 
 def _fixed_groups(nest: Nest, target: Target) -> Array:
@@ -98,7 +102,7 @@ def _fixed_groups(nest: Nest, target: Target) -> Array:
     rows = [name for name in _matrix(nest) if name not in nest.summed and nest.extents[name] > 1]
     names = names or [max(rows or _matrix(nest), key=nest.extents.__getitem__)]
     counts, left = {}, target.system.groups
-    for name in sorted(names, key=lambda own: -nest.extents[own]):
+    for name in sorted(names, key=lambda name: -nest.extents[name]):
         counts[name] = _tightest(nest.extents[name], left)
         left //= counts[name]
     return np.array([counts.get(name, 1) for name in nest.variables])
@@ -119,25 +123,27 @@ def _cuts(extents: Sequence[int], units: int) -> Array:
     def ways(axis: int, left: int) -> list[tuple[int, ...]]:
         if axis == len(extents):
             return [()]
-        own = sorted({_tightest(extents[axis], count) for count in (*counts, left) if count <= left})
-        found = [(count, *rest) for count in own for rest in ways(axis + 1, left // count)]
-        if len(found) > _MOST_CUTS:
-            found.sort(key=lambda way: math.prod(map(ceil_div, extents[axis:], way)))
+        useful = sorted({_tightest(extents[axis], count) for count in (*counts, left) if count <= left})
+        cuts = [(count, *rest) for count in useful for rest in ways(axis + 1, left // count)]
+        if len(cuts) > _MOST_CUTS:
+            cuts.sort(key=lambda way: math.prod(map(ceil_div, extents[axis:], way)))
             # Mostly the best balanced ones, and a sample of the rest.
-            found = found[: _MOST_CUTS * 3 // 4] + found[:: -ceil_div(len(found), _MOST_CUTS // 4)]
-        return found
+            cuts = cuts[: _MOST_CUTS * 3 // 4] + cuts[:: -ceil_div(len(cuts), _MOST_CUTS // 4)]
+        return cuts
 
     return np.array(ways(0, units)).T
 
 
 def _is_wasteful(tiling: Tiling) -> Array:
     """Whether half as many cores or groups would take the same steps, and so move less."""
-    found = (tiling.cores > 1) & (replace(tiling, cores=ceil_div(tiling.cores, 2)).steps == tiling.steps)
+    is_wasteful = (tiling.cores > 1) & (
+        replace(tiling, cores=ceil_div(tiling.cores, 2)).steps == tiling.steps
+    )
     if not tiling.nest.local:
-        found |= (tiling.groups > 1) & (
+        is_wasteful |= (tiling.groups > 1) & (
             replace(tiling, groups=ceil_div(tiling.groups, 2)).steps == tiling.steps
         )
-    return found.any(axis=0)
+    return is_wasteful.any(axis=0)
 
 
 def _only(tiling: Tiling, kept: Array) -> Tiling:
@@ -151,14 +157,14 @@ def _with_blocks(tiling: Tiling) -> Tiling:
     unshared = [name for name in outputs if all(name not in term.held.variables for term in nest.terms)]
     batch = [name for name in outputs if name not in nest.terms[0].banked.variables]
     orders = [[*unshared, *nest.summed, *outputs], [*unshared, *outputs], [*batch, *outputs]]
-    found = [_blocks(tiling, list(dict.fromkeys([*order, *nest.variables]))) for order in orders]
+    by_order = [_blocks(tiling, list(dict.fromkeys([*order, *nest.variables]))) for order in orders]
     kept = [
         np.flatnonzero(
-            np.all([(own != other).any(axis=0) for other in found[:number]] or [own[0] > 0], axis=0)
+            np.all([(option != other).any(axis=0) for other in by_order[:number]] or [option[0] > 0], axis=0)
         )
-        for number, own in enumerate(found)
+        for number, option in enumerate(by_order)
     ]
-    blocks = np.hstack([own[:, which] for own, which in zip(found, kept, strict=True)])
+    blocks = np.hstack([option[:, which] for option, which in zip(by_order, kept, strict=True)])
     which = np.concatenate(kept)
     return replace(tiling, groups=tiling.groups[:, which], cores=tiling.cores[:, which], blocks=blocks)
 
@@ -170,7 +176,7 @@ def _blocks(tiling: Tiling, order: Sequence[str]) -> Array:
     for name in order:
         axis, sharing = (
             tiling.nest.variables.index(name),
-            [n for n, u in enumerate(users) if name in u.variables],
+            [n for n, user in enumerate(users) if name in user.variables],
         )
         largest = functools.reduce(np.minimum, (rooms[number] for number in sharing), tiling.steps[axis])
         blocks[axis] = _tightest(tiling.steps[axis], largest)

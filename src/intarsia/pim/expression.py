@@ -33,7 +33,7 @@ class Expression:
 
     @property
     def variables(self) -> list[str]:
-        return list(dict.fromkeys(name for own in (self.output, *self.reads) for name in own.variables))
+        return list(dict.fromkeys(name for access in (self.output, *self.reads) for name in access.variables))
 
     def nest(self, extents: Mapping[str, int], resident: Collection[str] | None = None) -> Nest:
         """By default, the larger tensor of each summed product is resident, as weights are."""
@@ -180,5 +180,5 @@ def _check(expression: Expression) -> None:
             raise ValueError(f"the constant {scale:g} is too large for fp16")
         if 0 < abs(scale) <= _FP16_ROUNDS_TO_ZERO:
             raise ValueError(f"the constant {scale:g} is too small for fp16, which rounds it to 0")
-        for name in set(variables) - {name for own in (output, *factors) for name in own.variables}:
+        for name in set(variables) - {name for access in (output, *factors) for name in access.variables}:
             raise ValueError(f"{written} would be added once for each {name}")

@@ -48,9 +48,9 @@ def run(
     strides = [output.strides[nest.output.variables.index(name)] // 4 for name in layout.variables]
     with np.errstate(all="ignore"):
         for start in range(0, len(vectors := list(results)), layout.batch):
-            some = vectors[start : start + layout.batch]
-            places, is_real = layout.locate(np.array(some), strides)
-            bursts = np.array([results[vector] for vector in some], np.float32)
+            batch = vectors[start : start + layout.batch]
+            places, is_real = layout.locate(np.array(batch), strides)
+            bursts = np.array([results[vector] for vector in batch], np.float32)
             np.add.at(output.reshape(-1), places[is_real], bursts[is_real])
     return output
 

@@ -73,19 +73,19 @@ def make_kernel(
             "'y[b,n] += w[n,k] * x[b,k]'."
         )
     expressions = [
-        parse(own) for own in ((_SCORES, _CONTEXT) if name == ATTENTION else [BUILT_IN.get(name, name)])
+        parse(source) for source in ((_SCORES, _CONTEXT) if name == ATTENTION else [BUILT_IN.get(name, name)])
     ]
     defaults = _DEFAULT_SHAPES.get(name, {})
     variables = list(defaults or expressions[0].variables)
     sizes = {**defaults, **(shape if isinstance(shape, Mapping) else _parse_shape(shape, variables))}
-    if missing := [own for own in variables if own not in sizes]:
+    if missing := [variable for variable in variables if variable not in sizes]:
         raise InputError(
-            f"Give each variable a size, as in --shape {','.join(f'{own}=256' for own in missing)}."
+            f"Give each variable a size, as in --shape {','.join(f'{variable}=256' for variable in missing)}."
         )
     for variable, size in sizes.items():
         if not 1 <= size <= _MOST_EXTENT:
             raise InputError(f"The size of {variable} must be from 1 to {_MOST_EXTENT:,}, not {size}.")
-    sizes = {own: sizes[own] for own in variables}
+    sizes = {variable: sizes[variable] for variable in variables}
     if name != ATTENTION:
         return Kernel(name, sizes, (expressions[0].nest(sizes, resident),))
     cached = {"k", "v"} if resident is None else set(resident)
@@ -93,7 +93,7 @@ def make_kernel(
         raise InputError(f"Attention can keep k and v resident, and not {tensor!r}.")
     # Each sequence has its own cache, so a batch is just more heads.
     extents = {**sizes, "h": sizes["b"] * sizes["h"]}
-    nests = (own.nest(extents, [tensor]) for own, tensor in zip(expressions, "kv", strict=True))
+    nests = (expression.nest(extents, [tensor]) for expression, tensor in zip(expressions, "kv", strict=True))
     return Kernel(name, sizes, tuple(replace(nest, resident=nest.resident & cached) for nest in nests))
 
 
@@ -104,7 +104,7 @@ def _parse_shape(texts: Sequence[str], variables: Sequence[str]) -> dict[str, in
         if len(numbers := re.findall(r"[0-9]+", text)) > len(variables):
             raise InputError(f"--shape {text} has more sizes than the variables {', '.join(variables)}.")
         return dict(zip(variables[-len(numbers) :], map(int, numbers), strict=True))
-    found: dict[str, int] = {}
+    sizes: dict[str, int] = {}
     for item in text.replace(",", " ").split():
         if not (match := re.fullmatch(r"(\w+)=([0-9]{1,12})", item)):
             raise InputError(
@@ -113,7 +113,7 @@ def _parse_shape(texts: Sequence[str], variables: Sequence[str]) -> dict[str, in
         name = match[1] if match[1] in variables else match[1].lower()
         if name not in variables:
             raise InputError(f"The kernel has no variable {match[1]!r}. Choose from: {', '.join(variables)}.")
-        if name in found:
+        if name in sizes:
             raise InputError(f"--shape gives {name} twice.")
-        found[name] = int(match[2])
-    return found
+        sizes[name] = int(match[2])
+    return sizes

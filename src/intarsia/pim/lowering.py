@@ -52,14 +52,16 @@ class _Loops:
         rows = table(Op.MAC, len(self._term), term=self._term)
         rows["accumulator"], rows["into"] = self._slots(self._nest.output)
         for number, term in enumerate(self._nest.terms):
-            own, (register, lane) = self._term == number, self._slots(term.held)
-            np.copyto(rows["register"], register + number * self._registers_per_term, where=own)
-            np.copyto(rows["lane"], lane, where=own)
-            np.copyto(rows["vector"], self._number(self._step, self._tiling.steps, term.banked), where=own)
+            in_term, (register, lane) = self._term == number, self._slots(term.held)
+            np.copyto(rows["register"], register + number * self._registers_per_term, where=in_term)
+            np.copyto(rows["lane"], lane, where=in_term)
+            np.copyto(
+                rows["vector"], self._number(self._step, self._tiling.steps, term.banked), where=in_term
+            )
         return np.arange(len(rows)), rows
 
     def loads(self) -> Sequence[tuple[Array, Array]]:
-        found = []
+        loads = []
         for number, term in enumerate(self._nest.terms):
             steps = np.flatnonzero(self._term == number)
             block = self._number(self._block, self._tiling.block_counts, term.held)[steps]
@@ -68,8 +70,8 @@ class _Loops:
             rows = table(Op.LOAD, len(vector), term=number, vector=vector)
             rows["register"] = register + number * self._registers_per_term
             rows["count"] = self._tiling.bursts_in(term.held)
-            found.append((position, rows))
-        return found
+            loads.append((position, rows))
+        return loads
 
     def results(self) -> tuple[Array, Array]:
         block = self._number(self._block, self._tiling.block_counts, self._nest.output)

@@ -73,14 +73,14 @@ class Nest:
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each tensor is just large enough for all its uses."""
-        found: dict[str, tuple[int, ...]] = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for access in (*self.reads, self.output):
             needed = [
-                1 + own.offset + sum(stride * (self.extents[name] - 1) for name, stride in own.strides)
-                for own in access.indices
+                1 + index.offset + sum(stride * (self.extents[name] - 1) for name, stride in index.strides)
+                for index in access.indices
             ]
-            found[access.tensor] = tuple(map(max, needed, found.get(access.tensor, needed)))
-        return found
+            shapes[access.tensor] = tuple(map(max, needed, shapes.get(access.tensor, needed)))
+        return shapes
 
     def elements(self, tensors: Iterable[str]) -> int:
         return sum(math.prod(self.shapes[name]) for name in set(tensors))
@@ -104,7 +104,7 @@ class Nest:
 
     def __str__(self) -> str:
         def written(term: Term) -> str:
-            factors = [str(own) for own in (term.banked, term.held) if own != ONE]
+            factors = [str(access) for access in (term.banked, term.held) if access != ONE]
             return " * ".join([f"{term.scale:g}"] * (term.scale != 1 or not factors) + factors)
 
         total = " + ".join(map(written, self.terms))

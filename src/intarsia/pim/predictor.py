@@ -70,10 +70,10 @@ def _weights(target: Target) -> Array:
 
 def _fitted(examples: Sequence[tuple[Array, float]]) -> Array:
     """Ridge regression. With no example, on a target too small for any, the bounds stand as they are."""
-    features = np.array([own for own, _ in examples]).reshape(-1, FEATURES)
+    features = np.array([row for row, _ in examples]).reshape(-1, FEATURES)
     scales = np.linalg.norm(features, axis=0) + 1e-12
     features = features / scales
-    excess = features.T @ np.array([own for _, own in examples])
+    excess = features.T @ np.array([above_bound for _, above_bound in examples])
     return np.linalg.solve(features.T @ features + _RIDGE * np.eye(FEATURES), excess) / scales
 
 

@@ -51,12 +51,12 @@ class Tiling:
 
     def schedule(self, number: int) -> Schedule:
         numbers = (self.groups, self.cores, self.blocks)
-        return Schedule(self.lane, *(tuple(map(int, own[:, number])) for own in numbers))
+        return Schedule(self.lane, *(tuple(map(int, array[:, number])) for array in numbers))
 
     @cached_property
     def widths(self) -> Array:
         return self._column(
-            [self.target.core.lanes if own == self.lane else 1 for own in self.nest.variables]
+            [self.target.core.lanes if name == self.lane else 1 for name in self.nest.variables]
         )
 
     @cached_property

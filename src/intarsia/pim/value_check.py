@@ -78,20 +78,20 @@ def _inside(tensor: Array, variables: Iterable[str], box: Mapping[str, slice]) -
 
 def _inputs(nest: Nest, density: float, boxes: Sequence[Mapping[str, slice]]) -> dict[str, Array]:
     """Each is an overlapping view of a pool. Pages far from the boxes stay zeros, which cost no memory."""
-    pools, found = {}, {}
+    pools, inputs = {}, {}
     for name in dict.fromkeys(access.tensor for access in nest.reads):
         shape = nest.shapes[name]
         longest_first = sorted(range(len(shape)), key=lambda axis: -shape[axis])
         strides = [2 * _STRIDES[longest_first.index(axis) % len(_STRIDES)] for axis in range(len(shape))]
         pools[name] = np.zeros(1 + _span(shape, strides) // 2, np.float16)
-        found[name] = as_strided(pools[name], shape, strides, writeable=False)
+        inputs[name] = as_strided(pools[name], shape, strides, writeable=False)
 
     random = np.random.default_rng(0)
     for name, pool in pools.items():
         pages: set[int] = set()
-        for access in (own for own in nest.reads if own.tensor == name):
-            view = host.loop_view(nest, access, found)
-            variables = [own for own in nest.variables if own in access.variables]
+        for access in (read for read in nest.reads if read.tensor == name):
+            view = host.loop_view(nest, access, inputs)
+            variables = [variable for variable in nest.variables if variable in access.variables]
             for part in (_inside(view, variables, box) for box in boxes):
                 start = part.ctypes.data - pool.ctypes.data
                 end = start + _span(part.shape, part.strides)
@@ -101,7 +101,7 @@ def _inputs(nest: Nest, density: float, boxes: Sequence[Mapping[str, slice]]) ->
             page[:] = np.array([-1, 1], np.float16)[random.integers(0, 2, len(page), np.uint8)]
             if density < 1:
                 page[random.random(len(page), np.float32) > density] = 0
-    return found
+    return inputs
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:

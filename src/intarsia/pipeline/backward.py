@@ -44,10 +44,12 @@ class Run:
             # Autograd forbids writing to a leaf, which a stage that starts with an in-place layer would.
             output = function(value if is_first else each(value, Tensor.clone))
         self._edges = [
-            torch.autograd.graph.get_gradient_edge(own) if own.requires_grad else None
-            for own in tensors_in(output)
+            torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad else None
+            for tensor in tensors_in(output)
         ]
-        self._output: Value | None = each(output, lambda own: own.detach().requires_grad_(own.requires_grad))
+        self._output: Value | None = each(
+            output, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad)
+        )
 
     def take_output(self) -> Value:
         output, self._output = self._output, None
@@ -56,12 +58,14 @@ class Run:
 
     def input_gradient(self, gradients: Gradients) -> Gradients:
         pairs = [
-            (edge, own) for edge, own in zip(self._edges, gradients, strict=True) if edge and own is not None
+            (edge, gradient)
+            for edge, gradient in zip(self._edges, gradients, strict=True)
+            if edge and gradient is not None
         ]
         if pairs:
-            torch.autograd.backward([edge for edge, _ in pairs], [own for _, own in pairs])
+            torch.autograd.backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
         inputs, self._inputs, self._edges = self._inputs, (), []
-        return tuple(own.grad for own in inputs)
+        return tuple(tensor.grad for tensor in inputs)
 
     def weight_gradient(self) -> None:
         with torch.no_grad():
@@ -71,7 +75,7 @@ class Run:
 
 def tensors_in(value: object) -> tuple[Tensor, ...]:
     tensors = value if isinstance(value, tuple) else (value,)
-    if not all(isinstance(own, Tensor) for own in tensors):
+    if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise InputError(
             f"A stage returned a {type(value).__name__}, and must return a tensor or a tuple of them."
         )
@@ -91,7 +95,11 @@ def gradient_of(parameter: Tensor) -> Tensor:
 @contextlib.contextmanager
 def fresh_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Reuses their memory, whose pages cost more to fault in than to clear. Those not reached end as None."""
-    cleared = [(own, own.grad.zero_(), own.grad._version) for own in parameters if own.grad is not None]
+    cleared = [
+        (parameter, parameter.grad.zero_(), parameter.grad._version)
+        for parameter in parameters
+        if parameter.grad is not None
+    ]
     try:
         yield
     finally:
@@ -113,7 +121,7 @@ class _Deferring(TorchFunctionMode):
             if func is torch.addmm and not kwargs and len(args) == 3 and _can_wait(args[2]):
                 return self._product(args[1], args[2], args[0], True)
             if func in _CONVOLUTIONS and not kwargs and len(args) > 2:
-                weights = [own for own in args[1:3] if own is not None]
+                weights = [weight for weight in args[1:3] if weight is not None]
                 if all(map(_can_wait, weights)):
                     return _Apart.apply(args[0], lambda x: func(x, *args[1:]), self._jobs, *weights)
             if func is functional.embedding and _can_wait(args[1]):
@@ -147,7 +155,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x,), weight, gradient = context.saved_tensors, context.weight, gradient.contiguous()
-        sides = [own.reshape(-1, own.shape[-1]) for own in (gradient, x)]
+        sides = [side.reshape(-1, side.shape[-1]) for side in (gradient, x)]
         context.jobs.append(partial(_add_product, weight, *sides[:: -1 if context.is_flipped else 1]))
         of_input, _, of_bias, *_ = context.needs_input_grad
         matrix = weight.T if context.is_flipped else weight
@@ -183,8 +191,8 @@ class _Apart(torch.autograd.Function):
         context: Any, x: Tensor, function: Callable[[Tensor], Tensor], jobs: Jobs, *weights: Tensor
     ) -> Tensor:
         with torch.enable_grad():
-            output = function(own := x.detach().requires_grad_())
-        context.parts = own, torch.autograd.graph.get_gradient_edge(output), jobs, weights
+            output = function(leaf := x.detach().requires_grad_())
+        context.parts = leaf, torch.autograd.graph.get_gradient_edge(output), jobs, weights
         return output.detach()
 
     @staticmethod

@@ -71,7 +71,7 @@ class LanguageModel:
         self._names = [[*ends[0], *stack.anatomy.stem], *blocks, [*stack.anatomy.tail, *ends[1]]]
         self.names = ["embedding", *(f"block_{n}" for n in range(len(blocks))), "head"]
         types = getattr(stack.source.config.get_text_config(), "layer_types", None) or [None] * len(blocks)
-        shapes = [tuple(self._parameters[name].shape for name in own) for own in blocks]
+        shapes = [tuple(self._parameters[name].shape for name in names) for names in blocks]
         self.kinds: Sequence[object] = ["embedding", *zip(shapes, types, strict=False), "head"]
 
     def tensors(self, layer: int) -> dict[str, Tensor]:
@@ -90,9 +90,9 @@ class LanguageModel:
             cuts = sorted({rows * n // microbatches for n in range(microbatches + 1)})
             batches = [batches[0].rows(start, end) for start, end in itertools.pairwise(cuts)]
         count, tokens = count_targets(batches), sum(batch.input_ids.numel() for batch in batches)
-        signature = int(files.digest([own.input_ids.tolist() for own in batches], count)[:12], 16)
+        signature = int(files.digest([batch.input_ids.tolist() for batch in batches], count)[:12], 16)
         contexts = [_Microbatch(batch.to(self.stack.device), count) for batch in batches]
-        return Step([own.inputs.input_ids for own in contexts], contexts, tokens, count, signature)
+        return Step([context.inputs.input_ids for context in contexts], contexts, tokens, count, signature)
 
     def run(self, layer: int, value: Tensor, context: _Microbatch) -> Tensor:
         stack, inputs = self.stack, context.inputs
@@ -117,7 +117,7 @@ class LanguageModel:
         return self.stack.source.fingerprint()
 
     def save(self, folder: Path, fill: Fill, dtype: torch.dtype) -> None:
-        self.stack.source.save(folder, {name for own in self._names for name in own}, fill, dtype)
+        self.stack.source.save(folder, {name for names in self._names for name in names}, fill, dtype)
 
     def _calls(self, context: _Microbatch) -> list[Call]:
         """Masks and positions depend on no weight, so each rank works them out instead of receiving them."""
@@ -141,15 +141,15 @@ class Modules:
         self.names = [f"{type(layer).__name__}_{index}" for index, layer in enumerate(self._layers)]
         self.kinds: Sequence[object] = self.names
         first: dict[int, str] = {}
-        self._aliases = {key: first.setdefault(id(own), key) for key, own in self._state().items()}
+        self._aliases = {key: first.setdefault(id(tensor), key) for key, tensor in self._state().items()}
 
     def tensors(self, layer: int) -> dict[str, Tensor]:
         state = self._layers[layer].state_dict(prefix=f"{layer}.", keep_vars=True)
-        return {self._aliases[key]: own for key, own in state.items() if key in self._aliases}
+        return {self._aliases[key]: tensor for key, tensor in state.items() if key in self._aliases}
 
     def load(self, layers: Collection[int]) -> None:
         for layer in layers:
-            if any(own.is_meta for own in self.tensors(layer).values()):
+            if any(tensor.is_meta for tensor in self.tensors(layer).values()):
                 raise InputError(f"The plan gives layer {layer} to this rank, but it is on the meta device.")
             self._layers[layer].to(self._device)
 
@@ -157,12 +157,12 @@ class Modules:
         if (
             not isinstance(given, Sequence)
             or not given
-            or not all(isinstance(own, tuple) and len(own) == 2 for own in given)
+            or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in given)
         ):
             raise InputError("A step takes a list of microbatches, each a tuple (input, target).")
-        moved = _pytree.tree_map_only(Tensor, lambda own: own.to(self._device), list(given))
+        moved = _pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self._device), list(given))
         count = len(moved)
-        return Step([own[0] for own in moved], [(own[1], count) for own in moved], count, count, count)
+        return Step([pair[0] for pair in moved], [(pair[1], count) for pair in moved], count, count, count)
 
     def run(self, layer: int, value: Any, context: tuple[Any, int]) -> Any:
         output = self._layers[layer](value)
@@ -180,12 +180,12 @@ class Modules:
             module.training = is_training
 
     def fingerprint(self) -> str:
-        return files.digest({key: own.shape for key, own in self._state().items()})
+        return files.digest({key: tensor.shape for key, tensor in self._state().items()})
 
     def save(self, folder: Path, fill: Fill, dtype: torch.dtype) -> None:
         specs = {
-            key: Spec(dtype if own.is_floating_point() else own.dtype, tuple(own.shape))
-            for key, own in self._state().items()
+            key: Spec(dtype if tensor.is_floating_point() else tensor.dtype, tuple(tensor.shape))
+            for key, tensor in self._state().items()
         }
         with files.atomic_files(folder, last=WEIGHTS, replacing=is_weights_file) as scratch:
             write_tensors(
@@ -194,5 +194,7 @@ class Modules:
 
     def _state(self) -> dict[str, Tensor]:
         return {
-            key: own for key, own in self._whole.state_dict(keep_vars=True).items() if isinstance(own, Tensor)
+            key: tensor
+            for key, tensor in self._whole.state_dict(keep_vars=True).items()
+            if isinstance(tensor, Tensor)
         }

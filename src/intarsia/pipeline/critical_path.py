@@ -45,7 +45,7 @@ def candidate_moves(schedule: Schedule) -> list[tuple[int, int, int]]:
             later = [
                 n for n in range(first + 1, last + 1) if schedule.orders[device][n] >= 2 * schedule.work.each
             ]
-            moves += [(device, own, first) for own in later[:_FARTHEST]]
+            moves += [(device, place, first) for place in later[:_FARTHEST]]
             run = []
     return moves
 

@@ -57,8 +57,10 @@ class Engine:
         team.insist_on_one(
             files.digest(self._holders), "The ranks' models differ in their tensors or in their ties."
         )
-        self._held = {name: own for name, own in self._tensors.items() if team.rank in holders[name]}
-        self.parameters = {name: own for name, own in self._held.items() if isinstance(own, nn.Parameter)}
+        self._held = {name: tensor for name, tensor in self._tensors.items() if team.rank in holders[name]}
+        self.parameters = {
+            name: tensor for name, tensor in self._held.items() if isinstance(tensor, nn.Parameter)
+        }
         self._groups = {
             ranks: team.group(ranks) for ranks in sorted(set(self._holders.values())) if len(ranks) > 1
         }
@@ -70,7 +72,7 @@ class Engine:
         self._executor = Executor(chain, plan, team, dtype)
         trained = [{"params": list(self.parameters.values())}]
         self._optimizer = torch.optim.AdamW(
-            trained, fused=not any(own.is_complex() for own in self._held.values())
+            trained, fused=not any(tensor.is_complex() for tensor in self._held.values())
         )
 
     def backward(self, given: object) -> Outcome:
@@ -81,8 +83,10 @@ class Engine:
                 return Outcome(math.nan, math.nan, step.tokens, 0)
             loss = self._executor.run(step.inputs, step.contexts, learns=True)
         self._join_ties()
-        gradients = {name: own.grad for name, own in self.parameters.items() if own.grad is not None}
-        counted = [own.to_dense() for name, own in gradients.items() if self._speaks_for(name)]
+        gradients = {
+            name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None
+        }
+        counted = [gradient.to_dense() for name, gradient in gradients.items() if self._speaks_for(name)]
         loss, squares = self._team.total([loss, float(nn.utils.get_total_norm(counted)) ** 2])
         outcome = Outcome(loss, math.sqrt(squares), step.tokens, step.targets)
         if (factor := clip_factor(outcome.grad_norm, self._max_grad_norm)) < 1 and not outcome.is_skipped:
@@ -154,16 +158,16 @@ class Engine:
                     f"A checkpoint holds weights in fp32, which would lose part of {name}, a {tensor.dtype}."
                 )
         self.check_shared(folder)
-        own = {name: tensor for name, tensor in self._held.items() if self._speaks_for(name)}
-        trained = {name: tensor for name, tensor in own.items() if tensor.requires_grad}
+        share = {name: tensor for name, tensor in self._held.items() if self._speaks_for(name)}
+        trained = {name: tensor for name, tensor in share.items() if tensor.requires_grad}
         values = {f"weights/{name}": tensor for name, tensor in trained.items()}
         for name, kind in ((name, kind) for name in trained for kind in checkpoints.KINDS[1:]):
-            values[f"{kind}/{name}"] = states.get(own[name], {}).get(
-                kind, torch.zeros(()).expand_as(own[name])
+            values[f"{kind}/{name}"] = states.get(share[name], {}).get(
+                kind, torch.zeros(()).expand_as(share[name])
             )
         names = [name for name, tensor in self._tensors.items() if tensor.requires_grad]
         counts = team.total(
-            [float(states.get(own[name], {}).get("step", 0)) if name in own else 0 for name in names]
+            [float(states.get(share[name], {}).get("step", 0)) if name in share else 0 for name in names]
         )
         with checkpoints.writing(folder, is_leader=not team.rank):
             with team.together():
@@ -171,7 +175,7 @@ class Engine:
                     checkpoints.begin(folder)
             with team.together():
                 shapes = {name: tuple(tensor.shape) for name, tensor in trained.items()}
-                extras = {name: tensor for name, tensor in own.items() if name not in trained}
+                extras = {name: tensor for name, tensor in share.items() if name not in trained}
                 checkpoints.write_share(
                     checkpoints.scratch_of(folder), shapes, fill_from(values), team.device, team.rank, extras
                 )
@@ -185,7 +189,9 @@ class Engine:
             checkpoint.folder.name, "The ranks see different checkpoints. They need one shared folder."
         )
         with self._team.together():
-            shapes = {name: tuple(own.shape) for name, own in self._tensors.items() if own.requires_grad}
+            shapes = {
+                name: tuple(tensor.shape) for name, tensor in self._tensors.items() if tensor.requires_grad
+            }
             checkpoint.check(self._chain.fingerprint(), shapes)
             self._optimizer.state.clear()
             for name, tensor in self._held.items():

@@ -110,8 +110,8 @@ def _urgencies(work: Work, policy: Policy) -> tuple[list[float], list[float]]:
     times = [0.0, *itertools.accumulate([*forward, *reversed(backward)])]
     whole, stages = times[-1] or 1.0, len(forward)
     there, back = times[:stages], times[2 * stages - 1 : stages - 1 : -1]
-    departures = [whole * own for own in itertools.accumulate(policy.gaps)]
-    arrivals = [*there, *(own + policy.lag * whole for own in back)]
+    departures = [whole * share for share in itertools.accumulate(policy.gaps)]
+    arrivals = [*there, *(time + policy.lag * whole for time in back)]
     lifetimes = [(end - start) / whole for start, end in zip(there, back, strict=True)]
-    caps = [policy.floor + (policy.window - policy.floor) * own for own in lifetimes]
+    caps = [policy.floor + (policy.window - policy.floor) * lifetime for lifetime in lifetimes]
     return [arrival + departure for arrival in arrivals for departure in departures], caps

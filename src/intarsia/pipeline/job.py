@@ -50,7 +50,7 @@ def train(
                 stack.enter_context(sole_writer(folder))
             checkpoint = course.starting_point(folder, resume)
             if not team.rank:
-                trained = sum(own.numel() for own in chain.stack.parameters.values())
+                trained = sum(parameter.numel() for parameter in chain.stack.parameters.values())
                 course.claim_disk(folder, trained, chain.stack.source.saved_bytes())
         progress.say("Loading the weights")
         engine = Engine(chain, plan, team, dtype, limit)

@@ -13,7 +13,7 @@ Stages = tuple[Stage, ...]
 def balanced(weights: Sequence[float], capacities: Sequence[float], devices: Sequence[int]) -> Stages:
     """Stages on `devices`, in that order, that load each in proportion to its capacity."""
     used = set(devices)
-    due = [sum(weights) * own / sum(capacities[device] for device in used) for own in capacities]
+    due = [sum(weights) * capacity / sum(capacities[device] for device in used) for capacity in capacities]
     loads, cuts = [0.0] * len(capacities), [len(weights)]
     # From the end, so that a device that gets a heavy head can make up for it in its other stages.
     for index in reversed(range(len(devices))):
@@ -40,8 +40,10 @@ def _shift_a_run(
 ) -> bool:
     """Move some adjacent cuts by one layer, which takes a layer from one stage and gives one to another."""
 
-    def imbalance(own: Sequence[float]) -> float:
-        return sum((load / capacity) ** 3 * load for load, capacity in zip(own, capacities, strict=True))
+    def imbalance(by_device: Sequence[float]) -> float:
+        return sum(
+            (load / capacity) ** 3 * load for load, capacity in zip(by_device, capacities, strict=True)
+        )
 
     best: tuple[float, range, int, list[float]] = 0.999999 * imbalance(loads), range(0), 0, loads
     for giver in (index for index in range(len(devices)) if cuts[index + 1] - cuts[index] > 1):
@@ -67,7 +69,9 @@ def packed(problem: Problem) -> Stages | None:
         owners[index] = room.index(max(room))
         room[owners[index]] -= sizes[index]
     return (
-        merged([Stage(index, index + 1, own) for index, own in enumerate(owners)]) if min(room) >= 0 else None
+        merged([Stage(index, index + 1, owner) for index, owner in enumerate(owners)])
+        if min(room) >= 0
+        else None
     )
 
 
@@ -91,9 +95,9 @@ def hand_over(stages: Stages, index: int, device: int, draw: random.Random) -> S
     cut = draw.choice([stage.first + 1, stage.end - 1, draw.randint(stage.first, stage.end)])
     owners = draw.sample([stage.device, device], 2) if stage.first < cut < stage.end else [device, device]
     halves = [
-        own
-        for own in (Stage(stage.first, cut, owners[0]), Stage(cut, stage.end, owners[1]))
-        if own.first < own.end
+        half
+        for half in (Stage(stage.first, cut, owners[0]), Stage(cut, stage.end, owners[1]))
+        if half.first < half.end
     ]
     return (*stages[:index], *halves, *stages[index + 1 :])
 

@@ -54,7 +54,7 @@ class Plan:
         """
         count, stages = self.microbatches, len(self.stages)
         cells = {task_of(cell, stages, count): cell for order in self.order for cell in order}
-        durations = [own[kind] for kind in range(3) for own in self.stage_ms for _ in range(count)]
+        durations = [times[kind] for kind in range(3) for times in self.stage_ms for _ in range(count)]
         orders = [[task_of(cell, stages, count) for cell in order] for order in self.order]
         try:
             ends = timeline.simulate(orders, durations, needs_of([0.0] * (stages - 1), count))
@@ -136,10 +136,10 @@ def _order_fault(plan: Plan) -> str | None:
     if not (counts := Counter(cell for order in plan.order for cell in order)):
         return "its order is empty"
     for stage, microbatch in ((s, n) for n in range(plan.microbatches) for s in range(len(plan.stages))):
-        found = "".join(action * counts[Cell(stage, action, microbatch)] for action in "FIWB")
-        if found not in ("FIW", "FB"):
+        actions = "".join(action * counts[Cell(stage, action, microbatch)] for action in "FIWB")
+        if actions not in ("FIW", "FB"):
             return (
                 f"stage {stage} needs F and then B, or F, I and W, for microbatch {microbatch}, "
-                f"and has {', '.join(found) or 'none'}"
+                f"and has {', '.join(actions) or 'none'}"
             )
     return None

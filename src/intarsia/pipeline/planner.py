@@ -33,19 +33,26 @@ class Planned:
             "microbatches": problem.microbatches,
             **_figures(tuned),
             "lower_bound_ms": min(problem.lower_bound_ms(), tuned.makespan_ms),
-            "baselines": {name: own.makespan_ms for name, own in self.baselines.items() if own.fits},
-            "baseline_details": {
-                name: _figures(own) | {"fits": own.fits} for name, own in self.baselines.items()
+            "baselines": {
+                name: schedule.makespan_ms for name, schedule in self.baselines.items() if schedule.fits
             },
-            "stages": [{"layers": [own.first, own.end], "device": own.device} for own in tuned.work.stages],
-            "stage_ms": [[round(ms, 6) for ms in own] for own in zip(*tuned.work.stage_ms, strict=True)],
+            "baseline_details": {
+                name: _figures(schedule) | {"fits": schedule.fits}
+                for name, schedule in self.baselines.items()
+            },
+            "stages": [
+                {"layers": [stage.first, stage.end], "device": stage.device} for stage in tuned.work.stages
+            ],
+            "stage_ms": [[round(ms, 6) for ms in times] for times in zip(*tuned.work.stage_ms, strict=True)],
             "order": [[str(tuned.cell(task)) for task in order] for order in tuned.orders],
         }
 
     def headline(self) -> str:
         ms, bound = self.tuned.makespan_ms, self.problem.lower_bound_ms()
         text = f"A step takes {ms:,.2f} ms, simulated, in {plural(len(self.tuned.work.stages), 'stage')}."
-        if fitting := {name: own.makespan_ms for name, own in self.baselines.items() if own.fits}:
+        if fitting := {
+            name: schedule.makespan_ms for name, schedule in self.baselines.items() if schedule.fits
+        }:
             name = min(fitting, key=fitting.__getitem__)
             text += f" That is {fitting[name] / ms:.2f} times as fast as {name}, the best baseline that fits."
         return f"{text} No plan can take less than {bound:,.2f} ms."
@@ -55,17 +62,17 @@ class Planned:
         schedules = [["Schedule", "Step, ms", "Idle", "Peak memory"]] + [
             [
                 name,
-                f"{own.makespan_ms:,.2f}",
-                f"{1 - sum(own.busy_ms) / len(own.busy_ms) / own.makespan_ms:.1%}",
-                format_bytes(max(own.peak_bytes)) + ", over the limit" * (not own.fits),
+                f"{schedule.makespan_ms:,.2f}",
+                f"{1 - sum(schedule.busy_ms) / len(schedule.busy_ms) / schedule.makespan_ms:.1%}",
+                format_bytes(max(schedule.peak_bytes)) + ", over the limit" * (not schedule.fits),
             ]
-            for name, own in self.schedules.items()
+            for name, schedule in self.schedules.items()
         ]
         ranks = [["Rank", "Busy, ms", "Idle before", "between", "after", "Peak memory", "Layers"]]
         for rank, (busy, idle, peak) in enumerate(
             zip(tuned.busy_ms, tuned.idle_ms, tuned.peak_bytes, strict=True)
         ):
-            spans = [(own.first, own.end - 1) for own in tuned.work.stages if own.device == rank]
+            spans = [(stage.first, stage.end - 1) for stage in tuned.work.stages if stage.device == rank]
             layers = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
             times = (f"{ms:,.1f}" for ms in (busy, *idle))
             ranks.append([str(rank), *times, format_bytes(peak), layers or "none: it would slow the others"])
@@ -73,13 +80,15 @@ class Planned:
 
     def __str__(self) -> str:
         return "\n\n".join(
-            [self.headline(), *("\n".join(format_table(own)) for own in self.tables().values())]
+            [self.headline(), *("\n".join(format_table(rows)) for rows in self.tables().values())]
         )
 
 
 def plan(problem: Problem, seconds: float, seed: int = 0) -> Planned:
     """A baseline with more stages than there are layers is left out."""
-    baselines = {name: found for name, own in BASELINES.items() if (found := own.evenly(problem))}
+    baselines = {
+        name: schedule for name, baseline in BASELINES.items() if (schedule := baseline.evenly(problem))
+    }
     return Planned(problem, tune(problem, list(baselines.values()), seconds, seed), baselines)
 
 
@@ -88,5 +97,5 @@ def _figures(schedule: Schedule) -> dict[str, Any]:
         "makespan_ms": schedule.makespan_ms,
         "bubble_rate": schedule.bubble_rate,
         "peak_bytes": schedule.peak_bytes,
-        "idle_ms": [own._asdict() for own in schedule.idle_ms],
+        "idle_ms": [idle._asdict() for idle in schedule.idle_ms],
     }

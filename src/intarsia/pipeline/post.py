@@ -50,11 +50,15 @@ class Post:
             self._failure, self._boxes = None, {}
         self._compute = self._streams.current_stream(self._team.device)
         lanes = [
-            [own for own in lane if own[0].microbatch < microbatches and (learns or own[0].action == "F")]
+            [
+                transfer
+                for transfer in lane
+                if transfer[0].microbatch < microbatches and (learns or transfer[0].action == "F")
+            ]
             for lane in self._lanes.values()
         ]
         self._threads = [
-            threading.Thread(target=self._carry, args=(own,), daemon=True) for own in lanes if own
+            threading.Thread(target=self._carry, args=(lane,), daemon=True) for lane in lanes if lane
         ]
         for thread in self._threads:
             thread.start()
@@ -116,13 +120,13 @@ class Post:
         ready.synchronize()
         tensors = parcel if isinstance(parcel, tuple) else (parcel,)
         header = [int(isinstance(parcel, tuple)), len(tensors)]
-        for own in tensors:
-            if own is not None and own.dtype not in _DTYPES:
-                raise InputError(f"Stage {cell.stage} gives {own.dtype}, which can't be sent.")
+        for tensor in tensors:
+            if tensor is not None and tensor.dtype not in _DTYPES:
+                raise InputError(f"Stage {cell.stage} gives {tensor.dtype}, which can't be sent.")
             header += (
                 [_ABSENT]
-                if own is None
-                else [_DTYPES.index(own.dtype), own.requires_grad, own.dim(), *own.shape]
+                if tensor is None
+                else [_DTYPES.index(tensor.dtype), tensor.requires_grad, tensor.dim(), *tensor.shape]
             )
         if len(header) > _HEADER:
             raise InputError(
@@ -131,10 +135,10 @@ class Post:
         with talking(f"Rank {target} has died or stalled, and did not take {cell}"):
             # With the header on the host, a GPU starts to wait only for a transfer that is under way.
             dist.send(torch.tensor(header + [0] * (_HEADER - len(header))), target, self._team.control)
-            for own in tensors:
-                if own is not None and own.numel():
+            for tensor in tensors:
+                if tensor is not None and tensor.numel():
                     dist.send(
-                        _as_bytes(own.detach().contiguous().to(self._team.carrier)), target, self._group
+                        _as_bytes(tensor.detach().contiguous().to(self._team.carrier)), target, self._group
                     )
             self._drain()
 
@@ -149,11 +153,11 @@ class Post:
                     tensors.append(None)
                     continue
                 learns, shape = bool(next(numbers)), [next(numbers) for _ in range(next(numbers))]
-                if (own := torch.empty(shape, dtype=_DTYPES[code], device=self._team.carrier)).numel():
-                    dist.recv(_as_bytes(own), source, self._group)
-                if not (own := own.to(self._team.device)).is_cpu:
-                    own.record_stream(self._compute)
-                tensors.append(own.requires_grad_(learns))
+                if (tensor := torch.empty(shape, dtype=_DTYPES[code], device=self._team.carrier)).numel():
+                    dist.recv(_as_bytes(tensor), source, self._group)
+                if not (tensor := tensor.to(self._team.device)).is_cpu:
+                    tensor.record_stream(self._compute)
+                tensors.append(tensor.requires_grad_(learns))
             self._drain()
         self._deliver(cell, tuple(tensors) if is_tuple or tensors[0] is None else tensors[0])
 

@@ -58,16 +58,16 @@ class Problem:
     def lower_bound_ms(self) -> float:
         """The largest of: the work shared evenly, the busiest layer with its way in and out, and memory's."""
         count, fastest = self.microbatches, max(self.speeds)
-        path = sum(own.f_ms + own.input_grad_ms for own in self.layers)
-        bounds = [count * sum(own.ms for own in self.layers) / sum(self.speeds)]
+        path = sum(layer.f_ms + layer.input_grad_ms for layer in self.layers)
+        bounds = [count * sum(layer.ms for layer in self.layers) / sum(self.speeds)]
         there = back = held = 0.0
-        for own in self.layers:
-            lifetime = path - there - back + own.weight_grad_ms
-            turns = max(count * own.ms, count * (own.f_ms + own.input_grad_ms) + back, lifetime)
+        for layer in self.layers:
+            lifetime = path - there - back + layer.weight_grad_ms
+            turns = max(count * layer.ms, count * (layer.f_ms + layer.input_grad_ms) + back, lifetime)
             bounds.append((there + turns) / fastest)
-            held += count * own.activation_bytes * lifetime / fastest
-            there, back = there + own.f_ms, back + own.input_grad_ms
-        room = sum(self.memory) - sum(own.state_bytes for own in self.layers)
+            held += count * layer.activation_bytes * lifetime / fastest
+            there, back = there + layer.f_ms, back + layer.input_grad_ms
+        room = sum(self.memory) - sum(layer.state_bytes for layer in self.layers)
         return max(*bounds, held / room if room > 0 else 0)
 
 

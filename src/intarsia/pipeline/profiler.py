@@ -43,21 +43,27 @@ class Profiler:
     def measure(self, seconds: float) -> list[Layer]:
         calls = [finished(call, self._device) for layer in self._inputs for call in self._calls(layer)]
         with memory.keeping_the_heap(), torch.enable_grad():
-            medians = iter([round(statistics.median(own), 3) for own in time_in_sequence(calls, seconds)])
+            medians = iter(
+                [round(statistics.median(rounds_ms), 3) for rounds_ms in time_in_sequence(calls, seconds)]
+            )
         rows = {
             layer: Layer("", next(medians), next(medians), next(medians), *self._sizes[layer])
             for layer in self._inputs
         }
         return [
-            replace(rows[own], layer=name)
-            for own, name in zip(self._stand_ins, self._chain.names, strict=True)
+            replace(rows[stand_in], layer=name)
+            for stand_in, name in zip(self._stand_ins, self._chain.names, strict=True)
         ]
 
     def _start(self, layer: int) -> Run:
         value = self._inputs[layer]
-        fresh = each(value, lambda own: own.detach().requires_grad_(own.requires_grad)) if layer else value
+        fresh = (
+            each(value, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
+            if layer
+            else value
+        )
         return Run(
-            lambda own: self._chain.run(layer, own, self._context),
+            lambda given: self._chain.run(layer, given, self._context),
             fresh,
             not layer,
             self._dtype,
@@ -66,7 +72,7 @@ class Profiler:
 
     def _calls(self, layer: int) -> list[Callable[[], object]]:
         runs: list[Run] = []
-        gradients = tuple(torch.ones_like(own) for own in tensors_in(self._start(layer).take_output()))
+        gradients = tuple(torch.ones_like(output) for output in tensors_in(self._start(layer).take_output()))
         return [
             lambda: runs.append(self._start(layer)),
             lambda: runs[-1].input_gradient(gradients),
@@ -76,7 +82,7 @@ class Profiler:
     def _measure_sizes(self, layer: int) -> tuple[Any, tuple[int, int, int]]:
         """Its output, and its activation, state and output bytes."""
         tensors, saved = self._chain.tensors(layer).values(), {}
-        weights = {own.untyped_storage().data_ptr() for own in tensors}
+        weights = {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
         def note(tensor: Tensor) -> Tensor:
             if (storage := tensor.untyped_storage()).data_ptr() not in weights:
@@ -85,8 +91,8 @@ class Profiler:
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             output = self._start(layer).take_output()
-        state = sum(own.nbytes * (4 if own.requires_grad else 1) for own in tensors)
-        return output, (sum(saved.values()), state, sum(own.nbytes for own in tensors_in(output)))
+        state = sum(tensor.nbytes * (4 if tensor.requires_grad else 1) for tensor in tensors)
+        return output, (sum(saved.values()), state, sum(tensor.nbytes for tensor in tensors_in(output)))
 
 
 def profiler_for(model: str, rows: int, length: int, device: torch.device, dtype: torch.dtype) -> Profiler:
@@ -114,5 +120,5 @@ def profiler_for(model: str, rows: int, length: int, device: torch.device, dtype
 
 def _mean(output: object, _: object) -> Tensor:
     return torch.stack(
-        [own.float().mean() for own in _pytree.tree_leaves(output) if isinstance(own, Tensor)]
+        [leaf.float().mean() for leaf in _pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
     ).sum()

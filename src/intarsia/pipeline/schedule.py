@@ -48,18 +48,18 @@ class Work:
         groups = [problem.layers[stage.first : stage.end] for stage in stages]
         self.stage_ms = [
             [
-                sum(getattr(own, name) for own in group) / problem.speeds[stage.device]
+                sum(getattr(layer, name) for layer in group) / problem.speeds[stage.device]
                 for group, stage in zip(groups, stages, strict=True)
             ]
             for name in ("f_ms", "input_grad_ms", "weight_grad_ms")
         ]
-        self.activations = [sum(own.activation_bytes for own in group) for group in groups]
+        self.activations = [sum(layer.activation_bytes for layer in group) for group in groups]
         self.delays = [
             problem.transfer_ms(a.end - 1) * (a.device != b.device) for a, b in itertools.pairwise(stages)
         ]
         self.state = [0] * problem.ranks
         for stage, group in zip(stages, groups, strict=True):
-            self.state[stage.device] += sum(own.state_bytes for own in group)
+            self.state[stage.device] += sum(layer.state_bytes for layer in group)
 
     @cached_property
     def durations(self) -> list[float]:
@@ -169,7 +169,7 @@ class Schedule:
     def split(self) -> "Schedule":
         """With every weight gradient a task of its own, which is never slower."""
         orders = [
-            [own for task in order for own in (task, task + self.work.each)[: 1 + (task in self.fused)]]
+            [part for task in order for part in (task, task + self.work.each)[: 1 + (task in self.fused)]]
             for order in self.orders
         ]
         return Schedule(self.work, orders)

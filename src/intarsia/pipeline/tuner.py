@@ -45,7 +45,9 @@ class _Design:
 def tune(problem: Problem, known: Sequence[Schedule], seconds: float, seed: int) -> Schedule:
     """Never slower than any `known` schedule that fits."""
     best = _Tuner(problem, seconds, seed).run(known)
-    return min([best, *(own for own in known if own.fits)], key=lambda own: own.makespan_ms)
+    return min(
+        [best, *(schedule for schedule in known if schedule.fits)], key=lambda schedule: schedule.makespan_ms
+    )
 
 
 class _Tuner:
@@ -57,8 +59,10 @@ class _Tuner:
         self._is_optimal = False
 
     def run(self, known: Sequence[Schedule]) -> Schedule:
-        fixed = [own for own in (*known, *self._rebalanced_baselines()) if own.fits]
-        designs = sorted(self._starts([tuple(own.work.stages) for own in fixed]), key=lambda own: own.cost)
+        fixed = [schedule for schedule in (*known, *self._rebalanced_baselines()) if schedule.fits]
+        designs = sorted(
+            self._starts([tuple(schedule.work.stages) for schedule in fixed]), key=lambda design: design.cost
+        )
         if not designs and not fixed:
             raise _no_room(self._problem)
         designs = designs[:_FINALISTS]
@@ -66,10 +70,13 @@ class _Tuner:
         for left in range(rounds, 0, -1):
             share = (0.7 - self._spent) / left / len(designs)
             designs = sorted(
-                (self._improve(own, self._spent + share) for own in designs), key=lambda own: own.cost
+                (self._improve(design, self._spent + share) for design in designs),
+                key=lambda design: design.cost,
             )
             designs = designs[: max(len(designs) // 2, 1)]
-        best = min([*(own.schedule for own in designs), *(own.split() for own in fixed)], key=_cost)
+        best = min(
+            [*(design.schedule for design in designs), *(schedule.split() for schedule in fixed)], key=_cost
+        )
         return self._reorder(best)
 
     @property
@@ -88,9 +95,9 @@ class _Tuner:
 
     def _rebalanced_baselines(self) -> Iterator[Schedule]:
         problem = self._problem
-        for own in [*baselines.BASELINES.values(), baselines.interleaved(4)]:
-            if own.chunks * problem.ranks <= len(problem.layers) and self._deadline.left_s > 0:
-                yield own.on(problem, self._cut(own.place(problem.ranks, own.chunks)))
+        for baseline in [*baselines.BASELINES.values(), baselines.interleaved(4)]:
+            if baseline.chunks * problem.ranks <= len(problem.layers) and self._deadline.left_s > 0:
+                yield baseline.on(problem, self._cut(baseline.place(problem.ranks, baseline.chunks)))
 
     def _starts(self, known: Sequence[Stages]) -> Iterator[_Design]:
         """Each cut with its best of a few policies."""
@@ -100,9 +107,9 @@ class _Tuner:
         fitting = min(
             (sum(problem.memory) - sum(layer.state_bytes for layer in problem.layers)) / sizes, count
         )
-        seen, found = set(), False
+        seen, has_design = set(), False
         for stages in itertools.chain(self._cuts(), known):
-            if stages in seen or (found and self._spent > 0.2):
+            if stages in seen or (has_design and self._spent > 0.2):
                 continue
             seen.add(stages)
             work = Work(problem, stages)
@@ -112,9 +119,9 @@ class _Tuner:
                 for gap in (0.3, 1)
                 for window, floor in shapes
             ]
-            if designs := [own for policy in policies if (own := self._try(work, policy))]:
-                found = True
-                yield min(designs, key=lambda own: own.cost)
+            if designs := [design for policy in policies if (design := self._try(work, policy))]:
+                has_design = True
+                yield min(designs, key=lambda design: design.cost)
 
     def _cuts(self) -> Iterator[Stages]:
         problem = self._problem
@@ -134,9 +141,9 @@ class _Tuner:
 
     def _try(self, work: Work, policy: Policy) -> _Design | None:
         self._count(work, 1)
-        if (found := greedy(work, policy)) is None:
+        if (scheduled := greedy(work, policy)) is None:
             return None
-        schedule, ms = found
+        schedule, ms = scheduled
         self._is_optimal |= ms <= self._bound * (1 + 1e-9)
         return _Design(policy, schedule, ms * (1 + _STAGE_COST * len(work.stages)))
 
@@ -151,10 +158,10 @@ class _Tuner:
             for change in self._by_promise(design.schedule):
                 tries = (change(design) for _ in range(_STALL) if self._spent < 1)
                 if better := next(
-                    (own for own in tries if own and self._accepts(own.cost, design.cost, heat)), None
+                    (tried for tried in tries if tried and self._accepts(tried.cost, design.cost, heat)), None
                 ):
                     design, is_gain = better, better.cost < design.cost
-                    best = min(best, design, key=lambda own: own.cost)
+                    best = min(best, design, key=lambda design: design.cost)
                     if is_gain:
                         break
         return best
@@ -168,7 +175,7 @@ class _Tuner:
         cheapest = min(layer.ms for layer in self._problem.layers if layer.ms) * self._problem.microbatches
         if max(busy) - min(busy) > cheapest:
             return [self._repartition, self._replace, self._reschedule]
-        if sum(own.leading + own.trailing for own in idle) > sum(own.between for own in idle):
+        if sum(wait.leading + wait.trailing for wait in idle) > sum(wait.between for wait in idle):
             return [self._replace, self._reschedule, self._repartition]
         return [self._reschedule, self._repartition, self._replace]
 
@@ -228,7 +235,7 @@ class _Tuner:
                 moved.makespan_ms, schedule.makespan_ms, _HEAT / 3 * (1 - spent) / (1 - began)
             ):
                 schedule, moves = moved, candidate_moves(moved)
-                best = min(best, schedule, key=lambda own: own.makespan_ms)
+                best = min(best, schedule, key=lambda schedule: schedule.makespan_ms)
         return best
 
 

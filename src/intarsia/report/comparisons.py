@@ -40,8 +40,10 @@ def text(data: Row) -> str:
     lines += ["", *textwrap.wrap(_KEY, 110)] * (len(data["machines"]) == 1)
     for title, sentences in (("Findings", _findings(data)), ("Remarks", _remarks(data))):
         wrapped = [
-            textwrap.fill(s, 110, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False)
-            for s in sentences
+            textwrap.fill(
+                sentence, 110, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False
+            )
+            for sentence in sentences
         ]
         lines += ["", title, *wrapped] * bool(wrapped)
     return printable("\n".join(lines))
@@ -52,7 +54,7 @@ def page(data: Row) -> kit.Page:
     colours = kit.colours([cell["backend"] for cell in cells])
     groups = _grouped(cells, "machine", "model")
     titles = {key: key[1] + f" on {key[0]}" * (len(data["machines"]) > 1) for key in groups}
-    curves = [plot for key, own in groups.items() if (plot := _curves(titles[key], own)).series]
+    curves = [plot for key, group in groups.items() if (plot := _curves(titles[key], group)).series]
     depths = [
         kit.Plot(
             f"{block}, width {width}, batch {batch}" + f" on {machine}" * (len(data["machines"]) > 1),
@@ -67,10 +69,10 @@ def page(data: Row) -> kit.Page:
     machines = [
         kit.Table(
             ("", ""),
-            [("memory", _memory_of(m)), ("system", m["system"]), *m["versions"].items()],
-            caption=m["name"],
+            [("memory", _memory_of(machine)), ("system", machine["system"]), *machine["versions"].items()],
+            caption=machine["name"],
         )
-        for m in data["machines"]
+        for machine in data["machines"]
     ]
     sections = [
         kit.Section(
@@ -80,7 +82,7 @@ def page(data: Row) -> kit.Page:
         * bool(depths),
         kit.Section(
             "Speed-up over eager",
-            [_heat_map(titles[key], own) for key, own in groups.items()],
+            [_heat_map(titles[key], group) for key, group in groups.items()],
             "Green is faster, red is slower, and white can't be told from eager. "
             "The small figure is samples a second.",
         ),
@@ -91,7 +93,9 @@ def page(data: Row) -> kit.Page:
         kit.Section("Hardware and versions", machines, folded=True),
     ]
     return kit.Page(
-        "Backends compared", f"Measured on {'; '.join(m['name'] for m in data['machines'])}.", sections
+        "Backends compared",
+        f"Measured on {'; '.join(machine['name'] for machine in data['machines'])}.",
+        sections,
     )
 
 
@@ -108,12 +112,17 @@ def _grouped(rows: Sequence[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]
 
 
 def _findings(data: Row) -> list[str]:
-    compiled = [c for c in data["cells"] if c["status"] == "ok" and c["speedup"] and c["backend"] != BASELINE]
-    none = not data["reversals"] and any(
-        len(own) > 1 for own in _grouped(compiled, "machine", "batch", "backend").values()
+    compiled = [
+        cell
+        for cell in data["cells"]
+        if cell["status"] == "ok" and cell["speedup"] and cell["backend"] != BASELINE
+    ]
+    keeps_order = not data["reversals"] and any(
+        len(group) > 1 for group in _grouped(compiled, "machine", "batch", "backend").values()
     )
     return (
-        data["findings"] + ["No two models clearly change their order between eager and a compiler."] * none
+        data["findings"]
+        + ["No two models clearly change their order between eager and a compiler."] * keeps_order
     )
 
 
@@ -123,15 +132,15 @@ def _remarks(data: Row) -> list[str]:
     )
     unlike = [
         f"{model} had different inputs on different machines at batch {batch}, so those times don't compare."
-        for (model, batch), own in _grouped(data["cells"], "model", "batch").items()
-        if len({cell["inputs"] for cell in own} - {""}) > 1
+        for (model, batch), group in _grouped(data["cells"], "model", "batch").items()
+        if len({cell["inputs"] for cell in group} - {""}) > 1
     ]
     return unlike + [
         f"{machine}: " * (len(data["machines"]) > 1)
-        + f"{backend} on {model} at batch {', '.join(str(cell['batch']) for cell in own)}: "
+        + f"{backend} on {model} at batch {', '.join(str(cell['batch']) for cell in group)}: "
         + f"{status}: " * (status != "ok")
         + detail
-        for (machine, model, backend, status, detail), own in groups.items()
+        for (machine, model, backend, status, detail), group in groups.items()
     ]
 
 
@@ -151,12 +160,12 @@ def _tables(data: Row) -> Iterator[kit.Table]:
         yield kit.Table(("", "machine"), list(zip(letters, machines, strict=True)), caption="Machines")
     for (model,), cells in _grouped(data["cells"], "model").items():
         rows = []
-        for (batch, backend), own in sorted(
+        for (batch, backend), group in sorted(
             _grouped(cells, "batch", "backend").items(), key=lambda item: item[0][0]
         ):
             row: list[str | kit.Value] = [backend, str(batch)]
             for machine in machines:
-                cell = next((cell for cell in own if cell["machine"] == machine), None)
+                cell = next((cell for cell in group if cell["machine"] == machine), None)
                 row += [_shown(cell, column) for column in columns]
                 if cell and cell["status"] != "ok":
                     row[-len(columns)] = kit.Value(
@@ -173,12 +182,12 @@ def _curves(title: str, cells: Sequence[Row]) -> kit.Plot:
     series = [
         kit.Series(
             backend,
-            [cell["batch"] for cell in own],
-            [cell["throughput"] for cell in own],
-            [[1e3 * cell["batch"] / ms for ms in cell["interval_ms"]] for cell in own],
+            [cell["batch"] for cell in group],
+            [cell["throughput"] for cell in group],
+            [[1e3 * cell["batch"] / ms for ms in cell["interval_ms"]] for cell in group],
         )
-        for (backend,), own in _grouped(
-            [c for c in cells if c["status"] == "ok" and c["throughput"]], "backend"
+        for (backend,), group in _grouped(
+            [cell for cell in cells if cell["status"] == "ok" and cell["throughput"]], "backend"
         ).items()
     ]
     return kit.Plot(title, "batch", "samples a second", series)
@@ -186,8 +195,8 @@ def _curves(title: str, cells: Sequence[Row]) -> kit.Plot:
 
 def _heat_map(title: str, cells: Sequence[Row]) -> kit.Table:
     batches, rows = sorted({cell["batch"] for cell in cells}), []
-    for (backend,), own in _grouped(cells, "backend").items():
-        by_batch = {cell["batch"]: _heat(cell) for cell in own}
+    for (backend,), group in _grouped(cells, "backend").items():
+        by_batch = {cell["batch"]: _heat(cell) for cell in group}
         rows.append([backend, *(by_batch.get(batch, "") for batch in batches)])
     return kit.Table(
         ["backend", *(f"batch {batch}" for batch in batches)], rows, range(1, len(batches) + 1), title

@@ -14,12 +14,12 @@ def page(title: str, plan: FleetPlan) -> kit.Page:
             f"of {sum(plan.demand.values()):.4g} requests a second are served",
             f"{sum(plan.served.values()):.4g}",
         ),
-        ("instances", str(sum(own.count * len(own.instances) for own in plan.replicas))),
+        ("instances", str(sum(replica.count * len(replica.instances) for replica in plan.replicas))),
     ]
     tables = {name: kit.Table(rows[0], rows[1:]) for name, rows in plan.tables().items()}
-    own = "this plan" + ", which is short too" * bool(plan.missing)
+    plan_label = "this plan" + ", which is short too" * bool(plan.missing)
     costs = {
-        own: plan.usd_per_hour,
+        plan_label: plan.usd_per_hour,
         **{name.replace("_", " "): usd for name, usd in plan.baselines.items()},
     }
     bars = [
@@ -42,7 +42,7 @@ def page(title: str, plan: FleetPlan) -> kit.Page:
             ),
             kit.Section("Models", [tables["Models"]]),
             kit.Section(
-                "Baselines", [kit.Timeline(bars, kit.colours([own, "baseline"])), tables["Baselines"]]
+                "Baselines", [kit.Timeline(bars, kit.colours([plan_label, "baseline"])), tables["Baselines"]]
             ),
             kit.Section("Notes", [kit.Sentences(plan.notes)]),
         ],
@@ -52,16 +52,16 @@ def page(title: str, plan: FleetPlan) -> kit.Page:
 def _spending(plan: FleetPlan) -> kit.Timeline:
     lanes = []
     for model in plan.demand:
-        own = [replica for replica in plan.replicas if replica.model == model]
-        ends = [0, *itertools.accumulate(replica.count * replica.usd_per_hour for replica in own)]
+        replicas = [replica for replica in plan.replicas if replica.model == model]
+        ends = [0, *itertools.accumulate(replica.count * replica.usd_per_hour for replica in replicas)]
         spans = [
             kit.Span(
                 start,
                 end,
-                " + ".join(sorted({gpu for stage in r.stages for gpu in stage.gpus})),
-                r.describe_instances(),
+                " + ".join(sorted({gpu for stage in replica.stages for gpu in stage.gpus})),
+                replica.describe_instances(),
             )
-            for r, (start, end) in zip(own, itertools.pairwise(ends), strict=True)
+            for replica, (start, end) in zip(replicas, itertools.pairwise(ends), strict=True)
         ]
         lanes.append(kit.Lane(model, spans, f"${ends[-1]:,.2f}"))
     return kit.Timeline(lanes, kit.colours(sorted(span.kind for lane in lanes for span in lane.spans)))

@@ -23,20 +23,23 @@ def page(title: str, plan: Plan, profile: Sequence[dict[str, Any]] = ()) -> kit.
     ]
     pieces = [
         (
-            p.entry,
-            p.modules or "(top level)",
-            f"{p.backend} {p.precision}",
-            str(len(p.nodes)),
-            f"{p.flops / 1e6:,.0f}",
-            p.reason,
+            piece.entry,
+            piece.modules or "(top level)",
+            f"{piece.backend} {piece.precision}",
+            str(len(piece.nodes)),
+            f"{piece.flops / 1e6:,.0f}",
+            piece.reason,
         )
-        for p in plan.pieces
+        for piece in plan.pieces
     ]
-    trials = [(t.name, t.entry, "" if t.error is None else f"{t.error:.1e}", t.outcome) for t in plan.trials]
+    trials = [
+        (trial.name, trial.entry, "" if trial.error is None else f"{trial.error:.1e}", trial.outcome)
+        for trial in plan.trials
+    ]
     limits = [
-        (r.backend, r.operator, r.entry, str(r.nodes), kind, r.reason)
-        for kind, own in (("refused", plan.refusals), ("guarded", plan.guards))
-        for r in own
+        (refusal.backend, refusal.operator, refusal.entry, str(refusal.nodes), kind, refusal.reason)
+        for kind, refusals in (("refused", plan.refusals), ("guarded", plan.guards))
+        for refusal in refusals
     ]
     tables = {
         "Pieces": kit.Table(("entry", "modules", "backend", "nodes", "MFLOPs", "why"), pieces, (3, 4)),
@@ -80,10 +83,10 @@ def _strip(plan: Plan) -> Iterator[kit.Section]:
             kit.Span(
                 start,
                 end,
-                f"{p.backend} {p.precision}",
-                f"{p.modules or '(top level)'}: {end - start:.0%} of the FLOPs",
+                f"{piece.backend} {piece.precision}",
+                f"{piece.modules or '(top level)'}: {end - start:.0%} of the FLOPs",
             )
-            for p, (start, end) in zip(pieces, itertools.pairwise(ends), strict=True)
+            for piece, (start, end) in zip(pieces, itertools.pairwise(ends), strict=True)
         ]
         lanes.append(kit.Lane(entry, spans, plural(len(pieces), "piece")))
     if lanes:
@@ -110,8 +113,8 @@ def _spread(spread: Spread) -> Iterator[kit.Section]:
                     kit.Span(end - stage.ms, end, stage.device, stage.modules)
                 )
         lanes = [
-            kit.Lane(device, own, format_ms(sum(s.end - s.start for s in own)))
-            for device, own in spans.items()
+            kit.Lane(device, device_spans, format_ms(sum(span.end - span.start for span in device_spans)))
+            for device, device_spans in spans.items()
         ]
         parts: list[kit.Part] = [
             kit.Timeline(lanes, {device: colours[device] for device in spans}),
@@ -128,7 +131,7 @@ def _timed(plan: Plan) -> dict[str, list[tuple[Trial, float]]]:
     for trial in plan.trials:
         if trial.latency_ms is not None:
             by_entry.setdefault(trial.entry, []).append((trial, trial.latency_ms))
-    return {entry: sorted(own, key=lambda pair: pair[1]) for entry, own in by_entry.items()}
+    return {entry: sorted(trials, key=lambda pair: pair[1]) for entry, trials in by_entry.items()}
 
 
 def _races(plan: Plan) -> Iterator[kit.Section]:
@@ -170,9 +173,9 @@ def _tradeoffs(plan: Plan) -> Iterator[kit.Section]:
             if eager and trial.error is not None
         ]
         if eager and plan.sweep and entry == WHOLE:
-            errors = [max(own.error, _LEAST_ERROR) for own in plan.sweep]
+            errors = [max(point.error, _LEAST_ERROR) for point in plan.sweep]
             series.append(
-                kit.Series("plans of the sweep", errors, [eager / own.latency_ms for own in plan.sweep])
+                kit.Series("plans of the sweep", errors, [eager / point.latency_ms for point in plan.sweep])
             )
         if series:
             plots.append(

@@ -33,7 +33,9 @@ def rollout_page(facts: Mapping[str, Any], spans: Sequence[Span]) -> kit.Page:
     last = [span._replace(start_ms=span.start_ms - start, end_ms=span.end_ms - start) for span in last]
     drawn = timeline(last, [span.kind for span in last])
     sections = [
-        kit.Section("", [kit.Figures(figures), kit.Sentences([f"{own}." for own in sentences(facts)])]),
+        kit.Section(
+            "", [kit.Figures(figures), kit.Sentences([f"{sentence}." for sentence in sentences(facts)])]
+        ),
         kit.Section(
             "Timeline", [drawn], "The last steps, as the host saw them. Gaps are waits for another lane."
         ),

@@ -12,7 +12,7 @@ _DEEPEST_INDENT = 12
 
 
 def page(problem: str, outcome: Outcome) -> kit.Page:
-    verdict, timed = outcome.verdict, [own for own in outcome.kernels if own.ms and not own.fault]
+    verdict, timed = outcome.verdict, [kernel for kernel in outcome.kernels if kernel.ms and not kernel.fault]
     scale = _scale(outcome)
     figures = [("kernels were tried", f"{len(outcome.kernels):,}")]
     if verdict.speedup and verdict.latency_ms:
@@ -23,10 +23,10 @@ def page(problem: str, outcome: Outcome) -> kit.Page:
         ]
     sections = [kit.Section("", [kit.Figures(figures)])]
     if timed:
-        best = list(itertools.accumulate((own.ms or 0 for own in timed), min))
+        best = list(itertools.accumulate((kernel.ms or 0 for kernel in timed), min))
         best = [ms * scale for ms in best]
         # Each time holds until the next kernel.
-        x = [own.at_s for own in timed for _ in range(2)][1:]
+        x = [kernel.at_s for kernel in timed for _ in range(2)][1:]
         series = [kit.Series("best so far", x, [ms for ms in best for _ in range(2)][:-1])]
         plots = kit.Plots(
             [kit.Plot("", "seconds of search", "ms", series, is_curve=True)], kit.colours(["best so far"])
@@ -60,7 +60,7 @@ def _scale(outcome: Outcome) -> float:
 
 def _rows(outcome: Outcome) -> Iterator[tuple[str, kit.Value, kit.Value]]:
     def children(parent: int | None, depth: int) -> list[tuple[Kernel, int]]:
-        return [(own, depth) for own in reversed(outcome.kernels) if own.parent == parent]
+        return [(kernel, depth) for kernel in reversed(outcome.kernels) if kernel.parent == parent]
 
     waiting = children(None, 0)
     while waiting:

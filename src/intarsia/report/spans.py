@@ -10,10 +10,15 @@ from intarsia.units import format_ms
 def timeline(spans: Sequence[Span], kinds: Sequence[str]) -> kit.Timeline:
     lanes, end = [], max(span.end_ms for span in spans)
     for name in sorted({span.lane for span in spans}, key=lambda name: (len(name), name)):
-        own = [span for span in spans if span.lane == name]
+        in_lane = [span for span in spans if span.lane == name]
         drawn = [
-            kit.Span(s.start_ms, s.end_ms, s.kind, f"{s.label}: {format_ms(s.end_ms - s.start_ms)}")
-            for s in own
+            kit.Span(
+                span.start_ms,
+                span.end_ms,
+                span.kind,
+                f"{span.label}: {format_ms(span.end_ms - span.start_ms)}",
+            )
+            for span in in_lane
         ]
         busy = sum(span.end - span.start for span in drawn) / (end or 1)
         lanes.append(kit.Lane(name, drawn, f"{busy:.0%} of {format_ms(end)}"))

@@ -39,7 +39,7 @@ def finetune_page(model: str, facts: Mapping[str, Any], spans: Sequence[Span]) -
 def run_sections(facts: Mapping[str, Any], figures: Sequence[tuple[str, str]] = ()) -> list[kit.Section]:
     curves = {
         "training": {step: loss for step, loss in enumerate(facts["losses"], 1) if loss is not None},
-        "held out": {own["step"]: own["loss"] for own in facts["eval_losses"]},
+        "held out": {score["step"]: score["loss"] for score in facts["eval_losses"]},
     }
     series = [
         kit.Series(name, list(points), list(points.values())) for name, points in curves.items() if points
@@ -49,11 +49,11 @@ def run_sections(facts: Mapping[str, Any], figures: Sequence[tuple[str, str]] = 
             "steps" + f", of which {facts['skipped_steps']} were skipped" * bool(facts["skipped_steps"]),
             f"{facts['steps']:,}",
         ),
-        *((f"was the last {own.name.replace(' ', '-')} loss", f"{own.y[-1]:.3f}") for own in series),
+        *((f"was the last {curve.name.replace(' ', '-')} loss", f"{curve.y[-1]:.3f}") for curve in series),
         ("tokens a second", f"{facts['tokens_per_s']:,.0f}"),
     ]
     plots = kit.Plots(
-        [kit.Plot("", "step", "loss", series, is_curve=True)], kit.colours([own.name for own in series])
+        [kit.Plot("", "step", "loss", series, is_curve=True)], kit.colours([curve.name for curve in series])
     )
     return [kit.Section("", [kit.Figures([*headline, *figures])]), kit.Section("Loss", [plots])]
 
@@ -76,7 +76,7 @@ def pipeline_page(profile: str, planned: Planned) -> kit.Page:
         kit.Section("", [tables["Schedules"]]),
         kit.Section("The tuned plan's ranks", [tables["Ranks"]]),
     ]
-    slowest = max(own.makespan_ms for own in planned.schedules.values())
+    slowest = max(schedule.makespan_ms for schedule in planned.schedules.values())
     for name, schedule in planned.schedules.items():
         title = f"{name[0].upper()}{name[1:]}: {format_ms(schedule.makespan_ms)}, simulated"
         if sum(map(len, schedule.orders)) > _MOST_SPANS:
@@ -105,5 +105,5 @@ def _memory(schedule: Schedule) -> kit.Plots:
         # Each size holds until the next change.
         x = [at for pair in zip(times, [*times[1:], schedule.makespan_ms], strict=True) for at in pair]
         series.append(kit.Series(f"rank {rank}", x, [size / unit for size in sizes for _ in range(2)]))
-    plots = [kit.Plot(own.name, "ms", name, [own], is_curve=True) for own in series[:_MOST_PLOTS]]
-    return kit.Plots(plots, kit.colours([own.name for own in series[:_MOST_PLOTS]]))
+    plots = [kit.Plot(curve.name, "ms", name, [curve], is_curve=True) for curve in series[:_MOST_PLOTS]]
+    return kit.Plots(plots, kit.colours([curve.name for curve in series[:_MOST_PLOTS]]))

@@ -20,10 +20,13 @@ def page(results: list[dict[str, Any]]) -> kit.Page:
         rows.setdefault((result["contract"], result["title"]), {})[result["backend"]] = kit.Value(
             result["verdict"], _SHADES[result["verdict"]], note
         )
-        cases += [_case(result, found) for found in result["violations"]]
+        cases += [_case(result, violation) for violation in result["violations"]]
     table = kit.Table(
         ("contract", *subjects, ""),
-        [(name, *(own.get(s, "") for s in subjects), title) for (name, title), own in rows.items()],
+        [
+            (name, *(by_subject.get(subject, "") for subject in subjects), title)
+            for (name, title), by_subject in rows.items()
+        ],
     )
     broken = sum(result["verdict"] == "violation" for result in results)
     sections = [
@@ -34,12 +37,14 @@ def page(results: list[dict[str, Any]]) -> kit.Page:
         )
     ]
     for subject in subjects:
-        own = [case for name, case in cases if name == subject]
+        tables = [case for name, case in cases if name == subject]
         sections += [
-            kit.Section(f"{plural(len(own), 'violation')} on {subject}", own, folded=len(cases) > 6)
-        ] * bool(own)
+            kit.Section(f"{plural(len(tables), 'violation')} on {subject}", tables, folded=len(cases) > 6)
+        ] * bool(tables)
     missing = dict.fromkeys(
-        f"{r['backend']}, {r['contract']}: {r['reason']}" for r in results if r["verdict"] == "unsupported"
+        f"{result['backend']}, {result['contract']}: {result['reason']}"
+        for result in results
+        if result["verdict"] == "unsupported"
     )
     sections += [kit.Section("Unsupported", [kit.Sentences(list(missing))], folded=True)] * bool(missing)
     versions = [(name, version) for name, version in subjects.items() if version]
@@ -49,16 +54,16 @@ def page(results: list[dict[str, Any]]) -> kit.Page:
     )
 
 
-def _case(result: dict[str, Any], found: dict[str, Any]) -> tuple[str, kit.Table]:
+def _case(result: dict[str, Any], violation: dict[str, Any]) -> tuple[str, kit.Table]:
     rows = [
-        ("case", found["reason"]),
-        *(("input", text) for text in found["inputs"]),
-        ("expected", found["expected"]),
-        ("actual", found["actual"]),
+        ("case", violation["reason"]),
+        *(("input", text) for text in violation["inputs"]),
+        ("expected", violation["expected"]),
+        ("actual", violation["actual"]),
     ]
-    caption = f"{result['contract']} on {found['operation']}, {found['dtype']}"
+    caption = f"{result['contract']} on {violation['operation']}, {violation['dtype']}"
     return result["backend"], kit.Table(
-        ("signature", found["signature"] or ""), [row for row in rows if row[1]], caption=caption
+        ("signature", violation["signature"] or ""), [row for row in rows if row[1]], caption=caption
     )
 
 
@@ -66,12 +71,12 @@ def _calibration(results: list[dict[str, Any]]) -> kit.Page:
     kernels = ("conforming", "broken", "subtle")
     rows = [
         (
-            r["contract"],
-            kit.Value(r["problem"] or "calibrated", _SHADES[r["verdict"]]),
-            *(r["states"][k]["verdict"] for k in kernels),
-            r["signature"],
+            result["contract"],
+            kit.Value(result["problem"] or "calibrated", _SHADES[result["verdict"]]),
+            *(result["states"][kernel]["verdict"] for kernel in kernels),
+            result["signature"],
         )
-        for r in results
+        for result in results
     ]
     lead = "A conforming kernel must pass each contract, and a broken and a subtly wrong one must fail it."
     return kit.Page(

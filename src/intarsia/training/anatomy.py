@@ -82,7 +82,9 @@ def dissect(model: Any) -> Anatomy:
         raise Unsupported("it is not an embedding, a list of blocks and a linear head")
     if getattr(config, "output_router_logits", False) or getattr(config, "layerdrop", 0):
         raise Unsupported("its config.json turns on output_router_logits or layerdrop")
-    blocks = list(max(lists, key=lambda own: sum(parameter.numel() for parameter in own.parameters())))
+    blocks = list(
+        max(lists, key=lambda modules: sum(parameter.numel() for parameter in modules.parameters()))
+    )
     inside = [id(parameter) for block in blocks for parameter in block.parameters()]
     if len(set(inside)) < len(inside):
         raise Unsupported("its blocks share weights")
@@ -151,7 +153,7 @@ class _Trial:
         forwards |= {block: partial(self._block, index) for index, block in enumerate(anatomy.blocks)}
         with contextlib.ExitStack() as stack:
             for module in model.modules():
-                if not any(own in forwards for own in module.modules()):
+                if not any(part in forwards for part in module.modules()):
                     stack.enter_context(module.register_forward_pre_hook(self._enter))
                     stack.enter_context(module.register_forward_hook(self._leave))
             stack.enter_context(_standing_in(forwards))
@@ -198,12 +200,12 @@ def _dissect(model: Any, anatomy: Anatomy) -> Anatomy:
     tail_scale = float(wanted.detach().double().norm() / tail.norm())
     names = {parameter: name for name, parameter in model.named_parameters()}
     stem, after = _leaves(trial.first_input) - {trial.rows}, _leaves(wanted) - {trial.outputs[-1]}
-    own = {
+    elsewhere = {
         parameter
         for part in (*anatomy.blocks, model.get_input_embeddings())
         for parameter in part.parameters()
     }
-    if stem & after or (stem | after) & own or not stem | after <= names.keys():
+    if stem & after or (stem | after) & elsewhere or not stem | after <= names.keys():
         raise Unsupported("what comes before or after its blocks reaches into other parts")
     anatomy = replace(
         anatomy,
@@ -239,5 +241,7 @@ def _leaves(tensor: torch.Tensor) -> set[torch.Tensor]:
     """The tensors that a gradient would flow into."""
     nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(tensor).node]
     for node in nodes:
-        nodes += [own for own, _ in node.next_functions if own is not None and own not in nodes]
+        nodes += [
+            earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes
+        ]
     return {node.variable for node in nodes if hasattr(node, "variable")}

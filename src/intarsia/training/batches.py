@@ -13,7 +13,11 @@ _KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 
 def read_batches(given: object, stack: LayerStack) -> list[Inputs]:
     batches = [given] if isinstance(given, Mapping) else given
-    if not isinstance(batches, Sequence) or not batches or not all(isinstance(b, Mapping) for b in batches):
+    if (
+        not isinstance(batches, Sequence)
+        or not batches
+        or not all(isinstance(batch, Mapping) for batch in batches)
+    ):
         raise InputError("A batch is a dict with input_ids and labels, or a list of one or more such dicts.")
     return [_read(batch, stack) for batch in batches]
 

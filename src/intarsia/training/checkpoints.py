@@ -85,7 +85,7 @@ class Checkpoint:
 
 
 def latest(folder: Path) -> Checkpoint | None:
-    return Checkpoint(found[-1]) if (found := _complete(folder)) else None
+    return Checkpoint(folders[-1]) if (folders := _complete(folder)) else None
 
 
 def checkpoint_bytes(parameters: int) -> int:
@@ -118,7 +118,7 @@ def write_share(
     states = {f"random/cpu/{rank}": torch.get_rng_state()}
     if device.type != "cpu":
         states[f"random/{device.type}/{rank}"] = torch.get_device_module(device).get_rng_state(device)
-    states |= {f"extras/{name}": own for name, own in (extras or {}).items()}
+    states |= {f"extras/{name}": tensor for name, tensor in (extras or {}).items()}
     specs = {f"{kind}/{name}": Spec(torch.float32, shape) for kind in KINDS for name, shape in shapes.items()}
     specs |= {key: Spec(state.dtype, tuple(state.shape)) for key, state in states.items()}
     write_tensors(
@@ -153,7 +153,7 @@ def writing(folder: Path, is_leader: bool = True) -> Iterator[None]:
         if not isinstance(error, OSError):
             raise
         kept = "".join(
-            f" {own.name} is intact, and a run can resume from it." for own in _complete(folder)[-1:]
+            f" {last.name} is intact, and a run can resume from it." for last in _complete(folder)[-1:]
         )
         raise files.disk_error(f"Can't write a checkpoint in {folder}", error, kept) from error
 

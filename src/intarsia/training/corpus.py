@@ -154,7 +154,9 @@ class Corpus:
             elif (answer := message["content"].rpartition("</think>")[2].strip()) and answer in text[start:]:
                 start = text.index(answer, start)
                 end = start + len(answer)
-                closers = [own for own in self._tokenizer.get_added_vocab() if text.startswith(own, end)]
+                closers = [
+                    token for token in self._tokenizer.get_added_vocab() if text.startswith(token, end)
+                ]
                 spans.append((start, end + max(map(len, closers), default=0)))
             elif answer:
                 raise InputError(

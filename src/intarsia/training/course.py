@@ -195,11 +195,11 @@ class Course:
         return self.recipe.batch_size * self.recipe.accumulate
 
     def _batches(self, corpus: Corpus, indices: list[int]) -> list[dict[str, torch.Tensor]]:
-        return [corpus.batch(own) for own in in_groups(indices, self.recipe.batch_size)]
+        return [corpus.batch(group) for group in in_groups(indices, self.recipe.batch_size)]
 
     def _evaluate(self, learner: Learner) -> None:
         groups = in_groups(self._held_indices, self._examples_a_step)
-        if scores := [learner.evaluate(self._batches(self._held_out, own)) for own in groups]:
+        if scores := [learner.evaluate(self._batches(self._held_out, group)) for group in groups]:
             loss = sum(mean * count for mean, count in scores) / sum(count for _, count in scores)
             self.history.eval_losses[learner.steps] = loss
             progress.say(f"Held-out loss at step {learner.steps}: {loss:.4f}")

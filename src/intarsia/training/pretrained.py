@@ -44,12 +44,12 @@ class Pretrained:
     def match(self, model: nn.Module) -> None:
         """Find the stored tensors that, end to end, make each parameter and buffer of `model`."""
         state = model.state_dict(keep_vars=True)
-        found = _sources_by_name(model, self.stored)
+        keys_by_name = _sources_by_name(model, self.stored)
         aliases: dict[int, list[str]] = {}
         for name, tensor in state.items():
             aliases.setdefault(id(tensor), []).append(name)
         for name, *others in aliases.values():
-            sources = [found[own] for own in (name, *others) if own in found]
+            sources = [keys_by_name[alias] for alias in (name, *others) if alias in keys_by_name]
             if not sources:
                 if isinstance(state[name], nn.Parameter):
                     raise InputError(
@@ -57,7 +57,7 @@ class Pretrained:
                     )
                 continue
             shapes = [self.stored[key].spec for key in sources[0]]
-            if sum(own.size for own in shapes) != state[name].numel() or (
+            if sum(spec.size for spec in shapes) != state[name].numel() or (
                 len(shapes) == 1 and shapes[0].shape[-1:] != state[name].shape[-1:]
             ):
                 raise InputError(
@@ -114,9 +114,9 @@ class Pretrained:
                 index = {"metadata": {"total_size": self.saved_bytes(dtype)}, "weight_map": homes}
                 (scratch / _INDEX).write_text(json.dumps(index, indent=2))
             config = copy.deepcopy(self.config)
-            for own in (config, *(getattr(config, key) for key in config.sub_configs)):
-                if own is not None:
-                    own.dtype = dtype
+            for part in (config, *(getattr(config, key) for key in config.sub_configs)):
+                if part is not None:
+                    part.dtype = dtype
             config.save_pretrained(scratch)
             self.copy_companions(scratch)
 
@@ -145,8 +145,8 @@ class Pretrained:
 
     def _specs(self, dtype: torch.dtype) -> dict[str, Spec]:
         return {
-            key: own.spec._replace(dtype=dtype) if own.spec.dtype.is_floating_point else own.spec
-            for key, own in self.stored.items()
+            key: stored.spec._replace(dtype=dtype) if stored.spec.dtype.is_floating_point else stored.spec
+            for key, stored in self.stored.items()
         }
 
     def _weight_files(self) -> list[Path]:
@@ -204,7 +204,7 @@ def _sources_by_name(model: Any, stored: Mapping[str, object]) -> dict[str, list
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     stacking = [("MergeModulelist", 0), ("Concatenate", 1)]
-    found: dict[str, dict[tuple[int, ...], str]] = {}
+    keys_by_place: dict[str, dict[tuple[int, ...], str]] = {}
     for key in stored:
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         place: tuple[int, ...] = ()
@@ -216,8 +216,8 @@ def _sources_by_name(model: Any, stored: Mapping[str, object]) -> dict[str, list
             if steps != stacking[: len(steps)]:
                 raise InputError(f"transformers rearranges {key} as it loads it, so it can't be streamed.")
             place = (*map(int, re.findall(r"\.(\d+)(?=\.)", key)), rule.source_patterns.index(pattern))
-        found.setdefault(name, {})[place] = key
-    return {name: [keys[place] for place in sorted(keys)] for name, keys in found.items()}
+        keys_by_place.setdefault(name, {})[place] = key
+    return {name: [keys[place] for place in sorted(keys)] for name, keys in keys_by_place.items()}
 
 
 def _shard(specs: Mapping[str, Spec]) -> dict[str, dict[str, Spec]]:
@@ -231,7 +231,7 @@ def _shard(specs: Mapping[str, Spec]) -> dict[str, dict[str, Spec]]:
         room -= spec.nbytes
     if len(shards) == 1:
         return {WEIGHTS: shards[0]}
-    return {f"model-{n:05}-of-{len(shards):05}.safetensors": own for n, own in enumerate(shards, 1)}
+    return {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
 def is_weights_file(file: str) -> bool:

@@ -88,8 +88,8 @@ class LayerStack:
     @contextlib.contextmanager
     def bound(self, values: Mapping[nn.Parameter, torch.Tensor]) -> Iterator[None]:
         hollows = {parameter: parameter.data for parameter in values}
-        for parameter, own in values.items():
-            parameter.data = own
+        for parameter, value in values.items():
+            parameter.data = value
         try:
             yield
         finally:
@@ -115,8 +115,8 @@ class LayerStack:
 
     def _hollow_out(self, device: torch.device) -> None:
         hollows = {
-            id(own): nn.Parameter(self.hollow([*own.shape] or [1], device).view(own.shape))
-            for own in self.model.parameters()
+            id(parameter): nn.Parameter(self.hollow([*parameter.shape] or [1], device).view(parameter.shape))
+            for parameter in self.model.parameters()
         }
         for module in self.model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):

@@ -48,7 +48,7 @@ def constants_for(gpu: Datasheet, engine: str = "vllm", values: Mapping[str, Any
     factors = [values["engines"].get(engine, {}), values["gpus"].get(_stand_in(gpu, values["gpus"]), {})]
     common = values["common"].items()
     return with_limits(
-        {name: value * math.prod(own.get(name, 1) for own in factors) for name, value in common}
+        {name: value * math.prod(factor.get(name, 1) for factor in factors) for name, value in common}
     )
 
 

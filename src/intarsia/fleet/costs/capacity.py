@@ -46,10 +46,10 @@ class Unit:
         self, layers: Number, decodes: Number, context: Number, tokens: Number = 0, prompt: Number = 0
     ) -> Number:
         """The time between a sequence's tokens. `tokens` of prompts are in each of the batches."""
-        own = most(decodes / self.stages, least(decodes, 1))
-        sending_ms = (self.stages > 1) * (own + tokens) * 2 * self.shard.token_bytes / self.bytes_per_ms
+        batch = most(decodes / self.stages, least(decodes, 1))
+        sending_ms = (self.stages > 1) * (batch + tokens) * 2 * self.shard.token_bytes / self.bytes_per_ms
         return self.stages * (
-            steps.step_ms(self.shard, self.constants, layers, own, context, tokens, prompt) + sending_ms
+            steps.step_ms(self.shard, self.constants, layers, batch, context, tokens, prompt) + sending_ms
         )
 
     def sequences(self, layers: Number, context: Number) -> Number:
@@ -67,8 +67,8 @@ def rates(
         by_pace = _decoding(unit, service, held, chunk, phase == "both")
     best = np.concatenate(
         [
-            np.broadcast_to(own.max(axis=-1), (len(CHUNKS), len(layers)))[: 4 if paced else None]
-            for paced, own in enumerate(by_pace)
+            np.broadcast_to(by_load.max(axis=-1), (len(CHUNKS), len(layers)))[: 4 if paced else None]
+            for paced, by_load in enumerate(by_pace)
         ]
     )
     if phase != "both":
@@ -114,12 +114,12 @@ def _decoding(unit: Unit, service: Service, layers: Number, chunk: Number, prefi
     is_met = mean_cycle_ms(crowd, prompts * inputs / lengths.short_output) <= service.tpot_ms
     is_met &= crowd <= np.minimum(unit.sequences(layers, lengths.context), MOST_SEQUENCES)
     cycles = [cycle_ms(running + 1, tokens) for tokens in (chunk, np.minimum(lengths.long_input, chunk))]
-    found = []
+    by_pace = []
     for pace_ms in (usual_ms, *(pace * service.tpot_ms for pace in _PACES)):
         per_ms = running / (lengths.output * pace_ms)
         ttft_ms = pace_ms + _first_token_ms(unit, service, per_ms, budget, *cycles) if prefills else 0
-        found.append(per_ms * (is_met & (usual_ms <= pace_ms) & (ttft_ms <= service.ttft_ms)))
-    return found
+        by_pace.append(per_ms * (is_met & (usual_ms <= pace_ms) & (ttft_ms <= service.ttft_ms)))
+    return by_pace
 
 
 def _prefilling(
@@ -127,8 +127,8 @@ def _prefilling(
 ) -> Number:
     lengths, budget = service.lengths, chunk * unit.stages
     cycles = [
-        unit.cycle_ms(layers, 0, 0, own, lengths.prompt)
-        for own in (chunk, np.minimum(lengths.long_input, chunk))
+        unit.cycle_ms(layers, 0, 0, tokens, lengths.prompt)
+        for tokens in (chunk, np.minimum(lengths.long_input, chunk))
     ]
     per_ms = np.linspace(0.005, 0.995, _LOADS) * budget / (lengths.input * cycles[0])
     handover_ms = handover_ms_per_byte * layers * unit.shard.cache_bytes(lengths.long_input)

@@ -52,31 +52,35 @@ class CostModel:
 
     def predict(self, setup: Setup) -> Prediction:
         ttft_ms, tpot_ms, _ = setup.predict(self.constants(setup.shape, setup.gpu, setup.tp, setup.engine))
-        same = [own for own in self.measurements if own.setup == setup]
-        ttft_ms = statistics.median([own.ttft_ms for own in same if own.ttft_ms] or [ttft_ms])
-        tpot_ms = statistics.median([own.tpot_ms for own in same if own.tpot_ms] or [tpot_ms])
+        same = [measured for measured in self.measurements if measured.setup == setup]
+        ttft_ms = statistics.median([measured.ttft_ms for measured in same if measured.ttft_ms] or [ttft_ms])
+        tpot_ms = statistics.median([measured.tpot_ms for measured in same if measured.tpot_ms] or [tpot_ms])
         return Prediction(ttft_ms, tpot_ms, ttft_ms + (setup.output_tokens - 1) * tpot_ms)
 
     def evidence(self, shape: ModelShape, gpu: Datasheet, tp: int, engine: str = "vllm") -> str:
-        if not (own := self._nearest(shape, gpu, tp, engine)):
+        if not (nearest := self._nearest(shape, gpu, tp, engine)):
             return evidence_for(gpu)
-        return "your measurements" + " at another degree of tensor parallelism" * (own[0].setup.tp != tp)
+        return "your measurements" + " at another degree of tensor parallelism" * (nearest[0].setup.tp != tp)
 
     def _nearest(self, shape: ModelShape, gpu: Datasheet, tp: int, engine: str) -> list[Measured]:
         alike = [
-            m
-            for m in self.measurements
-            if (m.setup.shape, m.setup.gpu.name, m.setup.engine) == (shape, gpu.name, engine)
+            measured
+            for measured in self.measurements
+            if (measured.setup.shape, measured.setup.gpu.name, measured.setup.engine)
+            == (shape, gpu.name, engine)
         ]
-        return [own for own in alike if own.setup.tp == tp] or alike
+        return [measured for measured in alike if measured.setup.tp == tp] or alike
 
 
 def _scale_to(constants: Constants, measurements: Sequence[Measured]) -> Constants:
     """Each of the two times depends on both scales, but mostly on one, so taking turns converges."""
     for _ in range(_ROUNDS if measurements else 0):
         for time, scale in (("tpot_ms", "decode_scale"), ("ttft_ms", "prefill_scale")):
-            known = [own for own in measurements if getattr(own, time)]
-            ratios = [getattr(own, time) / getattr(own.setup.predict(constants), time) for own in known]
+            known = [measured for measured in measurements if getattr(measured, time)]
+            ratios = [
+                getattr(measured, time) / getattr(measured.setup.predict(constants), time)
+                for measured in known
+            ]
             value = getattr(constants, scale) * statistics.geometric_mean(ratios or [1])
             constants = replace(constants, **{scale: min(max(value, 1 / _MOST_SCALE), _MOST_SCALE)})
     return constants
@@ -92,14 +96,14 @@ def read_measurements(
 
     With no name, the only one.
     """
-    found: list[Measured] = []
+    measurements: list[Measured] = []
     for entry in entries:
         path = folder / entry.file
         if path.suffix.lower() == ".json" or "Serving Benchmark Result" in read_text(path):
-            found.append(_from_benchmark(path, entry, catalog, named))
+            measurements.append(_from_benchmark(path, entry, catalog, named))
         else:
-            found += _from_table(path, catalog, named)
-    return found
+            measurements += _from_table(path, catalog, named)
+    return measurements
 
 
 def _from_table(

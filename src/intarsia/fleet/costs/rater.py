@@ -75,7 +75,7 @@ class Rater:
 
     def stage_rates(self, replica: Replica, kinds: Sequence[NodeKind]) -> list[list[float]]:
         """For each stage, the rate of each of its nodes, at the pace that suits the replica best."""
-        chunk = min(capacity.CHUNKS, key=lambda own: abs(own - replica.chunk_tokens))
+        chunk = min(capacity.CHUNKS, key=lambda tokens: abs(tokens - replica.chunk_tokens))
         is_uniform = len(set(kinds)) == 1 and all(len(stage.nodes) == 1 for stage in replica.stages)
         rates = [
             np.array(
@@ -88,9 +88,11 @@ class Rater:
             )
             for stage in replica.stages
         ]
-        allowed = np.array([own == chunk and bool(pace or is_uniform) for own, pace in capacity.SETTINGS])
-        setting = (np.minimum.reduce([own.sum(axis=0) for own in rates]) * allowed).argmax()
-        return [(own[:, setting] * allowed[setting]).tolist() for own in rates]
+        allowed = np.array(
+            [tokens == chunk and bool(pace or is_uniform) for tokens, pace in capacity.SETTINGS]
+        )
+        setting = (np.minimum.reduce([by_node.sum(axis=0) for by_node in rates]) * allowed).argmax()
+        return [(by_node[:, setting] * allowed[setting]).tolist() for by_node in rates]
 
     def rate(self, replica: Replica, kinds: Sequence[NodeKind]) -> float:
         return replica.copies * min(map(sum, self.stage_rates(replica, kinds)))
@@ -109,7 +111,7 @@ class Rater:
     def handover_ms_per_token(self, replica: Replica, kinds: Sequence[NodeKind]) -> float:
         context, members = self.service.lengths.input, self.members(replica, kinds)
         nodes = [kinds[node] for stage in replica.stages for node in stage.nodes]
-        sent = (own.layers * own.unit.shard.cache_bytes(context) / context for own in members)
+        sent = (member.layers * member.unit.shard.cache_bytes(context) / context for member in members)
         return max(nbytes * kind.gpus / _network(kind) for nbytes, kind in zip(sent, nodes, strict=True))
 
 

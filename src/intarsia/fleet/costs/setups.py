@@ -83,9 +83,9 @@ def shape_finder(folders: Sequence[Path]) -> Callable[[str, str], ModelShape]:
         if not (config or model):
             return InputError("A row names neither a model nor a config.")
         names = [config, Path(config).name] if config else [model, f"models/{model.replace('/', '--')}.json"]
-        found = (folder / name for folder in folders for name in names if (folder / name).exists())
+        existing = (folder / name for folder in folders for name in names if (folder / name).exists())
         try:
-            return load_shape(str(next(found, config or model)))
+            return load_shape(str(next(existing, config or model)))
         except InputError as error:
             return error
 

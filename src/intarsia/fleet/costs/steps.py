@@ -110,14 +110,19 @@ def shard_of(shape: ModelShape, gpu: Datasheet, tp: int, ranks: int = 1, cache_f
 
     def total(windowed: bool, amount: Any) -> float:
         return (
-            sum(own.layers * amount(own) for own in shape.attention if bool(own.window) == windowed) / layers
+            sum(
+                attention.layers * amount(attention)
+                for attention in shape.attention
+                if bool(attention.window) == windowed
+            )
+            / layers
         )
 
-    def cached(own: Any) -> float:
-        return own.values_per_token * FORMAT_BYTES[cache_format] / min(tp, own.kv_heads)
+    def cached(attention: Any) -> float:
+        return attention.values_per_token * FORMAT_BYTES[cache_format] / min(tp, attention.kv_heads)
 
-    def pair_ms(own: Any) -> float:
-        return own.flops_per_pair / tp / (gpu.fp16_tflops * 1e9)
+    def pair_ms(attention: Any) -> float:
+        return attention.flops_per_pair / tp / (gpu.fp16_tflops * 1e9)
 
     layers, gpus, token_bytes = shape.layers, tp * ranks, 2 * shape.hidden
     exchanged = 4 * (tp - 1) / tp + 2 * (ranks - 1) / tp
@@ -145,11 +150,15 @@ def shard_of(shape: ModelShape, gpu: Datasheet, tp: int, ranks: int = 1, cache_f
         full_bytes=total(False, cached),
         window_bytes=total(True, cached),
         state_bytes=4 * shape.state_values / layers / tp,
-        window=max((own.window or 0 for own in shape.attention), default=0) or _NO_WINDOW,
+        window=max((attention.window or 0 for attention in shape.attention), default=0) or _NO_WINDOW,
         full_pair_ms=total(False, pair_ms),
         window_pair_ms=total(True, pair_ms),
         decode_pair_factor=max(
-            ((own.decode_flops_per_pair or 0) / own.flops_per_pair for own in shape.attention), default=0
+            (
+                (attention.decode_flops_per_pair or 0) / attention.flops_per_pair
+                for attention in shape.attention
+            ),
+            default=0,
         )
         or 1,
         token_bytes=token_bytes,

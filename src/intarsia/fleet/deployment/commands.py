@@ -62,7 +62,9 @@ def command_for(replica: Replica, node: int, scenario: Scenario) -> Command:
         options["kv-transfer-config"] = json.dumps(
             {"kv_connector": "NixlConnector", "kv_role": _ROLES[replica.phase]}
         )
-    flags = [own for name, value in options.items() if value is not None for own in (f"--{name}", str(value))]
+    flags = [
+        word for name, value in options.items() if value is not None for word in (f"--{name}", str(value))
+    ]
     return Command([demand.weights, *flags, *["--headless"] * (node > 0)], environment)
 
 

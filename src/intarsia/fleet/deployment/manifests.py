@@ -25,8 +25,8 @@ def workloads(
 
     With several nodes, `count` must be 1.
     """
-    own = {**MANAGED, **labels, REPLICA_LABEL: name, _MODEL_LABEL: model_label(replica.model)}
-    service = _service(name, own, {**own, NODE_LABEL: "0"})
+    replica_labels = {**MANAGED, **labels, REPLICA_LABEL: name, _MODEL_LABEL: model_label(replica.model)}
+    service = _service(name, replica_labels, {**replica_labels, NODE_LABEL: "0"})
     if len(replica.instances) > 1:
         # The other nodes must find the first one before it is ready.
         service["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
@@ -34,21 +34,21 @@ def workloads(
         {
             "apiVersion": "apps/v1",
             "kind": "Deployment",
-            "metadata": {"name": f"{name}-{node}", "labels": own},
+            "metadata": {"name": f"{name}-{node}", "labels": replica_labels},
             "spec": {
                 "replicas": count,
                 # A rolling update would wait for a spare GPU.
                 "strategy": {"type": "Recreate"},
-                "selector": {"matchLabels": {**own, NODE_LABEL: str(node)}},
+                "selector": {"matchLabels": {**replica_labels, NODE_LABEL: str(node)}},
                 "template": {
-                    "metadata": {"labels": {**own, NODE_LABEL: str(node)}},
+                    "metadata": {"labels": {**replica_labels, NODE_LABEL: str(node)}},
                     "spec": _pod(replica, node, name, scenario),
                 },
             },
         }
         for node in range(len(replica.instances))
     ]
-    return [service, _policy(name, own), *deployments]
+    return [service, _policy(name, replica_labels), *deployments]
 
 
 def is_pinned(image: str) -> bool:
@@ -58,8 +58,8 @@ def is_pinned(image: str) -> bool:
 
 def model_service(model: str) -> Manifest:
     """It spreads requests evenly over the model's replicas, whatever their rates."""
-    own = {**MANAGED, _MODEL_LABEL: model_label(model)}
-    return _service(model_label(model), own, {**own, NODE_LABEL: "0"})
+    labels = {**MANAGED, _MODEL_LABEL: model_label(model)}
+    return _service(model_label(model), labels, {**labels, NODE_LABEL: "0"})
 
 
 def model_label(model: str) -> str:
@@ -103,14 +103,14 @@ def _pod(replica: Replica, node: int, service: str, scenario: Scenario) -> Manif
     offer, command = scenario.offer_at[replica.places[node]], command_for(replica, node, scenario)
     resource = f"{offer.kind.gpu.vendor}.com/gpu"
     # Kubernetes would expand $(NAME) in a user's text.
-    arguments = [own.replace("$", "$$") for own in command.arguments]
+    arguments = [argument.replace("$", "$$") for argument in command.arguments]
     arguments += ["--host", "0.0.0.0", "--port", str(PORT)] * (node == 0)
     arguments += ["--master-addr", service if node else "$(POD_IP)"] * (len(replica.instances) > 1)
-    own_address = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    pod_address = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     environment = [
         *({"name": name, "value": value} for name, value in command.environment.items()),
-        {"name": "POD_IP", **own_address},
-        *[{"name": "VLLM_NIXL_SIDE_CHANNEL_HOST", **own_address}] * (replica.phase != "both"),
+        {"name": "POD_IP", **pod_address},
+        *[{"name": "VLLM_NIXL_SIDE_CHANNEL_HOST", **pod_address}] * (replica.phase != "both"),
         {"name": ENGINE_KEY_VARIABLE, "valueFrom": {"secretKeyRef": KEY_SECRET}},
         {
             "name": "HF_TOKEN",

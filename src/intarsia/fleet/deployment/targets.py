@@ -121,14 +121,16 @@ def _kubernetes(replicas: Sequence[Replica], scenario: Scenario) -> Files:
             f"{name}.yaml",
             _yaml(
                 [
-                    own
+                    manifest
                     for n, count in groups.items()
-                    for own in manifests.workloads(replica, n, count, scenario, {})
+                    for manifest in manifests.workloads(replica, n, count, scenario, {})
                 ]
             ),
         )
     whole = dict.fromkeys(
-        own.model for own in replicas if all(r.phase == "both" for r in replicas if r.model == own.model)
+        replica.model
+        for replica in replicas
+        if all(other.phase == "both" for other in replicas if other.model == replica.model)
     )
     if whole:
         yield "services.yaml", _yaml(list(map(manifests.model_service, whole)))

@@ -89,8 +89,8 @@ def read_offers(paths: Sequence[Path], catalog: Catalog, notes: list[str]) -> li
             elif offer.usd_per_hour > offers.setdefault((name, offer.region), offer).usd_per_hour:
                 offers[name, offer.region] = offer
         notes += [
-            f"In {path.name}, these are left out for {why}: {_some(list(own))}."
-            for why, own in skipped.items()
+            f"In {path.name}, these are left out for {why}: {_some(list(names))}."
+            for why, names in skipped.items()
         ]
     if not offers:
         raise InputError(" ".join([f"{', '.join(map(str, paths))} has no usable GPU instance.", *notes]))
@@ -126,7 +126,7 @@ def _gcp_gpus(host: str) -> list[tuple[str, int]]:
 
 def _offer(name: str, row: Row, priced: Sequence[Row], catalog: Catalog) -> Offer | str:
     """Or why there is none."""
-    prices, gpus = [own.number("usd_per_hour") or 0 for own in priced], row.number("gpu_count") or 0
+    prices, gpus = [part.number("usd_per_hour") or 0 for part in priced], row.number("gpu_count") or 0
     if min(*prices, gpus) < 0:
         raise row.error("a price or a count of GPUs is below 0")
     if not all(prices):
@@ -151,7 +151,9 @@ def _gpu(instance: str, row: Row, catalog: Catalog) -> Datasheet | None:
     size = size or f"{round(mib / 1024)}GB"
     forms = [f"{name}-PCIe"] * bool(re.search("pcie|^Standard_NC", instance)) + [name]
     names = [
-        own for form in forms for own in (f"{form}-{size}", *[form] * (size not in row.text("gpu").upper()))
+        spelling
+        for form in forms
+        for spelling in (f"{form}-{size}", *[form] * (size not in row.text("gpu").upper()))
     ]
     if (gpu := next(filter(None, map(catalog.get, names)), None)) and 0 < mib / 1024 < 0.97 * gpu.memory_gib:
         return gpu.model_copy(update={"memory_gib": mib / 1024})

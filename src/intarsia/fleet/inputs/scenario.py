@@ -42,7 +42,7 @@ class Scenario:
 
     def offers_of(self, replica: Replica) -> list[Offer] | None:
         """None if a replica of another plan has no place in this fleet."""
-        demand = next((own for own in self.demands if own.name == replica.model), None)
+        demand = next((demand for demand in self.demands if demand.name == replica.model), None)
         if demand is None or not all(place in self.offer_at for place in replica.places):
             return None
         offers, nodes = [self.offer_at[place] for place in replica.places], range(len(replica.instances))
@@ -64,7 +64,7 @@ def read_scenario(path: Path, settings: spec.Fleet | None = None) -> Scenario:
     catalog = load_catalog([folder / settings.catalog] if settings.catalog else [])
     if settings.prices:
         lists = settings.prices if isinstance(settings.prices, list) else [settings.prices]
-        offers = prices.read_offers([folder / own for own in lists], catalog, notes)
+        offers = prices.read_offers([folder / price_list for price_list in lists], catalog, notes)
     else:
         offers = prices.built_in_offers(catalog)
         notes.append(prices.BUILT_IN_NOTE)
@@ -75,17 +75,18 @@ def read_scenario(path: Path, settings: spec.Fleet | None = None) -> Scenario:
 
     def named(name: str) -> ModelShape | None:
         pairs = zip(settings.models, demands, strict=True)
-        found = [
-            d
-            for model, d in pairs
-            if name in (d.name, model.model, d.weights) or (not name and len(demands) == 1)
+        matching = [
+            demand
+            for model, demand in pairs
+            if name in (demand.name, model.model, demand.weights) or (not name and len(demands) == 1)
         ]
-        return found[0].service.shape if found else None
+        return matching[0].service.shape if matching else None
 
     measurements = read_measurements(settings.measurements, folder, catalog, named)
     planned = {(demand.service.shape, offer.kind.gpu.name, "vllm") for demand in demands for offer in offers}
     if unused := sum(
-        (own.setup.shape, own.setup.gpu.name, own.setup.engine) not in planned for own in measurements
+        (measured.setup.shape, measured.setup.gpu.name, measured.setup.engine) not in planned
+        for measured in measurements
     ):
         notes.append(
             f"{unused} of your {len(measurements)} measurements are for another model, format, GPU or engine."

@@ -54,8 +54,8 @@ class Trace:
         )
 
     def between(self, start_s: float, end_s: float) -> "Trace":
-        own = slice(*np.searchsorted(self.arrivals_s, [start_s, end_s]))
-        return Trace(self.arrivals_s[own], self.input_tokens[own], self.output_tokens[own])
+        window = slice(*np.searchsorted(self.arrivals_s, [start_s, end_s]))
+        return Trace(self.arrivals_s[window], self.input_tokens[window], self.output_tokens[window])
 
 
 def random_trace(

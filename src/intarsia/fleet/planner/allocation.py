@@ -82,8 +82,8 @@ def allocate(market: Market, seconds: float) -> Allocation:
         for model, rate in enumerate(market.demand)
     ]
     market = replace(market, demand=demand)
-    if found := _search(market, useful, False, deadline, None):
-        return found
+    if cheapest := _search(market, useful, False, deadline, None):
+        return cheapest
     most = _search(market, useful, True, Deadline(max(deadline.left_s, seconds / 2) / 2), {})
     if most is None:
         return Allocation({}, {}, [0.0] * len(demand), 0, 0, 0)
@@ -115,7 +115,7 @@ def _undominated(market: Market) -> list[int]:
             kept.append(index)
             if not column.running:
                 best[column.model, column.phase] = min(
-                    best[column.model, column.phase], sum(endless[p] for p in column.pools)
+                    best[column.model, column.phase], sum(endless[pool] for pool in column.pools)
                 )
     return kept
 
@@ -132,8 +132,8 @@ def _search(
     if (relaxed := whole.program.solve(relaxed=True)) is None:
         return None
     reduced = {
-        index: 0 if market.columns[index].running else relaxed.reduced_costs[own]
-        for index, own in whole.counts.items()
+        index: 0 if market.columns[index].running else relaxed.reduced_costs[variable]
+        for index, variable in whole.counts.items()
     }
     ranked = sorted(columns, key=reduced.__getitem__)
     best: tuple[Solution, _Model] | None = None
@@ -143,7 +143,11 @@ def _search(
     for share in (0.3, 1):
         is_all = count >= len(ranked)
         model = _Model(market, sorted({*ranked[:count], *small, *(start or ())}), for_most)
-        known = None if start is None else {own: start.get(index, 0) for index, own in model.counts.items()}
+        known = (
+            None
+            if start is None
+            else {variable: start.get(index, 0) for index, variable in model.counts.items()}
+        )
         solution = model.program.solve(max(deadline.left_s, 0.2) * (1 if is_all else share), _GAP, known)
         if solution:
             bound = max(
@@ -173,7 +177,7 @@ class _Model:
         for index in columns:
             column = market.columns[index]
             demand = market.demand[column.model]
-            usd = sum(market.supplies[own].usd_per_hour for own in column.supplies)
+            usd = sum(market.supplies[supply].usd_per_hour for supply in column.supplies)
             most = min(math.ceil(demand / column.rate), column.running or math.inf)
             self.counts[index] = count = program.variable(
                 weight * (usd + self._startup(column)), most, integer=True
@@ -185,16 +189,16 @@ class _Model:
             for pool, nodes in Counter(column.pools).items():
                 pools[pool][count] = nodes
             for limit, nodes in Counter(
-                own for s in column.supplies for own in market.supplies[s].limits
+                limit for supply in column.supplies for limit in market.supplies[supply].limits
             ).items():
                 limits[limit][count] = nodes
         self._rented = {}
         for index, supply in enumerate(market.supplies):
             if supply.pool in pools:
-                self._rented[index] = own = program.variable(weight * supply.usd_per_hour, integer=True)
-                pools[supply.pool][own], rent[own] = -1, supply.usd_per_hour
+                self._rented[index] = rented = program.variable(weight * supply.usd_per_hour, integer=True)
+                pools[supply.pool][rented], rent[rented] = -1, supply.usd_per_hour
                 for limit in supply.limits:
-                    limits[limit][own] = 1
+                    limits[limit][rented] = 1
         for terms in pools.values():
             program.require(terms, 0, 0)
         for limit, terms in limits.items():
@@ -226,7 +230,8 @@ class _Model:
     def read(self, solution: Solution, bound: float) -> Allocation:
         market, values = self._market, np.rint(solution.values).astype(int).tolist()
         counts, rented = (
-            {i: values[own] for i, own in of.items() if values[own]} for of in (self.counts, self._rented)
+            {index: values[variable] for index, variable in variables.items() if values[variable]}
+            for variables in (self.counts, self._rented)
         )
         rates: dict[tuple[int, str], float] = defaultdict(float)
         nodes = Counter(rented)
@@ -235,7 +240,8 @@ class _Model:
             rates[column.model, column.phase] += count * column.rate
             nodes.update(column.supplies * count)
         totals = [
-            rates[m, "both"] + min(rates[m, "prefill"], rates[m, "decode"]) for m in range(len(market.demand))
+            rates[model, "both"] + min(rates[model, "prefill"], rates[model, "decode"])
+            for model in range(len(market.demand))
         ]
         return Allocation(
             counts,

@@ -64,20 +64,20 @@ def layout_with(
             f"{stock.total()} nodes of {len(stock)} types are too many to lay out exactly. Use fewer."
         )
     search = _Search(int(layers), table)
-    counts, left, found = tuple(stock.values()), int(layers), []
+    counts, left, assignments = tuple(stock.values()), int(layers), []
     if not (rate := float(search.best(counts, stages)[left])):
         return Layout(0.0, [])
     while left:
         group, held = search.last_stage(counts, stages, left)
-        own = (
+        members = (
             kind
             for kind, count, row in zip(stock, group, table, strict=True)
             for _ in range(count * (row[held] > 0))
         )
-        found.append(Stage(held, tuple(own)))
+        assignments.append(Stage(held, tuple(members)))
         counts, left = _without(counts, group), left - held
         stages = stages and stages - 1
-    return Layout(rate, found)
+    return Layout(rate, assignments)
 
 
 class _Search:
@@ -89,19 +89,21 @@ class _Search:
         """The highest rate at which these nodes carry each number of layers. No layers set no limit."""
         best = np.zeros(self._layers + 1)
         if any(counts) and stages != 0:
-            _, rests, own = self._choices(counts, stages)
-            for held in range(1, own.shape[1]):
+            _, rests, group_rates = self._choices(counts, stages)
+            for held in range(1, group_rates.shape[1]):
                 np.maximum(
-                    best[held:], np.minimum(rests[:, :-held], own[:, held, None]).max(axis=0), out=best[held:]
+                    best[held:],
+                    np.minimum(rests[:, :-held], group_rates[:, held, None]).max(axis=0),
+                    out=best[held:],
                 )
         best[0] = 0 if stages else math.inf
         return best
 
     def last_stage(self, counts: Counts, stages: int | None, layers: int) -> tuple[Counts, int]:
         """Among equals, the one with the fewest nodes and then the most layers."""
-        groups, rests, own = self._choices(counts, stages)
-        held = np.arange(min(own.shape[1] - 1, layers), 0, -1)
-        rates = np.minimum(rests[:, layers - held], own[:, held])
+        groups, rests, group_rates = self._choices(counts, stages)
+        held = np.arange(min(group_rates.shape[1] - 1, layers), 0, -1)
+        rates = np.minimum(rests[:, layers - held], group_rates[:, held])
         group, column = np.unravel_index(rates.argmax(), rates.shape)
         return groups[group], int(held[column])
 
@@ -143,8 +145,8 @@ def best_rates(layers: int, stages: Sequence[NDArray[np.float32]]) -> NDArray[np
     The last axis of each stage gives its rates with 1, 2, ... layers, and must never rise. Each stage takes
     one layer, and every other layer then goes to the stage that stays fastest with it.
     """
-    slowest_first = np.minimum.reduce([own[..., 0] for own in stages])
-    others, wanted = np.concatenate([own[..., 1:] for own in stages], axis=-1), layers - len(stages)
+    slowest_first = np.minimum.reduce([rates[..., 0] for rates in stages])
+    others, wanted = np.concatenate([rates[..., 1:] for rates in stages], axis=-1), layers - len(stages)
     if not 0 < wanted <= others.shape[-1]:
         return slowest_first * (wanted == 0)
     return np.minimum(slowest_first, np.partition(others, -wanted, axis=-1)[..., -wanted])

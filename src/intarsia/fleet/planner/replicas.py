@@ -52,11 +52,16 @@ class Planner:
     def rate_anew(self, model: str, service: Service) -> None:
         """For when a model's requests turn out to have other lengths."""
         self.raters[model] = Rater(service, self.scenario.cost_model)
-        self._candidates = {key: own for key, own in self._candidates.items() if key[0] != model}
+        self._candidates = {
+            key: candidates for key, candidates in self._candidates.items() if key[0] != model
+        }
 
     def candidates(self, phases: Sequence[Phase]) -> list[Candidate]:
         return [
-            own for model in self.raters for phase in phases for own in self._candidates_for(model, phase)
+            candidate
+            for model in self.raters
+            for phase in phases
+            for candidate in self._candidates_for(model, phase)
         ]
 
     def can_serve(self, model: str) -> bool:
@@ -73,22 +78,32 @@ class Planner:
     def baseline(self, name: str, rates: Sequence[float], stock: Stock, seconds: float) -> Outcome:
         if name != "one_gpu_type":
             uniform = [
-                c
-                for c in self.candidates(_SPLIT if "phase" in name else ("both",))
-                if len(set(c.template.nodes)) == 1
+                candidate
+                for candidate in self.candidates(_SPLIT if "phase" in name else ("both",))
+                if len(set(candidate.template.nodes)) == 1
             ]
             return self._solve(
-                [own for own in uniform if own.template.is_stock], rates, stock, None, seconds, uniform=True
+                [candidate for candidate in uniform if candidate.template.is_stock],
+                rates,
+                stock,
+                None,
+                seconds,
+                uniform=True,
             )
         by_gpu: dict[str, list[Candidate]] = {kind.gpu.name: [] for kind in self.kinds}
-        for own in self.candidates(("both",)):
+        for candidate in self.candidates(("both",)):
             if (
-                len(gpus := {self.kinds[node].gpu.name for node in own.template.nodes}) == 1
-                and own.template.is_stock
+                len(gpus := {self.kinds[node].gpu.name for node in candidate.template.nodes}) == 1
+                and candidate.template.is_stock
             ):
-                by_gpu[gpus.pop()].append(own)
-        outcomes = [self._solve(own, rates, stock, None, seconds / len(by_gpu)) for own in by_gpu.values()]
-        return min(outcomes, key=lambda own: (-round(sum(own.allocation.served), 6), own.allocation.cost))
+                by_gpu[gpus.pop()].append(candidate)
+        outcomes = [
+            self._solve(candidates, rates, stock, None, seconds / len(by_gpu))
+            for candidates in by_gpu.values()
+        ]
+        return min(
+            outcomes, key=lambda outcome: (-round(sum(outcome.allocation.served), 6), outcome.allocation.cost)
+        )
 
     def rerated(self, replica: Replica) -> Replica | None:
         """At today's lengths and prices. None if it has no place in this fleet."""
@@ -110,23 +125,25 @@ class Planner:
             groups = (
                 [range(len(self.kinds))]
                 if phase == "both" or self._all_layouts
-                else [[k] for k in range(len(self.kinds))]
+                else [[kind] for kind in range(len(self.kinds))]
             )
-            found = [
-                own._replace(nodes=tuple(group[node] for node in own.nodes))
+            templates = [
+                template._replace(nodes=tuple(group[node] for node in template.nodes))
                 for group in groups
-                for own in templates_for(
-                    self.raters[model], [self.kinds[k] for k in group], phase, self.limits
+                for template in templates_for(
+                    self.raters[model], [self.kinds[kind] for kind in group], phase, self.limits
                 )
             ]
             index = list(self.raters).index(model)
             self._candidates[model, phase] = [
                 Candidate(
-                    Column(index, phase, own.rate, tuple((region, node) for node in own.nodes)), own, phase
+                    Column(index, phase, template.rate, tuple((region, node) for node in template.nodes)),
+                    template,
+                    phase,
                 )
-                for own in found
-                for region, there in pools.items()
-                if there.issuperset(own.nodes)
+                for template in templates
+                for region, region_kinds in pools.items()
+                if region_kinds.issuperset(template.nodes)
             ]
         return self._candidates[model, phase]
 
@@ -142,23 +159,23 @@ class Planner:
         offers, settings, names = self.scenario.offers, self.scenario.settings, list(self.raters)
         supplies = [
             Supply(
-                (o.region, self.kinds.index(o.kind)),
-                o.usd_per_hour,
-                tuple(stock.places(o.instance_type, o.region)),
+                (offer.region, self.kinds.index(offer.kind)),
+                offer.usd_per_hour,
+                tuple(stock.places(offer.instance_type, offer.region)),
             )
-            for o in offers
+            for offer in offers
         ]
-        kept = [own for own in map(self.rerated, merged(running or ())) if own and own.rate]
+        kept = [replica for replica in map(self.rerated, merged(running or ())) if replica and replica.rate]
         columns = [
             Column(
-                names.index(r.model),
-                r.phase,
-                r.rate,
+                names.index(replica.model),
+                replica.phase,
+                replica.rate,
                 (),
-                tuple(offers.index(self.scenario.offer_at[p]) for p in r.places),
-                r.count,
+                tuple(offers.index(self.scenario.offer_at[place]) for place in replica.places),
+                replica.count,
             )
-            for r in kept
+            for replica in kept
         ]
         share = 0 if running is None else settings.startup_minutes / settings.interval_minutes
         columns += [candidate.column for candidate in candidates]
@@ -174,13 +191,14 @@ class Planner:
                 continue
             column, template, phase = candidates[index - len(kept)]
             alike = Counter(tuple(rented[pool].pop() for pool in column.pools) for _ in range(count))
-            for own, copies in alike.items():
+            for node_offers, copies in alike.items():
                 replica = replica_of(
-                    template, names[column.model], phase, self.raters[names[column.model]], own
+                    template, names[column.model], phase, self.raters[names[column.model]], node_offers
                 )
                 replicas.append(replica.model_copy(update={"count": copies}))
         return Outcome(
-            allocation, sorted(merged(replicas), key=lambda own: (names.index(own.model), -own.rate))
+            allocation,
+            sorted(merged(replicas), key=lambda replica: (names.index(replica.model), -replica.rate)),
         )
 
 

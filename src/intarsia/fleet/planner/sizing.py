@@ -31,37 +31,37 @@ def make_plan(
     outcome, headroom, attainment = _size_for_traces(planner, current)
     rates = [demand.requests_per_s * headroom[demand.name] for demand in scenario.demands]
     rivals = {name: planner.baseline(name, rates, scenario.stock, 0.7) for name in BASELINES if baselines}
-    own = outcome.allocation
-    bound = own.bound
+    allocation = outcome.allocation
+    bound = allocation.bound
     if current is not None:
         progress.say("Bounding the rent alone")
-        bound = planner.cheapest(own.served, scenario.stock, None, _SOLVING_S / 2).allocation.bound
+        bound = planner.cheapest(allocation.served, scenario.stock, None, _SOLVING_S / 2).allocation.bound
 
-    def served_by(found: Outcome) -> dict[str, float]:
+    def served_by(outcome: Outcome) -> dict[str, float]:
         return {
             demand.name: demand.requests_per_s
             if served >= rate * (1 - 1e-9)
             else served / headroom[demand.name]
-            for demand, served, rate in zip(scenario.demands, found.allocation.served, rates, strict=True)
+            for demand, served, rate in zip(scenario.demands, outcome.allocation.served, rates, strict=True)
         }
 
-    demand, served = {own.name: own.requests_per_s for own in scenario.demands}, served_by(outcome)
+    demand, served = {demand.name: demand.requests_per_s for demand in scenario.demands}, served_by(outcome)
     plan = FleetPlan(
-        usd_per_hour=round(own.usd_per_hour, 8),
-        lower_bound_usd_per_hour=round(max(min(bound, own.usd_per_hour), 0), 8),
-        gap=max(1 - own.bound / own.cost, 0) if own.cost else 0,
-        startup_usd_per_hour=own.startup_usd_per_hour,
+        usd_per_hour=round(allocation.usd_per_hour, 8),
+        lower_bound_usd_per_hour=round(max(min(bound, allocation.usd_per_hour), 0), 8),
+        gap=max(1 - allocation.bound / allocation.cost, 0) if allocation.cost else 0,
+        startup_usd_per_hour=allocation.startup_usd_per_hour,
         replicas=list(outcome.replicas),
         demand=demand,
         served=served,
         missing={name: demand[name] - served[name] for name in names if served[name] < demand[name]},
         headroom=headroom,
         simulated_attainment={
-            name: own * (1 - scenario.demand_for(name).refused_share) for name, own in attainment.items()
+            name: share * (1 - scenario.demand_for(name).refused_share) for name, share in attainment.items()
         },
         baselines={
-            n: round(r.allocation.usd_per_hour, 8) if served_by(r) == demand else None
-            for n, r in rivals.items()
+            name: round(rival.allocation.usd_per_hour, 8) if served_by(rival) == demand else None
+            for name, rival in rivals.items()
         },
         baselines_served={name: served_by(rival) for name, rival in rivals.items()},
         layouts="all" if planner.limits.mixed_nodes else "stock",
@@ -116,22 +116,31 @@ class _Sized(NamedTuple):
 def _size_for_traces(planner: Planner, current: Sequence[Replica] | None) -> _Sized:
     """Of the plans that it tries, the cheapest among those that leave the fewest requests late."""
     demands, stock = planner.scenario.demands, planner.scenario.stock
-    sizings = [_Sizing(own, burstiness(own.trace)) for own in demands if own.trace and own.requests_per_s]
+    sizings = [
+        _Sizing(demand, burstiness(demand.trace))
+        for demand in demands
+        if demand.trace and demand.requests_per_s
+    ]
     seconds = _SOLVING_S if sizings or current is not None else _FIRST_SOLVING_S
     replayed: dict[object, float] = {}
     tried: list[tuple[tuple[float, float], _Sized]] = []
     planner.candidates(("both",))
     for attempt in range(2 * _MOST_SIZINGS):
         progress.say("Allocating")
-        asked = dict.fromkeys(planner.raters, 1.0) | {own.demand.name: own.headroom for own in sizings}
+        asked = dict.fromkeys(planner.raters, 1.0) | {
+            sizing.demand.name: sizing.headroom for sizing in sizings
+        }
         rates = [demand.requests_per_s * asked[demand.name] for demand in demands]
         sized = _Sized(outcome := planner.cheapest(rates, stock, current, seconds), dict(asked), {})
         lacking = {
-            d.name: rate - got for d, rate, got in zip(demands, rates, outcome.allocation.served, strict=True)
+            demand.name: rate - got
+            for demand, rate, got in zip(demands, rates, outcome.allocation.served, strict=True)
         }
         for sizing in sizings:
             name, mean = sizing.demand.name, sizing.demand.requests_per_s
-            if (key := (name, *((own.identity, own.count) for own in outcome.of(name)))) not in replayed:
+            if (
+                key := (name, *((replica.identity, replica.count) for replica in outcome.of(name)))
+            ) not in replayed:
                 replayed[key] = attainment_on(planner, sizing.demand, outcome.of(name))
                 progress.say(
                     f"Sized for {asked[name]:.2f} times its rate, {replayed[key]:.1%} of {name} is in time"
@@ -142,9 +151,9 @@ def _size_for_traces(planner: Planner, current: Sequence[Replica] | None) -> _Si
                 sized.headroom[name] = granted
             sizing.move(attained, granted, may_lower=attempt < _MOST_SIZINGS - 1)
         tried.append(((round(sum(lacking.values()), 9), round(outcome.allocation.cost, 9)), sized))
-        if all(own.headroom == asked[own.demand.name] for own in sizings):
+        if all(sizing.headroom == asked[sizing.demand.name] for sizing in sizings):
             break
-    return min(reversed(tried), key=lambda own: own[0])[1]
+    return min(reversed(tried), key=lambda ranked: ranked[0])[1]
 
 
 def _shortfalls(plan: FleetPlan, planner: Planner) -> Iterator[str]:
@@ -165,11 +174,11 @@ def _shortfalls(plan: FleetPlan, planner: Planner) -> Iterator[str]:
             yield f"{lack}: {why_unservable(demand, planner)}."
             continue
         rates = [
-            plan.missing[demand.name] * plan.headroom[demand.name] * (own is demand)
-            for own in planner.scenario.demands
+            plan.missing[demand.name] * plan.headroom[demand.name] * (other is demand)
+            for other in planner.scenario.demands
         ]
         more = planner.cheapest(rates, replace(planner.scenario.stock, limits={}), None, 1)
-        needs = ", ".join(f"{own.count} x {own.describe_instances()}" for own in more.replicas)
+        needs = ", ".join(f"{replica.count} x {replica.describe_instances()}" for replica in more.replicas)
         limits = ["the stock"] * bool(planner.scenario.stock.limits)
         limit = " or ".join(limits + ["max_usd_per_hour"] * bool(planner.scenario.settings.max_usd_per_hour))
         is_enough = list(more.allocation.served) == rates
@@ -195,11 +204,11 @@ def why_unservable(demand: Demand, planner: Planner) -> str:
 
 
 def _caveats(plan: FleetPlan, planner: Planner, current: Sequence[Replica] | None) -> Iterator[str]:
-    if strays := [own for own in current or () if planner.scenario.offers_of(own) is None]:
-        names = ", ".join(dict.fromkeys(own.model for own in strays))
+    if strays := [replica for replica in current or () if planner.scenario.offers_of(replica) is None]:
+        names = ", ".join(dict.fromkeys(replica.model for replica in strays))
         yield f"Some current replicas of {names} no longer match the models or the prices, and are dropped."
-    if evidence := sorted({own for replica in plan.replicas for own in replica.rests_on}):
-        yield f"The rates rest on these. {'. '.join(own[0].upper() + own[1:] for own in evidence)}."
+    if evidence := sorted({source for replica in plan.replicas for source in replica.rests_on}):
+        yield f"The rates rest on these. {'. '.join(source[0].upper() + source[1:] for source in evidence)}."
     if any(len({gpu for stage in replica.stages for gpu in stage.gpus}) > 1 for replica in plan.replicas):
         yield "vLLM's users report that a pipeline may mix GPU types, but its makers don't promise it."
     if (split := plan.baselines.get(BASELINES[2])) and split < plan.usd_per_hour and plan.layouts == "stock":

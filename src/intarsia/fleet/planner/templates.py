@@ -61,11 +61,11 @@ def templates_for(rater: Rater, kinds: Sequence[NodeKind], phase: Phase, limits:
     if (stored := files.recall("templates", key)) is not None:
         return [Template(tuple(nodes), *rest) for nodes, *rest in stored]
     best: dict[tuple[int, ...], Template] = {}
-    for found in itertools.chain(
+    for template in itertools.chain(
         _on_one_node(rater, kinds, phase), _across_nodes(rater, kinds, phase, limits)
     ):
-        if found.rate > (_WORTH_A_PIPELINE * best[found.nodes].rate if found.nodes in best else 0):
-            best[found.nodes] = found
+        if template.rate > (_WORTH_A_PIPELINE * best[template.nodes].rate if template.nodes in best else 0):
+            best[template.nodes] = template
 
     @functools.cache
     def apart(nodes: tuple[int, ...]) -> float:
@@ -75,11 +75,14 @@ def templates_for(rater: Rater, kinds: Sequence[NodeKind], phase: Phase, limits:
             for part in itertools.combinations(nodes, n)
         }
         return max(
-            (sum(max(apart(own), best[own].rate if own in best else 0) for own in pair) for pair in halves),
+            (
+                sum(max(apart(half), best[half].rate if half in best else 0) for half in pair)
+                for pair in halves
+            ),
             default=0,
         )
 
-    kept = [found for nodes, found in best.items() if found.rate > _WORTH_A_PIPELINE * apart(nodes)]
+    kept = [template for nodes, template in best.items() if template.rate > _WORTH_A_PIPELINE * apart(nodes)]
     files.remember("templates", key, kept)
     return kept
 
@@ -131,11 +134,12 @@ def replica_of(
     )
     members, shape = rater.members(replica, kinds), rater.service.shape
     sequences = min(
-        capacity.most_sequences(own.unit, rater.service, own.layers) / own.share for own in members
+        capacity.most_sequences(member.unit, rater.service, member.layers) / member.share
+        for member in members
     )
     evidence = {
-        f"{k.gpu.name}: {rater.cost_model.evidence(shape, k.gpu, tp)}": None
-        for k, tp in zip(kinds, widths, strict=True)
+        f"{kind.gpu.name}: {rater.cost_model.evidence(shape, kind.gpu, tp)}": None
+        for kind, tp in zip(kinds, widths, strict=True)
     }
     rests_on = (
         *evidence,
@@ -179,7 +183,7 @@ def _across_nodes(
     members = [index for index, kind in enumerate(kinds) if kind.gpus in rater.widths(kind)]
     for count in range(2, limits.mixed_nodes + 1):
         for stages in range(2, count + 1):
-            patterns = [own for own in _partitions(list(range(count))) if len(own) == stages]
+            patterns = [pattern for pattern in _partitions(list(range(count))) if len(pattern) == stages]
             yield from _screen(rater, kinds, members, 0, stages, patterns, phase)
 
 
@@ -206,17 +210,18 @@ def _screen(
     )
     sets = sets[reach[sets].sum(axis=1) >= layers]
     for start in range(0, len(sets), _SETS_AT_ONCE):
-        some = sets[start : start + _SETS_AT_ONCE]
+        batch = sets[start : start + _SETS_AT_ONCE]
         by_pattern = [
-            best_rates(layers, [table[some[:, group]].sum(axis=1) for group in own]) for own in patterns
+            best_rates(layers, [table[batch[:, group]].sum(axis=1) for group in pattern])
+            for pattern in patterns
         ]
         rates = np.maximum.reduce(by_pattern)
         # Only alike stages each keep their own pace.
-        rates[(some[:, 0] != some[:, -1]) | (some.shape[1] > len(patterns[0])), : len(capacity.CHUNKS)] = 0
-        for nodes, own, setting in zip(
-            np.array(members)[some].tolist(), rates.tolist(), _best_setting(rates).tolist(), strict=True
+        rates[(batch[:, 0] != batch[:, -1]) | (batch.shape[1] > len(patterns[0])), : len(capacity.CHUNKS)] = 0
+        for nodes, by_setting, setting in zip(
+            np.array(members)[batch].tolist(), rates.tolist(), _best_setting(rates).tolist(), strict=True
         ):
-            yield Template(tuple(nodes), own[setting], tp, stages, setting, bool(tp))
+            yield Template(tuple(nodes), by_setting[setting], tp, stages, setting, bool(tp))
 
 
 def _node_table(rater: Rater, kind: NodeKind, tp: int, stages: int, phase: Phase) -> NDArray[np.float32]:

@@ -61,8 +61,8 @@ class Usage:
         self._events += answer.count(b"data:") if is_stream else len(answer) // _CHARACTERS_PER_TOKEN
         if b'_tokens"' in answer:
             for index, pattern in enumerate(_USAGE):
-                if found := pattern.findall(answer):
-                    self._stated[index] = int(found[-1])
+                if counts := pattern.findall(answer):
+                    self._stated[index] = int(counts[-1])
 
     def tokens(self) -> tuple[int, int]:
         prompt = self._request.get("messages") or self._request.get("prompt")

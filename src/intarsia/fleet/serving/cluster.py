@@ -86,11 +86,11 @@ class ClusterLauncher:
 
     def stop(self, id: str) -> None:
         """It scales to nothing first, and so stays in sight while its pods still hold their GPUs."""
-        deployments, pods, services = (own[id] for own in self._listed())
-        for own in deployments:
-            if own["spec"]["replicas"]:
-                body = {"metadata": {"uid": own["metadata"]["uid"]}, "spec": {"replicas": 0}}
-                self._change(self._apps.patch_namespaced_deployment, own, body)
+        deployments, pods, services = (by_replica[id] for by_replica in self._listed())
+        for deployment in deployments:
+            if deployment["spec"]["replicas"]:
+                body = {"metadata": {"uid": deployment["metadata"]["uid"]}, "spec": {"replicas": 0}}
+                self._change(self._apps.patch_namespaced_deployment, deployment, body)
         # A ReplicaSet leaves behind the pods that have already ended.
         if deployments and any(pod["status"].get("phase") not in ("Failed", "Succeeded") for pod in pods):
             return
@@ -99,37 +99,39 @@ class ClusterLauncher:
             (self._core.delete_namespaced_service, services),
             (self._core.delete_namespaced_pod, pods),
         ):
-            for own in objects:
-                self._change(remove, own, {"preconditions": {"uid": own["metadata"]["uid"]}})
+            for resource in objects:
+                self._change(remove, resource, {"preconditions": {"uid": resource["metadata"]["uid"]}})
 
     def _objects(self, id: str, replica: Replica) -> Objects:
         return manifests.workloads(replica, id, 1, self._scenario, self._labels)
 
     def _listed(self) -> list[dict[str, Objects]]:
         selector = ",".join(f"{key}={value}" for key, value in {**manifests.MANAGED, **self._labels}.items())
-        found: list[dict[str, Objects]] = []
+        by_kind: list[dict[str, Objects]] = []
         for listing in (
             self._apps.list_namespaced_deployment,
             self._core.list_namespaced_pod,
             self._core.list_namespaced_service,
         ):
-            found.append(by_replica := defaultdict[str, Objects](list))
-            for own in self._call(listing, label_selector=selector)["items"]:
-                if (id := own["metadata"]["labels"].get(manifests.REPLICA_LABEL)) and not _is_overdue(own):
-                    by_replica[id].append(own)
-        return found
+            by_kind.append(by_replica := defaultdict[str, Objects](list))
+            for resource in self._call(listing, label_selector=selector)["items"]:
+                if (id := resource["metadata"]["labels"].get(manifests.REPLICA_LABEL)) and not _is_overdue(
+                    resource
+                ):
+                    by_replica[id].append(resource)
+        return by_kind
 
     def _sighting(self, deployments: Objects, pods: Objects) -> Sighting:
-        if not deployments or not all(own["spec"]["replicas"] for own in deployments):
+        if not deployments or not all(deployment["spec"]["replicas"] for deployment in deployments):
             return Sighting(failure="its Deployment was removed or scaled down")
         url = None
-        for own in deployments:
-            for condition in _conditions(own, "ReplicaFailure", "True"):
+        for deployment in deployments:
+            for condition in _conditions(deployment, "ReplicaFailure", "True"):
                 is_quota = "exceeded quota" in condition.get("message", "")
                 return Sighting(
                     None,
                     condition.get("message", "its pod can't be made"),
-                    (_node_of(own["spec"]["template"]),) * is_quota,
+                    (_node_of(deployment["spec"]["template"]),) * is_quota,
                 )
         for pod in pods:
             status = pod.get("status", {})
@@ -165,8 +167,8 @@ class ClusterLauncher:
             raise LaunchError(f"Kubernetes can't be reached: {summarize(error)}") from error
 
 
-def _conditions(own: dict[str, Any], kind: str, status: str) -> Iterator[dict[str, Any]]:
-    listed = own.get("status", {}).get("conditions") or ()
+def _conditions(resource: dict[str, Any], kind: str, status: str) -> Iterator[dict[str, Any]]:
+    listed = resource.get("status", {}).get("conditions") or ()
     return (condition for condition in listed if (condition["type"], condition["status"]) == (kind, status))
 
 
@@ -178,8 +180,10 @@ def _age_s(moment: str) -> float:
     return (datetime.now(UTC) - datetime.fromisoformat(moment)).total_seconds()
 
 
-def _is_overdue(own: dict[str, Any]) -> bool:
+def _is_overdue(resource: dict[str, Any]) -> bool:
     """Whether it should have gone a minute ago, as a pod should on a node that was lost."""
     return (
-        _age_s(own["metadata"]["deletionTimestamp"]) > 60 if "deletionTimestamp" in own["metadata"] else False
+        _age_s(resource["metadata"]["deletionTimestamp"]) > 60
+        if "deletionTimestamp" in resource["metadata"]
+        else False
     )

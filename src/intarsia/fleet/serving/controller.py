@@ -122,7 +122,7 @@ class Controller:
 
     async def _plan(self, cause: str | None) -> None:
         rates = self._rates and {name: self._rate_for(name, rate) for name, rate in self._rates.items()}
-        lengths = {name: own for name, meter in self.meters.items() if (own := meter.lengths())}
+        lengths = {name: seen for name, meter in self.meters.items() if (seen := meter.lengths())}
         running = [
             member.replica
             for member in self._members.all
@@ -185,7 +185,9 @@ class Controller:
                 "requests_per_s": meter.requests_per_s(),
                 "planned_per_s": target.rates[name] if target else None,
                 "ready_per_s": sum(
-                    m.replica.rate for m in members if m.replica.model == name and m.state == "ready"
+                    member.replica.rate
+                    for member in members
+                    if member.replica.model == name and member.state == "ready"
                 ),
                 "missing_per_s": missing.get(name, 0),
                 "waiting": self.routers[name].waiting,
@@ -202,9 +204,9 @@ class Controller:
             "spent_usd": before.get("spent_usd", 0)
             + before.get("usd_per_hour", 0) * (now - before.get("time", now)) / 3600,
             "engines": {
-                m.record.id: [m.engine.url, m.engine.in_flight, m.engine.is_healthy]
-                for m in members
-                if m.engine
+                member.record.id: [member.engine.url, member.engine.in_flight, member.engine.is_healthy]
+                for member in members
+                if member.engine
             },
             "notes": notes,
         }

@@ -101,13 +101,15 @@ class Gateway:
             scheme, _, key = request.headers.get("Authorization", "").partition(" ")
             given = key.strip().encode(errors="surrogateescape")
             if scheme.lower() != "bearer" or not any(
-                secrets.compare_digest(given, own) for own in self._keys
+                secrets.compare_digest(given, known) for known in self._keys
             ):
                 raise RefusalError(
                     401, "invalid_api_key", "Send a valid key, as `Authorization: Bearer KEY`."
                 )
         # Without a key, any web page that the user opens could otherwise reach loopback.
-        elif not all(_is_local(own) for own in (f"//{request.host}", request.headers.get("Origin")) if own):
+        elif not all(
+            _is_local(address) for address in (f"//{request.host}", request.headers.get("Origin")) if address
+        ):
             raise RefusalError(
                 403, "foreign_origin", "With no API key, the gateway answers only this machine."
             )
@@ -129,7 +131,10 @@ class Gateway:
 
     async def _health(self, _: web.Request) -> web.Response:
         """200 once every model can be served."""
-        is_ready = all(any(e.is_healthy and e.is_open for e in own.engines) for own in self._routers.values())
+        is_ready = all(
+            any(engine.is_healthy and engine.is_open for engine in router.engines)
+            for router in self._routers.values()
+        )
         return web.json_response({"ready": is_ready}, status=200 if is_ready else 503)
 
     async def _expose_metrics(self, _: web.Request) -> web.Response:

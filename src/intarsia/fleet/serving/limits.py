@@ -35,14 +35,16 @@ class Limits:
     def lower(self, limits: Mapping[Place, int]) -> None:
         """For a while, since capacity comes back."""
         until = time.time() + self._scenario.settings.serve.shortage_s
-        kept = [own for own in self._store.get("shortages", []) if tuple(own[:2]) not in limits]
+        kept = [
+            shortage for shortage in self._store.get("shortages", []) if tuple(shortage[:2]) not in limits
+        ]
         self._store.set("shortages", [*kept, *([*place, count, until] for place, count in limits.items())])
 
     def refresh(self) -> str | None:
         """What has changed, if anything has."""
         shortages = self._store.get("shortages", [])
-        if over := [own for own in shortages if own[-1] < time.time()]:
-            self._store.set("shortages", [own for own in shortages if own not in over])
+        if over := [shortage for shortage in shortages if shortage[-1] < time.time()]:
+            self._store.set("shortages", [shortage for shortage in shortages if shortage not in over])
             return f"{over[0][0]} may be in stock again"
         # A file that is half written could lack its cap, so it must first stay as it is for one look.
         previous, self._seen = self._seen, self._signature()

@@ -164,10 +164,10 @@ class Members:
         reason, was_starting = f"{record.id} failed: {sighting.failure}", record.state == "starting"
         if was_starting and sighting.lacking:
             others = Counter(
-                p
-                for own in self.all
-                if own is not member and own.record.state != "stopping"
-                for p in own.replica.places
+                place
+                for other in self.all
+                if other is not member and other.record.state != "stopping"
+                for place in other.replica.places
             )
             places = [member.replica.places[node] for node in sighting.lacking]
             self._limits.lower(

@@ -80,8 +80,8 @@ def answer(planner: Planner, question: Question) -> Target:
 def _follow_lengths(planner: Planner, model: str, lengths: Lengths) -> str | None:
     service = planner.raters[model].service
     changes = (
-        abs(math.log(getattr(lengths, own) / getattr(service.lengths, own)))
-        for own in ("input", "output", "long_input")
+        abs(math.log(getattr(lengths, name) / getattr(service.lengths, name)))
+        for name in ("input", "output", "long_input")
     )
     if max(changes) < math.log(_WORTH_RATING_ANEW):
         return None
@@ -107,10 +107,10 @@ class Replanner:
         """Raises `InputError` if there is no answer."""
         request = {
             "rates": question.rates,
-            "lengths": {name: asdict(own) for name, own in question.lengths.items()},
+            "lengths": {name: asdict(lengths) for name, lengths in question.lengths.items()},
             "stock": list(question.stock.limits.items()),
             "max_usd_per_hour": question.max_usd_per_hour,
-            "running": [own.model_dump(mode="json") for own in question.running],
+            "running": [replica.model_dump(mode="json") for replica in question.running],
         }
         reply = await asyncio.wrap_future(self._thread.submit(self._ask, request))
         return Target(list(map(Replica.model_validate, reply.pop("replicas"))), **reply)
@@ -136,12 +136,12 @@ def _handler(path: str, settings: str, most_nodes: int | None) -> Callable[[Any]
     def handle(request: Any) -> Any:
         question = Question(
             request["rates"],
-            {name: Lengths(**own) for name, own in request["lengths"].items()},
+            {name: Lengths(**lengths) for name, lengths in request["lengths"].items()},
             Stock({tuple(place): count for place, count in request["stock"]}),
             request["max_usd_per_hour"],
             list(map(Replica.model_validate, request["running"])),
         )
         target = answer(planner, question)
-        return vars(target) | {"replicas": [own.model_dump(mode="json") for own in target.replicas]}
+        return vars(target) | {"replicas": [replica.model_dump(mode="json") for replica in target.replicas]}
 
     return handle

@@ -64,19 +64,20 @@ def describe_status(status: dict[str, Any]) -> str:
         head = "The controller is stopping."
     cap = f", under a cap of ${status['max_usd_per_hour']:,.2f}" if status["max_usd_per_hour"] else ""
     models = [
-        [name, *(f"{value or 0:.3g}" for value in own.values())] for name, own in status["demand"].items()
+        [name, *(f"{value or 0:.3g}" for value in figures.values())]
+        for name, figures in status["demand"].items()
     ]
     replicas = [
         [
-            own["id"],
-            own["state"] + ", not answering" * (own["state"] == "ready" and not own["healthy"]),
-            " + ".join(own["instances"]),
-            own["region"],
-            f"{own['rate']:.3g}",
-            str(own["running"]),
-            f"{own['usd_per_hour']:.2f}",
+            replica["id"],
+            replica["state"] + ", not answering" * (replica["state"] == "ready" and not replica["healthy"]),
+            " + ".join(replica["instances"]),
+            replica["region"],
+            f"{replica['rate']:.3g}",
+            str(replica["running"]),
+            f"{replica['usd_per_hour']:.2f}",
         ]
-        for own in status["replicas"]
+        for replica in status["replicas"]
     ]
     tables = {
         "Requests a second": [
@@ -86,7 +87,7 @@ def describe_status(status: dict[str, Any]) -> str:
         "Replicas": [["id", "state", "instances", "region", "requests/s", "running", "$/h"], *replicas],
         "Latest changes": [
             ["when", "what", "why"],
-            *([ago(c["time"]), c["change"], c["reason"]] for c in status["changes"][:5]),
+            *([ago(change["time"]), change["change"], change["reason"]] for change in status["changes"][:5]),
         ],
     }
     lines = [
@@ -109,24 +110,24 @@ def dry_run(scenario: Scenario, path: Path) -> dict[str, Any]:
         with store.reading(path) as state:
             launcher = launcher_for(scenario, path, state.get("fleet_id", "new"))
             rented, rates = recovery.adopt(scenario, state, launcher), recovery.last_rates(scenario, state)
-    running = [own.replica for own in rented if own.state != "draining" and not own.is_outdated]
+    running = [member.replica for member in rented if member.state != "draining" and not member.is_outdated]
     question = Question(rates, {}, scenario.stock, scenario.settings.max_usd_per_hour, running)
     target = answer(planner_for(scenario, launcher.most_nodes), question)
     lacking, kept, surplus = difference(target.replicas, rented)
     return {
-        "usd_per_hour": sum(own.count * own.usd_per_hour for own in target.replicas),
-        "replicas": [own.model_dump(mode="json") for own in target.replicas],
+        "usd_per_hour": sum(replica.count * replica.usd_per_hour for replica in target.replicas),
+        "replicas": [replica.model_dump(mode="json") for replica in target.replicas],
         "missing": target.missing,
         "start": [
             {
-                "model": own.model,
-                "instances": own.instances,
-                "launch": launcher.describe(f"{slug(own.model)}-{number}", own),
+                "model": replica.model,
+                "instances": replica.instances,
+                "launch": launcher.describe(f"{slug(replica.model)}-{number}", replica),
             }
-            for number, own in enumerate(lacking)
+            for number, replica in enumerate(lacking)
         ],
-        "keep": [own.record.id for own in kept],
-        "drain": [own.record.id for own in surplus],
+        "keep": [member.record.id for member in kept],
+        "drain": [member.record.id for member in surplus],
         "notes": target.notes,
     }
 
@@ -134,7 +135,7 @@ def dry_run(scenario: Scenario, path: Path) -> dict[str, Any]:
 def describe_dry_run(data: dict[str, Any]) -> str:
     lines = [f"Nothing was changed. The plan costs ${data['usd_per_hour']:,.2f} an hour.", *data["notes"]]
     lines += [
-        f"\nIt would start {own['model']} on {' + '.join(own['instances'])}:\n{own['launch']}"
-        for own in data["start"]
+        f"\nIt would start {launch['model']} on {' + '.join(launch['instances'])}:\n{launch['launch']}"
+        for launch in data["start"]
     ]
     return "\n".join(lines + [f"It would {verb} {id}." for verb in ("keep", "drain") for id in data[verb]])

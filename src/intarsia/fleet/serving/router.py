@@ -108,13 +108,19 @@ class Router:
 
         Equally loaded ones take turns in proportion to their rates.
         """
-        free = [own for own in self.engines if own.is_healthy and own.is_open and own.in_flight < own.slots]
+        free = [
+            engine
+            for engine in self.engines
+            if engine.is_healthy and engine.is_open and engine.in_flight < engine.slots
+        ]
         if not free:
             return None
-        for own in free:
+        for candidate in free:
             # One that is new, or was passed over, has no backlog of turns to claim.
-            own.turn = max(own.turn, self._turn - 1 / own.rate)
-        engine = min(free, key=lambda own: (own in avoiding, own.in_flight / own.rate, own.turn))
+            candidate.turn = max(candidate.turn, self._turn - 1 / candidate.rate)
+        engine = min(
+            free, key=lambda engine: (engine in avoiding, engine.in_flight / engine.rate, engine.turn)
+        )
         self._turn = engine.turn
         engine.turn += 1 / engine.rate
         engine.in_flight += 1

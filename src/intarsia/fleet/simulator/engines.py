@@ -34,9 +34,11 @@ class Speed:
         self._members = list(dict.fromkeys(rater.members(replica, kinds)))
         self.replica, context = replica, rater.service.lengths.context
         self.cache_tokens = context * min(
-            m.unit.sequences(m.layers, context) / m.share for m in self._members
+            member.unit.sequences(member.layers, context) / member.share for member in self._members
         )
-        self.budget = round(replica.chunk_tokens * len(replica.stages) / max(m.share for m in self._members))
+        self.budget = round(
+            replica.chunk_tokens * len(replica.stages) / max(member.share for member in self._members)
+        )
         self.first_token_ms = self._members[0].unit.constants.first_token_ms
         self.handover_ms_per_token = rater.handover_ms_per_token(replica, kinds) * (
             replica.phase == "prefill"
@@ -53,7 +55,9 @@ class Speed:
         )
         if key not in self._known:
             work = _CONTEXT_GRAIN ** key[1], chunks * _TOKEN_GRAIN, _CONTEXT_GRAIN ** (3 * key[3])
-            self._known[key] = max(m.unit.cycle_ms(m.layers, decodes * m.share, *work) for m in self._members)
+            self._known[key] = max(
+                member.unit.cycle_ms(member.layers, decodes * member.share, *work) for member in self._members
+            )
         return self._known[key]
 
 

@@ -25,8 +25,8 @@ class Pool:
         self._service = service
         columns = (1e3 * trace.arrivals_s).tolist(), trace.input_tokens.tolist(), trace.output_tokens.tolist()
         self.requests = list(itertools.starmap(Request, zip(*columns, strict=True)))
-        taken = (own for own in self.requests if own.input + own.output <= service.max_tokens)
-        self._coming = [(own.arrival, number, own) for number, own in enumerate(taken)]
+        taken = (request for request in self.requests if request.input + request.output <= service.max_tokens)
+        self._coming = [(request.arrival, number, request) for number, request in enumerate(taken)]
         self._numbers, self._turn = itertools.count(len(self._coming)), 0
         self._open: dict[Engine, str] = {}
         self._all: dict[Engine, str] = {}
@@ -53,7 +53,8 @@ class Pool:
     def advance(self, until: float) -> None:
         prefillers = [engine for engine, phase in self._all.items() if phase == "prefill"]
         starters, decoders = (
-            [e for e, phase in self._open.items() if (phase == "decode") == own] for own in (False, True)
+            [engine for engine, phase in self._open.items() if (phase == "decode") == decodes]
+            for decodes in (False, True)
         )
         starters = starters if decoders else [engine for engine in starters if self._open[engine] == "both"]
         while True:
@@ -72,7 +73,14 @@ class Pool:
     def figures(self) -> dict[str, np.ndarray]:
         """Each request's two times, which are infinite if it never finished, and whether both were met."""
         arrival, first, finish, output = (
-            np.array([(r.arrival, r.first_token, r.finish, r.output) for r in self.requests]).reshape(-1, 4).T
+            np.array(
+                [
+                    (request.arrival, request.first_token, request.finish, request.output)
+                    for request in self.requests
+                ]
+            )
+            .reshape(-1, 4)
+            .T
         )
         is_done = np.isfinite(finish)
         ttft_ms = np.where(is_done, first - arrival, math.inf)

@@ -71,23 +71,25 @@ class Simulation:
             {
                 *np.arange(0, end_s, max(_TICK_S, end_s / 20_000)).tolist(),
                 *replans,
-                *(c.time_s for c in changes if c.time_s < end_s),
+                *(change.time_s for change in changes if change.time_s < end_s),
             }
         )
         for now, following in zip(times, [*times[1:], end_s], strict=True):
-            for change in (own for own in changes if own.time_s == now):
+            for change in (change for change in changes if change.time_s == now):
                 stock = Stock({**stock.limits, **change.stock.limits})
             lost = self._lose_what_is_over(stock, now)
             if replan_s and now and (lost or now in replans):
                 target = self._replan(stock, now, replan_s)
             self._move(target, stock, now)
-            usd += sum(own.replica.usd_per_hour for own in self._rentals) * (following - now) / 3600
+            usd += sum(rental.replica.usd_per_hour for rental in self._rentals) * (following - now) / 3600
             for pool in self._pools.values():
                 pool.advance(1e3 * following)
         for pool in self._pools.values():
             pool.advance(math.inf)
         models = {name: _summary(pool.figures(), end_s) for name, pool in self._pools.items()}
-        requests, in_time = (sum(own[key] for own in models.values()) for key in ("requests", "in_time"))
+        requests, in_time = (
+            sum(summary[key] for summary in models.values()) for key in ("requests", "in_time")
+        )
         return {
             "figures": "simulated",
             "seconds": end_s,
@@ -101,8 +103,10 @@ class Simulation:
         }
 
     def _checked(self, replicas: Sequence[Replica]) -> Sequence[Replica]:
-        rerated = [self.planner.rerated(own) for own in replicas]
-        if stray := next((own for own, now in zip(replicas, rerated, strict=True) if now is None), None):
+        rerated = [self.planner.rerated(replica) for replica in replicas]
+        if stray := next(
+            (replica for replica, now in zip(replicas, rerated, strict=True) if now is None), None
+        ):
             raise InputError(
                 f"The plan's {stray.describe_instances()} for {stray.model} is not in this fleet. Plan again."
             )
@@ -111,7 +115,7 @@ class Simulation:
     def _lose_what_is_over(self, stock: Stock, now: float) -> bool:
         staying, before = list[_Rental](), list(self._rentals)
         for rental in before:
-            if stock.allows([place for own in (*staying, rental) for place in own.replica.places]):
+            if stock.allows([place for other in (*staying, rental) for place in other.replica.places]):
                 staying.append(rental)
             else:
                 self._stop(rental, now, "lost")
@@ -134,7 +138,7 @@ class Simulation:
         self._rates = dict(zip(self.traces, rates, strict=True))
         progress.say(f"Planning again at {now:.0f} s")
         return self.planner.cheapest(
-            rates, stock, [r.replica for r in self._rentals if r.state != "draining"], 2
+            rates, stock, [rental.replica for rental in self._rentals if rental.state != "draining"], 2
         ).replicas
 
     def _move(self, target: Sequence[Replica], stock: Stock, now: float) -> None:
@@ -186,12 +190,12 @@ def traces_of(scenario: Scenario, seconds: float | None, others: Mapping[str, Tr
     ):
         raise InputError(f"That is over {MOST_REQUESTS:,} requests, the limit. Give fewer --minutes.")
     return {
-        own.name: given[own.name].between(0, length_s)
-        if own.name in given
+        demand.name: given[demand.name].between(0, length_s)
+        if demand.name in given
         else random_trace(
-            own.requests_per_s, own.service.lengths.input, own.service.lengths.output, length_s, seed
+            demand.requests_per_s, demand.service.lengths.input, demand.service.lengths.output, length_s, seed
         )
-        for seed, own in enumerate(scenario.demands)
+        for seed, demand in enumerate(scenario.demands)
     }
 
 
