@@ -100,4 +100,4 @@ def summarize(error: BaseException) -> str:
     paragraph = " ".join(text.split("\n\n")[0].split())
     if isinstance(error, IntarsiaError):
         return paragraph
-    return f"{type(error).__name__}: {paragraph[:240]}{'...' * (len(paragraph) > 240)}"
+    return f"{type(error).__name__}: {paragraph[:240]}{'...' if len(paragraph) > 240 else ''}"

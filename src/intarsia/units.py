@@ -34,7 +34,7 @@ def format_duration(seconds: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'s' if count != 1 else ''}"
 
 
 def format_ranges(ranges: Mapping[str, Sequence[int | None]]) -> str:

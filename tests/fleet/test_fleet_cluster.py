@@ -17,7 +17,7 @@ from urllib3.exceptions import HTTPError
 
 import intarsia
 from intarsia.fleet.deployment.targets import emit
-from intarsia.fleet.serving.launcher import launcher_for
+from intarsia.fleet.serving.launcher_choice import launcher_for
 from intarsia.fleet.serving.reports import status_of
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "openssl")

@@ -315,4 +315,4 @@ def test_any_text_is_compiled_or_refused(words):
             kernel = make_kernel(start + "".join(words), dict.fromkeys("xwnk", 3))
         except InputError:
             continue
-        assert compile_kernel(kernel, HBM2, exhaustive=True).stages[0].checked_groups
+        assert compile_kernel(kernel, HBM2, exhaustive=True).parts[0].checked_groups

@@ -52,7 +52,7 @@ def validate(data: Any, kind: type[T], origin: str) -> T:
     except pydantic.ValidationError as error:
         problems = [_describe(problem) for problem in error.errors()[:_MOST_PROBLEMS]]
         text = "; ".join(problems)
-        raise InputError(f"{origin}: {text}{'.' * (not text.endswith('?'))}") from error
+        raise InputError(f"{origin}: {text}{'' if text.endswith('?') else '.'}") from error
 
 
 def read_document(path: Path, is_json: bool = False) -> Any:
@@ -66,7 +66,7 @@ def read_document(path: Path, is_json: bool = False) -> Any:
         raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        hint = " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise InputError(f"{path}, line {line}: this is not valid YAML: {error.problem}.{hint}") from error
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}.") from error

@@ -83,7 +83,7 @@ class Row:
         elif self.line == self.table.records[0][0] and not re.search(r"\d", "".join(self.cells)):
             problem = f"{problem.removesuffix('.')}. If this row holds units or more headings, remove it"
         place = f"{self.table.path}, {self.table.row_name} {self.line}"
-        return InputError(f"{place}: {problem}{'.' * (problem[-1] not in '.?')}")
+        return InputError(f"{place}: {problem}{'' if problem[-1] in '.?' else '.'}")
 
 
 @dataclass(frozen=True, eq=False)

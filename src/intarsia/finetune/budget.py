@@ -120,7 +120,7 @@ def arrange(needs: Needs, load: Load, room: Room) -> Layout:
         if layout.has_buffers and (not layout.kept_share or _storing_pays(layout, needs, room)):
             return _with_second_copies(layout, needs, room)
     least = bare[-1]
-    shape = f" for {load.tokens:,} tokens a step in rows of {load.length:,}" * (load.tokens > 1)
+    shape = f" for {load.tokens:,} tokens a step in rows of {load.length:,}" if load.tokens > 1 else ""
     if least.host_bytes <= _USABLE * room.host:
         raise CapacityError(
             f"The device has {format_bytes(room.device or 0)} free, and needs "
@@ -164,12 +164,14 @@ def _bare(needs: Needs, load: Load, room: Room, choice: _Choice) -> Layout:
     logits = 12 * min(needs.logits, load.tokens * len(units.head[0].rows))
     heap = int(_HEAP_SLACK * max(footprint.working_bytes(tokens, load.length), logits) + live)
     graphs = _GRAPH_BYTES * len(recorded) * min(load.rows, 2 * load.tokens // tokens)
-    movers = 4 * min(PIECE, trained) * (2 + BUFFERS_EACH * count_movers() * has_buffers)
+    movers = 4 * min(PIECE, trained) * (2 + BUFFERS_EACH * count_movers() if has_buffers else 2)
     host, device = room.base + _LIBRARY_BYTES + graphs + movers, 0
     is_staged = room.device is not None or needs.itemsize != 4
-    staged = slots * size * needs.itemsize * is_staged
+    staged = slots * size * needs.itemsize if is_staged else 0
     if room.device is None:
-        host += heap + staged + 4 * (slots * (size + record) + gradient_slots * trained) * has_buffers
+        host += heap + staged
+        if has_buffers:
+            host += 4 * (slots * (size + record) + gradient_slots * trained)
     else:
         host += slots * (4 * size + _pinned(size * needs.itemsize) + _pinned(4 * record))
         host += gradient_slots * _pinned(4 * trained)
@@ -232,10 +234,8 @@ def _fill(layout: Layout, room: Room) -> Layout:
             layout, device_bytes=layout.device_bytes + size, homes={**homes, unit: Home.DEVICE}
         )
         in_ram = replace(layout, host_bytes=layout.host_bytes + size, homes={**homes, unit: Home.RAM})
-        layout = next(
-            (candidate for candidate in (on_device, in_ram)[room.device is None :] if _fits(candidate, room)),
-            layout,
-        )
+        candidates = [in_ram] if room.device is None else [on_device, in_ram]
+        layout = next((candidate for candidate in candidates if _fits(candidate, room)), layout)
     return layout
 
 

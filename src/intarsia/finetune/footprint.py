@@ -138,7 +138,7 @@ def _measure(stack: LayerStack) -> Footprint:
         Growth.through(shared),
         hidden_bytes * entries[0][0].shape[-1],
         # A GPU computes a result in less time than it would take to cross the bus.
-        kept_bytes * (stack.device.type == "cpu"),
+        kept_bytes if stack.device.type == "cpu" else 0.0,
         max(trained, default=0),
         _draws_numbers(stack),
     )

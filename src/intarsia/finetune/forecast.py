@@ -72,7 +72,7 @@ def _compute_seconds(setup: Setup, layout: Layout) -> tuple[float, float]:
     )
     head *= len(setup.units.head)
     share = load.tokens / len(states)
-    return share * (forward + head), share * (backward + head * bool(unit.trained))
+    return share * (forward + head), share * (backward + head if unit.trained else backward)
 
 
 def _layer_seconds(
@@ -97,7 +97,7 @@ def _traffic_seconds(setup: Setup, layout: Layout) -> tuple[float, float]:
         probed = min(layout.slot_size, _PROBED_ELEMENTS * (4 if home is Home.DEVICE else 1))
         load, receive, settle = _seconds_per_element(setup, home, probed)
         size, trained = sum(unit.size for unit in units), sum(unit.trained for unit in units)
-        records = load * layout.record_size * layout.records_on_disk * (home is on_disk)
+        records = load * layout.record_size * layout.records_on_disk if home is on_disk else 0.0
         forward += load * (size - trained) + settle * trained + records
         backward += load * size + receive * trained + records
     return forward, backward

@@ -49,7 +49,7 @@ def finetune(
         model_bytes = (setup.adapters or setup.stack.source).saved_bytes()
         output_bytes = course.claim_disk(folder, setup.units.parameters(only_trained=True), model_bytes)
         is_one_disk = files.nearest_existing(folder).stat().st_dev == setup.disk.existing.stat().st_dev
-        room = setup.room(kept_disk=output_bytes * is_one_disk)
+        room = setup.room(kept_disk=output_bytes if is_one_disk else 0)
         layout = setup.arrange(Load.of(recipe.batch_size, course.longest, recipe.accumulate), room)
         facts = forecast.describe(setup, layout)
         facts |= {

@@ -95,7 +95,7 @@ class Setup:
             most_logits(stack.device),
             clips,
             self._rates,
-            fused.loss_bytes(stack) * (self.make_loss is not SlicedLoss),
+            0 if self.make_loss is SlicedLoss else fused.loss_bytes(stack),
         )
         layout = arrange(needs, load, room)
         if layout.disk_bytes and self.disk.is_memory:

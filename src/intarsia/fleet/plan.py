@@ -21,7 +21,7 @@ class _Data(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Stage(_Data):
+class ReplicaStage(_Data):
     """`nodes` are indices into the replica's instances. With several, each holds these layers."""
 
     layers: PositiveInt
@@ -38,7 +38,7 @@ class Replica(_Data):
     count: PositiveInt
     instances: tuple[str, ...]
     region: str
-    stages: tuple[Stage, ...] = Field(min_length=1)
+    stages: tuple[ReplicaStage, ...] = Field(min_length=1)
     rate: NonNegativeFloat
     usd_per_hour: NonNegativeFloat
     phase: Literal["both", "prefill", "decode"] = "both"
@@ -60,20 +60,20 @@ class Replica(_Data):
         return [(instance, self.region) for instance in self.instances]
 
     def describe_layout(self) -> str:
-        def stage(stage: Stage) -> str:
+        def describe(stage: ReplicaStage) -> str:
             gpus = "+".join(f"{tp}x{gpu}" for tp, gpu in zip(stage.tensor_parallel, stage.gpus, strict=True))
-            return gpus + f" ({stage.layers} layers)" * (len(self.stages) > 1)
+            return gpus + (f" ({stage.layers} layers)" if len(self.stages) > 1 else "")
 
-        text = f"{self.copies} copies of " * (self.copies > 1) + " > ".join(map(stage, self.stages))
-        return (
-            text
-            + f", {self.phase} only" * (self.phase != "both")
-            + ", not stock vLLM" * (not self.runs_on_stock_vllm)
-        )
+        text = " > ".join(map(describe, self.stages))
+        if self.copies > 1:
+            text = f"{self.copies} copies of {text}"
+        if self.phase != "both":
+            text += f", {self.phase} only"
+        return text if self.runs_on_stock_vllm else f"{text}, not stock vLLM"
 
     def describe_instances(self) -> str:
         counts = {name: self.instances.count(name) for name in self.instances}
-        return " + ".join(f"{count} " * (count > 1) + name for name, count in counts.items())
+        return " + ".join(f"{count} {name}" if count > 1 else name for name, count in counts.items())
 
 
 class FleetPlan(_Data):
@@ -146,7 +146,7 @@ class FleetPlan(_Data):
         }
 
     def lines(self) -> Iterator[str]:
-        startup = f", and ${self.startup_usd_per_hour:.2f} to start it" * bool(self.startup_usd_per_hour)
+        startup = f", and ${self.startup_usd_per_hour:.2f} to start it" if self.startup_usd_per_hour else ""
         count = plural(sum(replica.count for replica in self.replicas), "replica")
         yield f"${self.usd_per_hour:,.2f} an hour for {count}{startup}. The rates are estimated."
         if self.replicas:
@@ -157,8 +157,10 @@ class FleetPlan(_Data):
         if self.missing:
             yield f"It serves only {sum(self.served.values()) / sum(self.demand.values()):.0%} of the demand."
         for title, rows in self.tables().items():
-            yield from ["", title, *format_table(rows)] * (len(rows) > 1)
-        yield from ["", "Notes", *(f"  - {note}" for note in self.notes)] * bool(self.notes)
+            if len(rows) > 1:
+                yield from ["", title, *format_table(rows)]
+        if self.notes:
+            yield from ["", "Notes", *(f"  - {note}" for note in self.notes)]
 
 
 def is_plan(document: Any) -> bool:

@@ -77,9 +77,8 @@ def load_catalog(extra: Sequence[Path] = ()) -> Catalog:
     """The built-in devices, then the user's own `catalog.yaml`, then these files."""
     named = os.environ.get("INTARSIA_CATALOG")
     users_file = Path(named or platformdirs.user_config_path("intarsia") / "catalog.yaml")
-    return functools.reduce(
-        Catalog.extended, [users_file] * bool(named or users_file.exists()) + list(extra), _built_in()
-    )
+    paths = [users_file, *extra] if named or users_file.exists() else extra
+    return functools.reduce(Catalog.extended, paths, _built_in())
 
 
 @functools.cache

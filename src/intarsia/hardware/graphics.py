@@ -42,8 +42,9 @@ def graphics_lines(graphics: Mapping[str, Any]) -> Iterator[str]:
     for adapter in graphics["vulkan"]:
         yield f"  {adapter['kind']:<12} {adapter['name']}, Vulkan {adapter['version']}"
         if route := adapter["cuda_in_graphics"]:
-            lacks = [_EXTERNAL_QUEUE.decode()] * (not route["vulkan_extension"])
-            lacks += ["CUDA's support for it"] * (not route["cuda_attribute"])
+            lacks = [] if route["vulkan_extension"] else [_EXTERNAL_QUEUE.decode()]
+            if not route["cuda_attribute"]:
+                lacks.append("CUDA's support for it")
             verdict = (
                 f"not offered, for lack of {' and '.join(lacks)}"
                 if lacks

@@ -63,7 +63,7 @@ class Program:
         nest, target = self.tiling.nest, self.tiling.target
         yield f"# {nest}"
         yield f"# To each of {self.tiling.groups.prod()} groups, for {self.tiling.cores.prod()} of its cores"
-        relu = " relu" * nest.relu
+        relu = " relu" if nest.relu else ""
         for op, address, register, lane, accumulator, into, term, vector, count in self.commands.tolist():
             column = "row={} col={}".format(*divmod(address, target.dram.columns))
             held, sums = _operand("in", register, lane), _operand("acc", accumulator, into)

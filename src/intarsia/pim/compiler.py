@@ -16,7 +16,7 @@ from intarsia.units import format_table, plural
 
 
 @dataclass(frozen=True)
-class Stage:
+class CompiledNest:
     program: Program
     tuned: Tuned
     checked_groups: int
@@ -51,7 +51,7 @@ class Stage:
         facts = self.to_dict()
         yield facts["expression"]
         rows = [
-            [name + " (lanes)" * (name == facts["lanes"]), *map(str, loop.values())]
+            [f"{name} (lanes)" if name == facts["lanes"] else name, *map(str, loop.values())]
             for name, loop in facts["loops"].items()
         ]
         yield from format_table([["loop", "extent", "groups", "cores", "tile", "block"], *rows])
@@ -68,17 +68,17 @@ class Compiled:
 
     kernel: Kernel
     target: Target
-    stages: Sequence[Stage]
+    parts: Sequence[CompiledNest]
     fixed: Time | None
     compute_only: Time
 
     @property
     def time(self) -> Time:
-        return Time.sum(stage.tuned.time for stage in self.stages)
+        return Time.sum(part.tuned.time for part in self.parts)
 
     @property
     def programs(self) -> list[Program]:
-        return [stage.program for stage in self.stages]
+        return [part.program for part in self.parts]
 
     def to_dict(self) -> dict[str, Any]:
         gpu_ns, total = self.kernel.roofline_ns(self.target), self.time.total
@@ -88,7 +88,7 @@ class Compiled:
             "target": self.target.name,
             "shape": dict(self.kernel.shape),
             "figures": "simulated",
-            "schedule": [stage.to_dict() for stage in self.stages],
+            "schedule": [part.to_dict() for part in self.parts],
             **({"softmax": softmax} if self.kernel.is_attention else {}),
             "time_us": _in_us(self.time),
             "fixed_layout_us": self.fixed and _in_us(self.fixed),
@@ -103,14 +103,14 @@ class Compiled:
         facts = self.to_dict()
         shape = ", ".join(f"{name}={size}" for name, size in self.kernel.shape.items())
         lines = [f"{self.kernel.name} on {self.target.name}, with {shape}"]
-        for stage in self.stages:
-            lines += ["", *stage.lines()]
+        for part in self.parts:
+            lines += ["", *part.lines()]
 
         def row(name: str, time: Time | None) -> list[str]:
             if time is None:
                 return [name, "", "", "", "doesn't fit", ""]
-            parts = (time.rearranging_in, time.computing, time.rearranging_out, time.total)
-            return [name, *(f"{ns / 1e3:,.2f}" for ns in parts), f"{time.total / self.time.total:.2f}x"]
+            phases = (time.rearranging_in, time.computing, time.rearranging_out, time.total)
+            return [name, *(f"{ns / 1e3:,.2f}" for ns in phases), f"{time.total / self.time.total:.2f}x"]
 
         table = [
             ["Simulated microseconds", "rearranging in", "computing", "rearranging out", "total", "gain"],
@@ -127,7 +127,7 @@ class Compiled:
             ],
         ]
         lines += ["", *format_table(table, indent="")]
-        if resident := [name for stage in facts["schedule"] for name in stage["resident"]]:
+        if resident := [name for part in facts["schedule"] for name in part["resident"]]:
             lines.append(
                 f"Resident: {', '.join(resident)}. Placing that in the banks takes another "
                 f"{self.time.placing / 1e3:,.2f} microseconds, once."
@@ -153,16 +153,16 @@ def compile_kernel(
     ways.append((last, [tune(nest, target, exhaustive) for nest in last]))
 
     nests, winners = min(ways, key=lambda way: sum(tuned.time.total for tuned in way[1]))
-    stages = []
+    parts = []
     for nest, tuned in zip(nests, winners, strict=True):
         program, groups = checked_program(nest, target, tuned.schedule, every_group)
-        stages.append(Stage(program, tuned, groups))
+        parts.append(CompiledNest(program, tuned, groups))
     fixed = [tuned.fixed for tuned in ways[0][1]]
     compute_only = [Time.sum(choice.compute_only for choice in tuned) for _, tuned in ways]
     return Compiled(
         kernel,
         target,
-        stages,
+        parts,
         Time.sum(filter(None, fixed)) if all(fixed) else None,
         min(compute_only, key=lambda time: time.computing),
     )

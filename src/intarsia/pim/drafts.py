@@ -67,7 +67,7 @@ def fixed_layouts(nest: Nest, target: Target) -> Drafts:
     counts = {rows[-1]: target.group.cores // across, last: across} if rows else {last: target.group.cores}
     groups, tilings = _fixed_groups(nest, target)[:, None], []
     # Without an adder tree, lanes that are summed would leave the core one by one.
-    for lane in [last, *rows[-1:] * (last in nest.summed and not target.core.adder_tree)]:
+    for lane in [last, *rows[-1:]] if last in nest.summed and not target.core.adder_tree else [last]:
         steps = {**nest.extents, lane: ceil_div(nest.extents[lane], target.core.lanes)}
         cores = np.array([[min(counts.get(name, 1), steps[name])] for name in nest.variables])
         tiling = Tiling(nest, target, lane, groups, cores, np.ones_like(cores))

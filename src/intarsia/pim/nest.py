@@ -15,7 +15,9 @@ class Index:
 
     def __str__(self) -> str:
         parts = [name if stride == 1 else f"{stride}*{name}" for name, stride in self.strides]
-        return "+".join(parts + [str(self.offset)] * (self.offset > 0 or not parts))
+        if self.offset > 0 or not parts:
+            parts.append(str(self.offset))
+        return "+".join(parts)
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,9 @@ class Nest:
     def __str__(self) -> str:
         def written(term: Term) -> str:
             factors = [str(access) for access in (term.banked, term.held) if access != ONE]
-            return " * ".join([f"{term.scale:g}"] * (term.scale != 1 or not factors) + factors)
+            if term.scale != 1 or not factors:
+                factors.insert(0, f"{term.scale:g}")
+            return " * ".join(factors)
 
         total = " + ".join(map(written, self.terms))
         return f"{self.output} {'+=' if self.summed else '='} {f'relu({total})' if self.relu else total}"

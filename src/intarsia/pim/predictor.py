@@ -47,7 +47,7 @@ def training_nests(target: Target) -> Iterator[Nest]:
     for number in range(_KERNELS):
         name, largest = _LARGEST[number % len(_LARGEST)]
         shape = {
-            variable: round(most ** random.uniform(0.6 * (most > 100), 1))
+            variable: round(most ** random.uniform(0.6 if most > 100 else 0, 1))
             for variable, most in largest.items()
         }
         while math.prod(shape.values()) > _MOST_STEPS * lanes:

@@ -63,7 +63,7 @@ def _shift_a_run(
 
 def packed(problem: Problem) -> Stages | None:
     """For when only memory matters: the largest layer goes to the emptiest device."""
-    sizes = [layer.state_bytes + layer.activation_bytes for layer in problem.layers]
+    sizes = [layer.least_bytes for layer in problem.layers]
     room, owners = list(problem.memory), [0] * len(sizes)
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         owners[index] = room.index(max(room))

@@ -64,7 +64,7 @@ class Planned:
                 name,
                 f"{schedule.makespan_ms:,.2f}",
                 f"{1 - sum(schedule.busy_ms) / len(schedule.busy_ms) / schedule.makespan_ms:.1%}",
-                format_bytes(max(schedule.peak_bytes)) + ", over the limit" * (not schedule.fits),
+                format_bytes(max(schedule.peak_bytes)) + ("" if schedule.fits else ", over the limit"),
             ]
             for name, schedule in self.schedules.items()
         ]

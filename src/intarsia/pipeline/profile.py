@@ -29,6 +29,11 @@ class Layer:
     def ms(self) -> float:
         return self.f_ms + self.input_grad_ms + self.weight_grad_ms
 
+    @property
+    def least_bytes(self) -> int:
+        """With one microbatch at a time."""
+        return self.state_bytes + self.activation_bytes
+
 
 @dataclass(frozen=True)
 class Problem:

@@ -55,7 +55,8 @@ class Work:
         ]
         self.activations = [sum(layer.activation_bytes for layer in group) for group in groups]
         self.delays = [
-            problem.transfer_ms(a.end - 1) * (a.device != b.device) for a, b in itertools.pairwise(stages)
+            problem.transfer_ms(giver.end - 1) if giver.device != taker.device else 0.0
+            for giver, taker in itertools.pairwise(stages)
         ]
         self.state = [0] * problem.ranks
         for stage, group in zip(stages, groups, strict=True):
@@ -169,7 +170,11 @@ class Schedule:
     def split(self) -> "Schedule":
         """With every weight gradient a task of its own, which is never slower."""
         orders = [
-            [part for task in order for part in (task, task + self.work.each)[: 1 + (task in self.fused)]]
+            [
+                part
+                for task in order
+                for part in ((task, task + self.work.each) if task in self.fused else (task,))
+            ]
             for order in self.orders
         ]
         return Schedule(self.work, orders)

@@ -52,7 +52,8 @@ class Team:
         """All ranks must ask for it, members or not."""
         with talking("The ranks could not meet"):
             group = dist.new_group(list(ranks), self._timeout, backend or self.backend)
-        self._groups += [group] * (self.rank in ranks)
+        if self.rank in ranks:
+            self._groups.append(group)
         return group
 
     def exchange(self, tensor: torch.Tensor, collective: Callable[[torch.Tensor], object]) -> None:

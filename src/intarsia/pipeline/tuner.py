@@ -135,7 +135,7 @@ class _Tuner:
         for used in {1, ranks // 2, ranks - 1} - {0}:
             yield self._cut(by_speed[:used])
         if not math.isinf(max(problem.memory)):
-            sizes = [layer.state_bytes + layer.activation_bytes for layer in layers]
+            sizes = [layer.least_bytes for layer in layers]
             yield partitions.balanced(sizes, problem.memory, range(ranks))
             yield from filter(None, [partitions.packed(problem)])
 
@@ -244,7 +244,7 @@ def _cost(schedule: Schedule) -> float:
 
 
 def _no_room(problem: Problem) -> CapacityError:
-    sizes = [layer.state_bytes + layer.activation_bytes for layer in problem.layers]
+    sizes = [layer.least_bytes for layer in problem.layers]
     least = max(*sizes, math.ceil(sum(sizes) / problem.ranks))
     return CapacityError(
         f"No plan was found within a memory of {format_bytes(min(problem.memory))} a rank. Even with one "

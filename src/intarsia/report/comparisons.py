@@ -7,6 +7,7 @@ from typing import Any
 
 from intarsia.compare.cells import BASELINE
 from intarsia.report import kit
+from intarsia.report.page import Page
 from intarsia.units import format_bytes, format_ms, format_table, printable
 
 Row = dict[str, Any]
@@ -37,7 +38,8 @@ def text(data: Row) -> str:
     for table in _tables(data):
         rows = [[value if isinstance(value, str) else value.text for value in row] for row in table.rows]
         lines += ["", table.caption, *format_table([table.header, *rows])]
-    lines += ["", *textwrap.wrap(_KEY, 110)] * (len(data["machines"]) == 1)
+    if len(data["machines"]) == 1:
+        lines += ["", *textwrap.wrap(_KEY, 110)]
     for title, sentences in (("Findings", _findings(data)), ("Remarks", _remarks(data))):
         wrapped = [
             textwrap.fill(
@@ -45,19 +47,25 @@ def text(data: Row) -> str:
             )
             for sentence in sentences
         ]
-        lines += ["", title, *wrapped] * bool(wrapped)
+        if wrapped:
+            lines += ["", title, *wrapped]
     return printable("\n".join(lines))
 
 
-def page(data: Row) -> kit.Page:
+def page(data: Row) -> Page:
     cells, remarks = data["cells"], _remarks(data)
     colours = kit.colours([cell["backend"] for cell in cells])
     groups = _grouped(cells, "machine", "model")
-    titles = {key: key[1] + f" on {key[0]}" * (len(data["machines"]) > 1) for key in groups}
+    is_merged = len(data["machines"]) > 1
+
+    def titled(subject: str, machine: str) -> str:
+        return f"{subject} on {machine}" if is_merged else subject
+
+    titles = {(machine, model): titled(model, machine) for machine, model in groups}
     curves = [plot for key, group in groups.items() if (plot := _curves(titles[key], group)).series]
     depths = [
         kit.Plot(
-            f"{block}, width {width}, batch {batch}" + f" on {machine}" * (len(data["machines"]) > 1),
+            titled(f"{block}, width {width}, batch {batch}", machine),
             "depth",
             "times as fast as eager",
             [kit.Series(row["backend"], row["depths"], row["speedups"], row["intervals"]) for row in rows],
@@ -74,25 +82,29 @@ def page(data: Row) -> kit.Page:
         )
         for machine in data["machines"]
     ]
+    bars = "Bars are 95% intervals."
     sections = [
         kit.Section(
             "Findings", [kit.Sentences(_findings(data))], "Only what the 95% intervals support is claimed."
-        ),
-        *[kit.Section("Gain against depth", [kit.Plots(depths, colours)], "Bars are 95% intervals.")]
-        * bool(depths),
+        )
+    ]
+    if depths:
+        sections.append(kit.Section("Gain against depth", [kit.Plots(depths, colours)], bars))
+    sections.append(
         kit.Section(
             "Speed-up over eager",
             [_heat_map(titles[key], group) for key, group in groups.items()],
             "Green is faster, red is slower, and white can't be told from eager. "
             "The small figure is samples a second.",
-        ),
-        *[kit.Section("Scaling with the batch", [kit.Plots(curves, colours)], "Bars are 95% intervals.")]
-        * bool(curves),
-        kit.Section("All figures", list(_tables(data)), _KEY * (len(data["machines"]) == 1)),
-        *[kit.Section("Remarks", [kit.Sentences(remarks)])] * bool(remarks),
-        kit.Section("Hardware and versions", machines, folded=True),
-    ]
-    return kit.Page(
+        )
+    )
+    if curves:
+        sections.append(kit.Section("Scaling with the batch", [kit.Plots(curves, colours)], bars))
+    sections.append(kit.Section("All figures", list(_tables(data)), "" if is_merged else _KEY))
+    if remarks:
+        sections.append(kit.Section("Remarks", [kit.Sentences(remarks)]))
+    sections.append(kit.Section("Hardware and versions", machines, folded=True))
+    return Page(
         "Backends compared",
         f"Measured on {'; '.join(machine['name'] for machine in data['machines'])}.",
         sections,
@@ -120,10 +132,9 @@ def _findings(data: Row) -> list[str]:
     keeps_order = not data["reversals"] and any(
         len(group) > 1 for group in _grouped(compiled, "machine", "batch", "backend").values()
     )
-    return (
-        data["findings"]
-        + ["No two models clearly change their order between eager and a compiler."] * keeps_order
-    )
+    if keeps_order:
+        return [*data["findings"], "No two models clearly change their order between eager and a compiler."]
+    return data["findings"]
 
 
 def _remarks(data: Row) -> list[str]:
@@ -136,9 +147,9 @@ def _remarks(data: Row) -> list[str]:
         if len({cell["inputs"] for cell in group} - {""}) > 1
     ]
     return unlike + [
-        f"{machine}: " * (len(data["machines"]) > 1)
+        (f"{machine}: " if len(data["machines"]) > 1 else "")
         + f"{backend} on {model} at batch {', '.join(str(cell['batch']) for cell in group)}: "
-        + f"{status}: " * (status != "ok")
+        + (f"{status}: " if status != "ok" else "")
         + detail
         for (machine, model, backend, status, detail), group in groups.items()
     ]
@@ -210,4 +221,6 @@ def _heat(cell: Row) -> kit.Value:
         )
     strength = min(abs(math.log(cell["speedup"], _HOTTEST)), 1)
     shade = f"hsl({150 if cell['speedup'] > 1 else 10} 55% {94 - 34 * strength:.0f}%)"
-    return kit.Value(f"{cell['speedup']:.2f}x", shade * cell["differs_from_eager"], _shown(cell, "samples/s"))
+    return kit.Value(
+        f"{cell['speedup']:.2f}x", shade if cell["differs_from_eager"] else "", _shown(cell, "samples/s")
+    )

@@ -4,9 +4,10 @@ import itertools
 
 from intarsia.fleet.plan import FleetPlan
 from intarsia.report import kit
+from intarsia.report.page import Page
 
 
-def page(title: str, plan: FleetPlan) -> kit.Page:
+def page(title: str, plan: FleetPlan) -> Page:
     figures = [
         ("an hour", f"${plan.usd_per_hour:,.2f}"),
         (f"is the least possible; the gap is {plan.gap:.2%}", f"${plan.lower_bound_usd_per_hour:,.2f}"),
@@ -17,7 +18,7 @@ def page(title: str, plan: FleetPlan) -> kit.Page:
         ("instances", str(sum(replica.count * len(replica.instances) for replica in plan.replicas))),
     ]
     tables = {name: kit.Table(rows[0], rows[1:]) for name, rows in plan.tables().items()}
-    plan_label = "this plan" + ", which is short too" * bool(plan.missing)
+    plan_label = "this plan" + (", which is short too" if plan.missing else "")
     costs = {
         plan_label: plan.usd_per_hour,
         **{name.replace("_", " "): usd for name, usd in plan.baselines.items()},
@@ -30,7 +31,7 @@ def page(title: str, plan: FleetPlan) -> kit.Page:
         )
         for index, (name, usd) in enumerate(costs.items())
     ]
-    return kit.Page(
+    return Page(
         title,
         "Rates are estimated by a cost model, and replays of traces are simulated.",
         [

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from intarsia.report import kit
+from intarsia.report.page import Page
 from intarsia.runtime.layout import Spread, stage_rows
 from intarsia.runtime.plan import WHOLE, Plan, Trial
 from intarsia.units import format_ms, plural
@@ -13,7 +14,7 @@ from intarsia.units import format_ms, plural
 _LEAST_ERROR = 1e-7
 
 
-def page(title: str, plan: Plan, profile: Sequence[dict[str, Any]] = ()) -> kit.Page:
+def page(title: str, plan: Plan, profile: Sequence[dict[str, Any]] = ()) -> Page:
     sections = [
         kit.Section("", [_figures(plan)]),
         *(_spread(plan.spread) if plan.spread else _strip(plan)),
@@ -48,11 +49,12 @@ def page(title: str, plan: Plan, profile: Sequence[dict[str, Any]] = ()) -> kit.
             ("backend", "operator", "entry", "nodes", "", "reason"), limits, (3,)
         ),
     }
-    sections += [kit.Section("Notes", [kit.Sentences(plan.notes)])] * bool(plan.notes)
+    if plan.notes:
+        sections.append(kit.Section("Notes", [kit.Sentences(plan.notes)]))
     sections += [kit.Section(name, [table], folded=True) for name, table in tables.items() if table.rows]
-    at = f", at {plan.measured_at}" * bool(plan.measured_at)
-    others = " Estimates are labelled." * (plan.spread is not None and plan.figures == "measured")
-    return kit.Page(title, f"All figures were {plan.figures} on {plan.machine}{at}.{others}", sections)
+    at = f", at {plan.measured_at}" if plan.measured_at else ""
+    others = " Estimates are labelled." if plan.spread is not None and plan.figures == "measured" else ""
+    return Page(title, f"All figures were {plan.figures} on {plan.machine}{at}.{others}", sections)
 
 
 def _figures(plan: Plan) -> kit.Figures:

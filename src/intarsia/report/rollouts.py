@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from intarsia.report import kit
+from intarsia.report.page import Page
 from intarsia.report.spans import timeline
 from intarsia.timeline import Span
 from intarsia.units import plural
@@ -12,17 +13,17 @@ _STEPS_DRAWN = 8
 
 
 def sentences(facts: Mapping[str, Any]) -> list[str]:
-    groups = f" in {facts['groups']} groups" * (facts["groups"] > 1)
+    groups = f" in {facts['groups']} groups" if facts["groups"] > 1 else ""
     busy = ", ".join(f"{name} {share:.0%}" for name, share in facts["busy"].items())
     return [
         f"{facts['steps']:,} steps of {plural(facts['envs'], 'environment')}, drawn by {facts['renderer']}: "
         f"{facts['steps_per_s']:,.1f} steps a second, or {facts['env_steps_per_s']:,.0f} frames",
-        f"Mode: {facts['mode']}{groups}" + f", because {facts['reason']}" * bool(facts["reason"]),
+        f"Mode: {facts['mode']}{groups}" + (f", because {facts['reason']}" if facts["reason"] else ""),
         f"Busy: {busy}",
     ]
 
 
-def rollout_page(facts: Mapping[str, Any], spans: Sequence[Span]) -> kit.Page:
+def rollout_page(facts: Mapping[str, Any], spans: Sequence[Span]) -> Page:
     figures = [("steps a second", f"{facts['steps_per_s']:,.1f}")]
     figures += [
         (f"of the time, the {name} was busy", f"{share:.0%}") for name, share in facts["busy"].items()
@@ -40,4 +41,4 @@ def rollout_page(facts: Mapping[str, Any], spans: Sequence[Span]) -> kit.Page:
             "Timeline", [drawn], "The last steps, as the host saw them. Gaps are waits for another lane."
         ),
     ]
-    return kit.Page(f"A rollout of {facts['scene']}", "Figures are measured.", sections)
+    return Page(f"A rollout of {facts['scene']}", "Figures are measured.", sections)

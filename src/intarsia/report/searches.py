@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from intarsia.evolve.job import Outcome
 from intarsia.evolve.tree import Kernel
 from intarsia.report import kit
+from intarsia.report.page import Page
 from intarsia.units import format_ms
 
 _DEEPEST_INDENT = 12
 
 
-def page(problem: str, outcome: Outcome) -> kit.Page:
+def page(problem: str, outcome: Outcome) -> Page:
     verdict, timed = outcome.verdict, [kernel for kernel in outcome.kernels if kernel.ms and not kernel.fault]
     scale = _scale(outcome)
     figures = [("kernels were tried", f"{len(outcome.kernels):,}")]
@@ -49,7 +50,7 @@ def page(problem: str, outcome: Outcome) -> kit.Page:
         sections.append(kit.Section("The search tree", [table], lead))
     if verdict.notes:
         sections.append(kit.Section("Notes", [kit.Sentences(verdict.notes)]))
-    return kit.Page(f"Kernels for {problem}", str(verdict).partition("\n")[0], sections)
+    return Page(f"Kernels for {problem}", str(verdict).partition("\n")[0], sections)
 
 
 def _scale(outcome: Outcome) -> float:
@@ -69,13 +70,13 @@ def _rows(outcome: Outcome) -> Iterator[tuple[str, kit.Value, kit.Value]]:
         is_winner = kernel is outcome.winner
         name = (
             "\N{EM SPACE}" * min(depth - 1, _DEEPEST_INDENT)
-            + "└\N{NO-BREAK SPACE}" * bool(depth)
+            + ("└\N{NO-BREAK SPACE}" if depth else "")
             + str(kernel.id)
         )
         time = "failed" if kernel.fault else format_ms(kernel.ms * _scale(outcome)) if kernel.ms else "works"
-        shade = kit.BAD if kernel.fault else kit.GOOD * is_winner
+        shade = kit.BAD if kernel.fault else kit.GOOD if is_winner else ""
         yield (
             name,
-            kit.Value(time, shade, "winner" * is_winner),
+            kit.Value(time, shade, "winner" if is_winner else ""),
             kit.Value(kernel.change, note=kernel.fault.partition("\n")[0]),
         )

@@ -7,6 +7,7 @@ from typing import Any
 from intarsia.pipeline.planner import Planned
 from intarsia.pipeline.schedule import KINDS, Schedule
 from intarsia.report import kit
+from intarsia.report.page import Page
 from intarsia.report.spans import timeline
 from intarsia.timeline import Span
 from intarsia.units import format_bytes, format_ms, plural
@@ -15,7 +16,7 @@ _FINETUNE_KINDS = ("forward", "backward", "load", "update", "save inputs")
 _MOST_SPANS, _MOST_PLOTS = 30_000, 16
 
 
-def finetune_page(model: str, facts: Mapping[str, Any], spans: Sequence[Span]) -> kit.Page:
+def finetune_page(model: str, facts: Mapping[str, Any], spans: Sequence[Span]) -> Page:
     figures = [
         ("of memory at the peak", format_bytes(facts["peak_bytes"] or 0)),
         ("was estimated for it", format_bytes(facts["predicted_peak_bytes"])),
@@ -33,7 +34,7 @@ def finetune_page(model: str, facts: Mapping[str, Any], spans: Sequence[Span]) -
         f"{facts['trained_parameters']:,} parameters, in {facts['precision']} on {facts['device']}. Figures "
         "are measured."
     )
-    return kit.Page(f"Fine-tuning {model}", lead, sections)
+    return Page(f"Fine-tuning {model}", lead, sections)
 
 
 def run_sections(facts: Mapping[str, Any], figures: Sequence[tuple[str, str]] = ()) -> list[kit.Section]:
@@ -46,7 +47,7 @@ def run_sections(facts: Mapping[str, Any], figures: Sequence[tuple[str, str]] = 
     ]
     headline = [
         (
-            "steps" + f", of which {facts['skipped_steps']} were skipped" * bool(facts["skipped_steps"]),
+            "steps" + (f", of which {facts['skipped_steps']} were skipped" if facts["skipped_steps"] else ""),
             f"{facts['steps']:,}",
         ),
         *((f"was the last {curve.name.replace(' ', '-')} loss", f"{curve.y[-1]:.3f}") for curve in series),
@@ -58,16 +59,16 @@ def run_sections(facts: Mapping[str, Any], figures: Sequence[tuple[str, str]] = 
     return [kit.Section("", [kit.Figures([*headline, *figures])]), kit.Section("Loss", [plots])]
 
 
-def pipeline_run_page(model: str, facts: Mapping[str, Any]) -> kit.Page:
-    notes = [kit.Section("Notes", [kit.Sentences(facts["notes"])])] * bool(facts["notes"])
-    return kit.Page(
+def pipeline_run_page(model: str, facts: Mapping[str, Any]) -> Page:
+    notes = [kit.Section("Notes", [kit.Sentences(facts["notes"])])] if facts["notes"] else []
+    return Page(
         f"Training {model}",
         f"On {plural(facts['ranks'], 'rank')}. Figures are measured.",
         [*run_sections(facts), *notes],
     )
 
 
-def pipeline_page(profile: str, planned: Planned) -> kit.Page:
+def pipeline_page(profile: str, planned: Planned) -> Page:
     tables = {
         name: kit.Table(rows[0], rows[1:], range(1, len(rows[0]) - 1))
         for name, rows in planned.tables().items()
@@ -85,16 +86,13 @@ def pipeline_page(profile: str, planned: Planned) -> kit.Page:
             )
         else:
             drawn = timeline(schedule.spans(), list(KINDS.values()))
-            sections.append(
-                kit.Section(
-                    title, [replace(drawn, least_end=slowest)], "Over the memory limit." * (not schedule.fits)
-                )
-            )
+            lead = "" if schedule.fits else "Over the memory limit."
+            sections.append(kit.Section(title, [replace(drawn, least_end=slowest)], lead))
     if any(planned.tuned.peak_bytes):
         sections.append(
             kit.Section("Memory over time", [_memory(planned.tuned)], "Of the tuned plan, simulated.")
         )
-    return kit.Page(f"A pipeline for {profile}", planned.headline(), sections)
+    return Page(f"A pipeline for {profile}", planned.headline(), sections)
 
 
 def _memory(schedule: Schedule) -> kit.Plots:

@@ -3,12 +3,13 @@
 from typing import Any
 
 from intarsia.report import kit
+from intarsia.report.page import Page
 from intarsia.units import plural
 
 _SHADES = {"pass": kit.GOOD, "violation": kit.BAD, "unsupported": kit.PLAIN}
 
 
-def page(results: list[dict[str, Any]]) -> kit.Page:
+def page(results: list[dict[str, Any]]) -> Page:
     if results and "states" in results[0]:
         return _calibration(results)
     subjects = {result["backend"]: result["version"] for result in results}
@@ -16,7 +17,7 @@ def page(results: list[dict[str, Any]]) -> kit.Page:
     cases = []
     for result in results:
         counts = [len(result[key]) for key in ("violations", "passed", "unsupported")]
-        note = f"{counts[0] or counts[1]} of {sum(counts)}" * (result["verdict"] != "unsupported")
+        note = f"{counts[0] or counts[1]} of {sum(counts)}" if result["verdict"] != "unsupported" else ""
         rows.setdefault((result["contract"], result["title"]), {})[result["backend"]] = kit.Value(
             result["verdict"], _SHADES[result["verdict"]], note
         )
@@ -38,18 +39,21 @@ def page(results: list[dict[str, Any]]) -> kit.Page:
     ]
     for subject in subjects:
         tables = [case for name, case in cases if name == subject]
-        sections += [
-            kit.Section(f"{plural(len(tables), 'violation')} on {subject}", tables, folded=len(cases) > 6)
-        ] * bool(tables)
+        if tables:
+            sections.append(
+                kit.Section(f"{plural(len(tables), 'violation')} on {subject}", tables, folded=len(cases) > 6)
+            )
     missing = dict.fromkeys(
         f"{result['backend']}, {result['contract']}: {result['reason']}"
         for result in results
         if result["verdict"] == "unsupported"
     )
-    sections += [kit.Section("Unsupported", [kit.Sentences(list(missing))], folded=True)] * bool(missing)
+    if missing:
+        sections.append(kit.Section("Unsupported", [kit.Sentences(list(missing))], folded=True))
     versions = [(name, version) for name, version in subjects.items() if version]
-    sections += [kit.Section("Versions", [kit.Table(("backend", "version"), versions)])] * bool(versions)
-    return kit.Page(
+    if versions:
+        sections.append(kit.Section("Versions", [kit.Table(("backend", "version"), versions)]))
+    return Page(
         "Kernel contracts", f"Violated: {broken} of {plural(len(results), 'measured verdict')}.", sections
     )
 
@@ -67,7 +71,7 @@ def _case(result: dict[str, Any], violation: dict[str, Any]) -> tuple[str, kit.T
     )
 
 
-def _calibration(results: list[dict[str, Any]]) -> kit.Page:
+def _calibration(results: list[dict[str, Any]]) -> Page:
     kernels = ("conforming", "broken", "subtle")
     rows = [
         (
@@ -79,7 +83,7 @@ def _calibration(results: list[dict[str, Any]]) -> kit.Page:
         for result in results
     ]
     lead = "A conforming kernel must pass each contract, and a broken and a subtly wrong one must fail it."
-    return kit.Page(
+    return Page(
         "Calibration of contracts",
         lead,
         [kit.Section("", [kit.Table(("contract", "", *kernels, "signature"), rows)])],

@@ -69,5 +69,5 @@ def _check_range(key: str, values: torch.Tensor, end: int) -> None:
     if len(outside := values[(values < 0) | (values >= end)]):
         raise InputError(
             f"{key} holds {int(outside[0])}, outside the model's 0 to {end - 1}."
-            + f" Mask a label with {IGNORED}." * (key == "labels")
+            + (f" Mask a label with {IGNORED}." if key == "labels" else "")
         )

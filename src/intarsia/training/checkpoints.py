@@ -57,20 +57,15 @@ class Checkpoint:
         if shapes.keys() != self.state.updates.keys():
             odd = min(shapes.keys() ^ self.state.updates.keys())
             raise InputError(f"{self.folder} trained other parameters, as {odd} shows. Use its settings.")
-        for key in (f"{kind}/{name}" for kind in KINDS for name in shapes):
-            if key not in self._stored or self._stored[key].spec.shape != shapes[key.partition("/")[2]]:
-                raise InputError(
-                    f"{self.folder} lacks {key} in the right shape. It is damaged, or of other settings."
-                )
+        for kind in KINDS:
+            for name, shape in shapes.items():
+                self._check_shape(f"{kind}/{name}", shape)
 
     def fill(self, key: str, start: int, out: torch.Tensor) -> None:
         self._stored[key].read(start, out)
 
     def read(self, key: str, like: torch.Tensor) -> torch.Tensor:
-        if key not in self._stored or self._stored[key].spec.shape != like.shape:
-            raise InputError(
-                f"{self.folder} lacks {key} in the right shape. It is damaged, or of other settings."
-            )
+        self._check_shape(key, like.shape)
         self.fill(key, 0, (values := torch.empty(like.shape, dtype=like.dtype)).view(-1))
         return values.to(like.device)
 
@@ -82,6 +77,12 @@ class Checkpoint:
                     torch.set_rng_state(state)
                 else:
                     torch.get_device_module(device).set_rng_state(state, device)
+
+    def _check_shape(self, key: str, shape: tuple[int, ...]) -> None:
+        if key not in self._stored or self._stored[key].spec.shape != shape:
+            raise InputError(
+                f"{self.folder} lacks {key} in the right shape. It is damaged, or of other settings."
+            )
 
 
 def latest(folder: Path) -> Checkpoint | None:

@@ -57,7 +57,9 @@ class Corpus:
             hint = f" Each example needs an answer{' within --length tokens' if self._cut else ''}."
             raise InputError(f"{path} has nothing to learn from.{hint if dropped else ''}")
         self.fingerprint = digest.hexdigest()[:32]
-        self.notes = [f"Cut {plural(self._cut, 'example')} of {path} to {length} tokens."] * bool(self._cut)
+        self.notes: list[str] = []
+        if self._cut:
+            self.notes.append(f"Cut {plural(self._cut, 'example')} of {path} to {length} tokens.")
         if dropped:
             self.notes.append(f"Left out {plural(dropped, 'example')} of {path} with no answer to learn.")
 

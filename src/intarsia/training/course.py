@@ -144,7 +144,7 @@ class Course:
             hint = " and its checkpoints. Choose another folder, or go without by --checkpoint-every 0"
             raise CapacityError(
                 f"{folder} has {format_bytes(free)} free, and needs {format_bytes(needed)} for the model"
-                f"{hint * bool(count)}."
+                f"{hint if count else ''}."
             )
         return needed
 

@@ -99,7 +99,7 @@ class LayerStack:
     def private_randomness(self) -> contextlib.AbstractContextManager[None]:
         """For work that must not shift the dropout of later steps."""
         return torch.random.fork_rng(
-            [self.device] * (self.device.type != "cpu"), device_type=self.device.type
+            [self.device] if self.device.type != "cpu" else [], device_type=self.device.type
         )
 
     def stem(self, inputs: Inputs, rows: torch.Tensor) -> tuple[torch.Tensor, list[Call]]:

@@ -90,7 +90,7 @@ def _decoding(unit: Unit, service: Service, layers: Number, chunk: Number, prefi
     """For each pace and each mean count of sequences under way: the rate, or 0 if that isn't in time."""
     lengths, budget = service.lengths, chunk * unit.stages
     running = np.geomspace(0.005, MOST_SEQUENCES, _LOADS)
-    inputs = lengths.input * prefills
+    inputs = lengths.input if prefills else 0.0
 
     def cycle_ms(decodes: Number, tokens: Number = 0) -> Number:
         return unit.cycle_ms(layers, decodes, lengths.context, tokens, lengths.prompt)

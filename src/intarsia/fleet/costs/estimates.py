@@ -55,9 +55,8 @@ def estimate_table(
             added = ["", "", "", str(error)]
         else:
             setup = setup_of(row, shape, catalog)
-            note = _doubt(setup) or "not all of these requests seem to fit in memory" * (
-                setup.sequences_that_fit < setup.batch
-            )
+            if not (note := _doubt(setup)) and setup.sequences_that_fit < setup.batch:
+                note = "not all of these requests seem to fit in memory"
             added = [*(f"{ms:.6g}" for ms in cost_model.predict(setup)), note]
         rows.append([*(row.cells[at] if at < len(row.cells) else "" for at in kept), *added])
     if failures.total() == len(table.records):
@@ -80,6 +79,6 @@ def _doubt(setup: Setup) -> str:
     if not shape.splits_over(setup.tp):
         able = ", ".join(str(tp) for tp in range(1, _GPUS_IN_A_NODE + 1) if shape.splits_over(tp))
         return f"the model's heads divide among {able} GPUs, and not among {setup.tp}"
-    return f"a request has {tokens:g} tokens, and the model takes {shape.max_tokens}" * (
-        tokens > shape.max_tokens
-    )
+    if tokens > shape.max_tokens:
+        return f"a request has {tokens:g} tokens, and the model takes {shape.max_tokens}"
+    return ""

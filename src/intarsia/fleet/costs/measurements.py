@@ -60,7 +60,9 @@ class CostModel:
     def evidence(self, shape: ModelShape, gpu: Datasheet, tp: int, engine: str = "vllm") -> str:
         if not (nearest := self._nearest(shape, gpu, tp, engine)):
             return evidence_for(gpu)
-        return "your measurements" + " at another degree of tensor parallelism" * (nearest[0].setup.tp != tp)
+        if nearest[0].setup.tp != tp:
+            return "your measurements at another degree of tensor parallelism"
+        return "your measurements"
 
     def _nearest(self, shape: ModelShape, gpu: Datasheet, tp: int, engine: str) -> list[Measured]:
         alike = [

@@ -49,7 +49,7 @@ class Rater:
     def unit(self, kind: NodeKind, tp: int, stages: int, spans_nodes: bool) -> Unit:
         shape, gpu = self.service.shape, kind.gpu
         shard = steps.shard_of(shape, gpu, tp, cache_format=self.service.cache_format)
-        link = _network(kind) if spans_nodes else (gpu.peer_gb_per_s or gpu.host_gb_per_s / 2) * 1e6
+        link = _network(kind) if spans_nodes else steps.peer_bytes_per_ms(gpu)
         return Unit(shard, self.cost_model.constants(shape, gpu, tp), stages, link)
 
     def _table(

@@ -102,6 +102,11 @@ class Shard:
         return (self.free_bytes - weights) / (layers * self.cache_bytes(context))
 
 
+def peer_bytes_per_ms(gpu: Datasheet) -> float:
+    """Between two GPUs of a node. With no link of their own, bytes cross the host's bus twice."""
+    return (gpu.peer_gb_per_s or gpu.host_gb_per_s / 2) * 1e6
+
+
 def shard_of(shape: ModelShape, gpu: Datasheet, tp: int, ranks: int = 1, cache_format: str = "fp16") -> Shard:
     """With several data-parallel `ranks` of attention, the experts are spread over all their GPUs."""
 
@@ -162,7 +167,7 @@ def shard_of(shape: ModelShape, gpu: Datasheet, tp: int, ranks: int = 1, cache_f
         )
         or 1,
         token_bytes=token_bytes,
-        exchange_ms=exchanged * token_bytes / ((gpu.peer_gb_per_s or gpu.host_gb_per_s / 2) * 1e6),
+        exchange_ms=exchanged * token_bytes / peer_bytes_per_ms(gpu),
         bytes_per_ms=gpu.memory_gb_per_s * 1e6,
         free_bytes=MEMORY_SHARE * gpu.memory_bytes
         - _RESERVED_BYTES

@@ -65,7 +65,9 @@ def command_for(replica: Replica, node: int, scenario: Scenario) -> Command:
     flags = [
         word for name, value in options.items() if value is not None for word in (f"--{name}", str(value))
     ]
-    return Command([demand.weights, *flags, *["--headless"] * (node > 0)], environment)
+    if node > 0:
+        flags.append("--headless")
+    return Command([demand.weights, *flags], environment)
 
 
 def slug(text: str) -> str:

@@ -104,13 +104,15 @@ def _pod(replica: Replica, node: int, service: str, scenario: Scenario) -> Manif
     resource = f"{offer.kind.gpu.vendor}.com/gpu"
     # Kubernetes would expand $(NAME) in a user's text.
     arguments = [argument.replace("$", "$$") for argument in command.arguments]
-    arguments += ["--host", "0.0.0.0", "--port", str(PORT)] * (node == 0)
-    arguments += ["--master-addr", service if node else "$(POD_IP)"] * (len(replica.instances) > 1)
+    if node == 0:
+        arguments += ["--host", "0.0.0.0", "--port", str(PORT)]
+    if len(replica.instances) > 1:
+        arguments += ["--master-addr", service if node else "$(POD_IP)"]
     pod_address = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     environment = [
         *({"name": name, "value": value} for name, value in command.environment.items()),
         {"name": "POD_IP", **pod_address},
-        *[{"name": "VLLM_NIXL_SIDE_CHANNEL_HOST", **pod_address}] * (replica.phase != "both"),
+        *([{"name": "VLLM_NIXL_SIDE_CHANNEL_HOST", **pod_address}] if replica.phase != "both" else []),
         {"name": ENGINE_KEY_VARIABLE, "valueFrom": {"secretKeyRef": KEY_SECRET}},
         {
             "name": "HF_TOKEN",

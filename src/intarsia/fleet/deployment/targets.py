@@ -100,11 +100,12 @@ def _scripts(replicas: Sequence[Replica], scenario: Scenario) -> Files:
     for replica in replicas:
         is_spread = len(replica.instances) > 1
         for node, instance in enumerate(replica.instances):
-            extra = [f'--host "${{HOST:-127.0.0.1}}" --port "${{PORT:-{PORT}}}"'] * (node == 0)
-            extra += ['--master-addr "${MASTER_ADDR:?the address of node 0}"'] * is_spread
+            extra = [f'--host "${{HOST:-127.0.0.1}}" --port "${{PORT:-{PORT}}}"'] if node == 0 else []
+            if is_spread:
+                extra.append('--master-addr "${MASTER_ADDR:?the address of node 0}"')
             where = f"# Run it on {replica.count} x {instance!a} in {replica.region!a}.\n"
             yield (
-                name_of(replica) + f"-node{node}" * is_spread + ".sh",
+                f"{name_of(replica)}-node{node}.sh" if is_spread else f"{name_of(replica)}.sh",
                 where + _shell(command_for(replica, node, scenario), " ".join(extra)),
             )
 
@@ -154,16 +155,12 @@ def _skypilot(replicas: Sequence[Replica], scenario: Scenario) -> Files:
             if is_uniform
             else '"${MASTER_ADDR:-$SKYPILOT_NODE_IPS}"'
         )
-        scripts = [
-            _shell(
-                command_for(replica, node, scenario),
-                " ".join(
-                    [f'--host "$SERVE_HOST" --port {PORT}'] * (node == 0)
-                    + [f"--master-addr {master}"] * (len(nodes) > 1)
-                ),
-            )
-            for node in nodes
-        ]
+        scripts = []
+        for node in nodes:
+            extra = [f'--host "$SERVE_HOST" --port {PORT}'] if node == 0 else []
+            if len(nodes) > 1:
+                extra.append(f"--master-addr {master}")
+            scripts.append(_shell(command_for(replica, node, scenario), " ".join(extra)))
         if not is_uniform:
             for node in nodes:
                 task = _task(f"{name}-node{node}", replica, node, scripts[node], scenario)

@@ -149,12 +149,9 @@ def _gpu(instance: str, row: Row, catalog: Catalog) -> Datasheet | None:
     if not re.fullmatch(r"(\d+GB)?", size):
         name, size = row.text("gpu"), ""
     size = size or f"{round(mib / 1024)}GB"
-    forms = [f"{name}-PCIe"] * bool(re.search("pcie|^Standard_NC", instance)) + [name]
-    names = [
-        spelling
-        for form in forms
-        for spelling in (f"{form}-{size}", *[form] * (size not in row.text("gpu").upper()))
-    ]
+    forms = [f"{name}-PCIe", name] if re.search("pcie|^Standard_NC", instance) else [name]
+    endings = [f"-{size}"] if size in row.text("gpu").upper() else [f"-{size}", ""]
+    names = [form + ending for form in forms for ending in endings]
     if (gpu := next(filter(None, map(catalog.get, names)), None)) and 0 < mib / 1024 < 0.97 * gpu.memory_gib:
         return gpu.model_copy(update={"memory_gib": mib / 1024})
     return gpu
@@ -174,4 +171,4 @@ def _network(gbit: float) -> float:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

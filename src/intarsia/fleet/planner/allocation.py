@@ -1,4 +1,4 @@
-"""The online stage: how many of each template to rent in each region, as one integer program.
+"""How many of each template to rent in each region, as one integer program.
 
 It works on numbers alone, after Coral (arXiv 2605.04357).
 """
@@ -78,7 +78,7 @@ def allocate(market: Market, seconds: float) -> Allocation:
     deadline, useful = Deadline(seconds), _undominated(market)
     phases = {(market.columns[index].model, market.columns[index].phase) for index in useful}
     demand = [
-        rate * ((model, "both") in phases or {(model, "prefill"), (model, "decode")} <= phases)
+        rate if (model, "both") in phases or {(model, "prefill"), (model, "decode")} <= phases else 0.0
         for model, rate in enumerate(market.demand)
     ]
     market = replace(market, demand=demand)
@@ -100,8 +100,10 @@ def _undominated(market: Market) -> list[int]:
     room: dict[Hashable, float] = defaultdict(float)
     for supply in market.supplies:
         room[supply.pool] += (most := min((market.stock[limit] for limit in supply.limits), default=math.inf))
-        for prices in [cheapest] * (most > 0) + [endless] * (most == math.inf):
-            prices[supply.pool] = min(prices[supply.pool], supply.usd_per_hour)
+        if most > 0:
+            cheapest[supply.pool] = min(cheapest[supply.pool], supply.usd_per_hour)
+        if most == math.inf:
+            endless[supply.pool] = min(endless[supply.pool], supply.usd_per_hour)
     kept, best = [], defaultdict[object, float](lambda: math.inf)
 
     def rank(index: int) -> tuple[float, float]:
@@ -206,9 +208,10 @@ class _Model:
         if market.max_usd_per_hour is not None:
             program.require(rent, high=market.max_usd_per_hour)
         for model, demand in enumerate(market.demand):
-            share = program.variable(-demand * for_most, high=1)
+            share = program.variable(-demand if for_most else 0, high=1)
             program.require({share: 1}, low=float(demand > 0 and not for_most))
-            for phase in ("prefill", "decode")[supplied[model, "prefill"] == supplied[model, "decode"] :]:
+            is_split = supplied[model, "prefill"] != supplied[model, "decode"]
+            for phase in ("prefill", "decode") if is_split else ("decode",):
                 program.require({**supplied[model, phase], share: -1}, low=0)
         if market.uniform:
             self._allow_one_column_each()

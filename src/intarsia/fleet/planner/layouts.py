@@ -20,7 +20,7 @@ Counts = tuple[int, ...]
 Array = NDArray[np.float64]
 
 
-class Stage(NamedTuple):
+class Assignment(NamedTuple):
     """Each of its nodes holds the same layers, and takes a share of the requests."""
 
     layers: int
@@ -32,7 +32,7 @@ class Layout:
     """If the nodes can't hold the model, the rate is 0 and there are no stages."""
 
     rate: float
-    stages: list[Stage]
+    stages: list[Assignment]
 
 
 def best_layout(layers: int, nodes: Iterable[Hashable], rates: Mapping[Any, Any]) -> Layout:
@@ -72,9 +72,10 @@ def layout_with(
         members = (
             kind
             for kind, count, row in zip(stock, group, table, strict=True)
-            for _ in range(count * (row[held] > 0))
+            if row[held] > 0
+            for _ in range(count)
         )
-        assignments.append(Stage(held, tuple(members)))
+        assignments.append(Assignment(held, tuple(members)))
         counts, left = _without(counts, group), left - held
         stages = stages and stages - 1
     return Layout(rate, assignments)

@@ -43,9 +43,8 @@ class Planner:
         self.scenario, self._all_layouts = scenario, all_layouts
         self.kinds = sorted({offer.kind for offer in scenario.offers}, key=repr)
         wanted = scenario.settings.max_nodes
-        self.limits = Limits(wanted or _NODES, (wanted or _MIXED_NODES) * all_layouts).within_reach(
-            self.kinds
-        )
+        mixed_nodes = (wanted or _MIXED_NODES) if all_layouts else 0
+        self.limits = Limits(wanted or _NODES, mixed_nodes).within_reach(self.kinds)
         self.raters = {demand.name: Rater(demand.service, scenario.cost_model) for demand in scenario.demands}
         self._candidates: dict[tuple[str, Phase], list[Candidate]] = {}
 
@@ -71,9 +70,8 @@ class Planner:
         self, rates: Sequence[float], stock: Stock, running: Sequence[Replica] | None, seconds: float
     ) -> Outcome:
         """With `running`, even if that is empty, a new replica also costs its start-up."""
-        return self._solve(
-            self.candidates(("both", *_SPLIT * self._all_layouts)), rates, stock, running, seconds
-        )
+        candidates = self.candidates(("both", *_SPLIT) if self._all_layouts else ("both",))
+        return self._solve(candidates, rates, stock, running, seconds)
 
     def baseline(self, name: str, rates: Sequence[float], stock: Stock, seconds: float) -> Outcome:
         if name != "one_gpu_type":

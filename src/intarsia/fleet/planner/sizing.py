@@ -146,7 +146,8 @@ def _size_for_traces(planner: Planner, current: Sequence[Replica] | None) -> _Si
                     f"Sized for {asked[name]:.2f} times its rate, {replayed[key]:.1%} of {name} is in time"
                 )
             attained, granted = replayed[key], asked[name] - lacking[name] / mean
-            sized.attainment[name], lacking[name] = attained, mean * (1 - attained) * (attained < ATTAINMENT)
+            sized.attainment[name] = attained
+            lacking[name] = mean * (1 - attained) if attained < ATTAINMENT else 0.0
             if attained >= ATTAINMENT:
                 sized.headroom[name] = granted
             sizing.move(attained, granted, may_lower=attempt < _MOST_SIZINGS - 1)
@@ -160,7 +161,7 @@ def _shortfalls(plan: FleetPlan, planner: Planner) -> Iterator[str]:
     for demand in planner.scenario.demands:
         if demand.name not in plan.missing:
             if (attained := plan.simulated_attainment.get(demand.name, 1)) < ATTAINMENT:
-                too_long = f" {demand.refused_share:.1%} of it is too long." * bool(demand.refused_share)
+                too_long = f" {demand.refused_share:.1%} of it is too long." if demand.refused_share else ""
                 yield (
                     f"Only {attained:.1%} of {demand.name}'s trace is in time, however many replicas it "
                     f"gets.{too_long}"
@@ -174,18 +175,18 @@ def _shortfalls(plan: FleetPlan, planner: Planner) -> Iterator[str]:
             yield f"{lack}: {why_unservable(demand, planner)}."
             continue
         rates = [
-            plan.missing[demand.name] * plan.headroom[demand.name] * (other is demand)
+            plan.missing[demand.name] * plan.headroom[demand.name] if other is demand else 0.0
             for other in planner.scenario.demands
         ]
         more = planner.cheapest(rates, replace(planner.scenario.stock, limits={}), None, 1)
         needs = ", ".join(f"{replica.count} x {replica.describe_instances()}" for replica in more.replicas)
-        limits = ["the stock"] * bool(planner.scenario.stock.limits)
-        limit = " or ".join(limits + ["max_usd_per_hour"] * bool(planner.scenario.settings.max_usd_per_hour))
-        is_enough = list(more.allocation.served) == rates
-        yield (
-            f"{lack}, because {limit} is too low."
-            + f" It needs {needs} more, at ${more.allocation.cost:.2f} an hour." * is_enough
-        )
+        limits = ["the stock"] if planner.scenario.stock.limits else []
+        if planner.scenario.settings.max_usd_per_hour:
+            limits.append("max_usd_per_hour")
+        text = f"{lack}, because {' or '.join(limits)} is too low."
+        if list(more.allocation.served) == rates:
+            text += f" It needs {needs} more, at ${more.allocation.cost:.2f} an hour."
+        yield text
 
 
 def why_unservable(demand: Demand, planner: Planner) -> str:
@@ -213,7 +214,7 @@ def _caveats(plan: FleetPlan, planner: Planner, current: Sequence[Replica] | Non
         yield "vLLM's users report that a pipeline may mix GPU types, but its makers don't promise it."
     if (split := plan.baselines.get(BASELINES[2])) and split < plan.usd_per_hour and plan.layouts == "stock":
         yield "Splitting prefill from decode is cheaper here. `--layouts all` plans with it."
-    mixed = f", or {planner.limits.mixed_nodes} with mixed stages," * bool(planner.limits.mixed_nodes)
+    mixed = f", or {planner.limits.mixed_nodes} with mixed stages," if planner.limits.mixed_nodes else ""
     yield (
         f"The bound is over replicas of up to {planner.limits.nodes} nodes{mixed} and {MOST_STAGES} stages, "
         "in one region, with one model on a node."

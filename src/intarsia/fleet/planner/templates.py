@@ -1,4 +1,4 @@
-"""The offline stage: for one model and phase, the best layout of each small set of nodes."""
+"""For one model and phase, the best layout of each small set of nodes."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from intarsia.fleet.costs import capacity
 from intarsia.fleet.costs.capacity import Phase
 from intarsia.fleet.costs.rater import Rater
 from intarsia.fleet.inputs.prices import NodeKind, Offer
-from intarsia.fleet.plan import Replica, Stage
+from intarsia.fleet.plan import Replica, ReplicaStage
 from intarsia.fleet.planner.layouts import best_rates, layout_with
 
 MOST_STAGES = 8
@@ -108,7 +108,7 @@ def replica_of(
         layout = layout_with(layers, list(tables), tables, template.stages // per_node)
         groups = _with_at_least(per_node, sorted(layout.stages, key=lambda stage: stage.nodes))
     stages = [
-        Stage(
+        ReplicaStage(
             layers=(held + part) // per_node,
             nodes=nodes,
             instances=tuple(offers[node].instance_type for node in nodes),
@@ -141,11 +141,11 @@ def replica_of(
         f"{kind.gpu.name}: {rater.cost_model.evidence(shape, kind.gpu, tp)}": None
         for kind, tp in zip(kinds, widths, strict=True)
     }
-    rests_on = (
-        *evidence,
-        *["pipelines: no measurement"] * (len(stages) > 1),
-        *["split phases: no measurement"] * (phase != "both"),
-    )
+    rests_on = tuple(evidence)
+    if len(stages) > 1:
+        rests_on += ("pipelines: no measurement",)
+    if phase != "both":
+        rests_on += ("split phases: no measurement",)
     return replica.model_copy(update={"max_sequences": int(sequences), "rests_on": rests_on})
 
 

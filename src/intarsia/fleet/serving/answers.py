@@ -66,9 +66,8 @@ class Usage:
 
     def tokens(self) -> tuple[int, int]:
         prompt = self._request.get("messages") or self._request.get("prompt")
-        return self._stated[0] or _characters(prompt, 6) // _CHARACTERS_PER_TOKEN, self._stated[
-            1
-        ] or self._events
+        inputs, outputs = self._stated
+        return inputs or _characters(prompt, 6) // _CHARACTERS_PER_TOKEN, outputs or self._events
 
 
 def _characters(prompt: Any, depth: int) -> int:
@@ -77,4 +76,6 @@ def _characters(prompt: Any, depth: int) -> int:
         prompt = [prompt.get("content"), prompt.get("text")]
     if isinstance(prompt, list):
         return sum(_characters(part, depth - 1) for part in prompt) if depth else 0
-    return len(prompt) if isinstance(prompt, str) else _CHARACTERS_PER_TOKEN * isinstance(prompt, int)
+    if isinstance(prompt, int):
+        return _CHARACTERS_PER_TOKEN
+    return len(prompt) if isinstance(prompt, str) else 0

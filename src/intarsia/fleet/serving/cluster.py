@@ -131,7 +131,7 @@ class ClusterLauncher:
                 return Sighting(
                     None,
                     condition.get("message", "its pod can't be made"),
-                    (_node_of(deployment["spec"]["template"]),) * is_quota,
+                    (_node_of(deployment["spec"]["template"]),) if is_quota else (),
                 )
         for pod in pods:
             status = pod.get("status", {})
@@ -182,8 +182,5 @@ def _age_s(moment: str) -> float:
 
 def _is_overdue(resource: dict[str, Any]) -> bool:
     """Whether it should have gone a minute ago, as a pod should on a node that was lost."""
-    return (
-        _age_s(resource["metadata"]["deletionTimestamp"]) > 60
-        if "deletionTimestamp" in resource["metadata"]
-        else False
-    )
+    metadata = resource["metadata"]
+    return "deletionTimestamp" in metadata and _age_s(metadata["deletionTimestamp"]) > 60

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 from intarsia import files
-from intarsia.errors import InputError, IntarsiaError
+from intarsia.errors import IntarsiaError
 from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE
-from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.plan import Replica
 from intarsia.hardware.keys import key_in
 
@@ -53,20 +51,3 @@ class Launcher(Protocol):
 def launch_digest(launcher: Launcher, replica: Replica) -> str:
     """An engine keeps the key that it started with, so another key takes another replica."""
     return files.digest(launcher.describe("replica", replica), key_in(ENGINE_KEY_VARIABLE))
-
-
-def launcher_for(scenario: Scenario, state: Path, fleet_id: str) -> Launcher:
-    settings = scenario.settings.serve
-    if bool(settings.command) == bool(settings.kubernetes):
-        raise InputError(
-            f"{scenario.path} must say how to start an engine, with one of `command` and `kubernetes` under "
-            "`serve`. "
-            "For example: serve: {command: 'vllm serve {vllm_args} --host 127.0.0.1 --port {port}'}"
-        )
-    if settings.kubernetes:
-        from intarsia.fleet.serving.cluster import ClusterLauncher
-
-        return ClusterLauncher(scenario, settings.kubernetes, fleet_id)
-    from intarsia.fleet.serving.local import LocalLauncher
-
-    return LocalLauncher(scenario, Path(f"{state.resolve()}.replicas"))

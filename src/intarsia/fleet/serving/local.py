@@ -135,7 +135,7 @@ class LocalLauncher:
         return Sighting(
             None,
             failure + f", and its log ends with {said.splitlines()[-1][:200]!r}" if said else failure,
-            (0,) * is_lacking,
+            (0,) if is_lacking else (),
         )
 
     def _command(self, id: str, replica: Replica, port: str) -> list[str]:

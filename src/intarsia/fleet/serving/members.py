@@ -132,10 +132,8 @@ class Members:
         if record.state == "draining" and (
             not (member.engine and member.engine.in_flight) or waited_s > settings.drain_timeout_s
         ):
-            is_cut = bool(member.engine and member.engine.in_flight)
-            self._enter(
-                member, "stopping", f"Stopping {record.id}" * is_cut, "its requests outlasted drain_timeout_s"
-            )
+            change = f"Stopping {record.id}" if member.engine and member.engine.in_flight else ""
+            self._enter(member, "stopping", change, "its requests outlasted drain_timeout_s")
         elif record.state != "stopping":
             if sighting is None or sighting.failure:
                 await self._fail(member, sighting or Sighting(failure="it is gone"))

@@ -7,7 +7,7 @@ from typing import Any
 from intarsia.fleet.deployment.commands import slug
 from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.serving import store
-from intarsia.fleet.serving.launcher import launcher_for
+from intarsia.fleet.serving.launcher_choice import launcher_for
 from intarsia.fleet.serving.replanner import Question, answer, planner_for
 from intarsia.fleet.transition import difference
 from intarsia.units import format_table
@@ -59,7 +59,8 @@ def describe_status(status: dict[str, Any]) -> str:
     head = f"Serving at {status['url']}, as of {ago(status['updated_at'] or time.time())}."
     if not status["controller_running"]:
         head = "The controller is not running. Its last record follows."
-        head += " These replicas may still run, and starting it again adopts them." * bool(status["replicas"])
+        if status["replicas"]:
+            head += " These replicas may still run, and starting it again adopts them."
     elif status["stopping"]:
         head = "The controller is stopping."
     cap = f", under a cap of ${status['max_usd_per_hour']:,.2f}" if status["max_usd_per_hour"] else ""
@@ -70,7 +71,8 @@ def describe_status(status: dict[str, Any]) -> str:
     replicas = [
         [
             replica["id"],
-            replica["state"] + ", not answering" * (replica["state"] == "ready" and not replica["healthy"]),
+            replica["state"]
+            + (", not answering" if replica["state"] == "ready" and not replica["healthy"] else ""),
             " + ".join(replica["instances"]),
             replica["region"],
             f"{replica['rate']:.3g}",

@@ -19,7 +19,7 @@ from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.serving import store
 from intarsia.fleet.serving.controller import Controller
 from intarsia.fleet.serving.gateway import Gateway
-from intarsia.fleet.serving.launcher import launcher_for
+from intarsia.fleet.serving.launcher_choice import launcher_for
 from intarsia.fleet.serving.local import KEYS_VARIABLE
 from intarsia.fleet.serving.replanner import Replanner
 from intarsia.hardware.keys import key_in

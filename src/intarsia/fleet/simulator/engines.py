@@ -40,8 +40,8 @@ class Speed:
             replica.chunk_tokens * len(replica.stages) / max(member.share for member in self._members)
         )
         self.first_token_ms = self._members[0].unit.constants.first_token_ms
-        self.handover_ms_per_token = rater.handover_ms_per_token(replica, kinds) * (
-            replica.phase == "prefill"
+        self.handover_ms_per_token = (
+            rater.handover_ms_per_token(replica, kinds) if replica.phase == "prefill" else 0.0
         )
         self._known: dict[tuple[int, ...], float] = {}
 

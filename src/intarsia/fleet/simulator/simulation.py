@@ -132,7 +132,7 @@ class Simulation:
         ]
         # A model that was quiet keeps a replica, or its next requests would wait for one to start.
         rates = [
-            max(rate, 1e-3 * bool(len(trace.arrivals_s)))
+            max(rate, 1e-3) if len(trace.arrivals_s) else rate
             for rate, trace in zip(rates, self.traces.values(), strict=True)
         ]
         self._rates = dict(zip(self.traces, rates, strict=True))
