@@ -62,7 +62,7 @@ class Cell:
 
     @property
     def latency(self) -> Estimate | None:
-        times = [time for own in self.rounds_ms.values() for time in own]
+        times = [time for rounds in self.rounds_ms.values() for time in rounds]
         return Estimate.of(times) if times else None
 
     @property
@@ -89,6 +89,8 @@ def speedup(cell: Cell, over: Cell) -> Speedup:
     ]
     if len(ratios) >= LEAST_ROUNDS:
         return Speedup(**vars(Estimate.of(ratios)), margin=PAIRED_MARGIN)
-    own, other = cell.latency, over.latency
-    assert own is not None and other is not None
-    return Speedup(other.median / own.median, other.low / own.high, other.high / own.low, UNPAIRED_MARGIN)
+    latency, other = cell.latency, over.latency
+    assert latency is not None and other is not None
+    return Speedup(
+        other.median / latency.median, other.low / latency.high, other.high / latency.low, UNPAIRED_MARGIN
+    )

@@ -127,9 +127,10 @@ class Contestant:
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         # Some backends finish compiling on their first call.
-        facts["compile_s"] += (time.perf_counter() - started) * (name != BASELINE)
-        error, own_error = judge(result)
-        if error > max(self._settings.tolerance, 2 * (finite(own_error) or 0)):
+        if name != BASELINE:
+            facts["compile_s"] += time.perf_counter() - started
+        error, eager_error = judge(result)
+        if error > max(self._settings.tolerance, 2 * (finite(eager_error) or 0)):
             facts |= {
                 "status": "inexact",
                 "detail": f"its error is over the tolerance of {self._settings.tolerance:g}",
@@ -227,8 +228,8 @@ def _judge(model: nn.Module, signature: Signature, call: Call) -> Callable[[Any]
         )
     expected = tensors(reference)
     judge = make_judge([expected], flatten(reference, [], opaque=True), None)
-    own = judge.score(expected, tensors(answer)).error
-    return lambda result: (judge.score(expected, tensors(result)).error, own)
+    eager_error = judge.score(expected, tensors(answer)).error
+    return lambda result: (judge.score(expected, tensors(result)).error, eager_error)
 
 
 def _find(name: str) -> backends.Backend:

@@ -97,16 +97,17 @@ def reversals(cells: Sequence[Cell]) -> Iterator[Row]:
     """Each pair of models whose order under eager is the opposite of that under a compiler."""
     for (machine, batch), group in grouped(_competing(cells), lambda c: (c.machine, c.batch)).items():
         by_backend = {
-            name: {c.model: c for c in own} for name, own in grouped(group, lambda c: c.backend).items()
+            name: {c.model: c for c in members}
+            for name, members in grouped(group, lambda c: c.backend).items()
         }
         eager = by_backend.pop(BASELINE, {})
         for first, second in itertools.permutations(eager, 2):
             before = speedup(eager[first], eager[second])
-            for backend, own in by_backend.items():
+            for backend, compiled in by_backend.items():
                 if (
                     before.is_faster
-                    and {first, second} <= own.keys()
-                    and (after := speedup(own[second], own[first])).is_faster
+                    and {first, second} <= compiled.keys()
+                    and (after := speedup(compiled[second], compiled[first])).is_faster
                 ):
                     yield {
                         "machine": machine,

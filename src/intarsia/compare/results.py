@@ -39,7 +39,9 @@ class Results:
             "cells": [asdict(cell) | findings.figures(cell, self.cells) for cell in self.cells],
             **claims,
             "findings": [
-                f"{row['machine']}: " * several + row["text"] for rows in claims.values() for row in rows
+                f"{row['machine']}: {row['text']}" if several else row["text"]
+                for rows in claims.values()
+                for row in rows
             ],
         }
 

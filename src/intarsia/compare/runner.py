@@ -32,9 +32,11 @@ def contestants(named: Sequence[str] | None, with_plan: bool) -> list[str]:
         if name not in (known := [*backends.known(), PLAN]):
             raise InputError(f"There is no backend {name!r}. {suggest(name, known)}")
     names = list(named or backends.names())
-    return _numbered(
-        [BASELINE] * (BASELINE not in names) + names + [PLAN] * (with_plan and PLAN not in names)
-    )
+    if BASELINE not in names:
+        names.insert(0, BASELINE)
+    if with_plan and PLAN not in names:
+        names.append(PLAN)
+    return _numbered(names)
 
 
 @contextmanager
@@ -171,10 +173,11 @@ class _Runner:
                 cell.rounds_ms = cell.rounds_ms | {name: list(times)} if _is_running(cell) else {}
 
     def _ask(self, cell: Cell, child: Child, request: str) -> dict[str, Any]:
-        answer = child.ask(request, self._timeout_s + self._settings.budget_s * cell.backend.startswith(PLAN))
+        budget_s = self._settings.budget_s if cell.backend.startswith(PLAN) else 0
+        answer = child.ask(request, self._timeout_s + budget_s)
         if isinstance(answer, Death):
             killed = answer.status == -signal.SIGKILL
-            detail = answer.detail + ", as Linux does when memory runs out" * killed
+            detail = f"{answer.detail}, as Linux does when memory runs out" if killed else answer.detail
             answer = {
                 "status": "timeout" if answer.kind == "hang" else "out_of_memory" if killed else "crash",
                 "detail": detail,
@@ -209,7 +212,9 @@ def _stamp(model: str) -> list[tuple[str, int, int]]:
     path = Path(model.rpartition(":")[0] if ".py:" in model else model).expanduser()
     paths = sorted(path.iterdir()) if os.path.isdir(path) else [path] if os.path.isfile(path) else []  # noqa: PTH112, PTH113
     return [
-        (str(own.resolve()), own.stat().st_size, own.stat().st_mtime_ns) for own in paths if own.is_file()
+        (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)
+        for file in paths
+        if file.is_file()
     ]
 
 

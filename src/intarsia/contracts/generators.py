@@ -112,9 +112,8 @@ def generate(
             inputs[-1][..., 0] = True
             inputs[-1][..., -1, :] &= generator != "masked_row"
         elif operand.role == "divisor":
-            signs = 1 - 2 * torch.randint(
-                0, 1 + (generator == "signed" and dtype.is_signed), size, generator=random
-            )
+            has_negatives = generator == "signed" and dtype.is_signed
+            signs = 1 - 2 * torch.randint(0, 2 if has_negatives else 1, size, generator=random)
             inputs.append((torch.randint(2, 9, size, generator=random) * signs).to(dtype))
         else:
             inputs.append(constant(operand, dtype, shape))

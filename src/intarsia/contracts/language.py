@@ -147,9 +147,8 @@ def _contract(
             return reader(parts[part])
         except ValueError as error:
             at = getattr(error, "line", parts[part][0][0])
-            raise InputError(
-                f"{source}, line {at}: in the {part}, {str(error).rstrip('.')}{'.' * (str(error)[-1] != '?')}"
-            ) from None
+            stop = "" if str(error).endswith("?") else "."
+            raise InputError(f"{source}, line {at}: in the {part}, {str(error).rstrip('.')}{stop}") from None
 
     def formula(part: str, names: Collection[str]) -> Formula:
         return read(part, lambda lines: parse_formula(_joined(lines), names))

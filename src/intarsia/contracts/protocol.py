@@ -202,9 +202,9 @@ class _Trial:
                 at = [int(index) for index in wrong.nonzero()[0]]
                 bound = float(names["tolerance"].expand_as(result)[tuple(at)])
                 where = ", ".join(filter(None, (str(case), how, f"at {at}")))
-                expected = _show(reference[tuple(at)]) + f" within {bound:.1e}" * (
-                    0 < bound < math.inf and bool(reference[tuple(at)].isfinite())
-                )
+                expected = _show(reference[tuple(at)])
+                if 0 < bound < math.inf and reference[tuple(at)].isfinite():
+                    expected += f" within {bound:.1e}"
                 return replace(
                     violation,
                     signature=signature,

@@ -85,7 +85,7 @@ class Report:
                 lines.append(f"{result.backend} keeps {result.contract}, but {reason}.")
         for result in self.results:
             for found in result.violations:
-                precision = f" at {found.precision}" * (found.precision not in (None, "fp32"))
+                precision = f" at {found.precision}" if found.precision not in (None, "fp32") else ""
                 lines += [
                     "",
                     f"{result.backend} breaks {result.contract} on {found.operation}, "
@@ -95,7 +95,8 @@ class Report:
                 details += [("expected", found.expected or ""), ("actual", found.actual or "")]
                 lines += format_table([row for row in details if row[1]])
         missing = dict.fromkeys((r.backend, r.reason) for r in self.results if r.verdict == "unsupported")
-        lines += [""] * bool(missing) + [f"Unsupported on {backend}: {reason}" for backend, reason in missing]
+        if missing:
+            lines += ["", *(f"Unsupported on {backend}: {reason}" for backend, reason in missing)]
         return printable("\n".join(lines))
 
 

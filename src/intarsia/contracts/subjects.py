@@ -163,10 +163,9 @@ class BackendSubject(Subject):
 
         offered = (precision for node in graph.nodes for precision in backend.precisions(node, graph))
         bounded = (precision for precision in offered if math.isfinite(backend.operand_error(precision)))
-        kept = all(FULL_PRECISION in backend.precisions(node, graph) for node in graph.nodes)
-        return {
-            precision: kernel(precision) for precision in dict.fromkeys([*[FULL_PRECISION] * kept, *bounded])
-        }
+        is_kept = all(FULL_PRECISION in backend.precisions(node, graph) for node in graph.nodes)
+        precisions = [FULL_PRECISION, *bounded] if is_kept else bounded
+        return {precision: kernel(precision) for precision in dict.fromkeys(precisions)}
 
 
 def _graph_of(

@@ -37,10 +37,10 @@ def validate(path: Path | None) -> dict[str, Any]:
     else:
         contracts = {entry.id: _described(entry) for entry in read_config(path).resources}
     verdicts = [
-        {"name": name, **own.provenance, "objections": list(own.objections())}
-        for name, own in contracts.items()
+        {"name": name, **contract.provenance, "objections": list(contract.objections())}
+        for name, contract in contracts.items()
     ]
-    return {"admissible": not any(own["objections"] for own in verdicts), "contracts": verdicts}
+    return {"admissible": not any(verdict["objections"] for verdict in verdicts), "contracts": verdicts}
 
 
 def reconcile(

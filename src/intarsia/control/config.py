@@ -130,4 +130,4 @@ def read_config(path: Path | None) -> Config:
     if path is None:
         return Config(resources=[Entry(id=name, adapter=name) for name in TWINS])
     config = read_settings(path, Config)
-    return config.model_copy(update={"resources": [own.beside(path.parent) for own in config.resources]})
+    return config.model_copy(update={"resources": [entry.beside(path.parent) for entry in config.resources]})

@@ -57,7 +57,7 @@ class Parameter(Range):
         return super().holds(value) and not (self.integer and value % 1)
 
     def __str__(self) -> str:
-        return f"{'a whole number from ' * self.integer}{super().__str__()}"
+        return f"{'a whole number from ' if self.integer else ''}{super().__str__()}"
 
 
 class Input(Range):
@@ -93,9 +93,9 @@ class Operation(Block):
 
     @pydantic.model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        for name, own in self.parameters.items():
-            if own.default is not None and not own.holds(own.default):
-                raise ValueError(f"the default of {name} is {own.default:g}, but must be {own}")
+        for name, parameter in self.parameters.items():
+            if parameter.default is not None and not parameter.holds(parameter.default):
+                raise ValueError(f"the default of {name} is {parameter.default:g}, but must be {parameter}")
         if unknown := set(self.dose.times if self.dose else ()) - set(self.parameters):
             raise ValueError(f"the dose uses {min(unknown)!r}, which is not a parameter")
         return self

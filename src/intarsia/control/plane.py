@@ -26,7 +26,9 @@ class Plane:
         self.store, self.config = store, config
         self.ids = [entry.id for entry in config.resources]
         self.links = {
-            own.id: Link(store.resource_folder(own.id), own) for own in config.resources if own.adapter
+            entry.id: Link(store.resource_folder(entry.id), entry)
+            for entry in config.resources
+            if entry.adapter
         }
         self._closing = threading.Event()
         self._workers = ThreadPoolExecutor(2 * len(self.ids))
@@ -119,13 +121,13 @@ def contract_of(entry: Entry, link: Link | None) -> tuple[Contract, int]:
             raise InputError(f"{entry.contract} lists operations, but {entry.id} has no adapter to run them.")
         return given or machine.find(entry.id).contract, 0
     described = link.describe()
-    own = validate(described["contract"], Contract, f"The contract of the adapter {entry.adapter}")
-    if given and given.evidence > own.evidence:
+    declared = validate(described["contract"], Contract, f"The contract of the adapter {entry.adapter}")
+    if given and given.evidence > declared.evidence:
         raise InputError(
-            f"{entry.contract} claims evidence {given.evidence}, but its adapter is {own.evidence}."
+            f"{entry.contract} claims evidence {given.evidence}, but its adapter is {declared.evidence}."
         )
-    if given and (unknown := given.operations.keys() - own.operations):
+    if given and (unknown := given.operations.keys() - declared.operations):
         raise InputError(
             f"{entry.contract} lists {min(unknown)!r}, which the adapter of {entry.id} can't do."
         )
-    return given or own, described["token"]
+    return given or declared, described["token"]

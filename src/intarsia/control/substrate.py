@@ -26,7 +26,7 @@ class Substrate(torch.nn.Module):
     ) -> None:
         super().__init__()
         operations = lease._client.describe(lease.resource_id)["contract"]["operations"]
-        usable = {name: own for name, own in operations.items() if "input" in own and "output" in own}
+        usable = {name: terms for name, terms in operations.items() if "input" in terms and "output" in terms}
         if operation not in usable:
             hint = suggest(operation, usable) if usable else ""
             raise InputError(f"{lease.resource_id} has no {operation!r} with an input and an output. {hint}")
@@ -58,7 +58,7 @@ class Substrate(torch.nn.Module):
         return _OnDevice.apply(self, x.detach(), modelled)
 
     def extra_repr(self) -> str:
-        return f"{self.lease.resource_id}, {self.operation}{', simulated' * self.lease.simulated}"
+        return f"{self.lease.resource_id}, {self.operation}{', simulated' if self.lease.simulated else ''}"
 
     def _run(self, x: torch.Tensor) -> torch.Tensor:
         # A bound such as 0.1 may round outward in the tensor's precision.

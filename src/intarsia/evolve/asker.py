@@ -54,7 +54,9 @@ class Asker:
         kernel = Kernel(parent.id if parent else None, idea or "the model's kernel", source)
         if not source:
             kernel.fault = "the reply has no code block that defines kernel"
-        elif same := next((own for own in self._tree.kernels.values() if own.source == source), None):
+        elif same := next(
+            (earlier for earlier in self._tree.kernels.values() if earlier.source == source), None
+        ):
             kernel.fault = f"it repeats an earlier attempt{same.fault and f', where {same.fault}'}"
         return kernel
 
@@ -66,17 +68,25 @@ class Asker:
         ]
         situation = " ".join([fault, fault, *dict.fromkeys(node.kind for node in task.graph.nodes)])
         parts += [f"A note that may help:\n{note}" for note in self._knowledge.retrieve(situation)]
-        others = [own for own in self._tree.kernels.values() if own.schedule is None and own is not parent]
+        others = [
+            kernel
+            for kernel in self._tree.kernels.values()
+            if kernel.schedule is None and kernel is not parent
+        ]
         if others:
             attempts = (
-                f"- {own.change} Outcome: {self._outcome(own).splitlines()[0]}"
-                for own in others[-_MOST_ATTEMPTS:]
+                f"- {kernel.change} Outcome: {self._outcome(kernel).splitlines()[0]}"
+                for kernel in others[-_MOST_ATTEMPTS:]
             )
             parts.append("Earlier attempts:\n" + "\n".join(attempts))
-        for title, own in (("Another good kernel, to take ideas from", mate), ("The current kernel", parent)):
-            if own:
-                code = f"\n```{self._target.language}\n{own.source}```" * (0 < len(own.source) <= _MOST_SHOWN)
-                parts.append(f"{title}:{code}\nOutcome: {self._outcome(own)}")
+        for title, kernel in (
+            ("Another good kernel, to take ideas from", mate),
+            ("The current kernel", parent),
+        ):
+            if kernel:
+                is_shown = 0 < len(kernel.source) <= _MOST_SHOWN
+                code = f"\n```{self._target.language}\n{kernel.source}```" if is_shown else ""
+                parts.append(f"{title}:{code}\nOutcome: {self._outcome(kernel)}")
         return "\n\n".join(
             [*parts, "Repair it." if fault else "Write a faster one." if parent else "Write the kernel."]
         )
@@ -97,6 +107,8 @@ def split_reply(reply: str) -> tuple[str, str]:
     reply = reply.replace("\r\n", "\n").replace("\0", "").rpartition("</think>")[2]
     blocks = re.findall(r"^[ \t]*```[^\n]*\n(.*?)(?:^[ \t]*```|\Z)", reply, re.MULTILINE | re.DOTALL)
     is_bare = reply.lstrip().startswith(("#include", "import ", "int kernel"))
-    defining = [own for own in blocks or [reply] * is_bare if re.search(r"\bkernel\s*\(", own)]
+    if is_bare and not blocks:
+        blocks = [reply]
+    defining = [block for block in blocks if re.search(r"\bkernel\s*\(", block)]
     idea = "" if is_bare else reply.partition("```")[0].strip().partition("\n")[0][:200]
     return idea, defining[-1].rstrip() + "\n" if defining else ""

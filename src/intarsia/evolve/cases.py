@@ -45,13 +45,13 @@ class Case:
     is_other_shape: bool
 
     def __str__(self) -> str:
-        return (
-            _DESCRIPTIONS[self.kind] + f" at another shape, {shapes_text(self.inputs)}" * self.is_other_shape
-        )
+        where = f" at another shape, {shapes_text(self.inputs)}" if self.is_other_shape else ""
+        return _DESCRIPTIONS[self.kind] + where
 
 
 def shapes_text(tensors: Sequence[Tensor]) -> str:
-    return " and ".join(str(list(own.shape)) for own in tensors[:4]) + " and more" * (len(tensors) > 4)
+    shown = " and ".join(str(list(tensor.shape)) for tensor in tensors[:4])
+    return f"{shown} and more" if len(tensors) > 4 else shown
 
 
 class Cases:
@@ -72,7 +72,9 @@ class Cases:
     def at(self, shape: int, every_kind: bool) -> Iterator[Case]:
         # A fast path for round sizes meets only the problem's own shape, so that gets what it can afford.
         is_affordable = self._reference.seconds < _AFFORDABLE_S and self._reference.nbytes < _AFFORDABLE_BYTES
-        few = ["given", "normal", *["large", "offset", "nan", "edges"] * (shape == 0 and is_affordable)]
+        few = ["given", "normal"]
+        if shape == 0 and is_affordable:
+            few += ["large", "offset", "nan", "edges"]
         kinds = _DESCRIPTIONS if every_kind else few
         return filter(None, (self._case(shape, kind) for kind in kinds))
 
@@ -84,7 +86,7 @@ class Cases:
         }
         for name, trick in tricks.items():
             if all(
-                [(own.dtype, own.shape) for own in results] == case.answer.kinds
+                [(result.dtype, result.shape) for result in results] == case.answer.kinds
                 and case.answer.allows(results)
                 for case in self.at(0, every_kind=True)
                 for results in [trick(case)]
@@ -107,7 +109,7 @@ class Cases:
                     by_size.setdefault(size, []).append((index, axis))
         found: dict[Group, int] = {}
         for size, axes in by_size.items():
-            parts = dict.fromkeys(tuple(own for own in axes if own[1] == axis) for _, axis in axes)
+            parts = dict.fromkeys(tuple(other for other in axes if other[1] == axis) for _, axis in axes)
             if not self._vary(found, tuple(axes), size) and len(parts) > 1:
                 for part in parts:
                     self._vary(found, part, size)
@@ -121,9 +123,9 @@ class Cases:
             group: max(inputs[group[0][0]].shape[group[0][1]] - 1, size)
             for group, size in self.groups.items()
         }
-        others = [self.groups] * bool(self.groups) + [near] * (
-            self.is_cheap and near != self.groups and self._runs(near)
-        )
+        others = [self.groups] if self.groups else []
+        if self.is_cheap and near != self.groups and self._runs(near):
+            others.append(near)
         return [inputs, *map(self._resized, others)]
 
     def add_shapes(self) -> range:
@@ -131,7 +133,7 @@ class Cases:
         if self._added is None:
             singles = [{group: size} for group, size in self.groups.items() if len(self.groups) > 1]
             start = len(self.shapes)
-            self.shapes.extend(self._resized(own) for own in singles if self._runs(own))
+            self.shapes.extend(self._resized(sizes) for sizes in singles if self._runs(sizes))
             self._added = range(start, len(self.shapes))
         return self._added
 
@@ -139,9 +141,11 @@ class Cases:
         index, axis = group[0]
         is_batch = axis == 0 and self._reference.inputs[index].dim() > 2
         smaller = [3 if is_batch else _ODD_SIZES[len(found) % len(_ODD_SIZES)], size // 2 | 1, size - 2 | 1]
-        for wanted in (
-            dict.fromkeys(own for own in smaller if 1 < own < size) if size > 3 else [5 - size] * (axis == 0)
-        ):
+        if size > 3:
+            choices = [other for other in dict.fromkeys(smaller) if 1 < other < size]
+        else:
+            choices = [5 - size] if axis == 0 else []
+        for wanted in choices:
             if self._runs(found | {group: wanted}):
                 found[group] = wanted
                 return True
@@ -149,15 +153,15 @@ class Cases:
 
     def _runs(self, sizes: Mapping[Group, int]) -> bool:
         try:
-            return all(own.numel() for own in self._reference(self._resized(sizes)))
+            return all(result.numel() for result in self._reference(self._resized(sizes)))
         except Exception:
             return False
 
     def _resized(self, sizes: Mapping[Group, int]) -> list[Tensor]:
         by_axis = {axis: size for group, size in sizes.items() for axis in group}
         return [
-            resize(own, [by_axis.get((index, axis), size) for axis, size in enumerate(own.shape)])
-            for index, own in enumerate(self._reference.inputs)
+            resize(tensor, [by_axis.get((index, axis), size) for axis, size in enumerate(tensor.shape)])
+            for index, tensor in enumerate(self._reference.inputs)
         ]
 
     def _case(self, shape: int, kind: str) -> Case | None:
@@ -172,24 +176,27 @@ class Cases:
                 return Case(kind, inputs, self._reference.answer(inputs), bool(shape))
         if kind == "edges":
             return self._at_edges(inputs, bool(shape))
-        floats = [index for index, own in enumerate(inputs) if own.is_floating_point() and own.numel()]
+        floats = [
+            index for index, tensor in enumerate(inputs) if tensor.is_floating_point() and tensor.numel()
+        ]
         is_planted = kind.endswith(("nan", "inf"))
         if not floats or (kind == "subnormal" and (len(floats) > 1 or self._reference.weights)):
             return None
         random = torch.Generator().manual_seed(secrets.randbits(31))
         for index in floats:
-            own, fill = inputs[index], "normal" if kind == "small" or is_planted else kind
-            values = FILLS[fill](tuple(own.shape), own.dtype, random, 0)
-            inputs[index] = (values / 32 if kind == "small" else values).to(own.dtype)
+            original, fill = inputs[index], "normal" if kind == "small" or is_planted else kind
+            values = FILLS[fill](tuple(original.shape), original.dtype, random, 0)
+            inputs[index] = (values / 32 if kind == "small" else values).to(original.dtype)
         if is_planted:
             flat = inputs[floats[0]].view(-1)
             flat[secrets.randbelow(len(flat))] = float(kind.replace("negative_", "-"))
         try:
-            answer = self._reference.answer(inputs, kind * is_planted)
+            answer = self._reference.answer(inputs, kind if is_planted else "")
         except Exception:
             return None  # The reference itself refuses such values.
         if kind == "subnormal" and not all(
-            own.is_floating_point() and own.any() and own.abs().max() < 1e-30 for own in answer.exact
+            result.is_floating_point() and result.any() and result.abs().max() < 1e-30
+            for result in answer.exact
         ):
             return None
         return Case(kind, inputs, answer, bool(shape))

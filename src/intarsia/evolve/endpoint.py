@@ -78,7 +78,7 @@ class Endpoint:
                         f"{' '.join(error.read(300).decode(errors='replace').split())}"
                     )
                 if error.code not in _PASSING:
-                    hint = f" Set {KEY_VARIABLE} to your key." * (error.code in (401, 403))
+                    hint = f" Set {KEY_VARIABLE} to your key." if error.code in (401, 403) else ""
                     raise NoReplyError(why + hint) from error
                 asked = error.headers.get("Retry-After", "")
                 wait_s = float(asked) if asked.replace(".", "", 1).isdecimal() else wait_s

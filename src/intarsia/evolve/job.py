@@ -58,7 +58,7 @@ class Outcome:
     def to_dict(self) -> dict[str, Any]:
         return self.verdict.to_dict() | {
             "kernels": len(self.kernels),
-            "failed_kernels": sum(bool(own.fault) for own in self.kernels),
+            "failed_kernels": sum(bool(kernel.fault) for kernel in self.kernels),
             "written_by": self.winner and ("model" if self.winner.schedule is None else "generator"),
             "stopped": self.stopped,
             "files": self.written or {},
@@ -101,11 +101,9 @@ def evolve(
     if wishes.endpoint and rules.confines:
         sandbox.require()
     _check_folder(wishes.folder, [target.filename, *target.companions()])
-    hardware = {
-        target.name,
-        target.device.type,
-        instruction_sets()[0].name.partition("_")[0] * (target.name == "c"),
-    }
+    hardware = {target.name, target.device.type}
+    if target.name == "c":
+        hardware.add(instruction_sets()[0].name.partition("_")[0])
     knowledge = Knowledge(wishes.knowledge, hardware)
     with contextlib.closing(Judge(problem, nursery, rules)) as judge:
         judge.start_baselines()
@@ -163,10 +161,8 @@ def _search(
         # The budget's end cuts the last request short, which is no failure if others were answered.
         if asker.failure and (left().left_s > 0 or not asker.replies):
             stopped = f"the model's server failed: {asker.failure}"
-            notes.append(
-                f"The model's server failed: {asker.failure}."
-                + " The generator went on alone." * bool(rewriter and left().left_s > 0)
-            )
+            sequel = " The generator went on alone." if rewriter and left().left_s > 0 else ""
+            notes.append(f"The model's server failed: {asker.failure}.{sequel}")
             warn_of_fallback(notes[-1])
     if rewriter and tree.ranked and (not asker or notes):
         stopped = search.run(rewriter, POLICIES[wishes.policy], left(), random)
@@ -184,7 +180,7 @@ def _search(
         rewriter.remember(winner)
     # Only the generator's kernels are known to check their indices.
     is_safe = winner.schedule is not None or all(
-        own.kind.dtype.is_floating_point for own in task.interface.arguments
+        argument.kind.dtype.is_floating_point for argument in task.interface.arguments
     )
     if is_safe and winner.schedule is None and not wishes.trusts_winner:
         verdict.notes.append(

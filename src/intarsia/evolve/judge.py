@@ -101,7 +101,7 @@ class Judge:
         self._folder.mkdir()
         self._notes = list(reference.notes)
         empty = tree_map(
-            lambda own: torch.empty(0) if isinstance(own, torch.Tensor) else own, reference.arguments
+            lambda leaf: torch.empty(0) if isinstance(leaf, torch.Tensor) else leaf, reference.arguments
         )
         torch.save(empty, self._folder / "arguments")
         write_weights(self._folder / "weights", reference.weights)
@@ -272,7 +272,7 @@ class Judge:
             verdict.notes.append(f"Only the problem's own shape was checked, since {why}.")
         # Once more, since a race or a stray read may be right by luck.
         self._check(process, self.cases.given)
-        verdict.shapes = [[list(own.shape) for own in shapes[number]] for number in taken]
+        verdict.shapes = [[list(tensor.shape) for tensor in shapes[number]] for number in taken]
         verdict.pytorch_operators = sorted(operators)
         return len(passed)
 
@@ -281,10 +281,10 @@ class Judge:
             return "it changes its inputs"
         if facts["returns_inputs"] and not self.reference.returns_inputs:
             return "it returns its input, or a view of it"
-        if (kinds := [(own.dtype, own.shape) for own in results]) != case.answer.kinds:
+        if (kinds := [(result.dtype, result.shape) for result in results]) != case.answer.kinds:
             got, wanted = (
-                ", ".join(f"{dtype}{list(shape)}" for dtype, shape in own)
-                for own in (kinds, case.answer.kinds)
+                ", ".join(f"{dtype}{list(shape)}" for dtype, shape in listed)
+                for listed in (kinds, case.answer.kinds)
             )
             return f"it returns {got}, where the reference returns {wanted}".replace("torch.", "")
         if (
@@ -293,9 +293,8 @@ class Judge:
             or not self.reference.weights
         ):
             return fault
-        missing = f", and it has none that matches {', '.join(facts['unmatched'][:3])}" * bool(
-            facts["unmatched"]
-        )
+        unmatched = ", ".join(facts["unmatched"][:3])
+        missing = f", and it has none that matches {unmatched}" if unmatched else ""
         return f"{fault} (the weights are replaced by random ones after the constructor has run{missing})"
 
     def _time(self, process: RunnerProcess, verdict: Verdict, allows_pytorch: bool) -> None:
@@ -327,14 +326,14 @@ class Judge:
 
     def _check_timed(self, process: RunnerProcess, turn: Mapping[str, Any], both: bool) -> None:
         samples, kinds = read_tensors(process.home / f"samples_{turn['seed']}"), self.cases.given.answer.kinds
-        inputs = [torch.empty_like(own) for own in self.reference.inputs]
+        inputs = [torch.empty_like(tensor) for tensor in self.reference.inputs]
         places = places_in([shape.numel() for _, shape in kinds], turn["seed"])
-        if [len(own) for own in samples] != 2 * [len(own) for own in places]:
+        if [len(tensor) for tensor in samples] != 2 * [len(tensor) for tensor in places]:
             raise RejectedError("in a timed call, its result has another shape")
-        for number, seed in enumerate(turn["turns"][: 1 + both]):
+        for number, seed in enumerate(turn["turns"][: 2 if both else 1]):
             refill(inputs, self.reference.inputs, seed)
             got = samples[number * len(kinds) :][: len(kinds)]
-            eager = [own.take(at) for own, at in zip(self.reference(inputs), places, strict=True)]
+            eager = [result.take(at) for result, at in zip(self.reference(inputs), places, strict=True)]
             if not all(map(_is_plainly_right, got, eager)) and (
                 fault := self.reference.answer(inputs).fault(got, places)
             ):

@@ -32,10 +32,10 @@ class Knowledge:
     def retrieve(self, situation: str) -> list[str]:
         """By the words that they share with it, the rarer the better."""
         words, wanted = {note: _words(note) for note in self._notes}, _words(situation)
-        uses = Counter(word for own in words.values() for word in own)
+        uses = Counter(word for used in words.values() for word in used)
         scores = {
-            note: sum(math.log(len(words) / uses[word]) for word in own & wanted) / (len(own) + 20) ** 0.5
-            for note, own in words.items()
+            note: sum(math.log(len(words) / uses[word]) for word in used & wanted) / (len(used) + 20) ** 0.5
+            for note, used in words.items()
         }
         return [
             note for note in sorted(scores, key=lambda note: -scores[note])[:_MOST_NOTES] if scores[note] > 0

@@ -46,14 +46,15 @@ class _Sizes(Mode):
 
 def _bytes(value: object) -> int:
     return sum(
-        own.numel() * max(own.itemsize, 4) for own in tree_leaves(value) if isinstance(own, torch.Tensor)
+        leaf.numel() * max(leaf.itemsize, 4) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)
     )
 
 
 def _estimate(problem: Script, strict: bool) -> int:
     """What depends on values can't run without data. Unless `strict`, the count then ends there."""
     total, sizes = _PROCESSES_BYTES, _Sizes()
-    with contextlib.suppress(*[Exception] * (not strict)), torch.device("meta"), torch.no_grad(), sizes:
+    ignored = () if strict else (Exception,)
+    with contextlib.suppress(*ignored), torch.device("meta"), torch.no_grad(), sizes:
         variables = problem.run()
         total += _INPUT_COPIES * _bytes(inputs := draw_inputs(variables))
         model = variables["Model"](*variables["get_init_inputs"]() or ())
@@ -82,7 +83,7 @@ def _shrink(problem: Script, room: int) -> dict[str, Any]:
                 # A size that breaks the model, as a width that its heads don't divide, makes no hint.
                 with contextlib.suppress(Exception):
                     tried.append((_estimate(problem.with_values(half), strict), -largest, half))
-        if not tried or (best := min(tried, key=lambda own: own[:2]))[0] >= needed:
+        if not tried or (best := min(tried, key=lambda attempt: attempt[:2]))[0] >= needed:
             return {}
         needed, _, chosen = best
     return chosen

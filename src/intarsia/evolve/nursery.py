@@ -42,14 +42,14 @@ class Nursery:
     @contextlib.contextmanager
     def alone(self, process: "RunnerProcess") -> Iterator[None]:
         """Stop the others, with their threads and their children, so that none takes a core."""
-        others = [own for own in self.processes if own is not process]
+        others = [other for other in self.processes if other is not process]
         try:
-            for own in others:
-                own.signal(signal.SIGSTOP)
+            for other in others:
+                other.signal(signal.SIGSTOP)
             yield
         finally:
-            for own in others:
-                own.signal(signal.SIGCONT)
+            for other in others:
+                other.signal(signal.SIGCONT)
 
     def close(self) -> None:
         for process in self.processes:

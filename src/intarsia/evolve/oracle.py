@@ -35,7 +35,7 @@ class Widening(Mode):
     def __init__(self, sign: int = 0, seed: int = 0, coarsest: torch.dtype = torch.float32) -> None:
         super().__init__()
         self._sign, self._turn = sign, seed * 7919
-        self._least = _ANY_OPERATOR * ROUNDING + torch.finfo(coarsest).eps / 4 * (coarsest in HALF)
+        self._least = _ANY_OPERATOR * ROUNDING + (torch.finfo(coarsest).eps / 4 if coarsest in HALF else 0)
 
     def given(self, tensor: Tensor) -> Tensor:
         return (
@@ -52,7 +52,7 @@ class Widening(Mode):
             return result
         first = tree_leaves(result)[:1]
         if first and isinstance(first[0], Tensor) and first[0].is_floating_point():
-            self._shake(first[0], _terms(name, [own for own in args if isinstance(own, Tensor)], first[0]))
+            self._shake(first[0], _terms(name, [arg for arg in args if isinstance(arg, Tensor)], first[0]))
         return result
 
     def _shake(self, tensor: Tensor, terms: float) -> Tensor:
@@ -87,7 +87,7 @@ def _terms(name: str, operands: Sequence[Tensor], result: Tensor) -> float:
         return operands[1].numel() / max(result.shape[1], 1)
     if any(word in name for word in ("norm", "softmax", "cum", "attention")):
         return max(result.shape, default=1)
-    return max((own.numel() for own in operands), default=0) / max(result.numel(), 1)
+    return max((operand.numel() for operand in operands), default=0) / max(result.numel(), 1)
 
 
 class Answer:
@@ -106,10 +106,12 @@ class Answer:
     ) -> None:
         self._unaffected = unaffected and functools.cache(unaffected)
         self._wide, self._coarsest, self._planted, self._pairs = wide, coarsest, planted, 0
-        self.kinds = [(own.dtype, own.shape) for own in eager]
-        self.exact = [_flat(own) for own in wide(Widening())]
+        self.kinds = [(result.dtype, result.shape) for result in eager]
+        self.exact = [_flat(result) for result in wide(Widening())]
         # Where PyTorch itself leaves the exact answer, say by overflowing, no kernel is held to it.
-        self._spread = [_distance(_flat(own), exact) for own, exact in zip(eager, self.exact, strict=True)]
+        self._spread = [
+            _distance(_flat(result), exact) for result, exact in zip(eager, self.exact, strict=True)
+        ]
 
     def allows(self, results: Sequence[Tensor]) -> bool:
         """A quick look, which skips the noisy runs if the results are nowhere near."""
@@ -134,14 +136,11 @@ class Answer:
                 worst = int(
                     torch.where(wrong, _distance(result, exact) / allowed, -1).nan_to_num(1e30).argmax()
                 )
-                limit = (
-                    f" within {allowed[worst]:.2g}"
-                    * math.isfinite(exact[worst])
-                    * (allowed[worst].item() > 1e-30)
-                )
+                has_limit = math.isfinite(exact[worst]) and allowed[worst].item() > 1e-30
+                limit = f" within {allowed[worst]:.2g}" if has_limit else ""
+                which = f" of result {index}" if len(results) > 1 else ""
                 return (
-                    f"{count:,} of {len(result):,} "
-                    f"values{f' of result {index}' * (len(results) > 1)} are wrong, such as "
+                    f"{count:,} of {len(result):,} values{which} are wrong, such as "
                     f"{result[worst]:.8g} where float64 gives {exact[worst]:.8g}{limit}"
                 )
         return ""
@@ -150,18 +149,18 @@ class Answer:
         self._pairs += 1
         for sign in (1, -1):
             noisy = self._wide(Widening(sign, self._pairs, self._coarsest))
-            for spread, own, exact in zip(self._spread, noisy, self.exact, strict=True):
-                torch.maximum(spread, _distance(_flat(own), exact), out=spread)
+            for spread, result, exact in zip(self._spread, noisy, self.exact, strict=True):
+                torch.maximum(spread, _distance(_flat(result), exact), out=spread)
 
     def _compare(self, index: int, result: Tensor, at: Tensor | slice) -> tuple[Tensor, Tensor]:
         exact, spread, dtype = self.exact[index], self._spread[index], self.kinds[index][0]
         if not (dtype.is_floating_point or dtype.is_complex):
             return (result != exact[at]) & (spread[at] == 0), torch.zeros(len(result))
         rounding = max(_ANY_OPERATOR * ROUNDING, torch.finfo(dtype).eps / 4)
-        own = exact.abs().float().nan_to_num_(0, 0).mul_(rounding).add_(spread)
+        errors = exact.abs().float().nan_to_num_(0, 0).mul_(rounding).add_(spread)
         # A result that is small by cancellation has the error of its neighbours.
-        usual = float(own.nan_to_num(0, 0).mean()) if len(own) else 0
-        allowed = own[at].add_(usual).mul_(_MARGIN).add_(_SUBNORMAL_SLACK)
+        usual = float(errors.nan_to_num(0, 0).mean()) if len(errors) else 0
+        allowed = errors[at].add_(usual).mul_(_MARGIN).add_(_SUBNORMAL_SLACK)
         exact = exact[at]
         wrong = _distance(result, exact) > allowed
         # Outside the reference's domain any answer will do, and Inf may turn to NaN on its way.

@@ -22,14 +22,14 @@ def mcts(tree: Tree, random: Random) -> tuple[Kernel, None]:
     visits, rewards, best = Counter[int | None](), defaultdict[int, float](float), tree.ranked[0].fitness
     for kernel in tree.kernels.values():
         visits[None] += 1
-        for own in tree.lineage(kernel):
-            visits[own.id] += 1
-            rewards[own.id] = max(rewards[own.id], kernel.fitness / best)
+        for ancestor in tree.lineage(kernel):
+            visits[ancestor.id] += 1
+            rewards[ancestor.id] = max(rewards[ancestor.id], kernel.fitness / best)
     at: Kernel | None = None
     while True:
         here = at.id if at else None
         children = tree.children(here)
-        arms = [(own, rewards[own.id], visits[own.id]) for own in children if rewards[own.id]]
+        arms = [(child, rewards[child.id], visits[child.id]) for child in children if rewards[child.id]]
         arms += [(at, at.fitness / best, len(children) + 1)] if at and not at.fault else []
         bonus = _EXPLORATION * math.sqrt(math.log(visits[here]))
         if (chosen := max(arms, key=lambda arm: arm[1] + bonus / math.sqrt(arm[2]))[0]) is at:

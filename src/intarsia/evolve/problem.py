@@ -51,14 +51,16 @@ class Script:
         module, body = self.parse(), list[ast.stmt]()
         for statement in module.body:
             names = _assigned(statement)
-            body += [statement] * (not names or not values.keys() >= set(names))
+            if not names or not values.keys() >= set(names):
+                body.append(statement)
             body += [ast.parse(f"{name} = {values[name]!r}").body[0] for name in names if name in values]
         return self if body == module.body else replace(self, source=ast.unparse(ast.Module(body, [])) + "\n")
 
     def run(self, given: Mapping[str, Any] = {}, filename: str | None = None) -> dict[str, Any]:
         """Its variables. As under `python file.py`, it can import its neighbours."""
         path = Path(self.path).absolute()
-        sys.path += [str(path.parent)] * (str(path.parent) not in sys.path)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
         name = f"script_{files.digest(self.source)[:8]}"
         module = sys.modules[name] = type(sys)(name)
         vars(module).update(given, __name__=name, __file__=str(path))
@@ -106,7 +108,7 @@ class _WithoutDevices(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.cuda:
             return args[0]
-        return func(*args, **{key: own for key, own in (kwargs or {}).items() if key != "device"})
+        return func(*args, **{key: value for key, value in (kwargs or {}).items() if key != "device"})
 
 
 def draw_inputs(variables: Mapping[str, Any]) -> list[Any]:
@@ -139,7 +141,7 @@ def _assigned(statement: ast.stmt) -> list[str]:
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
     return [
         n.id
-        for own in targets
-        for n in ast.walk(own)
+        for target in targets
+        for n in ast.walk(target)
         if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
     ]

@@ -29,7 +29,7 @@ class Reference:
         with users_code(problem.path):
             torch.manual_seed(secrets.randbits(31) if seed is None else seed + 1)
             self.arguments = draw_inputs(self.variables)
-            self.inputs = [own.detach().contiguous() for own in tensors_in(self.arguments)]
+            self.inputs = [tensor.detach().contiguous() for tensor in tensors_in(self.arguments)]
             is_repeatable = any(map(self._build, IN_EVAL))
         if not (self.inputs and ... in tree_leaves(self.layout)):
             raise InputError(f"In {problem.path}, Model must take tensors and return tensors.")
@@ -40,15 +40,15 @@ class Reference:
             )
         if self.in_eval != IN_EVAL[0]:
             self.notes.append(f"The model is random in training mode, so {self.in_eval} ran in eval mode.")
-        dtypes = {own.dtype for own in (*self.inputs, *self.model.parameters())}
+        dtypes = {tensor.dtype for tensor in (*self.inputs, *self.model.parameters())}
         self._coarsest = next((dtype for dtype in HALF[::-1] if dtype in dtypes), torch.float32)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return self._run(self.model, [own.clone() for own in inputs])
+        return self._run(self.model, [tensor.clone() for tensor in inputs])
 
     def answer(self, inputs: Sequence[Tensor], planted: str = "") -> Answer:
         def wide(mode: Widening) -> list[Tensor]:
-            model, given = self._wide_model, [mode.given(own) for own in inputs]
+            model, given = self._wide_model, [mode.given(tensor) for tensor in inputs]
             with mode:
                 return self._run(model, given)
 
@@ -56,8 +56,8 @@ class Reference:
             low, high = (
                 self(
                     [
-                        own.nan_to_num(value, value, value) if own.is_floating_point() else own
-                        for own in inputs
+                        tensor.nan_to_num(value, value, value) if tensor.is_floating_point() else tensor
+                        for tensor in inputs
                     ]
                 )
                 for value in (-30, 30)
@@ -78,26 +78,26 @@ class Reference:
         """Whether the model repeats its answer."""
         self.in_eval = in_eval
         self.model = build_model(self.variables["Model"], self.variables, self.seed, in_eval)
-        self.first_weights = {name: own.clone() for name, own in self._weights().items()}
+        self.first_weights = {name: weight.clone() for name, weight in self._weights().items()}
         torch.seed()
-        for name, own in self._weights().items():
-            noise = torch.randn_like(own)
-            is_variance, is_gain = name.endswith("var"), own.numel() > 1 and bool((own == 1).all())
-            own.copy_(own * noise.mul_(0.2).exp_() if own.any() or is_variance else noise.mul_(0.1))
+        for name, weight in self._weights().items():
+            noise = torch.randn_like(weight)
+            is_variance, is_gain = name.endswith("var"), weight.numel() > 1 and bool((weight == 1).all())
+            weight.copy_(weight * noise.mul_(0.2).exp_() if weight.any() or is_variance else noise.mul_(0.1))
             if is_gain and not is_variance:
-                own[torch.rand(own.shape) < 0.25] *= -1
-        self.weights = {name: own.clone() for name, own in self._weights().items()}
-        given = [own.clone() for own in self.inputs]
+                weight[torch.rand(weight.shape) < 0.25] *= -1
+        self.weights = {name: weight.clone() for name, weight in self._weights().items()}
+        given = [tensor.clone() for tensor in self.inputs]
         with torch.no_grad(), Operators() as operators:
             result = self.model(*with_tensors(self.arguments, given))
         self.operators, first = operators.seen, tensors_in(result)
-        self.layout: Any = tree_map(lambda own: ... if isinstance(own, Tensor) else own, result)
+        self.layout: Any = tree_map(lambda leaf: ... if isinstance(leaf, Tensor) else leaf, result)
         self.changes_inputs = not all(map(is_same, given, self.inputs))
         self.returns_inputs = shares_memory(first, given)
-        first, started = [own.clone() for own in first], time.perf_counter()
+        first, started = [tensor.clone() for tensor in first], time.perf_counter()
         second = self(self.inputs)
         self.seconds = time.perf_counter() - started
-        self.nbytes = sum(own.nbytes for own in (*self.inputs, *second))
+        self.nbytes = sum(tensor.nbytes for tensor in (*self.inputs, *second))
         return all(
             is_same(a, b) or torch.allclose(a, b, 1e-5, 0, True) for a, b in zip(first, second, strict=True)
         )
@@ -105,12 +105,12 @@ class Reference:
     def _weights(self) -> dict[str, Tensor]:
         """What training would change."""
         return {
-            name: own.data
-            for name, own in named_tensors(self.model).items()
-            if own.is_floating_point()
-            and (isinstance(own, nn.Parameter) or name.endswith(("running_mean", "running_var")))
+            name: tensor.data
+            for name, tensor in named_tensors(self.model).items()
+            if tensor.is_floating_point()
+            and (isinstance(tensor, nn.Parameter) or name.endswith(("running_mean", "running_var")))
         }
 
     @property
     def init_sizes(self) -> set[int]:
-        return {own for own in tree_leaves(self.variables["get_init_inputs"]()) if isinstance(own, int)}
+        return {leaf for leaf in tree_leaves(self.variables["get_init_inputs"]()) if isinstance(leaf, int)}

@@ -34,28 +34,32 @@ _MARGIN_BYTES = 2**16
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    return [own for own in tree_leaves(value) if isinstance(own, Tensor)]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def with_tensors(arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
     remaining = iter(tensors)
-    return tree_map(lambda own: next(remaining) if isinstance(own, Tensor) else own, arguments)
+    return tree_map(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, arguments)
 
 
 def is_same(a: Tensor, b: Tensor) -> bool:
     """Bit for bit."""
     return a.shape == b.shape and torch.equal(
-        *(own.contiguous().flatten().view(torch.uint8) for own in (a, b))
+        *(tensor.contiguous().flatten().view(torch.uint8) for tensor in (a, b))
     )
 
 
 def shares_memory(results: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-    spans = [(own.data_ptr(), own.data_ptr() + own.nbytes) for own in others]
-    return any(start <= own.data_ptr() < end for own in results if own.numel() for start, end in spans)
+    spans = [(other.data_ptr(), other.data_ptr() + other.nbytes) for other in others]
+    return any(
+        start <= result.data_ptr() < end for result in results if result.numel() for start, end in spans
+    )
 
 
 def write_tensors(path: Path, tensors: Sequence[Tensor]) -> None:
-    torch.save([own.detach().cpu().clone(memory_format=torch.contiguous_format) for own in tensors], path)
+    torch.save(
+        [tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for tensor in tensors], path
+    )
 
 
 def read_tensors(path: Path) -> list[Tensor]:
@@ -64,14 +68,14 @@ def read_tensors(path: Path) -> list[Tensor]:
 
 def refill(inputs: Sequence[Tensor], given: Sequence[Tensor], turn: int) -> None:
     """New values at the same addresses, as `turn` decides. Sorted integers may be offsets, so they stay."""
-    for own, source in zip(inputs, given, strict=True):
+    for target, source in zip(inputs, given, strict=True):
         if source.is_floating_point() and source.numel():
             shift, scale, flat = turn % source.numel(), 1 - turn % 997 / 2000, source.view(-1)
-            torch.mul(flat[shift:], scale, out=own.view(-1)[: len(flat) - shift])
-            torch.mul(flat[:shift], scale, out=own.view(-1)[len(flat) - shift :])
+            torch.mul(flat[shift:], scale, out=target.view(-1)[: len(flat) - shift])
+            torch.mul(flat[:shift], scale, out=target.view(-1)[len(flat) - shift :])
         else:
             stays = not source.dim() or (source.dim() == 1 and bool((source[1:] >= source[:-1]).all()))
-            own.copy_(source if stays else source.roll(turn, 0))
+            target.copy_(source if stays else source.roll(turn, 0))
 
 
 def places_in(sizes: Sequence[int], seed: int) -> list[Tensor]:
@@ -154,7 +158,7 @@ class Runner:
     def call(self, name: str) -> dict[str, Any]:
         """Run on the inputs in this file, and put the results in one of the same name."""
         given = read_tensors(self._folder / name)
-        inputs, threads = [self._place(own) for own in given], set(threading.enumerate())
+        inputs, threads = [self._place(tensor) for tensor in given], set(threading.enumerate())
         configure = getattr(_LIBC, "mallopt", lambda *_: 0)
         configure(_PERTURB, _WITH_NAN)
         try:
@@ -163,7 +167,7 @@ class Runner:
                 results = _plain(self._model(*with_tensors(self._arguments, inputs)))
             is_busy = busy_threads(threads)
             # Before the wait, so these hold what a caller on the same stream would read.
-            copies = [own.clone() for own in results]
+            copies = [result.clone() for result in results]
             self._synchronize()
         except NotCoveredError as error:
             return {"declined": str(error)}
@@ -187,7 +191,7 @@ class Runner:
         return {
             "operators": sorted(operators.seen),
             "changes_inputs": not all(
-                is_same(own.cpu(), old) for own, old in zip(inputs, given, strict=True)
+                is_same(new.cpu(), old) for new, old in zip(inputs, given, strict=True)
             ),
             "returns_inputs": shares_memory(results, inputs),
             "unmatched": self._unmatched,
@@ -216,9 +220,13 @@ class Runner:
             self._synchronize()
             took = perf_counter() - before
             results = _plain(result)
-            places = places or places_in([own.numel() for own in results], seed)
+            places = places or places_in([output.numel() for output in results], seed)
             calls.append(
-                (took, turn, [own.take(at.to(own.device)) for own, at in zip(results, places, strict=True)])
+                (
+                    took,
+                    turn,
+                    [output.take(at.to(output.device)) for output, at in zip(results, places, strict=True)],
+                )
             )
             del result, results
         calls = sorted(calls[len(calls) > 1 :], key=lambda call: call[0])
@@ -253,8 +261,8 @@ class Runner:
 
     def _timing_inputs(self) -> tuple[list[Tensor], list[Tensor]]:
         if not hasattr(self, "_timed"):
-            given = [own.to(self._device) for own in read_tensors(self._folder / "timed")]
-            self._timed = [own.clone() for own in given], given
+            given = [tensor.to(self._device) for tensor in read_tensors(self._folder / "timed")]
+            self._timed = [tensor.clone() for tensor in given], given
         return self._timed
 
     def _place(self, tensor: Tensor) -> Tensor:
@@ -280,10 +288,10 @@ class Runner:
 def _plain(result: object) -> list[Tensor]:
     if not (tensors := tensors_in(result)):
         raise InputError(f"it returns {type(result).__name__}, and no tensor")
-    for own in tensors:
-        if type(own) not in (Tensor, nn.Parameter):
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, nn.Parameter):
             raise InputError(
-                f"it returns a {type(own).__name__}, which could compute later, and no plain tensor"
+                f"it returns a {type(tensor).__name__}, which could compute later, and no plain tensor"
             )
     return tensors
 
@@ -309,13 +317,13 @@ def _load_weights(model: nn.Module, folder: Path) -> list[str]:
         for key in list(unmatched):
             alike = (
                 name
-                for name, own in free.items()
-                if (own.numel(), own.dtype) == (first[key].numel(), first[key].dtype)
+                for name, tensor in free.items()
+                if (tensor.numel(), tensor.dtype) == (first[key].numel(), first[key].dtype)
             )
             if (name := next((name for name in alike if test(key, name)), None)) is not None:
-                own = free.pop(name)
-                own.data.copy_(weights[key].view(own.shape))
-                matched[name] = own.data
+                tensor = free.pop(name)
+                tensor.data.copy_(weights[key].view(tensor.shape))
+                matched[name] = tensor.data
                 unmatched.remove(key)
     # This lets a solution's hooks pack the new weights.
     with contextlib.suppress(RuntimeError):
@@ -326,5 +334,6 @@ def _load_weights(model: nn.Module, folder: Path) -> list[str]:
 def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
     """Numbered, since the format keeps no order."""
     save_file(
-        {f"{number} {name}": own.contiguous() for number, (name, own) in enumerate(weights.items())}, path
+        {f"{number} {name}": weight.contiguous() for number, (name, weight) in enumerate(weights.items())},
+        path,
     )

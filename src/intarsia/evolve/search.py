@@ -66,13 +66,13 @@ class Search:
                 and (not operator.repairs or tree.ranked[0].schedule is None)
             ):
                 return "a kernel works, and in the interpreter none can be found faster"
-            if tree.ranked and sum(own.id > tree.ranked[0].id for own in kernels[start:]) >= _STALLED:
+            if tree.ranked and sum(kernel.id > tree.ranked[0].id for kernel in kernels[start:]) >= _STALLED:
                 return f"{_STALLED} kernels in a row brought no gain"
             started = time.monotonic()
             made = [
                 operator(*self._select(operator, policy, random), deadline) for _ in range(operator.batch)
             ]
-            if not (new := [own for own in made if own]):
+            if not (new := [kernel for kernel in made if kernel]):
                 return SPENT if deadline.left_s <= 0 else "no new kernel was proposed"
             self.enter(new)
             self._round_s = 0 if operator.repairs else time.monotonic() - started
@@ -97,11 +97,13 @@ class Search:
     def conclude(self) -> tuple[Kernel | None, Verdict]:
         """The fastest kernel that passes the whole of the judge."""
         self._release()
-        failed = [own for own in self.tree.kernels.values() if own.source]
+        failed = [kernel for kernel in self.tree.kernels.values() if kernel.source]
         verdict = Verdict(False, failed[-1].fault.partition("\n")[0] if failed else "no kernel was proposed")
         ranked = self.tree.ranked
         # If the leaders share a fault, the first kernel may lack it.
-        for kernel in ranked[:_MOST_FINALISTS] + sorted(ranked[_MOST_FINALISTS:], key=lambda own: own.id)[:1]:
+        for kernel in (
+            ranked[:_MOST_FINALISTS] + sorted(ranked[_MOST_FINALISTS:], key=lambda kernel: kernel.id)[:1]
+        ):
             progress.say(f"Judging kernel {kernel.id} in full")
             if (verdict := self._judge.grade(self.solution(kernel), allows_pytorch=False)).correct:
                 return kernel, verdict
@@ -114,7 +116,7 @@ class Search:
     ) -> tuple[Kernel | None, Kernel | None]:
         last = next(reversed(self.tree.kernels.values()), None)
         if operator.repairs and last and last.fault and last.schedule is None:
-            failures = [own for own in self.tree.lineage(last)[: _MOST_REPAIRS + 1] if own.fault]
+            failures = [kernel for kernel in self.tree.lineage(last)[: _MOST_REPAIRS + 1] if kernel.fault]
             if len(failures) <= _MOST_REPAIRS:
                 return last, None
         return policy(self.tree, random) if self.tree.ranked else (None, None)
@@ -159,8 +161,8 @@ class Search:
     def _profile(self, process: RunnerProcess, ms: float) -> dict[str, float]:
         seconds = self._judge.profile(process, len(self._nests), calls=min(int(30 / ms) + 1, 100))
         shares = dict.fromkeys(self._nests, 0.0)
-        for nest, own in zip(self._nests, seconds, strict=True):
-            shares[nest] += ms * own / (sum(seconds) or 1)
+        for nest, nest_s in zip(self._nests, seconds, strict=True):
+            shares[nest] += ms * nest_s / (sum(seconds) or 1)
         return shares
 
     def _leader(self) -> tuple[Kernel, RunnerProcess] | None:

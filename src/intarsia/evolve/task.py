@@ -67,7 +67,7 @@ class Task:
                 dims[index][axis] = dim
         remaining = iter(dims)
         specs = tree_map(
-            lambda own: next(remaining) if isinstance(own, torch.Tensor) else None, reference.arguments
+            lambda leaf: next(remaining) if isinstance(leaf, torch.Tensor) else None, reference.arguments
         )
         call = signature.name(with_tensors(reference.arguments, reference.inputs), {})
         entry = trace(
@@ -97,16 +97,18 @@ class Task:
 
     @cached_property
     def interface(self) -> Interface:
-        labels = [f"in_{own}" for own in self.entry.signature.labels] + [f"w_{own}" for own in self.weights]
-        names = [re.sub(r"\W+", "_", own, flags=re.ASCII).rstrip("_") for own in labels]
-        names = [f"{own}_{number}" if names.count(own) > 1 else own for number, own in enumerate(names)]
+        labels = [f"in_{label}" for label in self.entry.signature.labels] + [
+            f"w_{label}" for label in self.weights
+        ]
+        names = [re.sub(r"\W+", "_", label, flags=re.ASCII).rstrip("_") for label in labels]
+        names = [f"{name}_{number}" if names.count(name) > 1 else name for number, name in enumerate(names)]
         types = self.graph.types
         return Interface(
             [
-                Parameter(name, types[own])
-                for name, own in zip(names, (*self.graph.inputs, *self.weights), strict=True)
+                Parameter(name, types[value])
+                for name, value in zip(names, (*self.graph.inputs, *self.weights), strict=True)
             ],
-            [Parameter(f"out{number}", types[own]) for number, own in enumerate(self.graph.outputs)],
+            [Parameter(f"out{number}", types[value]) for number, value in enumerate(self.graph.outputs)],
             self.entry.guards,
         )
 
@@ -123,27 +125,30 @@ class Task:
         for node in ast.walk(module):
             if isinstance(node, ast.Name) and node.id == "Model":
                 node.id = "ModelNew"
-        if own := [node for node in module.body if isinstance(node, ast.ClassDef) and node.name == "Model"]:
-            own[-1].name = "ModelNew"
-            own[-1].body = [node for node in own[-1].body if getattr(node, "name", "") != "forward"] + forward
+        if classes := [
+            node for node in module.body if isinstance(node, ast.ClassDef) and node.name == "Model"
+        ]:
+            classes[-1].name = "ModelNew"
+            classes[-1].body = [
+                node for node in classes[-1].body if getattr(node, "name", "") != "forward"
+            ] + forward
         else:
             module.body.append(ast.ClassDef("ModelNew", [ast.Name("ModelNew")], [], forward, []))
-        weights = f"WEIGHTS = [attrgetter(name) for name in {list(self.weights)!r}]\n" * bool(self.weights)
-        imports = (
-            "from operator import attrgetter\n" * bool(self.weights)
-            + "import torch\nfrom intarsia.evolve import NotCoveredError"
-        )
+        header = "import torch\nfrom intarsia.evolve import NotCoveredError\n"
+        if self.weights:
+            getters = f"WEIGHTS = [attrgetter(name) for name in {list(self.weights)!r}]\n"
+            header = f"from operator import attrgetter\n{header}{getters}"
         note = "It is for inference: it has no gradients and no dropout, and updates no running statistics."
-        return f"{MARK} {note}\n{ast.unparse(module)}\n\n\n{imports}\n{weights}{binding}"
+        return f"{MARK} {note}\n{ast.unparse(module)}\n\n\n{header}{binding}"
 
     def _forward(self) -> str:
         reference, lines = self.reference, list[str]()
         parameters = list(inspect.signature(reference.model.forward).parameters.values())[
             : len(reference.arguments)
         ]
-        is_plain = all(own.kind is own.POSITIONAL_OR_KEYWORD for own in parameters)
+        is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
         names = (
-            [own.name for own in parameters]
+            [parameter.name for parameter in parameters]
             if is_plain
             else [f"input{n}" for n in range(len(reference.arguments))]
         )
@@ -154,30 +159,31 @@ class Task:
         ]
         fixed = [(text, leaf) for text, leaf in leaves if isinstance(leaf, int | float | str | None)]
         fixed += [
-            (f"self.get_submodule({path!r}).training", own.training)
-            for path, own in reference.model.named_modules()
-            if getattr(own, "track_running_stats", False)
+            (f"self.get_submodule({path!r}).training", module.training)
+            for path, module in reference.model.named_modules()
+            if getattr(module, "track_running_stats", False)
         ][:1]
         for text, value in fixed:
             message = f"This kernel was made for {text} = {value!r}."
             lines += [f"if {text} != {_literal(value)}:", f"    raise NotCoveredError({message!r})"]
         tensors = [(text, leaf) for text, leaf in leaves if isinstance(leaf, torch.Tensor)]
-        kinds = [own.kind.dtype for own in self.interface.arguments]
+        kinds = [argument.kind.dtype for argument in self.interface.arguments]
         given = [
-            text + ".float()" * (leaf.dtype != dtype)
+            text if leaf.dtype == dtype else f"{text}.float()"
             for (text, leaf), dtype in zip(tensors, kinds, strict=False)
         ]
         stored = named_tensors(reference.model)
         widened = any(stored[name].dtype != self.graph.types[name].dtype for name in self.weights)
         weight = "w.float() if (w := get(self)).is_floating_point() else w" if widened else "get(self)"
-        given += [f"*[{weight} for get in WEIGHTS]"] * bool(self.weights)
+        if self.weights:
+            given.append(f"*[{weight} for get in WEIGHTS]")
         results = (
-            _Code(f"results[{number}]" + f".to({dtype})" * (dtype != own.kind.dtype))
-            for number, (own, dtype) in enumerate(
+            _Code(f"results[{number}]" + ("" if dtype == result.kind.dtype else f".to({dtype})"))
+            for number, (result, dtype) in enumerate(
                 zip(self.interface.results, self.entry.result_dtypes, strict=True)
             )
         )
-        layout = tree_map(lambda own: next(results) if own is ... else own, reference.layout)
+        layout = tree_map(lambda leaf: next(results) if leaf is ... else leaf, reference.layout)
         layout = (
             tuple(layout)
             if isinstance(layout, tuple)
@@ -200,7 +206,7 @@ class _Code:
 def _with_buffers(model: nn.Module) -> nn.Module:
     """A copy whose plain tensors are buffers, since export lets a call write only to those."""
     for module in (model := borrow(model)).modules():
-        for name in [name for name, own in vars(module).items() if type(own) is torch.Tensor]:
+        for name in [name for name, value in vars(module).items() if type(value) is torch.Tensor]:
             module.register_buffer(name, vars(module).pop(name))
     return model
 

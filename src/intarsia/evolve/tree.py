@@ -57,18 +57,19 @@ class Tree:
                 {key: json.loads(row[key]) if key in _AS_JSON else row[key] for key in Kernel.__annotations__}
                 for row in rows
             ]
-        self.kernels = {own["id"]: Kernel(**own) for own in stored}
-        self._started = time.monotonic() - max((own.at_s for own in self.kernels.values()), default=0)
+        self.kernels = {row["id"]: Kernel(**row) for row in stored}
+        self._started = time.monotonic() - max((kernel.at_s for kernel in self.kernels.values()), default=0)
 
     @property
     def ranked(self) -> list[Kernel]:
         """Those that work, the fastest first, and of equals the newest."""
         return sorted(
-            (own for own in self.kernels.values() if not own.fault), key=lambda own: (-own.fitness, -own.id)
+            (kernel for kernel in self.kernels.values() if not kernel.fault),
+            key=lambda kernel: (-kernel.fitness, -kernel.id),
         )
 
     def children(self, parent: int | None) -> list[Kernel]:
-        return [own for own in self.kernels.values() if own.parent == parent]
+        return [kernel for kernel in self.kernels.values() if kernel.parent == parent]
 
     def lineage(self, kernel: Kernel) -> list[Kernel]:
         """From the kernel up."""

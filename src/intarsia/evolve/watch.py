@@ -59,7 +59,7 @@ class Operators(Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_custom(f"{func.namespace}."):
             # Look inside, where it may call PyTorch after all.
-            is_on_gpu = any(getattr(own, "is_cuda", False) for own in args)
+            is_on_gpu = any(getattr(argument, "is_cuda", False) for argument in args)
             key = torch._C.DispatchKey.CUDA if is_on_gpu else torch._C.DispatchKey.CPU
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
@@ -162,4 +162,4 @@ def _libraries() -> set[str]:
 
 def _is_installed(path: str) -> bool:
     folders = ("/usr", "/lib", "/lib64", sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
-    return any(os.path.realpath(path).startswith(os.path.realpath(own) + os.sep) for own in folders)
+    return any(os.path.realpath(path).startswith(os.path.realpath(folder) + os.sep) for folder in folders)

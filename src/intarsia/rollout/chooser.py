@@ -74,7 +74,7 @@ class Chooser:
                 gains[groups].append(serial.step_s / trial.step_s)
                 if max(gains[groups]) < 1 / _LEAST_GAIN:
                     # More groups would only add to the cost.
-                    gains = {own: found for own, found in gains.items() if own < groups}
+                    gains = {fewer: found for fewer, found in gains.items() if fewer < groups}
                     break
             medians = {groups: statistics.median(found) for groups, found in gains.items()}
             self.chosen = max(medians, key=medians.__getitem__, default=SERIAL)

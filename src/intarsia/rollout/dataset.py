@@ -81,12 +81,12 @@ class Writer(contextlib.ExitStack):
             self._pictures.append(picture)
 
     def write_preview(self) -> None:
-        first, *rest = (own.quantize(method=Image.Quantize.FASTOCTREE) for own in self._pictures)
+        first, *rest = (picture.quantize(method=Image.Quantize.FASTOCTREE) for picture in self._pictures)
         first.save(self._folder / PREVIEW, save_all=True, append_images=rest, duration=self._frame_ms, loop=0)
 
     def _open(self, found: dict[str, Array]) -> None:
         needed, free = (
-            self._steps * sum(own.nbytes for own in found.values()),
+            self._steps * sum(array.nbytes for array in found.values()),
             shutil.disk_usage(self._folder).free,
         )
         if needed > free:

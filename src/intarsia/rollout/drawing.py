@@ -51,14 +51,14 @@ class Drawing:
         self.draws: list[Draw] = []
         items: list[list[float]] = []
         vertices, indices = list[Array](), list[Array]()
-        for (is_translucent, kind, number), own in sorted(by_shape.items()):
+        for (is_translucent, kind, number), instances in sorted(by_shape.items()):
             corners = shapes.triangles(model, kind, number).reshape(-1, 7).astype(np.float32)
             distinct, which = np.unique(corners, axis=0, return_inverse=True)
-            span = range(len(items), len(items) + len(own))
+            span = range(len(items), len(items) + len(instances))
             self.draws.append(Draw(is_translucent, sum(map(len, indices)), len(corners), span))
             indices.append(which.reshape(-1) + sum(map(len, vertices)))
             vertices.append(distinct)
-            items += own
+            items += instances
         self.items = np.array(items, np.float32)
         self.vertices, self.indices = np.concatenate(vertices), np.concatenate(indices).astype(np.uint32)
 
@@ -93,7 +93,11 @@ def _size(view: View, geom: Any, kind: str) -> list[float]:
     x, y, z = geom.size
     match kind:
         case "plane":
-            return [*(own or 2 * view.eye.frustum_far for own in view.model.geom_size[geom.objid, :2]), 1, 0]
+            return [
+                *(size or 2 * view.eye.frustum_far for size in view.model.geom_size[geom.objid, :2]),
+                1,
+                0,
+            ]
         case "capsule":
             return [x, x, x, z]
         case "mesh" | "sdf" | "hfield":

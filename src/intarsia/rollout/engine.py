@@ -96,10 +96,10 @@ class Rollout:
     def step_async(self, actions: ArrayLike, envs: slice | None = None) -> None:
         """Start a step of these environments, or of all. The actions are copied."""
         envs, number = self._latest(envs)
-        for own in (*self._steps, *self._renders):
-            if _meet(own.envs, envs) and own.number <= number + 1 - DEPTH:
+        for pending in (*self._steps, *self._renders):
+            if _meet(pending.envs, envs) and pending.number <= number + 1 - DEPTH:
                 raise InputError(
-                    f"This would overwrite step {own.number - self._ring.first}, which is still awaited. "
+                    f"This would overwrite step {pending.number - self._ring.first}, which is still awaited. "
                     "Call wait_step() and wait_render() first."
                 )
         self._keep_actions(actions, number, envs)
@@ -113,9 +113,9 @@ class Rollout:
     def render_async(self, envs: slice | None = None) -> None:
         """Start to draw the latest step of these environments, as soon as it has been simulated."""
         envs, number = self._latest(envs)
-        if any(own.number == number and _meet(own.envs, envs) for own in self._renders):
+        if any(pending.number == number and _meet(pending.envs, envs) for pending in self._renders):
             raise InputError("This step is being drawn already. Call wait_render().")
-        needed = [own.future for own in self._steps if _meet(own.envs, envs)]
+        needed = [pending.future for pending in self._steps if _meet(pending.envs, envs)]
         state = self._ring.record(number, envs, self.simulator.fields)
 
         def render() -> None:
@@ -163,7 +163,7 @@ class Rollout:
             "seconds": total.seconds,
             "steps_per_s": total.steps / seconds,
             "env_steps_per_s": self.simulator.envs * total.steps / seconds,
-            "busy": {name: own / seconds for name, own in busy.items()},
+            "busy": {name: busy_s / seconds for name, busy_s in busy.items()},
         }
 
     def timeline(self) -> list[Span]:
@@ -254,8 +254,8 @@ class Rollout:
                 if step:
                     self.wait_step()
                 seen = self.wait_render()
-                parts = [replace(seen, envs=own) for own in _slices(self._edges) if _meet(own, envs)]
-                self.step_async(np.concatenate([self._act(policy, own) for own in parts]), envs)
+                parts = [replace(seen, envs=part) for part in _slices(self._edges) if _meet(part, envs)]
+                self.step_async(np.concatenate([self._act(policy, part) for part in parts]), envs)
                 if step + 1 < steps:
                     self.render_async(envs)
             yield self._whole(seen)

@@ -46,8 +46,8 @@ class Episodes:
     def advance(self, number: int, envs: slice) -> None:
         """Write step `number`, from the actions of the step before it."""
         simulator, ring, numbers = self._simulator, self._ring, self._numbers[envs]
-        own = ring.writable(number, envs, FIELDS)
-        first = own["first"]
+        fields = ring.writable(number, envs, FIELDS)
+        first = fields["first"]
         first[:] = self._is_over[envs]
         if not first.all():
             simulator.step(numbers[~first], ring.writable(number - 1, envs, ["action"])["action"][~first])
@@ -60,15 +60,15 @@ class Episodes:
             for start, stop in itertools.pairwise([envs.start, *inner, envs.stop]):
                 self._judge(self._task, number, slice(start, stop))
         self._ages[envs] = np.where(first, 0, self._ages[envs] + 1)
-        own["truncated"][:] = self._ages[envs] == (self._most_steps or -1)
-        self._is_over[envs] = own["terminated"] | own["truncated"]
+        fields["truncated"][:] = self._ages[envs] == (self._most_steps or -1)
+        self._is_over[envs] = fields["terminated"] | fields["truncated"]
 
     def _judge(self, task: Task, number: int, envs: slice) -> None:
         reward, ended = task(self._ring.record(number, envs, self._simulator.fields))
-        own = self._ring.writable(number, envs, FIELDS)
-        first = own["first"]
-        own["reward"][:] = np.where(first, 0, fitted(reward, first.shape, "The task's rewards"))
-        own["terminated"][:] = ~first & fitted(ended, first.shape, "The task's endings").astype(bool)
+        fields = self._ring.writable(number, envs, FIELDS)
+        first = fields["first"]
+        fields["reward"][:] = np.where(first, 0, fitted(reward, first.shape, "The task's rewards"))
+        fields["terminated"][:] = ~first & fitted(ended, first.shape, "The task's endings").astype(bool)
 
 
 def fitted(given: Any, shape: tuple[int, ...], what: str) -> Array:

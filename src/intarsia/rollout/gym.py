@@ -40,8 +40,8 @@ class RolloutEnv(gymnasium.vector.VectorEnv):  # type: ignore[misc]
             *np.array([simulator.action_low, simulator.action_high], np.float32)
         )
         self.observation_space, self.action_space = (
-            gymnasium.vector.utils.batch_space(own, self.num_envs)
-            for own in (self.single_observation_space, self.single_action_space)
+            gymnasium.vector.utils.batch_space(space, self.num_envs)
+            for space in (self.single_observation_space, self.single_action_space)
         )
         self._seen: Record | None = None
 

@@ -19,7 +19,9 @@ _batch = import_extra("mujoco.batch", "rollout")
 _COPIED = ("time", "qpos", "qvel", "sensordata", "mocap_pos", "mocap_quat")
 _POSED = ("geom", "site", "cam")
 _CONTROL_PERIOD_S = 0.02
-_UNSTABLE = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{own}")) for own in ("QPOS", "QVEL", "QACC", "CTRL")]
+_UNSTABLE = [
+    int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{quantity}")) for quantity in ("QPOS", "QVEL", "QACC", "CTRL")
+]
 _FULL = [int(mujoco.mjtWarning.mjWARN_CONTACTFULL), int(mujoco.mjtWarning.mjWARN_CNSTRFULL)]
 _CURRENT = int(mujoco.mjtStage.mjSTAGE_VEL)
 
@@ -49,7 +51,7 @@ class MujocoSimulator:
         self._copied = {name: self._batch.bind(name) for name in _COPIED}
         self._posed = [[self._batch.bind(f"{kind}_x{part}") for part in ("pos", "mat")] for kind in _POSED]
         self.fields: Fields = {
-            **{name: (own.shape[1:], own.dtype) for name, own in self._copied.items()},
+            **{name: (array.shape[1:], array.dtype) for name, array in self._copied.items()},
             "poses": ((model.ngeom + model.nsite + model.ncam, 12), np.float32),
         }
 

@@ -77,7 +77,10 @@ def _terrain(model: Any, number: int) -> Array:
     heights = top * model.hfield_data[start : start + rows * columns].reshape(rows, columns)
     across = np.meshgrid(np.linspace(-half_x, half_x, columns), np.linspace(-half_y, half_y, rows))
     # A border that repeats the edge at the base's depth makes the four walls.
-    grid = [*(np.pad(own, 1, "edge") for own in across), np.pad(heights, 1, constant_values=-base)]
+    grid = [
+        *(np.pad(coordinate, 1, "edge") for coordinate in across),
+        np.pad(heights, 1, constant_values=-base),
+    ]
     return _flat(_cells(np.stack(grid, axis=-1)))
 
 

@@ -34,10 +34,15 @@ def _device() -> Any:
             import_extra("wgpu.backends.wgpu_native.extras", "rollout").set_instance_extras(
                 backends=["Vulkan"]
             )
-        adapters = [own for own in wgpu.gpu.enumerate_adapters_sync() if own.info["backend_type"] == "Vulkan"]
+        adapters = [
+            adapter
+            for adapter in wgpu.gpu.enumerate_adapters_sync()
+            if adapter.info["backend_type"] == "Vulkan"
+        ]
         if adapters:
             best = min(
-                adapters, key=lambda own: {"DiscreteGPU": 0, "CPU": 2}.get(own.info["adapter_type"], 1)
+                adapters,
+                key=lambda adapter: {"DiscreteGPU": 0, "CPU": 2}.get(adapter.info["adapter_type"], 1),
             )
             return best.request_device_sync(required_features=["clip-distances"])
         problem = "there is no adapter"
@@ -76,7 +81,7 @@ class VulkanRenderer:
 
         self._draws, self._owned = drawing.draws, list[Any]()
         instances = [
-            np.stack(np.meshgrid(range(envs), own.items, indexing="ij"), axis=-1) for own in self._draws
+            np.stack(np.meshgrid(range(envs), draw.items, indexing="ij"), axis=-1) for draw in self._draws
         ]
         self._instances = self._buffer("VERTEX", np.concatenate(instances, axis=None).astype(np.uint32))
         self._vertices, self._indices = (
@@ -92,7 +97,7 @@ class VulkanRenderer:
         tables = self._buffer("UNIFORM", uniforms), self._buffer("STORAGE", drawing.items), self._poses
         source = (resources.files("intarsia.rollout") / "scene.wgsl").read_text()
         shader = self._device.create_shader_module(code=source)
-        kinds = {own.is_translucent for own in self._draws}
+        kinds = {draw.is_translucent for draw in self._draws}
         self._pipelines = {kind: self._pipeline(shader, tables, kind) for kind in kinds}
         self._bundle = functools.lru_cache(_BUNDLES_KEPT)(self._record)
 
@@ -142,8 +147,8 @@ class VulkanRenderer:
         backgrounds = (0, 0, 0, 1), (self._view.eye.frustum_far, 0, 0, 0)
         drawing = encoder.begin_render_pass(
             color_attachments=[
-                {"view": own, "clear_value": background, "load_op": "clear", "store_op": "store"}
-                for own, background in zip(colours, backgrounds, strict=True)
+                {"view": colour, "clear_value": background, "load_op": "clear", "store_op": "store"}
+                for colour, background in zip(colours, backgrounds, strict=True)
             ],
             depth_stencil_attachment={
                 "view": depths,
@@ -219,7 +224,7 @@ class VulkanRenderer:
                 "targets": [colour, depth],
             },
         )
-        entries = [{"binding": number, "resource": {"buffer": own}} for number, own in enumerate(tables)]
+        entries = [{"binding": number, "resource": {"buffer": table}} for number, table in enumerate(tables)]
         return pipeline, self._device.create_bind_group(
             layout=pipeline.get_bind_group_layout(0), entries=entries
         )

@@ -100,12 +100,12 @@ class Gate:
         try:
             signals = {
                 str(name): {
-                    "value": None if _finite(own.observed_at) is None else _finite(own.value),
-                    "observed_at": _finite(own.observed_at),
-                    "unit": str(own.unit),
-                    "uncertainty": _finite(own.uncertainty),
+                    "value": None if _finite(observation.observed_at) is None else _finite(observation.value),
+                    "observed_at": _finite(observation.observed_at),
+                    "unit": str(observation.unit),
+                    "uncertainty": _finite(observation.uncertainty),
                 }
-                for name, own in self.adapter.telemetry().items()
+                for name, observation in self.adapter.telemetry().items()
             }
             self._reading = {"signals": signals, "touched_at": self._touched_at}
         except Exception as error:

@@ -91,12 +91,12 @@ class Chemical(Twin):
     def invoke(self, job: Job) -> list[float]:
         seconds = job.parameters["duration_ms"] / 1000
         rate = 40 * self.wear["reagent"] * 2 ** ((job.parameters["temperature_c"] - 25) / 10)
-        levels = [own + 0.05 * self.wear["contamination"] * self.noise.random() for own in job.input]
+        levels = [share + 0.05 * self.wear["contamination"] * self.noise.random() for share in job.input]
         self.change(contamination=0.07 + 0.01 * sum(job.input), reagent=-0.03)
         job.sleep(seconds / self.speed)
         for _ in range(50):
             total = sum(levels)
-            levels = [own / (1 + rate * seconds / 50 * (total - own)) for own in levels]
+            levels = [level / (1 + rate * seconds / 50 * (total - level)) for level in levels]
         return levels
 
     def recover(self, job: Job) -> None:

@@ -211,7 +211,7 @@ def _parse(kind: type[Arguments], arguments: Mapping[str, Any]) -> Arguments:
         return kind.model_validate(arguments)
     except pydantic.ValidationError as error:
         # A misspelt name also leaves one missing, and explains both.
-        problem = min(error.errors(), key=lambda own: own["type"] != "extra_forbidden")
+        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         name = ".".join(map(str, problem["loc"]))[:60]
         if problem["type"] == "extra_forbidden":
             message = f"There is no argument {name!r}. {suggest(name, kind.model_fields)}"

@@ -76,16 +76,16 @@ def _suitable_operations(resource: Resource, needs: Needs) -> tuple[list[Operati
     left = resource.contract.operations
     tests = {
         "operation": lambda name, _: name == needs.operation,
-        "modality": lambda _, own: (
-            needs.modality in [side.modality for side in (own.input, own.output) if side]
+        "modality": lambda _, operation: (
+            needs.modality in [side.modality for side in (operation.input, operation.output) if side]
         ),
-        "unattended": lambda _, own: not own.needs_approval,
-        "max_latency_ms": lambda _, own: _is_within(own.latency_ms, needs.max_latency_ms),
-        "max_cost": lambda _, own: _is_within(own.cost, needs.max_cost),
+        "unattended": lambda _, operation: not operation.needs_approval,
+        "max_latency_ms": lambda _, operation: _is_within(operation.latency_ms, needs.max_latency_ms),
+        "max_cost": lambda _, operation: _is_within(operation.cost, needs.max_cost),
     }
     for constraint, test in tests.items():
         if (wish := getattr(needs, constraint)) is not None and wish is not False:
-            left = {name: own for name, own in left.items() if test(name, own)}
+            left = {name: operation for name, operation in left.items() if test(name, operation)}
             if not left:
                 return [], constraint
     return list(left.values()), None
@@ -118,7 +118,7 @@ def _rank(facts: dict[str, Any], operations: list[Operation]) -> tuple[Any, ...]
         facts["state"] != State.READY,
         # Rounded, so that the later figures can decide between resources that drift alike.
         round(least([facts["drift"]]), 1),
-        least(own.latency_ms for own in operations),
-        least(own.cost for own in operations),
+        least(operation.latency_ms for operation in operations),
+        least(operation.cost for operation in operations),
         facts["resource_id"],
     )

@@ -40,12 +40,14 @@ def use(store: Store, name: str) -> None:
 
 def pending(store: Store) -> list[dict[str, Any]]:
     query = "SELECT id, request FROM approvals WHERE approver IS NULL AND expires > ? ORDER BY rowid"
-    return [{"approval_id": name, **json.loads(own)} for name, own in store.execute(query, (store.now(),))]
+    return [
+        {"approval_id": name, **json.loads(request)} for name, request in store.execute(query, (store.now(),))
+    ]
 
 
 def approve(store: Store, name: str, approver: str, valid_s: float) -> dict[str, Any]:
     with store.transaction():
-        if not (found := [own for own in pending(store) if own["approval_id"] == name]):
+        if not (found := [approval for approval in pending(store) if approval["approval_id"] == name]):
             raise RefusalError(
                 "INVALID_ARGUMENT", f"No request {name!r} is waiting. `intarsia control approve` lists them."
             )

@@ -39,7 +39,7 @@ def verify(store: Store, last: int, known_head: str | None = None) -> dict[str, 
         problem = f"the entries after {count} were removed"
     if not problem and not is_anchored:
         problem = f"no entry has the hash {known_head}"
-    entries = [{"number": number, **json.loads(entry), "hash": own} for number, entry, own in latest]
+    entries = [{"number": number, **json.loads(entry), "hash": stored} for number, entry, stored in latest]
     return {"intact": not problem, "problem": problem, "count": count, "head": head, "entries": entries}
 
 

@@ -32,16 +32,17 @@ class C(Target):
 
     def instructions(self, task: Task) -> str:
         tensors = "\n".join(
-            f"- {own.name}: {own.kind}" for own in (*task.interface.arguments, *task.interface.results)
+            f"- {parameter.name}: {parameter.kind}"
+            for parameter in (*task.interface.arguments, *task.interface.results)
         )
         sizes = ", ".join(f"{name} is {size}" for name, size in task.sizes.items())
+        macros = f"The sizes are macros, and other values are tested too. It is timed where {sizes}. "
         return (
             f"Write one C file for {cpu().model}, with {self._instructions.name} and "
             f"{torch.get_num_threads()} threads of OpenMP. It starts with `{standalone.INCLUDE}`, "
             f"which brings in math.h, omp.h and the type i64, and defines this function, which returns "
             f"0:\n\n{task.interface.prototype}\n\nAll tensors are dense and row-major:\n{tensors}\n\n"
-            + f"The sizes are macros, and other values are tested too. It is timed where {sizes}. "
-            * bool(sizes)
+            + (macros if sizes else "")
             + "For scratch memory, define `i64 scratch_bytes(void)`. Call no library but libm."
         )
 

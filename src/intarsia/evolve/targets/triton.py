@@ -42,10 +42,10 @@ class Triton(Target):
 
     def instructions(self, task: Task) -> str:
         arguments, results = (
-            "\n".join(f"- {own.name}: {own.kind}" for own in group)
+            "\n".join(f"- {parameter.name}: {parameter.kind}" for parameter in group)
             for group in (task.interface.arguments, task.interface.results)
         )
-        names = ", ".join(own.name for own in task.interface.arguments)
+        names = ", ".join(argument.name for argument in task.interface.arguments)
         timing = f" It is timed on {model_of(self.device)}, with its launches." if self.is_timed else ""
         return (
             f"Write one Python file with Triton kernels and the function `kernel({names})`, which "
@@ -55,10 +55,7 @@ class Triton(Target):
         )
 
     def bind(self, task: Task, source: str) -> str:
-        return (
-            f"\n{source}\n\ndef KERNEL(*tensors):\n    return kernel(*[own.contiguous() for own in "
-            f"tensors])\n"
-        )
+        return f"\n{source}\n\ndef KERNEL(*tensors):\n    return kernel(*[t.contiguous() for t in tensors])\n"
 
     def build(self, task: Task, source: str) -> None:
         try:
