@@ -1,8 +1,9 @@
 """The generator's pass rate on PyTorch's own OpInfo samples, in fp32.
 
-    python benchmarks/opinfo.py [--samples 6] [OPERATOR ...]
+    python benchmarks/opinfo.py [--samples 6] [--backend] [OPERATOR ...]
 
 Each sample is captured, generated with the default schedule, compiled and judged by the float64 oracle.
+With `--backend` it runs as a program of `native`, and otherwise as a kernel of `evolve`.
 """
 
 import argparse
@@ -22,10 +23,12 @@ from intarsia.evolve.runner import tensors_in
 from intarsia.graph.capture import trace
 from intarsia.graph.cleanup import tidy
 from intarsia.graph.signature import Signature
-from intarsia.native import nests, standalone
+from intarsia.native import standalone
 from intarsia.native.codegen.source import write_c
 from intarsia.native.host_target import instruction_sets
 from intarsia.native.ir.values import UnsupportedError
+from intarsia.native.lowering import lower_to_nests
+from intarsia.native.program import Program
 from intarsia.processes.child import Death, run_isolated
 
 PLAIN = """
@@ -67,21 +70,31 @@ class Call(torch.nn.Module):
         return self.call(tensors)
 
 
-def outcome(info, sample):
-    model, target = Call(info, sample), instruction_sets()[0]
-    inputs, signature = [own.contiguous() for own in model.tensors()], Signature.of(model)
-    try:
-        entry = trace(model, signature, [{"tensors": [own.clone() for own in inputs]}], None).reference.entry
-        graph = replace(entry.graph, outputs=entry.graph.outputs[: len(entry.result_dtypes)])
-        loops = nests.lower(tidy(graph), [], target)
-    except (CaptureError, UnsupportedError) as error:
-        return "refused", str(error)
+def as_program(graph):
+    program = Program(graph, {}, instruction_sets()[0])
+    return lambda *inputs: program(inputs, {})
+
+
+def as_kernel(graph):
+    target = instruction_sets()[0]
     arguments, results = (
         [standalone.Parameter(f"{prefix}{n}", graph.types[name]) for n, name in enumerate(names)]
         for prefix, names in (("x", graph.inputs), ("y", graph.outputs))
     )
     interface = standalone.Interface(arguments, results, ())
-    source = write_c(loops, interface, {}, target.lanes, 1)
+    source = write_c(lower_to_nests(graph, [], target), interface, {}, target.lanes, 1)
+    return standalone.CKernel(source, standalone.header(), interface.to_dict(), target.name)
+
+
+def outcome(info, sample, build):
+    model = Call(info, sample)
+    inputs, signature = [own.contiguous() for own in model.tensors()], Signature.of(model)
+    try:
+        entry = trace(model, signature, [{"tensors": [own.clone() for own in inputs]}], None).reference.entry
+        graph = replace(entry.graph, outputs=entry.graph.outputs[: len(entry.result_dtypes)])
+        run = build(tidy(graph))
+    except (CaptureError, UnsupportedError) as error:
+        return "refused", str(error)
 
     def wide(mode):
         given = [mode.given(own) for own in inputs]
@@ -89,12 +102,12 @@ def outcome(info, sample):
             return model(given)
 
     answer = Answer(model([own.clone() for own in inputs]), wide, torch.float32, "nan")
-    got = standalone.CKernel(source, standalone.header(), interface.to_dict(), target.name)(*inputs)
+    got = run(*inputs)
     fault = answer.fault(got) if [(own.dtype, own.shape) for own in got] == answer.kinds else "another type"
     return ("wrong", fault) if fault else ("passed", "")
 
 
-def outcomes(name, count):
+def outcomes(name, count, build):
     """Of samples that are spread evenly over all of the operator's variants."""
     torch.set_num_threads(1)
     infos = [info for info in op_db if info.name == name and torch.float32 in info.supported_dtypes("cpu")]
@@ -102,7 +115,7 @@ def outcomes(name, count):
     found = []
     for info, sample in itertools.islice(samples, 0, None, -(-len(samples) // count)):
         try:
-            found.append(outcome(info, sample))
+            found.append(outcome(info, sample, build))
         except Exception as error:
             found.append(("wrong", f"{summarize(error)} on {sample.summary()}"))
     return found
@@ -112,11 +125,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", default=OPERATORS)
     parser.add_argument("--samples", type=int, default=6)
+    parser.add_argument("--backend", action="store_true")
     given = parser.parse_args()
+    build = as_program if given.backend else as_kernel
     warnings.simplefilter("ignore")
     names, total = given.operators, Counter()
     with closing(
-        run_isolated(lambda index: outcomes(names[index], given.samples), len(names), 600)
+        run_isolated(lambda index: outcomes(names[index], given.samples, build), len(names), 600)
     ) as results:
         for name, found in zip(names, results, strict=True):
             found = [("wrong", found.detail)] if isinstance(found, Death) else found

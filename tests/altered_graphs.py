@@ -50,6 +50,24 @@ def moves(m, x, ids):
     return *found, *joined, *cut, x.sum(0), x.norm(dim=1), torch.where(x > 0, x, x[0])
 
 
+def nests(m, x, ids):
+    folded = (
+        x.var(1),
+        x.argmax(2),
+        x.cumsum(1),
+        F.max_pool3d(x[None], 2, 1, 1),
+        m.up(x),
+        m.bags(ids, ids[:2] * 0),
+    )
+    return (
+        *folded,
+        x.flip(1),
+        F.pad(x, (2, 1), "reflect"),
+        x.unfold(2, 3, 2),
+        F.interpolate(x, scale_factor=2),
+    )
+
+
 def true_graphs():
     def ints(*shape):
         return torch.randint(0, 9, shape)
@@ -67,6 +85,11 @@ def true_graphs():
         (Function(windows, **convolutions, group=nn.GroupNorm(4, 64)), r(1, 64, 11, 10), r(2, 3, 6, 7)),
         (Function(attention), r(2, 4, 13, 10), r(2, 2, 21, 10), r(2, 2, 21, 6), r(13, 21)),
         (Function(moves, table=nn.Embedding(9, 5)), r(3, 9), ints(3, 4)),
+        (
+            Function(nests, up=nn.ConvTranspose1d(5, 3, 3, 2), bags=nn.EmbeddingBag(9, 5)),
+            r(2, 5, 19),
+            ints(7),
+        ),
     ):
         yield graph_of(model, *inputs)
 

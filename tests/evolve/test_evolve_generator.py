@@ -50,11 +50,12 @@ def test_a_kernel_refuses_what_it_was_not_made_for():
             bags(*arguments)
 
 
-def test_pytorchs_own_samples_pass():
+@pytest.mark.parametrize("flags", [[], ["--backend"]], ids=["kernel", "program"])
+def test_pytorchs_own_samples_pass(flags):
     script = Path(__file__).parents[2] / "benchmarks" / "opinfo.py"
     names = ["clamp", "var", "nn.functional.conv_transpose1d", "nn.functional.layer_norm"]
     done = subprocess.run(
-        [sys.executable, script, "--samples", "3", *names], capture_output=True, text=True, check=True
+        [sys.executable, script, "--samples", "3", *flags, *names], capture_output=True, text=True, check=True
     )
     assert done.stdout.splitlines()[-1] == "4 operators, 12 samples: {'passed': 12}"
 

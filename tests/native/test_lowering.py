@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
+from intarsia.backends.native import Native
 from intarsia.graph.balances import balances
 from intarsia.graph.interpreter import Interpreter
 from intarsia.native.host_target import host_target
@@ -127,6 +128,63 @@ CASES = {
     "attention": lambda m, x, i: F.scaled_dot_product_attention(
         *[x.unflatten(-1, (3, 4)).transpose(1, 2)] * 3, attn_mask=i[:, None, None] > 2
     ),
+    "rarer formulas": lambda m, x, i: (
+        F.elu(x),
+        F.softplus(x),
+        F.mish(x),
+        F.glu(x),
+        F.prelu(x.mT, m.w[0]),
+        x.expm1(),
+        x.atan2(x[:1]),
+        x.round(),
+        x.log().isnan(),
+    ),
+    "extremes": lambda m, x, i: (
+        *x.max(1),
+        x.min(-1).values,
+        x.argmax(-1),
+        i.argmin(1),
+        x.amax((0, 2)),
+        x.max(),
+        (x > 2).any(1),
+        (i > 0).all(),
+    ),
+    "folds and scans": lambda m, x, i: (
+        *torch.var_mean(x, 1),
+        x.std(),
+        x.logsumexp(-1),
+        x.norm(1, 0),
+        x.prod(-1),
+        i.sum(1),
+        x.cumsum(1),
+        x.cummax(2).values,
+        x[:, 0, 0] @ x[:, 1, 1],
+        torch.dot(x.flatten(), x.flatten()),
+        F.instance_norm(x.mT),
+    ),
+    "copies": lambda m, x, i: (
+        x.flip(1) @ m.w,
+        x.flip(0, 2),
+        x.roll(2, 1),
+        F.pad(x.mT, (1, 2), "reflect"),
+        F.pad(x, (2, 1), "circular"),
+        x.unfold(2, 4, 2),
+        x.movedim(0, 2),
+        F.interpolate(x[:, None], scale_factor=2),
+        F.pixel_shuffle(x.mT[..., None], 2),
+    ),
+    "windows in nests": lambda m, x, i: (
+        F.conv_transpose1d(x.mT, m.w.view(12, 4, 3), stride=2),
+        m.batch(torch.convolution(x.mT, m.w.view(12, 12, 1), m.w[0], [1], [0], [1], True, [0], 1)),
+        F.conv1d(x.mT, x[0, :2, :, None].expand(2, 12, 3), padding=1),
+        F.conv3d(x.view(*x.shape[:2], 3, 4)[:, None], m.w[:9, :6].reshape(2, 1, 3, 3, 3), padding=1),
+        F.max_pool3d(x.view(*x.shape[:2], 3, 4), 3, 1, 1),
+        F.adaptive_avg_pool1d(x, 4),
+    ),
+    "bags": lambda m, x, i: (
+        F.embedding_bag(i, m.w),
+        F.embedding_bag(i.flatten(), m.w, (i[0, :3] & 1).cumsum(0) - (i[0, :1] & 1), mode="max"),
+    ),
 }
 
 
@@ -154,6 +212,39 @@ def test_operators_give_pytorchs_result(name):
         torch.testing.assert_close(
             actual, list(expected) if isinstance(expected, tuple) else [expected], rtol=1e-4, atol=1e-4
         )
+
+
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM])
+def test_a_small_recurrent_layer_runs_at_any_batch(layer):
+    model = Function(lambda m, x: m.layer(x)[0], layer=layer(5, 8, batch_first=True, bidirectional=True))
+    graph = graph_of(model, torch.randn(2, 4, 5), dynamic_shapes={"0": {0: Dim("batch")}})
+    x = torch.randn(700, 4, 5)
+    torch.testing.assert_close(Program(graph, {}, host_target())([x], {"batch": 700})[0], model(x))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.ConvTranspose1d(8, 8, 3), nn.GRU(8, 8), Function(lambda _, x: x.atan())],
+    ids=["window", "steps", "libm"],
+)
+def test_work_that_pytorch_does_faster_is_refused_by_its_size(layer):
+    def refusals(batch, **limit):
+        shapes = {"0": {1 if isinstance(layer, nn.GRU) else 0: Dim("batch", **limit)}}
+        x = torch.randn((8, batch, 8) if isinstance(layer, nn.GRU) else (batch, 8, 8))
+        graph = graph_of(Function(lambda m, x: m.layer(x), layer=layer), x, dynamic_shapes=shapes)
+        return {Native().refusal(node, graph) for node in graph.nodes} - {None}
+
+    assert not refusals(2)
+    heavy = {"it has only plain loops for this, and at this size PyTorch's kernel is faster"}
+    assert refusals(2000) == refusals(2, max=2000) == heavy
+
+
+def test_a_bag_out_of_range_raises():
+    indices, offsets = torch.tensor([1, 2, 3, 4]), torch.tensor([0, 3])
+    program = Program(graph_of(nn.EmbeddingBag(5, 3).eval(), indices, offsets), {}, host_target())
+    for given in ([indices + 1, offsets], [indices, offsets * 2]):
+        with pytest.raises(IndexError):
+            program(given, {})
 
 
 def kernels_of(graph):

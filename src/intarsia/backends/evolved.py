@@ -22,7 +22,8 @@ def find_matches(graph: Graph) -> list[tuple[Evolved, Match]]:
         for evolved in kernels:
             for match in matcher.matches(evolved.pattern, taken):
                 constants = (
-                    (graph.weights.get(match.values[name]), own) for name, own in evolved.constants.items()
+                    (graph.weights.get(match.values[name]), value)
+                    for name, value in evolved.constants.items()
                 )
                 if all(theirs is None or torch.equal(theirs, ours) for theirs, ours in constants):
                     found.append((evolved, match))
@@ -44,7 +45,7 @@ class EvolvedKernels(Backend):
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         if graph not in self._covered:
-            self._covered[graph] = {own for _, match in find_matches(graph) for own in match.nodes}
+            self._covered[graph] = {member for _, match in find_matches(graph) for member in match.nodes}
         return None if node in self._covered[graph] else "no evolved kernel computes this at this shape"
 
     def compile_seconds(self, region: Graph) -> float:
@@ -60,29 +61,29 @@ class EvolvedKernels(Backend):
         }
         steps = [
             (
-                own.kernel,
-                [match.values[given] if isinstance(given, str) else given for given in own.arguments],
-                [match.values[name] for name in own.pattern.outputs],
+                evolved.kernel,
+                [match.values[given] if isinstance(given, str) else given for given in evolved.arguments],
+                [match.values[name] for name in evolved.pattern.outputs],
             )
-            for own, match in sorted(matches, key=lambda pair: order[pair[1].nodes[0]])
+            for evolved, match in sorted(matches, key=lambda pair: order[pair[1].nodes[0]])
         ]
         # What a kernel has built in may be an input here, such as offsets that depend on the batch.
         expected = [
             (match.values[name], value)
-            for own, match in matches
-            for name, value in own.constants.items()
+            for evolved, match in matches
+            for name, value in evolved.constants.items()
             if match.values[name] not in region.weights
         ]
         verified, eager = region.typical_sizes, Interpreter(region)
-        weights = {name: own.contiguous() for name, own in region.weights.items()}
+        weights = {name: weight.contiguous() for name, weight in region.weights.items()}
 
         def run(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Sequence[torch.Tensor]:
             values = dict(zip(region.inputs, inputs, strict=True), **weights)
             if verified.items() <= sizes.items() and all(
-                torch.equal(values[name], own) for name, own in expected
+                torch.equal(values[name], value) for name, value in expected
             ):
                 for kernel, reads, writes in steps:
-                    given = [values[own] if isinstance(own, str) else own for own in reads]
+                    given = [values[read] if isinstance(read, str) else read for read in reads]
                     values.update(zip(writes, kernel(*given), strict=True))
                 return [values[name] for name in region.outputs]
             logging.getLogger("intarsia").info(

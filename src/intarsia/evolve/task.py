@@ -22,10 +22,10 @@ from intarsia.graph.copies import borrow, named_tensors
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph
 from intarsia.graph.signature import Signature
-from intarsia.native import nests
 from intarsia.native.host_target import instruction_sets
 from intarsia.native.ir.nests import Loops
 from intarsia.native.ir.values import C_TYPES, UnsupportedError
+from intarsia.native.lowering import lower_to_nests
 from intarsia.native.standalone import Interface, Parameter
 
 MARK = "# Written by intarsia evolve."
@@ -90,7 +90,7 @@ class Task:
                 )
         try:
             return cls(
-                reference, entry, graph, weights, nests.lower(graph, weights, instruction_sets()[0]), ""
+                reference, entry, graph, weights, lower_to_nests(graph, weights, instruction_sets()[0]), ""
             )
         except UnsupportedError as error:
             return cls(reference, entry, graph, weights, None, str(error))

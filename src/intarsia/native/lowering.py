@@ -1,52 +1,81 @@
-"""From a region's nodes to kernel calls. Each module holds the rules for one family of operators."""
+"""Applying the operator table to a graph: for the backend it gives steps, and for `evolve` loop nests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
-from intarsia.native.codegen.builder import Builder
+from intarsia.native.codegen.fusion import simplify
+from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
+from intarsia.native.ir.nests import Loops
 from intarsia.native.ir.steps import WINOGRAD, Format, Lowered, Weights
 from intarsia.native.ir.values import C_TYPES, Buffer, UnsupportedError, Value, dense, terms
-from intarsia.native.ops import attention, layout, patterns, pointwise, products, reductions, windows
-from intarsia.native.ops.context import Context, Rule
+from intarsia.native.ops import MAY_ROUND, RULES, patterns
+from intarsia.native.ops.context import Context
 from intarsia.native.targets import Target
 
-_RULES: dict[str, Rule] = {
-    kind: rule
-    for family in (attention, layout, pointwise, products, reductions, windows)
-    for kind, rule in family.RULES.items()
-}
 # Longer formulas run out of registers and take long to compile.
 _MOST_TERMS = 48
 
 
 def lower(region: Graph, precisions: Mapping[str, str], target: Target) -> Lowered:
     """`precisions` maps a node's name to its precision. Raises `UnsupportedError` with the reason."""
-    builder = Builder(target, region.typical_sizes)
+    builder = NestBuilder(target, region.ranges)
+    _check(builder, region)
+    return _apply_rules(builder, patterns.fuse(region), region.inputs, precisions)
+
+
+def lower_to_nests(graph: Graph, weights: Sequence[str], target: Target) -> Loops:
+    """The inputs and these `weights` become arguments, and other weights become literals.
+
+    Raises `UnsupportedError` with the operator and the reason.
+    """
+    builder, kinds = LoopsBuilder(target, graph.ranges), {node.name: node.kind for node in graph.nodes}
+    try:
+        _check(builder, graph)
+        lowered = _apply_rules(builder, graph, (*graph.inputs, *weights), {})
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{kinds.get(builder.node, 'the graph')}: {error}") from None
+    arguments, outputs = ([buffer for buffer, _ in ends] for ends in (lowered.inputs, lowered.outputs))
+    nests = simplify(builder.nests, arguments[: len(graph.inputs)], outputs, builder.typical)
+    kinds = {name: kind.removeprefix("aten.") for name, kind in kinds.items()}
+    return Loops(nests, arguments, outputs, graph.typical_sizes, kinds)
+
+
+def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[str, ...]:
+    """Only products with constant weights and attention have integer kernels."""
+    if node.kind not in MAY_ROUND:
+        return ()
+    steps = lower(graph.region([node]), {node.name: WINOGRAD}, target).steps
+    weights = [a for step in steps for a in step.arguments if isinstance(a, Weights)]
+    if any(matrix.winograd for matrix in weights):
+        return "int16", WINOGRAD, "int8"
+    rounds = any(matrix.blocking.format == Format.INT16 for matrix in weights)
+    return ("int16", "int8") if rounds or any(step.kernel.name == "attention" for step in steps) else ()
+
+
+def _check(builder: NestBuilder, region: Graph) -> None:
     for node in region.nodes:
-        check(node, region, _RULES)
-    region = patterns.fuse(region)
+        builder.node, names = node.name, (*node.inputs, *node.outputs)
+        if node.kind in operators.RANDOM or not region.types.keys() >= set(names):
+            raise UnsupportedError("it needs more than shapes to know the result's size")
+        if node.kind not in RULES:
+            raise UnsupportedError("it has no kernel for this operator")
+        for name in names:
+            if region.types[name].dtype not in C_TYPES:
+                raise UnsupportedError(f"it has no kernels for {region.types[name].dtype}")
+
+
+def _apply_rules(
+    builder: NestBuilder, region: Graph, arguments: Sequence[str], precisions: Mapping[str, str]
+) -> Lowered:
     inputs = [
-        (Buffer(kind.dtype, kind.numel), kind.shape)
-        for kind in (region.types[name] for name in region.inputs)
+        (Buffer(kind.dtype, kind.numel), kind.shape) for kind in map(region.types.__getitem__, arguments)
     ]
-    values: dict[str, Value] = {
-        name: dense(*given) for name, given in zip(region.inputs, inputs, strict=True)
-    }
-    return builder.finish(inputs, apply_rules(builder, region, values, _RULES, precisions))
-
-
-def apply_rules(
-    builder: Builder,
-    region: Graph,
-    values: dict[str, Value],
-    rules: Mapping[str, Rule],
-    precisions: Mapping[str, str],
-) -> list[Value]:
-    """The region's outputs, from the `values` of its inputs."""
+    values: dict[str, Value] = {name: dense(*given) for name, given in zip(arguments, inputs, strict=True)}
     for node in region.nodes:
         builder.node = node.name
         context = Context(builder, node, region, values, precisions.get(node.name, "fp32"))
-        results = rules[node.kind](context)
+        results = RULES[node.kind](context)
         for name, value in zip(
             node.outputs, results if isinstance(results, list) else [results], strict=False
         ):
@@ -60,24 +89,4 @@ def apply_rules(
             values[name] = builder.store(value) if worth_storing and not value.is_cheap else value
     if missing := [name for name in region.outputs if name not in values]:
         raise UnsupportedError(f"its kernel doesn't compute the side result {missing[0]}")
-    return [values[name] for name in region.outputs]
-
-
-def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[str, ...]:
-    """Only products with constant weights and attention have integer kernels."""
-    if node.kind not in {*products.RULES, *windows.RULES, *attention.RULES}:
-        return ()
-    steps = lower(graph.region([node]), {node.name: WINOGRAD}, target).steps
-    weights = [a for step in steps for a in step.arguments if isinstance(a, Weights)]
-    if any(own.winograd for own in weights):
-        return "int16", WINOGRAD, "int8"
-    rounds = any(own.blocking.format == Format.INT16 for own in weights)
-    return ("int16", "int8") if rounds or any(step.kernel.name == "attention" for step in steps) else ()
-
-
-def check(node: Node, region: Graph, rules: Mapping[str, Rule]) -> None:
-    if node.kind not in rules:
-        raise UnsupportedError("it has no kernel for this operator")
-    for name in (*node.inputs, *node.outputs):
-        if region.types[name].dtype not in C_TYPES:
-            raise UnsupportedError(f"it has no kernels for {region.types[name].dtype}")
+    return builder.finish(inputs, [values[name] for name in region.outputs])

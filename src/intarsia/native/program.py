@@ -139,7 +139,9 @@ class _Layout:
         sources = sorted({a.source for a in arguments if isinstance(a, Function)})
         self._library = library
         self._generated = (
-            toolchain.build(toolchain.c_source("elementwise.h") + "".join(sources), target)
+            toolchain.build(
+                toolchain.c_source("vector.h", "elementwise.h", "nests.h") + "".join(sources), target
+            )
             if sources
             else library
         )

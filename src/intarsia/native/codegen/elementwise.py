@@ -87,7 +87,8 @@ class _Writer:
             extent = self.argument("i64", size)
             self.indices.insert(0, self.define("i64", f"{rest} % {extent}", self.each_row))
             rest = self.define("i64", f"{rest} / {extent}", self.each_row)
-        self.indices[:0] = [rest] * bool(row_shape)
+        if row_shape:
+            self.indices.insert(0, rest)
 
     def define(self, c_type: str, expression: str, scope: list[str]) -> str:
         self.count += 1

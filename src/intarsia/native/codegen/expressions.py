@@ -40,7 +40,7 @@ def position_text(read: Read, indices: Sequence[str], base: Size = 0) -> str:
         for index, stride in zip(indices, read.strides, strict=True)
         if stride != 0 and index != "0"
     ]
-    return " + ".join([size_text(read.offset - base)] * (read.offset != base or not steps) + steps)
+    return " + ".join(steps if steps and read.offset == base else [size_text(read.offset - base), *steps])
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Statements:
             return number_text(term.value, term.dtype)
         if isinstance(term, Apply) and not term.operands:
             return term.template
-        has_total = any(isinstance(own, Apply) and not own.operands for own in terms(term))
+        has_total = any(isinstance(part, Apply) and not part.operands for part in terms(term))
         scope = self.inside if has_total or varies(term, self.axis) else self.before
         return self._define(C_TYPES[term.dtype], self._expression(term), scope)
 
@@ -78,20 +78,22 @@ class Statements:
         if not varies(term, self.axis):
             return self._define("floats", f"splat({self.scalar(term)})", self.before)
         read = term.table if isinstance(term, Lookup) else term
-        is_in_place = not any(varies(own, self.axis) for own in getattr(term, "operands", ()))
+        is_in_place = not any(varies(operand, self.axis) for operand in getattr(term, "operands", ()))
         if isinstance(read, Read) and read.strides[self.axis] == 1 and is_in_place:
             return self._define("floats", f"load_some(&{self._expression(term)}, {count}, 0)", self.before)
         if (
             isinstance(term, Apply)
             and _ARITHMETIC.fullmatch(term.template)
-            and all(own.dtype == torch.float32 for own in term.operands)
+            and all(operand.dtype == torch.float32 for operand in term.operands)
         ):
-            operands = (self.vector(own, count) for own in term.operands)
+            operands = (self.vector(operand, count) for operand in term.operands)
             return self._define("floats", term.template.format(*operands), self.before)
         return self._lane_by_lane(term, count)
 
     def _lane_by_lane(self, term: Term, count: str) -> str:
-        indices = [f"({own} + lane)" if axis == self.axis else own for axis, own in enumerate(self.indices)]
+        indices = [
+            f"({name} + lane)" if axis == self.axis else name for axis, name in enumerate(self.indices)
+        ]
         each = Statements(self.pointers, indices, self.axis, self.before, [], self._names)
         known, result = set(self._names), each.scalar(term)
         # What the loop defines ends with it.
@@ -110,7 +112,7 @@ class Statements:
         return self._define("floats", f"load({lanes})", self.before)
 
     def _expression(self, term: Read | Apply | Lookup | Number) -> str:
-        operands = [self.scalar(own) for own in getattr(term, "operands", ())]
+        operands = [self.scalar(operand) for operand in getattr(term, "operands", ())]
         if isinstance(term, Apply):
             return term.template.format(*operands)
         if isinstance(term, Read):

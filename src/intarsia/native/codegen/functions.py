@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from intarsia.graph.sizes import Size, call, symbols_in
+from intarsia.graph.sizes import Size, call, product, symbols_in
 from intarsia.native.codegen.expressions import Statements, block, number_text, size_text
 from intarsia.native.codegen.tuning import Tuning
 from intarsia.native.codegen.ways import Way
 from intarsia.native.ir.nests import Nest, Typical
-from intarsia.native.ir.values import C_TYPES, Buffer, reads
-from intarsia.native.ops.pointwise import FLOAT
+from intarsia.native.ir.values import C_TYPES, FLOAT, Buffer, reads
 
 NAME = "@"
 """Stands for the function's name, so that nests that are alike give the same text."""
@@ -27,49 +27,91 @@ _MAP_RUN, _STREAM_RUN, _SCATTERED_RUN = 2**13, 2**10, 4
 _TASK_ROWS, _PANEL_BYTES, _TOTALS_BYTES = 96, 2**15, 2**17
 
 
+class _Loop(NamedTuple):
+    """One of the outer loops, whose steps are the tasks that threads share."""
+
+    name: str
+    extent: Size
+    step: int = 1
+
+    @property
+    def steps(self) -> Size:
+        return (self.extent + self.step - 1) // self.step
+
+
 class FunctionWriter:
-    """A nest in a shared loop has `threads` of 0."""
+    """The sizes named in `variables` are the function's arguments. Any others are macros."""
 
     def __init__(
-        self, nest: Nest, way: Way, tuning: Tuning, typical: Typical, lanes: int, threads: int
+        self,
+        nest: Nest,
+        way: Way,
+        tuning: Tuning,
+        typical: Typical,
+        lanes: int,
+        threads: int,
+        variables: Sequence[str] = (),
     ) -> None:
         self.nest, self.way, self.tuning, self.typical, self.lanes = nest, way, tuning, typical, lanes
-        self.is_shared = not threads
+        self.variables = variables
         is_small = tuning.threads is None and typical(nest.work) < _PARALLEL_WORK
-        self.threads = 1 if self.is_shared or is_small or tuning.threads == "one" else threads
+        self.threads = 1 if is_small or tuning.threads == "one" else threads
         self.pointers: dict[Buffer, tuple[str, Size]] = {}
         for read in reads(nest.whole.term):
             if read.buffer and read.buffer not in self.pointers:
                 name = f"in{len(self.pointers)}" if self.pointers else "out"
                 self.pointers[read.buffer] = name, read.offset if isinstance(read.offset, int) else 0
         self.parameters = {
-            name: f"{'const ' * (name != 'out')}{C_TYPES[buffer.dtype]} *restrict {name}"
+            name: f"{'' if name == 'out' else 'const '}{C_TYPES[buffer.dtype]} *restrict {name}"
             for buffer, (name, _) in self.pointers.items()
-        } | {name: f"i64 {name}" for name in ("first", "count") if self.is_shared}
+        } | {name: f"i64 {name}" for name in variables}
         self.outer = [axis for axis in range(nest.kept) if axis not in (way.columns, way.rows)]
         self.extents = [size_text(size) for size in nest.shape]
 
     def write(self) -> list[str]:
+        """A function that does all the work, on OpenMP's threads."""
+        helper, loops, body = self._parts()
+        pragma = [parallel_for(self.tuning, len(loops))] if self.threads > 1 else []
+        heads = [_loop(loop.name, size_text(loop.extent), loop.step) for loop in loops]
+        head = f"OUTLINED int {NAME}({', '.join(self.parameters.values())})"
+        return [*helper, *block(head, "int bad = 0;", *pragma, *_nested(heads, body), "return bad;")]
+
+    def write_tasks(self) -> tuple[list[str], Size]:
+        """A function that does a range of the tasks, and how many there are."""
+        helper, loops, body = self._parts()
+        indices = ["i64 rest = task;"]
+        for loop in reversed(loops):
+            steps = size_text(loop.steps or 1)
+            indices += [f"const i64 {loop.name} = rest % {steps} * {loop.step};", f"rest /= {steps};"]
+        head = f"OUTLINED int {NAME}_tasks({', '.join(self.parameters.values())}, i64 task, i64 task_end)"
+        each = block("for (; task < task_end; task++)", *indices[:-1], *body)
+        return [*helper, *block(head, "int bad = 0;", *each, "return bad;")], product(
+            loop.steps for loop in loops
+        )
+
+    def _parts(self) -> tuple[list[str], list[_Loop], list[str]]:
         helper, loops, body = {"map": self._map, "stream": self._stream, "tile": self._tiled}[self.way.kind]()
-        loops = [_loop(f"i{axis}", self.extents[axis]) for axis in self.outer] + loops
+        loops = [_Loop(f"i{axis}", self.nest.shape[axis]) for axis in self.outer] + loops
         if self.tuning.swaps != bool(self.way.packed):
             loops = [loops[-1], *loops[:-1]]
-        pragma = [parallel_for(self.tuning, len(loops))] * (self.threads > 1)
-        head = f"OUTLINED int {NAME}({', '.join(self.parameters.values())})"
-        return [*helper, *block(head, "int bad = 0;", *pragma, *_nested(loops, body), "return bad;")]
+        return helper, loops, body
+
+    def _varies(self, size: Size) -> bool:
+        return not symbols_in(size).isdisjoint(self.variables)
 
     def _statements(self, axis: int | None, **named: str) -> Statements:
         roles = {getattr(self.way, role): index for role, index in named.items()}
-        indices = [roles.get(own, f"i{own}") for own in range(len(self.nest.shape))]
+        indices = [roles.get(other, f"i{other}") for other in range(len(self.nest.shape))]
         return Statements(self.pointers, indices, axis)
 
-    def _columns(self, longest: int) -> tuple[int, list[str], str]:
+    def _columns(self, longest: int) -> tuple[int, list[_Loop], str]:
         extent = self.extents[self.way.columns]
         parts = max(-(-self.typical(self.nest.shape[self.way.columns]) // self.threads), 1)
         tasks = math.prod(self.typical(self.nest.shape[axis]) for axis in self.outer)
         run = max(int(longest * self.tuning.block), 1)
         run = min(run, -(-parts // self.lanes) * self.lanes) if tasks < self.threads else run
-        return run, [_loop("column", extent, run)], f"const i64 columns = least({run}, {extent} - column);"
+        loop = _Loop("column", self.nest.shape[self.way.columns], run)
+        return run, [loop], f"const i64 columns = least({run}, {extent} - column);"
 
     def _stores(self, statements: Statements, head: str, total: str = "") -> list[str]:
         result = statements.scalar(self.nest.result)
@@ -77,7 +119,7 @@ class FunctionWriter:
         stored = f"{statements.element(self.nest.place)} = {result};"
         return [*statements.before, *block(head, *given, *statements.inside, stored)]
 
-    def _map(self) -> tuple[list[str], list[str], list[str]]:
+    def _map(self) -> tuple[list[str], list[_Loop], list[str]]:
         _, loops, count = self._columns(_MAP_RUN)
         head = f"INDEPENDENT {_unrolled(self.tuning.unroll)}{_loop('c', 'columns')}"
         return (
@@ -107,17 +149,17 @@ class FunctionWriter:
     def _span(self, **named: str) -> list[str]:
         ends = self._statements(None, **named)
         start, end = (
-            f"bounded({ends.scalar(own)}, {self.extents[self.nest.kept]}, &bad)" for own in self.nest.span
+            f"bounded({ends.scalar(term)}, {self.extents[self.nest.kept]}, &bad)" for term in self.nest.span
         )
         return block("", *ends.before, f"start = {start}, end = {end};")
 
-    def _stream(self) -> tuple[list[str], list[str], list[str]]:
+    def _stream(self) -> tuple[list[str], list[_Loop], list[str]]:
         nest, axis = self.nest, self.way.columns
         assert nest.body is not None
         is_dense = all(read.strides[axis] in (0, 1) for read in reads(nest.body))
         run, loops, count = self._columns(_STREAM_RUN if is_dense else _SCATTERED_RUN)
         if nest.span and any(read.strides[axis] != 0 for end in nest.span for read in reads(end)):
-            run, loops, count = 1, [_loop("column", self.extents[axis])], "const i64 columns = 1;"
+            run, loops, count = 1, [_Loop("column", nest.shape[axis])], "const i64 columns = 1;"
         # PyTorch's scans, too, keep their totals in fp64.
         wide = nest.is_scan and nest.body.dtype == FLOAT and nest.fold in ("sum", "product")
         each, step = _loop("c", "columns"), self._statements(axis, columns="(column + c)")
@@ -126,7 +168,7 @@ class FunctionWriter:
         lines = [*step.inside, f"totals[c] = {combined};"]
         if nest.is_scan:
             lines.append(f"{step.element(nest.place)} = totals[c];")
-        folds = self._folds(*("start", "end") * bool(nest.span))
+        folds = self._folds("start", "end") if nest.span else self._folds()
         body = [
             count,
             f"{'double' if wide else C_TYPES[nest.body.dtype]} totals[{run}];",
@@ -140,7 +182,7 @@ class FunctionWriter:
             )
         return [], loops, body
 
-    def _tiled(self) -> tuple[list[str], list[str], list[str]]:
+    def _tiled(self) -> tuple[list[str], list[_Loop], list[str]]:
         nest, way, lanes = self.nest, self.way, self.lanes
         is_dot = way.columns >= nest.kept
         wide = 1 if is_dot else way.width * lanes
@@ -165,9 +207,9 @@ class FunctionWriter:
             "end",
         ]
         # A size that only a run knows can't be unrolled.
-        last_rows = 1 if "count" in symbols_in(rows) else call("mod", rows, way.height)
+        last_rows = 1 if self._varies(rows) else call("mod", rows, way.height)
         last_columns = call("mod", columns, wide)
-        last_vectors = way.width if "count" in symbols_in(columns) else (last_columns + lanes - 1) // lanes
+        last_vectors = way.width if self._varies(columns) else (last_columns + lanes - 1) // lanes
         heights = [(f"row + {way.height} <= rows", way.height), (size_text(last_rows), last_rows)]
         widths = [
             (f"columns == {wide}", way.width, wide),
@@ -176,13 +218,13 @@ class FunctionWriter:
         calls = [
             f"if ({when_rows} && {when_columns}) bad |= {NAME}_tile({', '.join(given)}, totals[row], "
             f"{size_text(height)}, {size_text(vectors)}, {size_text(count)});"
-            for when_rows, height in heights[: 1 + (way.height > 1)]
+            for when_rows, height in (heights if way.height > 1 else heights[:1])
             for when_columns, vectors, count in widths
             if height != 0 and count != 0
         ]
         step = f"row + {way.height} <= rows ? {way.height} : most({size_text(last_rows)}, 1)"
         sweep = block(
-            f"for (i64 row = 0; row < rows; row += {step})", calls[0], *(f"else {own}" for own in calls[1:])
+            f"for (i64 row = 0; row < rows; row += {step})", calls[0], *(f"else {line}" for line in calls[1:])
         )
         body = [
             f"const i64 rows = least({tall}, {size_text(rows)} - top), columns = least({wide}, "
@@ -191,7 +233,7 @@ class FunctionWriter:
             *self._in_blocks(sweep, wide),
             *self._finish(room, wide),
         ]
-        loops = [_loop("top", size_text(rows), tall), _loop("column", size_text(columns), wide)]
+        loops = [_Loop("top", rows, tall), _Loop("column", columns, wide)]
         return self._tile(wide), loops, body
 
     def _in_blocks(self, sweep: list[str], wide: int) -> list[str]:
@@ -248,7 +290,7 @@ class FunctionWriter:
                 *block(each_row, joined, f"totals[r] = {across}(sums[r][0]);"),
             ]
         indices = (*(f"i{axis}" for axis in self.outer), "row", "column", "start", "end")
-        parameters = [*self.parameters.values(), *(f"i64 {own}" for own in indices), "float *totals"]
+        parameters = [*self.parameters.values(), *(f"i64 {index}" for index in indices), "float *totals"]
         return block(
             f"INLINE int {NAME}_tile({', '.join(parameters)}, const int rows, const int vectors, "
             f"const i64 columns)",
@@ -293,7 +335,7 @@ def _loop(index: str, end: str, step: int = 1) -> str:
 
 
 def _unrolled(times: int) -> str:
-    return f'_Pragma("GCC unroll {times}") ' * (times > 1)
+    return f'_Pragma("GCC unroll {times}") ' if times > 1 else ""
 
 
 def _nested(heads: Sequence[str], lines: Sequence[str]) -> list[str]:

@@ -21,9 +21,8 @@ def simplify(
         users[buffer] = users.get(buffer, 0) + 1
     fused: list[Nest] = []
     for nest in live:
-        for maker in [own for own in fused if users[own.buffer] == 2 and own.buffer in nest.buffers[1:]][
-            ::-1
-        ]:
+        makers = [maker for maker in fused if users[maker.buffer] == 2 and maker.buffer in nest.buffers[1:]]
+        for maker in reversed(makers):
             if both := _as_epilogue(maker, nest, typical):
                 fused.remove(maker)
                 nest = both

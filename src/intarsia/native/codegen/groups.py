@@ -16,7 +16,7 @@ _SHARED_BYTES = 2**19
 
 
 @dataclass
-class Stage:
+class Group:
     """Nests by their number. With an `extent`, they run over `count` steps of it from `first` on.
 
     Each thread has its own of the `private` buffers, with so many elements.
@@ -28,23 +28,23 @@ class Stage:
     private: Mapping[Buffer, Size] = field(default_factory=dict)
 
 
-def stages_of(loops: Loops, tunings: Sequence[Tuning], threads: int) -> list[Stage]:
+def groups_of(loops: Loops, tunings: Sequence[Tuning], threads: int) -> list[Group]:
     runs: list[tuple[list[int], list[Size]]] = []
     for number, nest in enumerate(loops.nests):
         members, extents = runs[-1] if runs else ([], [])
-        nests, joins = [*(loops.nests[own] for own in members), nest], tunings[number].joins
-        extents = [] if joins is False else [own for own in extents if _can_share(nests, own)]
+        nests, joins = [*(loops.nests[member] for member in members), nest], tunings[number].joins
+        extents = [] if joins is False else [size for size in extents if _can_share(nests, size)]
         if joins is None:
-            extents = [own for own in extents if _pays(nests, own, loops, threads)]
+            extents = [size for size in extents if _pays(nests, size, loops, threads)]
         if extents:
             runs[-1] = [*members, number], extents
         else:
             prefixes = (product(nest.shape[: axis + 1]) for axis in range(nest.kept))
-            runs.append(([number], [own for own in dict.fromkeys(prefixes) if loops.typical(own) > 1]))
+            runs.append(([number], [size for size in dict.fromkeys(prefixes) if loops.typical(size) > 1]))
     return [
         _chunked(loops, members, extents[-1], tunings[members[0]].chunk, threads)
         if len(members) > 1
-        else Stage({members[0]: loops.nests[members[0]]})
+        else Group({members[0]: loops.nests[members[0]]})
         for members, extents in runs
     ]
 
@@ -67,10 +67,10 @@ def _can_share(nests: Sequence[Nest], extent: Size) -> bool:
     """Whether each step of the axis has its own slab of every buffer that one nest hands to another."""
     handed_on = _handed_on(nests)
     return all(
-        (own := _leading(nest, extent))
+        (split := _leading(nest, extent))
         and all(
             read.strides[0] * extent == read.buffer.numel
-            for read in reads(own.whole.term)
+            for read in reads(split.whole.term)
             if read.buffer in handed_on
         )
         for nest in nests
@@ -82,21 +82,21 @@ def _pays(nests: Sequence[Nest], extent: Size, loops: Loops, threads: int) -> bo
     if steps < 4 * threads and steps % threads:
         return False
     for nest in nests:
-        own = _leading(nest, extent)
-        assert own is not None
+        split = _leading(nest, extent)
+        assert split is not None
         # With many rows in each step, the weights are used often enough anyway.
-        rows = loops.typical(product(own.shape[1 : own.kept - 1]))
-        shared = [read.buffer for read in reads(own.body) if read.strides[0] == 0] if own.body else []
+        rows = loops.typical(product(split.shape[1 : split.kept - 1]))
+        shared = [read.buffer for read in reads(split.body) if read.strides[0] == 0] if split.body else []
         if (
             rows < 24
-            and not own.span
+            and not split.span
             and any(b and 4 * loops.typical(b.numel) > _SHARED_BYTES for b in shared)
         ):
             return False
     return True
 
 
-def _chunked(loops: Loops, members: Sequence[int], extent: Size, scale: float, threads: int) -> Stage:
+def _chunked(loops: Loops, members: Sequence[int], extent: Size, scale: float, threads: int) -> Group:
     nests = [loops.nests[number] for number in members]
     others = (nest for number, nest in enumerate(loops.nests) if number not in members)
     private = _handed_on(nests).difference(loops.outputs, *(nest.buffers for nest in others))
@@ -115,12 +115,15 @@ def _chunked(loops: Loops, members: Sequence[int], extent: Size, scale: float, t
 
     parts = {}
     for number, nest in zip(members, nests, strict=True):
-        own = _leading(nest, extent)
-        assert own is not None
-        parts[number] = own.moved(
-            own.whole.restride((COUNT if chunk > 1 else 1, *own.shape[1:]), move), own.kept
+        split = _leading(nest, extent)
+        assert split is not None
+        parts[number] = split.moved(
+            split.whole.restride((COUNT if chunk > 1 else 1, *split.shape[1:]), move), split.kept
         )
     used = dict.fromkeys(nest.buffer for nest in nests if nest.buffer in private)
-    return Stage(
-        parts, extent, chunk, {own: chunk * (quotient(own.numel, extent) or own.numel) for own in used}
+    return Group(
+        parts,
+        extent,
+        chunk,
+        {buffer: chunk * (quotient(buffer.numel, extent) or buffer.numel) for buffer in used},
     )

@@ -1,41 +1,72 @@
-"""Collecting a graph's loop nests."""
+"""The builders that rules write to. One makes a program's steps, and the other nests alone, for `evolve`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from intarsia.graph.sizes import Expr, Size, call, product
+from intarsia.graph.sizes import Expr, Range, Size, call, evaluate, product
+from intarsia.native.codegen import nest_steps
 from intarsia.native.codegen.builder import Builder
 from intarsia.native.ir.nests import Fold, Nest, spread_axis, total
-from intarsia.native.ir.values import Apply, Number, Read, Shape, Term, Value, reads
-from intarsia.native.ops.context import Context
-from intarsia.native.ops.pointwise import FLOAT, cast
+from intarsia.native.ir.values import (
+    FLOAT,
+    Apply,
+    Number,
+    Read,
+    Shape,
+    Term,
+    UnsupportedError,
+    Value,
+    cast,
+    map_reads,
+    reads,
+)
 from intarsia.native.targets import Target
 
 # A long fold with few results goes in chunks, so that the threads can share it.
 _CHUNK, _FEW_RESULTS = 2**14, 8
 # So does a very long one, or rounding errors would add up.
 _VERY_LONG = 2**20
+# In multiply-adds: what a hand-over to PyTorch and back costs, and what a step costs however small it is.
+_HAND_OVER, _STEP = 2**20, 2**14
 
 
 class NestBuilder(Builder):
-    def __init__(self, target: Target, typical_sizes: Mapping[str, int]) -> None:
-        super().__init__(target, typical_sizes)
-        self.nests: list[Nest] = []
+    """Each nest becomes a step under the default schedule, between those of the tuned kernels."""
+
+    has_kernels = True
+
+    def __init__(self, target: Target, ranges: Mapping[str, Range]) -> None:
+        super().__init__(target, {name: span.typical for name, span in ranges.items()})
+        self._largest = {name: span.high or span.typical for name, span in ranges.items()}
+        self._plain_work = Counter[str]()
+
+    def limit_plain_work(self, work: Size) -> None:
+        """Count work that PyTorch's kernel does faster, and refuse the node once it pays to hand over."""
+        self._plain_work[self.node] += max(evaluate(work, self._largest), _STEP)
+        if self.has_kernels and self._plain_work[self.node] > _HAND_OVER:
+            raise UnsupportedError(
+                "it has only plain loops for this, and at this size PyTorch's kernel is faster"
+            )
 
     def write(self, value: Value, destination: Value) -> None:
+        backwards = any(self.typical(stride) < 0 for read in reads(value.term) for stride in read.strides)
+        if self.has_kernels and not backwards:
+            super().write(value, destination)
+            return
         order = self.memory_order(destination := Value(value.shape, destination.term))
         value, destination = value.arrange(order), destination.arrange(order)
         self._add(Nest(value.shape, len(order), reads(destination.term)[0], value.term, node=self.node))
 
     def formula(self, template: str, *operands: Any, dtype: torch.dtype = FLOAT) -> Value:
         """Over values, which broadcast, and over numbers and sizes, which count as fp32."""
-        shapes = [own.shape for own in operands if isinstance(own, Value)]
+        shapes = [operand.shape for operand in operands if isinstance(operand, Value)]
         rank = max(map(len, shapes), default=0)
-        columns = zip(*((1,) * (rank - len(own)) + own for own in shapes), strict=True)
+        columns = zip(*((1,) * (rank - len(sizes)) + sizes for sizes in shapes), strict=True)
         shape = tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)
-        return Value(shape, Apply(template, tuple(self._term(own, shape) for own in operands), dtype))
+        return Value(shape, Apply(template, tuple(self._term(item, shape) for item in operands), dtype))
 
     def fold(
         self,
@@ -51,7 +82,7 @@ class NestBuilder(Builder):
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(value.shape))
         into = into or self.new(shape, value.dtype)[1]
         order = [*(axis for axis in range(len(shape)) if axis not in axes), *axes]
-        body, place, *ends = (own.broadcast(value.shape).arrange(order) for own in (value, into, *span))
+        body, place, *ends = (part.broadcast(value.shape).arrange(order) for part in (value, into, *span))
         nest = Nest(
             body.shape,
             len(order) - len(axes),
@@ -59,10 +90,10 @@ class NestBuilder(Builder):
             total(value.dtype),
             body.term,
             fold,
-            span=tuple(own.term for own in ends),
+            span=tuple(end.term for end in ends),
             node=self.node,
         )
-        results, depth = (self.typical(product(own)) for own in (shape, body.shape[nest.kept :]))
+        results, depth = (self.typical(product(sizes)) for sizes in (shape, body.shape[nest.kept :]))
         if not span and depth > (4 * _CHUNK if results < _FEW_RESULTS else _VERY_LONG):
             nest = self._after_chunks(nest.merged())
         self._add(nest)
@@ -77,19 +108,6 @@ class NestBuilder(Builder):
         )
         return result
 
-    def padded(self, value: Value, before: Sequence[Size], after: Sequence[Size], fill: float) -> Value:
-        """Along the last axes."""
-        if not any(amount != 0 for amount in (*before, *after)):
-            return self.settle(value)
-        first = len(value.shape) - len(before)
-        sizes = (sum(own) for own in zip(before, value.shape[first:], after, strict=True))
-        whole = inner = self.new((*value.shape[:first], *sizes), value.dtype)[1]
-        self.write(Value(whole.shape, Number(fill, value.dtype)), whole)
-        for axis, start in enumerate(before, first):
-            inner = inner.narrow(axis, start, value.shape[axis])
-        self.write(value, inner)
-        return whole
-
     def _after_chunks(self, nest: Nest) -> Nest:
         """Fold whole chunks and the rest of the first folded axis, and give the nest that joins them."""
         assert nest.body is not None
@@ -97,7 +115,7 @@ class NestBuilder(Builder):
         size = max(_CHUNK // self.typical(product(nest.shape[axis + 1 :])), 1)
         count, rest = nest.shape[axis] // size, call("mod", nest.shape[axis], size)
         parts = self.new((*nest.shape[:axis], count + (rest != 0)), body.dtype)[1]
-        pieces = [(0, count, size), (count, 1, rest)][: 1 + (rest != 0)]
+        pieces = [(0, count, size)] if rest == 0 else [(0, count, size), (count, 1, rest)]
         for first, chunks, length in pieces:
             piece = spread_axis(body, axis, first * size, (chunks, size), (length, 1))
             into = parts.narrow(axis, first, chunks).arrange(
@@ -119,15 +137,36 @@ class NestBuilder(Builder):
         return operand.broadcast(shape).term
 
     def _add(self, nest: Nest) -> None:
+        nest = nest.merged()
+        self._touch_either_way(nest.whole)
+        if not nest.is_scan:
+            # The results are stored even if there is nothing to fold.
+            once = Value(nest.shape, Apply("", (nest.place, nest.result, *nest.span), FLOAT))
+            self._touch_either_way(once.arrange(range(nest.kept)))
+        self.call("map", nest_steps.arguments(nest, self.typical, self.target.lanes), [nest.buffer])
+
+    def _touch_either_way(self, value: Value) -> None:
+        """A footprint runs forwards, so that of a read which runs backwards starts at its far end."""
+
+        def forwards(read: Read) -> Read:
+            offset, strides = read.offset, list(read.strides)
+            for axis, stride in enumerate(read.strides):
+                if self.typical(stride) < 0:
+                    offset, strides[axis] = offset + (value.shape[axis] - 1) * stride, -stride
+            return Read(read.buffer, offset, tuple(strides))
+
+        self._touch(Value(value.shape, map_reads(value.term, forwards)))
+
+
+class LoopsBuilder(NestBuilder):
+    """All work becomes nests, which are left for a search to schedule."""
+
+    has_kernels = False
+
+    def __init__(self, target: Target, ranges: Mapping[str, Range]) -> None:
+        super().__init__(target, ranges)
+        self.nests: list[Nest] = []
+
+    def _add(self, nest: Nest) -> None:
         self._writers[nest.buffer] = len(self.nests)
         self.nests.append(nest)
-
-
-def nests_of(c: Context) -> NestBuilder:
-    assert isinstance(c.builder, NestBuilder)
-    return c.builder
-
-
-def positions(shape: Shape, axis: int) -> Value:
-    """Each element's index along the axis."""
-    return Value(shape, Read(None, 0, tuple(int(other == axis) for other in range(len(shape)))))

@@ -7,7 +7,7 @@ from intarsia.graph.sizes import Size, evaluate, substitute, symbols_in
 from intarsia.native.codegen import ways
 from intarsia.native.codegen.expressions import block, number_text, size_text
 from intarsia.native.codegen.functions import NAME, FunctionWriter, parallel_for
-from intarsia.native.codegen.groups import Stage, stages_of
+from intarsia.native.codegen.groups import Group, groups_of
 from intarsia.native.codegen.tuning import Schedule, Tuning, likeness
 from intarsia.native.ir.nests import Loops, Nest
 from intarsia.native.ir.values import C_TYPES, Buffer, reads
@@ -17,16 +17,16 @@ from intarsia.native.standalone import INCLUDE, Interface
 def write_c(loops: Loops, interface: Interface, schedule: Schedule, lanes: int, threads: int) -> str:
     tunings = [Tuning(**schedule.get(likeness(nest, loops), {})) for nest in loops.nests]
     file = _File(loops, tunings, lanes, threads)
-    names = [own.name for own in (*interface.arguments, *interface.results)]
+    names = [tensor.name for tensor in (*interface.arguments, *interface.results)]
     file.names = dict(zip((*loops.arguments, *loops.outputs), names, strict=True))
-    stages = stages_of(loops, tunings, threads)
-    last_use = {buffer: stage for stage in stages for nest in stage.nests.values() for buffer in nest.buffers}
-    for stage in stages:
-        file.add(stage)
-        file.release(own for own in list(file.names) if last_use.get(own, stage) is stage)
-    advice = [f"prefer_huge_pages({file.names[own]}, {_bytes(own, own.numel)});" for own in loops.outputs]
-    shared = " + ".join(f"room({_bytes(own, own.numel)})" for own in file.slots.values()) or "0"
-    private = [f"each = most(each, {own});" for own in dict.fromkeys(file.private_bytes)]
+    groups = groups_of(loops, tunings, threads)
+    last_use = {buffer: group for group in groups for nest in group.nests.values() for buffer in nest.buffers}
+    for group in groups:
+        file.add(group)
+        file.release(buffer for buffer in list(file.names) if last_use.get(buffer, group) is group)
+    advice = [f"prefer_huge_pages({file.names[out]}, {_bytes(out, out.numel)});" for out in loops.outputs]
+    shared = " + ".join(f"room({_bytes(slot, slot.numel)})" for slot in file.slots.values()) or "0"
+    private = [f"each = most(each, {size});" for size in dict.fromkeys(file.private_bytes)]
     parts = [
         [INCLUDE, "", "int is_timed;", f"double seconds[{max(len(loops.nests), 1)}];", *file.literals],
         *file.functions.values(),
@@ -39,7 +39,7 @@ def write_c(loops: Loops, interface: Interface, schedule: Schedule, lanes: int, 
         block(
             interface.prototype,
             "int bad = 0;",
-            *(f"{_taken(name, own, own.numel, 'scratch')}" for name, own in file.slots.items()),
+            *(_taken(name, slot, slot.numel, "scratch") for name, slot in file.slots.items()),
             *advice,
             *file.lines,
             "return bad;",
@@ -63,49 +63,51 @@ class _File:
     free: list[str] = field(default_factory=list)
     private_bytes: list[str] = field(default_factory=list)
 
-    def add(self, stage: Stage) -> None:
-        sizes = {**self.loops.sizes, "count": stage.chunk, "first": 0, "column": 0}
-        private, calls = dict(stage.private), list[tuple[int, FunctionWriter]]()
+    def add(self, group: Group) -> None:
+        sizes = {**self.loops.sizes, "count": group.chunk, "first": 0, "column": 0}
+        private, calls = dict(group.private), list[tuple[int, FunctionWriter]]()
 
         def writer(nest: Nest, tuning: Tuning, is_shared: bool) -> tuple[list[Nest], FunctionWriter]:
             nest, way = ways.choose(nest.merged(), tuning, lambda size: evaluate(size, sizes), self.lanes)
             packers, nest = ways.with_panels(nest, way, self.lanes)
-            threads = 0 if is_shared else self.threads
+            sharing = (1, ("first", "count")) if is_shared else (self.threads, ())
             return packers, FunctionWriter(
-                nest, way, tuning, lambda size: evaluate(size, sizes), self.lanes, threads
+                nest, way, tuning, lambda size: evaluate(size, sizes), self.lanes, *sharing
             )
 
-        for number, nest in stage.nests.items():
-            packers, own = writer(nest, self.tunings[number], stage.extent is not None)
+        for number, nest in group.nests.items():
+            packers, function = writer(nest, self.tunings[number], group.extent is not None)
             for packer in packers:
                 moving = [*packer.shape, *(read.offset for read in reads(packer.whole.term))]
                 is_made_here = any(read.buffer in private for read in packer.sources)
                 if is_made_here or any(symbols_in(size) & {"first", "count"} for size in moving):
-                    private[packer.buffer] = substitute(packer.buffer.numel, {"count": stage.chunk})
+                    private[packer.buffer] = substitute(packer.buffer.numel, {"count": group.chunk})
                     calls.append((number, writer(packer, Tuning(), True)[1]))
                 else:
                     self.lines.append(self._call(number, writer(packer, Tuning(), False)[1]))
-            calls.append((number, own))
+            calls.append((number, function))
         self.names |= {buffer: f"own{number}" for number, buffer in enumerate(private)}
         lines = [self._call(*call) for call in calls]
-        if stage.extent is None:
+        if group.extent is None:
             self.lines += lines
             return
-        tuning, extent = self.tunings[next(iter(stage.nests))], size_text(stage.extent)
-        each = " + ".join(f"room({_bytes(*own)})" for own in private.items()) or "0"
+        tuning, extent = self.tunings[next(iter(group.nests))], size_text(group.extent)
+        each = " + ".join(f"room({_bytes(*pair)})" for pair in private.items()) or "0"
         self.private_bytes.append(each)
-        work = sum(self.loops.typical(self.loops.nests[number].work) for number in stage.nests)
+        work = sum(self.loops.typical(self.loops.nests[number].work) for number in group.nests)
         is_parallel = tuning.threads != "one" and (tuning.threads is not None or work > 2**15)
-        self.lines += [parallel_for(tuning, 1)] * is_parallel + block(
-            f"for (i64 first = 0; first < {extent}; first += {stage.chunk})",
-            f"const i64 count = least({stage.chunk}, {extent} - first);",
+        if is_parallel:
+            self.lines.append(parallel_for(tuning, 1))
+        self.lines += block(
+            f"for (i64 first = 0; first < {extent}; first += {group.chunk})",
+            f"const i64 count = least({group.chunk}, {extent} - first);",
             f"char *mine = scratch + omp_get_thread_num() * ({each});",
             *(_taken(self.names[buffer], buffer, numel, "mine") for buffer, numel in private.items()),
             *lines,
         )
 
     def release(self, buffers: Iterable[Buffer]) -> None:
-        self.free += [self.names.pop(own) for own in buffers if self.names[own] in self.slots]
+        self.free += [self.names.pop(buffer) for buffer in buffers if self.names[buffer] in self.slots]
 
     def _call(self, number: int, writer: FunctionWriter) -> str:
         text = tuple(writer.write())
@@ -114,9 +116,10 @@ class _File:
             name = self.function_names[text] = f"{kind}_{len(self.functions)}"
             self.functions[text] = [line.replace(NAME, name) for line in text]
         arguments = [
-            self._name(buffer) + f" + {base}" * (base != 0) for buffer, (_, base) in writer.pointers.items()
+            self._name(buffer) + (f" + {base}" if base else "")
+            for buffer, (_, base) in writer.pointers.items()
         ]
-        arguments += ["first", "count"] * writer.is_shared
+        arguments += writer.variables
         return f"TIMED({number}, {self.function_names[text]}({', '.join(arguments)}));"
 
     def _name(self, buffer: Buffer) -> str:
@@ -124,12 +127,12 @@ class _File:
             return self.names[buffer]
         if buffer.constant is not None:
             name = f"table{len(self.literals)}"
-            values = ", ".join(number_text(own, buffer.dtype) for own in buffer.constant.tolist()) or "0"
+            values = ", ".join(number_text(value, buffer.dtype) for value in buffer.constant.tolist()) or "0"
             self.literals.append(f"static const {C_TYPES[buffer.dtype]} {name}[] = {{{values}}};")
         elif alike := [
-            own
-            for own in self.free
-            if (self.slots[own].dtype, self.slots[own].numel) == (buffer.dtype, buffer.numel)
+            slot
+            for slot in self.free
+            if (self.slots[slot].dtype, self.slots[slot].numel) == (buffer.dtype, buffer.numel)
         ]:
             self.free.remove(name := alike[-1])
         else:

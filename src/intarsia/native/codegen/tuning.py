@@ -49,6 +49,6 @@ def likeness(nest: Nest, loops: Loops) -> str:
     """Equal for nests that do the same, in the same pattern of memory, at sizes within a factor of four."""
     nest = nest.merged()
     templates = [term.template for term in terms(nest.body or nest.result) if isinstance(term, Apply)]
-    strides = [[min(abs(loops.typical(own)), 2) for own in read.strides] for read in reads(nest.whole.term)]
+    strides = [[min(abs(loops.typical(step)), 2) for step in read.strides] for read in reads(nest.whole.term)]
     sizes = [int(math.log(max(loops.typical(size), 1), 4)) for size in nest.shape]
     return files.digest(nest.fold, nest.is_scan, nest.kept, templates, strides, sizes)[:12]

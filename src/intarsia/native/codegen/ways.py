@@ -9,8 +9,7 @@ from typing import Literal
 from intarsia.graph.sizes import Size, call, product, symbol
 from intarsia.native.codegen.tuning import Tuning
 from intarsia.native.ir.nests import Nest, Typical, spread_axis, total, varies
-from intarsia.native.ir.values import Apply, Buffer, Read, Value, dense, map_reads, reads
-from intarsia.native.ops.pointwise import FLOAT
+from intarsia.native.ir.values import FLOAT, Apply, Buffer, Read, Value, dense, map_reads, reads
 
 COLUMN = symbol("column")
 _MOST_PACKED = 2**26
@@ -34,7 +33,9 @@ class Way:
     packed: tuple[Read, ...] = ()
 
 
-def choose(nest: Nest, tuning: Tuning, typical: Typical, lanes: int) -> tuple[Nest, Way]:
+def choose(
+    nest: Nest, tuning: Tuning, typical: Typical, lanes: int, may_pack: bool = True
+) -> tuple[Nest, Way]:
     last = nest.kept - 1
     if nest.body is None:
         across = [axis for axis in range(last) if all(read.strides[axis] == 1 for read in nest.sources)]
@@ -51,7 +52,8 @@ def choose(nest: Nest, tuning: Tuning, typical: Typical, lanes: int) -> tuple[Ne
     ranked = sorted(_costed(nest, typical, lanes), key=lambda pair: pair[0])
     families: dict[object, list[Way]] = {}
     for _, way in ranked:
-        families.setdefault((way.kind, way.columns, way.rows, way.packed), []).append(way)
+        if may_pack or not way.packed:
+            families.setdefault((way.kind, way.columns, way.rows, way.packed), []).append(way)
     family = list(families.values())[tuning.vectorize % len(families)]
     return nest, family[tuning.tile % len(family)]
 
@@ -68,7 +70,7 @@ def _costed(nest: Nest, typical: Typical, lanes: int) -> Iterator[tuple[float, W
         yield depth, Way("stream", nest.kept - 1)
     if nest.is_scan or nest.fold not in ("sum", "max") or nest.body.dtype != FLOAT:
         return
-    along_fold = [len(sizes) - 1] * (len(sizes) > nest.kept and not nest.span)
+    along_fold = [len(sizes) - 1] if len(sizes) > nest.kept and not nest.span else []
     for columns, rows in itertools.product([*free, *along_fold], [*free, None]):
         if rows == columns or (rows is None and set(free) - {columns}):
             continue
@@ -82,14 +84,15 @@ def _packings(nest: Nest, columns: int, rows: int | None, sizes: list[int]) -> I
     yield ()
     body = nest.body
     if isinstance(body, Apply) and body.template == "{0} * {1}" and columns < nest.kept and rows is not None:
-        varying = [own for own in body.operands if varies(own, columns)]
+        varying = [factor for factor in body.operands if varies(factor, columns)]
         if (
             len(varying) == 1
             and isinstance(read := varying[0], Read)
             and read.buffer
             and not varies(read, rows)
+            and _elements(read, sizes) <= _MOST_PACKED
         ):
-            yield from [(read,)] * (_elements(read, sizes) <= _MOST_PACKED)
+            yield (read,)
 
 
 def _elements(read: Read, sizes: list[int]) -> int:
@@ -148,7 +151,7 @@ def with_panels(nest: Nest, way: Way, lanes: int) -> tuple[list[Nest], Nest]:
         return [], nest
     (read,), axis, width = way.packed, way.columns, way.width * lanes
     outer, inner = (
-        [own for own in axes if own != axis and read.strides[own] != 0]
+        [other for other in axes if other != axis and read.strides[other] != 0]
         for axes in (range(nest.kept), range(nest.kept, len(nest.shape)))
     )
     source, extent = Value(nest.shape, read).arrange([*outer, axis, *inner]), nest.shape[axis]
@@ -170,6 +173,6 @@ def with_panels(nest: Nest, way: Way, lanes: int) -> tuple[list[Nest], Nest]:
     strides: dict[int, Size] = dict(zip([*outer, axis, *inner], whole.strides, strict=False)) | {axis: 1}
     # A tile starts at a multiple of the width, so this moves it to the start of its panel.
     jump = COLUMN * (product(shape[at + 1 : -1]) - 1)
-    packed = Read(whole.buffer, jump, tuple(strides.get(own, 0) for own in range(len(nest.shape))))
+    packed = Read(whole.buffer, jump, tuple(strides.get(other, 0) for other in range(len(nest.shape))))
     assert nest.body is not None
-    return packers, replace(nest, body=map_reads(nest.body, lambda own: packed if own == read else own))
+    return packers, replace(nest, body=map_reads(nest.body, lambda other: packed if other == read else other))

@@ -76,7 +76,7 @@ class Nest:
         whole, is_fixed = self.whole, self.is_scan or bool(self.span)
         kept = [axis for axis in range(self.kept) if self.shape[axis] != 1]
         folded = [axis for axis in range(self.kept, len(self.shape)) if self.shape[axis] != 1 or is_fixed]
-        whole, count = whole.arrange([*kept, *[None] * (not kept), *folded]), len(kept) or 1
+        whole, count = whole.arrange([*kept, *([] if kept else [None]), *folded]), len(kept) or 1
         for axis in reversed(range(1, len(whole.shape))):
             if axis != count and (joined := whole.merge(axis)):
                 whole, count = joined, count - (axis < count)
@@ -106,6 +106,11 @@ def spread_axis(value: Value, axis: int, start: Size, *parts: tuple[Size, Size])
         return Read(read.buffer, read.offset + start * stride, strides)
 
     return value.restride((*value.shape[:axis], *(size for size, _ in parts), *value.shape[axis + 1 :]), move)
+
+
+def positions(shape: Shape, axis: int) -> Value:
+    """Each element's index along the axis."""
+    return Value(shape, Read(None, 0, tuple(int(other == axis) for other in range(len(shape)))))
 
 
 def varies(term: Term, axis: int | None) -> bool:

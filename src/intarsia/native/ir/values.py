@@ -9,6 +9,7 @@ import torch
 from intarsia.graph.sizes import Size, product, quotient
 
 Shape: TypeAlias = tuple[Size, ...]
+FLOAT, BOOL = torch.float32, torch.bool
 C_TYPES = {torch.float32: "float", torch.int64: "i64", torch.int32: "int32_t", torch.bool: "uint8_t"}
 
 
@@ -134,6 +135,12 @@ class Value:
                 return None
             strides[read] = found
         return self.restride(shape, lambda read: replace(read, strides=strides[read]))
+
+
+def cast(term: Term, dtype: torch.dtype) -> Term:
+    if term.dtype == dtype:
+        return term
+    return Apply("{0} != 0" if dtype == BOOL else f"({C_TYPES[dtype]}){{0}}", (term,), dtype)
 
 
 def dense(buffer: Buffer, shape: Shape) -> Value:

@@ -6,12 +6,12 @@ import torch
 
 from intarsia.graph.sizes import Size, quotient
 from intarsia.native.codegen.builder import Builder
+from intarsia.native.ir.nests import positions, spread_axis
 from intarsia.native.ir.steps import Argument, Pointer
-from intarsia.native.ir.values import Apply, Buffer, Shape, UnsupportedError, Value
+from intarsia.native.ir.values import BOOL, FLOAT, Apply, Buffer, Shape, UnsupportedError, Value
 from intarsia.native.memory import round_up
-from intarsia.native.ops.context import Context, constant, named, require
-from intarsia.native.ops.pointwise import BOOL, FLOAT
-from intarsia.native.ops.products import strided
+from intarsia.native.ops.context import Context, constant, named, require, tuned
+from intarsia.native.ops.products import multiply, strided
 from intarsia.native.targets import MAX_HEAD_SIZE
 
 _FEW_QUERIES = 8
@@ -146,18 +146,53 @@ def _attention(c: Context) -> Value:
     return result.arrange(range(4 - len(c.result.shape), 4))
 
 
+def _transposed(value: Value) -> Value:
+    rank = len(value.shape)
+    return value.arrange([*range(rank - 2), rank - 1, rank - 2])
+
+
+def _attention_nests(c: Context) -> Value:
+    b, query, key, values, mask = c.builder, c.floats("query"), c["key"], c["value"], c["attn_mask"]
+    require(not c["dropout_p"], "it has no dropout")
+    if c["enable_gqa"]:
+        shared = query.shape[-3] // key.shape[-3]
+        key, values = (
+            b.reshape(
+                spread_axis(b.settle(heads), len(heads.shape) - 3, 0, (heads.shape[-3], 1), (shared, 0)),
+                (*heads.shape[:-3], query.shape[-3], *heads.shape[-2:]),
+            )
+            for heads in (key, values)
+        )
+    scale = b.formula("1 / sqrtf({0})", query.shape[-1]) if c["scale"] is None else c["scale"]
+    scores = b.formula("{0} * {1}", multiply(b, query, _transposed(key)), scale)
+    last = len(scores.shape) - 1
+    if c["is_causal"]:
+        later = (positions(scores.shape, axis) for axis in (last, last - 1))
+        scores = b.formula("(int32_t){1} > (int32_t){2} ? -INFINITY : {0}", scores, *later)
+    if mask:
+        scores = b.formula("{0} + ({1} ? 0 : -INFINITY)" if mask.dtype == BOOL else "{0} + {1}", scores, mask)
+    # A row that is masked whole gives zeros.
+    top = b.formula("{0} == -INFINITY ? 0 : {0}", b.fold("max", scores := b.store(scores), [last]))
+    odds = b.store(b.formula("exponential({0} - {1})", scores, top))
+    share = b.formula("{0} == 0 ? 0 : 1 / {0}", b.fold("sum", odds, [last]))
+    return b.formula("{0} * {1}", multiply(b, odds, values), share)
+
+
 def _rotate(c: Context) -> Value:
     """x * cos + cat(-second half, first half) * sin, with no pass for the `cat`."""
     x, cos, sin = (c.builder.settle(c.floats(name)).broadcast(c.result.shape) for name in ("x", "cos", "sin"))
     result, axis, half = c.builder.new_like(x, x.shape), len(x.shape) - 1, x.shape[-1] // 2
-    for own, other, sign in ((0, half, "-"), (half, 0, "+")):
+    for this, other, sign in ((0, half, "-"), (half, 0, "+")):
         reads = (
-            v.narrow(axis, start, half).term for v, start in ((x, own), (cos, own), (x, other), (sin, own))
+            v.narrow(axis, start, half).term for v, start in ((x, this), (cos, this), (x, other), (sin, this))
         )
-        destination = result.narrow(axis, own, half)
+        destination = result.narrow(axis, this, half)
         formula = Apply(f"{{0}} * {{1}} {sign} {{2}} * {{3}}", tuple(reads), FLOAT)
         c.builder.write(Value(destination.shape, formula), destination)
     return result
 
 
-RULES = {**named({"scaled_dot_product_attention": _attention}), "fused.rotary": _rotate}
+RULES = {
+    **named({"scaled_dot_product_attention": tuned(_attention, _attention_nests)}),
+    "fused.rotary": _rotate,
+}

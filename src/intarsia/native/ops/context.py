@@ -8,13 +8,13 @@ import torch
 
 from intarsia.graph.envelopes import envelope_of
 from intarsia.graph.ir import Envelope, Graph, Node, Ref, TensorType, map_leaves
-from intarsia.native.codegen.builder import Builder
+from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.values import Buffer, Read, UnsupportedError, Value
 
 
 @dataclass(frozen=True)
 class Context:
-    builder: Builder
+    builder: NestBuilder
     node: Node
     region: Graph
     values: dict[str, Value]
@@ -29,6 +29,11 @@ class Context:
         return map_leaves(
             lambda item: self._value(item.name) if isinstance(item, Ref) else item, self.node[name]
         )
+
+    def is_used(self, result: int) -> bool:
+        """Whether the node has a result of this number, and anything needs it."""
+        names = self.node.outputs[result : result + 1]
+        return any(name in self.region.readers or name in self.region.outputs for name in names)
 
     def floats(self, name: str) -> Value:
         value = self[name]
@@ -63,6 +68,11 @@ class Context:
 
 
 Rule: TypeAlias = Callable[[Context], Value | list[Value]]
+
+
+def tuned(kernel: Rule, plain: Rule, fits: Callable[[Context], object] = lambda _: True) -> Rule:
+    """The backend takes `kernel` where it `fits`. Elsewhere, and always for `evolve`, `plain` is used."""
+    return lambda c: kernel(c) if c.builder.has_kernels and fits(c) else plain(c)
 
 
 def constant(value: Value | None) -> torch.Tensor | None:

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 
 from intarsia.graph.sizes import Expr, product
-from intarsia.native.ir.values import C_TYPES, Apply, Number, Read, Term, Value
-from intarsia.native.ops.context import Context, Rule, named, require
+from intarsia.native.ir.values import BOOL, C_TYPES, FLOAT, Apply, Number, Read, Term, Value, cast
+from intarsia.native.ops.context import Context, Rule, named, require, tuned
 
-FLOAT, BOOL = torch.float32, torch.bool
 # Each passes NaN on, as PyTorch does.
 _MAXIMUM = "{0} > {1} || {0} != {0} ? {0} : {1}"
 _MINIMUM = "{0} < {1} || {0} != {0} ? {0} : {1}"
-_RELU6_SHIFTED = "({0} + 3 < 0 ? 0 : {0} + 3 > 6 ? 6 : {0} + 3)"
 _POWERS = {
     1: "{0}",
     2: "{0} * {0}",
@@ -23,6 +21,10 @@ _POWERS = {
     -1: "1 / {0}",
     -2: "1 / ({0} * {0})",
 }
+_LIBM = "tan asin acos atan sinh cosh asinh acosh atanh erfc exp2 log2 log10"
+_LIBM_PAIRS = "atan2 hypot fmod fmax fmin"
+# A call into libm, which no loop vectorizes, takes as long as about so many multiply-adds.
+LIBM_WORK = 256
 
 
 def operand(c: Context, argument: Any, dtype: torch.dtype) -> Term:
@@ -44,12 +46,6 @@ def operand(c: Context, argument: Any, dtype: torch.dtype) -> Term:
     return Number(int(bool(argument) if dtype == BOOL else argument), dtype)
 
 
-def cast(term: Term, dtype: torch.dtype) -> Term:
-    if term.dtype == dtype:
-        return term
-    return Apply("{0} != 0" if dtype == BOOL else f"({C_TYPES[dtype]}){{0}}", (term,), dtype)
-
-
 def apply(c: Context, template: str, *arguments: Any, dtype: torch.dtype | None = None) -> Value:
     """The template over these arguments, computed in `dtype`, which is the result's unless given."""
     operands = tuple(operand(c, argument, dtype or c.result.dtype) for argument in arguments)
@@ -64,6 +60,14 @@ def float_rule(
         arguments = [c[name] for name in ("self", *names)]
         require(None not in arguments and len(c.node.outputs) == 1, "it has no kernel for this overload")
         return apply(c, template, *arguments)
+
+    return lower
+
+
+def _from_libm(template: str, *names: str) -> Rule:
+    def lower(c: Context) -> Value:
+        c.builder.limit_plain_work(LIBM_WORK * c.result.numel)
+        return float_rule(template, *names)(c)
 
     return lower
 
@@ -85,7 +89,7 @@ def _scaled(plain: str, scaled: str) -> Rule:
 def _comparison(symbol: str) -> Rule:
     def lower(c: Context) -> Value:
         stand_ins: list[Any] = [
-            torch.empty([1] * bool(x.shape), dtype=x.dtype)
+            torch.empty([1] if x.shape else [], dtype=x.dtype)
             if isinstance(x, Value)
             else 0
             if isinstance(x, Expr)
@@ -97,6 +101,10 @@ def _comparison(symbol: str) -> Rule:
         return apply(c, f"{{0}} {symbol} {{1}}", c["self"], c["other"], dtype=dtype)
 
     return lower
+
+
+def _test(template: str) -> Rule:
+    return lambda c: apply(c, template, c["self"], dtype=FLOAT)
 
 
 def _divide(c: Context) -> Value:
@@ -118,6 +126,19 @@ def _clamp(c: Context) -> Value:
             is_plain = isinstance(bound, int | float) and bound == bound
             value = apply(c, f"{{0}} {sign} {{1}} ? {{1}} : {{0}}" if is_plain else template, value, bound)
     return value
+
+
+def _round(c: Context) -> Value:
+    require(not c["decimals"], "it rounds only to whole numbers")
+    return float_rule("rintf({0})")(c)
+
+
+def _nan_to_num(c: Context) -> Value:
+    largest = 3.4028234663852886e38
+    defaults = {"nan": 0, "posinf": largest, "neginf": -largest}
+    values = (default if c[name] is None else c[name] for name, default in defaults.items())
+    template = "{0} != {0} ? {1} : {0} == INFINITY ? {2} : {0} == -INFINITY ? {3} : {0}"
+    return apply(c, template, c.floats("self"), *values)
 
 
 def choose(c: Context, condition: Value, yes: Any, no: Any) -> Value:
@@ -148,25 +169,6 @@ def _triangle(symbol: str) -> Rule:
     return lower
 
 
-def _batch_norm(c: Context) -> Value:
-    channels = [0, *[None] * (len(c.floats("input").shape) - 2)]
-
-    def per_channel(name: str, default: float) -> Any:
-        return default if c[name] is None else c[name].arrange(channels)
-
-    variance = c["running_var"]
-    inverse = Apply("1 / sqrtf({0} + {1})", (variance.term, Number(float(c["eps"]), FLOAT)), FLOAT)
-    scale = c.builder.copy(Value(variance.shape, inverse)).arrange(channels)
-    arguments = (
-        c["input"],
-        per_channel("running_mean", 0),
-        scale,
-        per_channel("weight", 1),
-        per_channel("bias", 0),
-    )
-    return apply(c, "({0} - {1}) * ({2} * {3}) + {4}", *arguments)
-
-
 RULES = named(
     {
         "add": _scaled("{0} + {1}", "{0} + {2} * {1}"),
@@ -178,26 +180,37 @@ RULES = named(
         "neg": _arithmetic("-{0}"),
         "abs": lambda c: _arithmetic("fabsf({0})" if c.result.dtype == FLOAT else "{0} < 0 ? -{0} : {0}")(c),
         "square": _arithmetic("{0} * {0}"),
-        "maximum max": _arithmetic(_MAXIMUM, "other"),
-        "minimum min": _arithmetic(_MINIMUM, "other"),
+        "maximum": _arithmetic(_MAXIMUM, "other"),
+        "minimum": _arithmetic(_MINIMUM, "other"),
         "clamp clamp_min clamp_max hardtanh": _clamp,
-        "relu": _arithmetic("{0} < 0 ? 0 : {0}"),
-        "relu6": float_rule("{0} < 0 ? 0 : {0} > 6 ? 6 : {0}"),
-        "leaky_relu": float_rule("{0} > 0 ? {0} : {0} * {1}", "negative_slope"),
-        "hardsigmoid": float_rule(_RELU6_SHIFTED + " / 6"),
-        "hardswish": float_rule("{0} * " + _RELU6_SHIFTED + " / 6"),
-        "gelu": lambda c: float_rule("gelu_tanh({0})" if c["approximate"] == "tanh" else "gelu({0})")(c),
-        "silu": float_rule("{0} * sigmoid({0})"),
-        "sigmoid": float_rule("sigmoid({0})"),
         "tanh": float_rule("hyperbolic_tangent({0})"),
         "erf": float_rule("error_function({0})"),
         "exp": float_rule("exponential({0})"),
         "reciprocal": float_rule("1 / {0}"),
         "rsqrt": float_rule("1 / sqrtf({0})"),
-        **{
-            name: float_rule(f"{name}f({{0}})")
-            for name in ("sqrt", "log", "log1p", "sin", "cos", "floor", "ceil")
-        },
+        "expm1": float_rule("exp_minus_one({0})"),
+        "log": tuned(float_rule("logf({0})"), float_rule("logarithm({0})")),
+        "log1p": tuned(float_rule("log1pf({0})"), float_rule("log_one_plus({0})")),
+        **{name: float_rule(f"{name}f({{0}})") for name in ("sqrt", "sin", "cos", "floor", "ceil", "trunc")},
+        **{name: _from_libm(f"{name}f({{0}})") for name in _LIBM.split()},
+        **{name: _from_libm(f"{name}f({{0}}, {{1}})", "other") for name in _LIBM_PAIRS.split()},
+        "copysign": float_rule("copysignf({0}, {1})", "other"),
+        "sign sgn": float_rule("(float)({0} > 0) - (float)({0} < 0)"),
+        "frac": float_rule("{0} - truncf({0})"),
+        "round": _round,
+        "lerp": float_rule("{0} + {2} * ({1} - {0})", "end", "weight"),
+        "addcmul": float_rule("{0} + {3} * {1} * {2}", "tensor1", "tensor2", "value"),
+        "addcdiv": float_rule("{0} + {3} * {1} / {2}", "tensor1", "tensor2", "value"),
+        "xlogy": float_rule("either(({0} == 0) & ({1} == {1}), 0, {0} * logarithm({1}))", "other"),
+        "logaddexp": float_rule(
+            "either({0} == {1}, {0} + 0.693147181f, either({0} > {1}, {0}, {1}) + "
+            "soft_plus(-fabsf({0} - {1})))",
+            "other",
+        ),
+        "nan_to_num": _nan_to_num,
+        "isnan": _test("{0} != {0}"),
+        "isinf": _test("fabsf({0}) == INFINITY"),
+        "isfinite": _test("fabsf({0}) < INFINITY"),
         "eq": _comparison("=="),
         "ne": _comparison("!="),
         "lt": _comparison("<"),
@@ -219,8 +232,8 @@ RULES = named(
         "zeros zeros_like new_zeros": lambda c: _as_result(c, 0),
         "ones ones_like new_ones": lambda c: _as_result(c, 1),
         "full full_like new_full": lambda c: _as_result(c, c["fill_value"]),
+        "fill": lambda c: _as_result(c, c["value"]),
         "scalar_tensor": lambda c: _as_result(c, c["s"]),
         "arange": _arange,
-        "_native_batch_norm_legit_no_training": _batch_norm,
     }
 )

@@ -8,11 +8,12 @@ import torch
 from intarsia.graph.ir import Envelope
 from intarsia.graph.sizes import Size, product
 from intarsia.native.codegen.builder import Builder, Stored
+from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.steps import Argument, Blocking, Pointer, Weights
-from intarsia.native.ir.values import Buffer, Value
+from intarsia.native.ir.values import FLOAT, Buffer, Value
 from intarsia.native.memory import round_up
 from intarsia.native.ops.context import Context, constant, named, require
-from intarsia.native.ops.pointwise import FLOAT, apply
+from intarsia.native.ops.pointwise import apply
 
 
 def stage_struct(
@@ -77,6 +78,9 @@ def strided(builder: Builder, value: Value) -> list[Argument]:
 def _multiply(c: Context, a: Value, b: Value, weight: str, bias: Value | None = None) -> Value:
     """`a @ b + bias`, with the broadcasting of `torch.matmul`. `weight` is the argument that gave `b`."""
     builder = c.builder
+    if not builder.has_kernels:
+        result = _product_nest(c, a, b)
+        return result if bias is None else builder.formula("{0} + {1}", result, bias)
     require(a.dtype == b.dtype == FLOAT, f"it has no matrix product for {a.dtype}")
     matrix, vector = constant(b), constant(bias)
     if matrix is not None and matrix.dim() == 2 and matrix.numel():
@@ -102,6 +106,26 @@ def _multiply(c: Context, a: Value, b: Value, weight: str, bias: Value | None = 
     return result if bias is None else apply(c, "{0} + {1}", result, bias)
 
 
+def multiply(b: NestBuilder, left: Value, right: Value) -> Value:
+    """As `torch.matmul` of matrices, in a nest."""
+    require(left.dtype == right.dtype == FLOAT, f"it has no matrix product for {left.dtype}")
+    left, right = (
+        b.settle(factor).arrange(
+            [*range(len(factor.shape) - 2), *(n and len(factor.shape) + n for n in order)]
+        )
+        for factor, order in ((left, (-2, None, -1)), (right, (None, -1, -2)))
+    )
+    pairs = b.formula("{0} * {1}", left, right)
+    rank = len(pairs.shape) - 1
+    return b.fold("sum", pairs, [rank]).arrange(range(rank))
+
+
+def _product_nest(c: Context, left: Value, right: Value) -> Value:
+    left = left if len(left.shape) > 1 else left.arrange([None, 0])
+    right = right if len(right.shape) > 1 else right.arrange([0, None])
+    return c.builder.reshape(multiply(c.builder, left, right), c.result.shape)
+
+
 def _linear_layer(c: Context) -> Value:
     weight = c["weight"]
     return _multiply(c, c["input"], weight.arrange(range(len(weight.shape))[::-1]), "weight", c["bias"])
@@ -120,6 +144,7 @@ RULES = named(
         "linear": _linear_layer,
         "matmul": lambda c: _multiply(c, c["self"], c["other"], "other"),
         "mm bmm": lambda c: _multiply(c, c["self"], c["mat2"], "mat2"),
+        "dot": lambda c: _product_nest(c, c["self"], c["tensor"]),
         "addmm": lambda c: _add_product("mat1", "mat2", c),
         "baddbmm": lambda c: _add_product("batch1", "batch2", c),
     }

@@ -1,16 +1,26 @@
-"""Normalization, softmax and sums."""
+"""Sums, extremes, moments and scans."""
+
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 
-from intarsia.graph.sizes import product
+from intarsia.graph.sizes import Size, product
 from intarsia.native.codegen.builder import Builder
+from intarsia.native.codegen.nest_builder import NestBuilder
+from intarsia.native.ir.nests import Fold, positions
 from intarsia.native.ir.steps import Argument, Pointer
-from intarsia.native.ir.values import Apply, Value
-from intarsia.native.ops.context import Context, named, require
-from intarsia.native.ops.pointwise import FLOAT, apply, cast
+from intarsia.native.ir.values import BOOL, FLOAT, Value, cast
+from intarsia.native.ops.context import Context, Rule, named, require, tuned
+from intarsia.native.ops.pointwise import LIBM_WORK, apply
+from intarsia.native.ops.pointwise import RULES as POINTWISE
+
+Reduce = Callable[[Context, NestBuilder, Value, Sequence[int]], Value | list[Value]]
+# Positions up to this are exact in fp32, in which they vectorize.
+_EXACT_POSITIONS = 2**22
 
 
-def _along_rows(builder: Builder, kernel: str, value: Value, width_axes: int, *more: Argument) -> Value:
+def along_rows(builder: Builder, kernel: str, value: Value, width_axes: int, *more: Argument) -> Value:
     """Call a kernel that starts with the `Rows` struct."""
     matrix = builder.rows(value, width_axes)
     out, result = builder.new(value.shape, value.dtype)
@@ -18,47 +28,19 @@ def _along_rows(builder: Builder, kernel: str, value: Value, width_axes: int, *m
     return result
 
 
-def _along_axis(c: Context, kernel: str, value: Value, *more: Argument) -> Value:
+def along_axis(c: Context, kernel: str, value: Value, *more: Argument) -> Value:
     rank = len(value.shape)
     axis = c.axis("dim", rank)
     swap = [rank - 1 if other == axis else axis if other == rank - 1 else other for other in range(rank)]
-    return _along_rows(c.builder, kernel, value.arrange(swap), 1, *more).arrange(swap)
-
-
-def _layer_norm(c: Context) -> Value:
-    value, axes = c.floats("input"), len(c["normalized_shape"])
-    affine: list[Argument] = []
-    for factor in (c["weight"], c["bias"]):
-        fits = factor is None or (factor.shape == value.shape[-axes:] and factor.dtype == FLOAT)
-        require(fits and 0 < axes <= len(value.shape), "its weights don't match its input")
-        affine.append(0 if factor is None else c.builder.rows(factor, axes).pointer)
-    epsilon = torch.finfo(FLOAT).eps if c["eps"] is None else float(c["eps"])
-    centred, widens = c.node.kind != "aten.rms_norm", not c["spelled_out"]
-    return _along_rows(c.builder, "normalize", value, axes, int(centred), int(widens), epsilon, *affine)
-
-
-def _group_norm(c: Context) -> Value:
-    value, groups = c.floats("input"), c["num_groups"]
-    batches, channels, *rest = value.shape
-    grouped = c.builder.reshape(value, (batches, groups, channels // groups, *rest))
-    normal = _along_rows(c.builder, "normalize", grouped, 1 + len(rest), 1, 1, float(c["eps"]), 0, 0)
-    gain, bias = (
-        default if c[name] is None else c[name].arrange([0, *[None] * len(rest)])
-        for name, default in (("weight", 1), ("bias", 0))
-    )
-    return apply(c, "{0} * {1} + {2}", c.builder.reshape(normal, value.shape), gain, bias)
-
-
-def _softmax(c: Context) -> Value:
-    return _along_axis(c, "softmax", c.floats("self"), int("log" in c.node.kind))
+    return along_rows(c.builder, kernel, value.arrange(swap), 1, *more).arrange(swap)
 
 
 def _running_sum(c: Context) -> Value:
-    require(c.result.dtype == torch.int64, "it has running sums only of integers")
-    return _along_axis(c, "running_sum", Value(c["self"].shape, cast(c["self"].term, torch.int64)))
+    return along_axis(c, "running_sum", _as(c["self"], torch.int64))
 
 
-def _sum_over(c: Context, value: Value, dims: list[int] | None) -> Value:
+def sum_over(c: Context, value: Value, dims: list[int] | None) -> Value:
+    """By the tuned kernel. It is the mean, unless the node is a sum or a norm."""
     rank = len(value.shape)
     require(rank and c.result.dtype == FLOAT, f"it has no kernel for this operator on {c.result.dtype}")
     summed = sorted({axis % rank for axis in dims or range(rank)})
@@ -79,26 +61,157 @@ def _sum_over(c: Context, value: Value, dims: list[int] | None) -> Value:
     )
 
 
-def _vector_norm(c: Context) -> Value:
-    value = c.floats("self")
-    require(c["ord"] == 2, "it has only the L2 norm")
-    squares = Value(value.shape, Apply("{0} * {0}", (value.term,), FLOAT))
-    return apply(c, "sqrtf({0})", _sum_over(c, squares, c["dim"]))
+def _is_of_floats(c: Context) -> bool:
+    return c["self"].dtype == c.result.dtype == FLOAT and bool(c["self"].shape)
 
 
-def _global_pool(c: Context) -> Value:
-    require(all(size == 1 for size in c["output_size"]), "it pools only down to one value")
-    return _sum_over(c, c.floats("self"), list(range(-len(c["output_size"]), 0)))
+def _sum(c: Context) -> Value:
+    return sum_over(c, c["self"], c["dim"])
+
+
+def _euclidean_norm(c: Context) -> Value:
+    return apply(c, "sqrtf({0})", sum_over(c, c.builder.formula("{0} * {0}", c["self"]), c["dim"]))
+
+
+def count_of(value: Value, axes: Sequence[int]) -> Size:
+    return product(value.shape[axis] for axis in axes)
+
+
+def mean_of(b: NestBuilder, value: Value, axes: Sequence[int]) -> Value:
+    return b.formula("{0} / {1}", b.fold("sum", value, axes), count_of(value, axes))
+
+
+def moments(b: NestBuilder, value: Value, axes: Sequence[int], correction: float = 0) -> tuple[Value, Value]:
+    """The variance and the mean, in two passes, since one would lose the variance of values far from zero."""
+    mean = b.settle(mean_of(b, value, axes))
+    squares = b.fold("sum", b.formula("({0} - {1}) * ({0} - {1})", value, mean), axes)
+    return b.formula("{0} / ({1} > {2} ? {1} - {2} : 0)", squares, count_of(value, axes), correction), mean
+
+
+def _over_dims(reduce: Reduce) -> Rule:
+    def lower(c: Context) -> list[Value]:
+        b, value, dims = c.builder, c["self"], c["dim"]
+        rank = len(value.shape)
+        dims = [dims] if isinstance(dims, int) else dims or range(rank)
+        results = reduce(c, b, value, sorted({dim % rank for dim in dims if rank}))
+        results = results if isinstance(results, list) else [results]
+        require(product(results[0].shape) == c.result.numel, "it needs dimensions to reduce")
+        pairs = zip(results, c.node.outputs, strict=False)
+        return [b.reshape(result, c.region.types[name].shape) for result, name in pairs]
+
+    return lower
+
+
+def _as(value: Value, dtype: torch.dtype) -> Value:
+    return Value(value.shape, cast(value.term, dtype))
+
+
+def _folding(fold: Fold) -> Reduce:
+    return lambda c, b, value, axes: b.fold(fold, _as(value, c.result.dtype), axes)
+
+
+def _mean(c: Context, b: NestBuilder, _: Value, axes: Sequence[int]) -> Value:
+    return mean_of(b, c.floats("self"), axes)
+
+
+def _truth(fold: Fold) -> Reduce:
+    return lambda c, b, value, axes: b.formula(
+        "{0} > 0", b.fold(fold, _as(_as(value, BOOL), FLOAT), axes), dtype=c.result.dtype
+    )
+
+
+def _extreme(fold: Fold) -> Reduce:
+    """The value, and the first position that has it."""
+
+    def reduce(c: Context, b: NestBuilder, value: Value, axes: Sequence[int]) -> list[Value]:
+        value = b.settle(value)
+        if len(axes) != 1:
+            value, axes = b.reshape(value, (product(value.shape),)), [0]
+        best, size = b.settle(b.fold(fold, value, axes)), value.shape[axes[0]]
+        gives_both = not c.node.kind.startswith("aten.arg")
+        if gives_both and not c.is_used(1):
+            return [best]
+        # A program runs at any size in its range, however far from the typical one.
+        is_short = b.typical(size) < _EXACT_POSITIONS and (isinstance(size, int) or not b.has_kernels)
+        dtype, narrow = (FLOAT, "(int32_t)") if is_short else (torch.int64, "")
+        template = f"({{0}} == {{1}}) | ({{0}} != {{0}}) ? {narrow}{{2}} : 2147483647"
+        where = b.formula(template, value, best, positions(value.shape, axes[0]), dtype=dtype)
+        first = _as(b.fold("min", where, axes), torch.int64)
+        return [best, first] if gives_both else [first]
+
+    return reduce
+
+
+def _extreme_or_pairwise(fold: Fold) -> Rule:
+    pairwise, over_dims = POINTWISE[f"aten.{fold}imum"], _over_dims(_extreme(fold))
+    return lambda c: over_dims(c) if c["other"] is None else pairwise(c)
+
+
+def _variance(c: Context, b: NestBuilder, _: Value, axes: Sequence[int]) -> list[Value]:
+    correction = c["unbiased"] if c["correction"] is None else c["correction"]
+    variance, mean = moments(b, b.settle(c.floats("self")), axes, 1 if correction is None else correction)
+    return [b.formula("sqrtf({0})", variance) if "std" in c.node.kind else variance, mean]
+
+
+def _norm(c: Context, b: NestBuilder, _: Value, axes: Sequence[int]) -> Value:
+    value, order = c.floats("self"), c["ord"]
+    if math.isinf(order):
+        return b.fold("max" if order > 0 else "min", b.formula("fabsf({0})", value), axes)
+    known = {0: ("{0} != 0", "{0}"), 1: ("fabsf({0})", "{0}"), 2: ("{0} * {0}", "sqrtf({0})")}
+    inner, outer = known.get(order, ("powf(fabsf({0}), {1})", "powf({0}, 1 / {1})"))
+    power = [] if order in known else [order]
+    if power:
+        b.limit_plain_work(LIBM_WORK * product(value.shape))
+    return b.formula(outer, b.fold("sum", b.formula(inner, value, *power), axes), *power)
+
+
+def _log_sum_exp(c: Context, b: NestBuilder, _: Value, axes: Sequence[int]) -> Value:
+    value = b.settle(c.floats("self"))
+    top = b.settle(b.formula("fabsf({0}) == INFINITY ? 0 : {0}", b.fold("max", value, axes)))
+    return b.formula(
+        "logarithm({0}) + {1}", b.fold("sum", b.formula("exponential({0} - {1})", value, top), axes), top
+    )
+
+
+def _scanning(fold: Fold) -> Rule:
+    def lower(c: Context) -> Value:
+        require(not c.is_used(1), "it scans no indices")
+        value = _as(c["self"], c.result.dtype)
+        return c.builder.scan(fold, value, c.axis("dim", len(value.shape))) if value.shape else value
+
+    return lower
 
 
 RULES = named(
     {
-        "layer_norm native_layer_norm rms_norm": _layer_norm,
-        "group_norm": _group_norm,
-        "softmax _softmax log_softmax _log_softmax": _softmax,
-        "cumsum": _running_sum,
-        "sum mean": lambda c: _sum_over(c, c.floats("self"), c["dim"]),
-        "linalg_vector_norm": _vector_norm,
-        "adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d": _global_pool,
+        "sum": tuned(_sum, _over_dims(_folding("sum")), _is_of_floats),
+        "prod": _over_dims(_folding("product")),
+        "amax": _over_dims(_folding("max")),
+        "amin": _over_dims(_folding("min")),
+        "mean": tuned(_sum, _over_dims(_mean), _is_of_floats),
+        "nansum": _over_dims(
+            lambda c, b, _, axes: b.fold("sum", b.formula("{0} != {0} ? 0 : {0}", c.floats("self")), axes)
+        ),
+        "count_nonzero": _over_dims(
+            lambda c, b, x, axes: b.fold("sum", _as(_as(x, BOOL), torch.int64), axes)
+        ),
+        "aminmax": _over_dims(lambda c, b, x, axes: [b.fold("min", x, axes), b.fold("max", x, axes)]),
+        "any": _over_dims(_truth("max")),
+        "all": _over_dims(_truth("min")),
+        "max": _extreme_or_pairwise("max"),
+        "min": _extreme_or_pairwise("min"),
+        "argmax": _over_dims(_extreme("max")),
+        "argmin": _over_dims(_extreme("min")),
+        "var std var_mean std_mean": _over_dims(_variance),
+        "linalg_vector_norm": tuned(
+            _euclidean_norm, _over_dims(_norm), lambda c: _is_of_floats(c) and c["ord"] == 2
+        ),
+        "logsumexp": _over_dims(_log_sum_exp),
+        "cumsum": tuned(
+            _running_sum, _scanning("sum"), lambda c: c.result.dtype == torch.int64 and c.result.shape
+        ),
+        "cumprod": _scanning("product"),
+        "cummax": _scanning("max"),
+        "cummin": _scanning("min"),
     }
 )

@@ -1,0 +1,53 @@
+"""Activation functions, as formulas."""
+
+import torch
+
+from intarsia.native.ir.values import FLOAT, Value
+from intarsia.native.ops.context import Context, named
+from intarsia.native.ops.pointwise import apply, float_rule
+
+_RELU6_SHIFTED = "({0} + 3 < 0 ? 0 : {0} + 3 > 6 ? 6 : {0} + 3)"
+_SELU = "1.05070099f * either({0} > 0, {0}, 1.67326324f * exp_minus_one({0}))"
+
+
+def _glu(c: Context) -> Value:
+    value = c.floats("self")
+    axis = c.axis("dim", len(value.shape))
+    half = c.result.shape[axis]
+    return apply(c, "{0} * sigmoid({1})", value.narrow(axis, 0, half), value.narrow(axis, half, half))
+
+
+def _prelu(c: Context) -> Value:
+    value, slope = c.floats("self"), c["weight"]
+    if c.node.kind == "aten.prelu" and slope.shape:
+        slope = slope.arrange([0, *[None] * (len(value.shape) - 2)] if value.shape else [])
+    return apply(c, "either({0} > 0, {0}, {0} * {1})", value, slope)
+
+
+RULES = named(
+    {
+        "relu": float_rule("{0} < 0 ? 0 : {0}", only=(FLOAT, torch.int64, torch.int32)),
+        "relu6": float_rule("{0} < 0 ? 0 : {0} > 6 ? 6 : {0}"),
+        "leaky_relu": float_rule("{0} > 0 ? {0} : {0} * {1}", "negative_slope"),
+        "hardsigmoid": float_rule(_RELU6_SHIFTED + " / 6"),
+        "hardswish": float_rule("{0} * " + _RELU6_SHIFTED + " / 6"),
+        "gelu": lambda c: float_rule("gelu_tanh({0})" if c["approximate"] == "tanh" else "gelu({0})")(c),
+        "silu": float_rule("{0} * sigmoid({0})"),
+        "sigmoid": float_rule("sigmoid({0})"),
+        "elu": float_rule(
+            "{2} * either({0} > 0, {0}, {1} * exp_minus_one({0} * {3}))", "alpha", "scale", "input_scale"
+        ),
+        "celu": float_rule("either({0} > 0, {0}, {1} * exp_minus_one({0} / {1}))", "alpha"),
+        "selu": float_rule(_SELU),
+        "softplus": float_rule(
+            "either({0} * {1} > {2}, {0}, soft_plus({0} * {1}) / {1})", "beta", "threshold"
+        ),
+        "log_sigmoid": float_rule("-soft_plus(-{0})"),
+        "mish": float_rule("mish({0})"),
+        "threshold": float_rule("{0} <= {1} ? {2} : {0}", "threshold", "value"),
+        "hardshrink": float_rule("fabsf({0}) <= {1} ? 0 : {0}", "lambd"),
+        "softshrink": float_rule("fabsf({0}) <= {1} ? 0 : {0} - copysignf({1}, {0})", "lambd"),
+        "prelu _prelu_kernel": _prelu,
+        "glu": _glu,
+    }
+)
