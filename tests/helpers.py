@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import torch
+from clocks import Priced
 from torch import nn
 from torch.utils import _pytree
 
@@ -17,6 +18,7 @@ from intarsia import cli
 from intarsia.graph.capture import capture
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.signature import Signature
+from intarsia.timing import timed_by
 
 BACKENDS = ["eager", "native", "onnxruntime", "openvino", "inductor", "executorch"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -76,9 +78,10 @@ def tiny_lm(family="llama", **settings):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def optimize(model, args=(), kwargs=None, on="native", **options):
-    """Forced onto one backend, with little time for racing."""
-    return intarsia.optimize(model, args, kwargs, backends=[on], **{"budget_s": 5, **options})
+def optimize(model, args=(), kwargs=None, on="native", clock=None, **options):
+    """Forced onto one backend. Unless `clock` says otherwise, the coarsest arithmetic that passes wins."""
+    with timed_by(clock or Priced()):
+        return intarsia.optimize(model, args, kwargs, **{"backends": [on], "budget_s": 5, **options})
 
 
 def reloaded(fast, folder, **options):

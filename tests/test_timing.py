@@ -1,6 +1,6 @@
 import pytest
 
-from intarsia.timing import Estimate, alternate
+from intarsia.timing import Clock, Estimate, alternate, clock, race, timed_by
 
 
 @pytest.mark.parametrize(
@@ -20,3 +20,14 @@ def test_rounds_interleave_and_paired_ratios_cancel_drift():
     result = alternate({"a": lambda: turn("a", 1), "b": lambda: turn("b", 2)}, rounds=4)
     assert "".join(order) == "abbaabba"
     assert result.speedup("a", over="b") == Estimate(2, 2, 2)
+
+
+def test_a_race_reads_a_supplied_clock_only_within_its_block():
+    class ByLength(Clock):
+        def turn_ms(self, contender, call, seconds):
+            return len(contender)
+
+    with timed_by(ByLength()):
+        result = race({"a": list, "four": list}, 1)
+    assert result.speedup("a", over="four") == Estimate(4, 4, 4)
+    assert type(clock()) is Clock

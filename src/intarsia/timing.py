@@ -3,10 +3,12 @@
 A shared machine's speed drifts by the minute, so contenders take turns and are compared round by round.
 """
 
+import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -60,6 +62,33 @@ class Deadline:
         return self._end - time.monotonic()
 
 
+class Clock:
+    """What a race reads its times from. Stored times are kept apart by the clock's `name`."""
+
+    name = "wall"
+
+    def turn_ms(self, contender: str, call: Callable[[], object], seconds: float) -> float:
+        return take_turn(call, seconds)
+
+
+_WALL = Clock()
+_CLOCK = ContextVar("clock", default=_WALL)
+
+
+def clock() -> Clock:
+    return _CLOCK.get()
+
+
+@contextlib.contextmanager
+def timed_by(supplied: Clock) -> Iterator[None]:
+    """Races in this block use this clock. Deadlines keep to the wall."""
+    token = _CLOCK.set(supplied)
+    try:
+        yield
+    finally:
+        _CLOCK.reset(token)
+
+
 def finished(call: Callable[[], object], device: "torch.device") -> Callable[[], object]:
     """The call, made to wait for an accelerator's queue, so that it can be timed."""
     if device.type == "cpu":
@@ -79,7 +108,7 @@ def race(calls: Mapping[str, Callable[[], object]], seconds: float) -> Race:
     for call in calls.values():
         call()
     turn_s = min(seconds / (_MAX_ROUNDS * len(calls)), 0.03)
-    turns = {name: partial(take_turn, call, turn_s) for name, call in calls.items()}
+    turns = {name: partial(clock().turn_ms, name, call, turn_s) for name, call in calls.items()}
     return alternate(turns, _MAX_ROUNDS, deadline)
 
 

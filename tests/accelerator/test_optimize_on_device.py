@@ -7,6 +7,7 @@ import json
 import pytest
 import stand_in
 import torch
+from clocks import Preferring
 from helpers import (
     Function,
     assert_same,
@@ -24,11 +25,9 @@ from torch import nn
 from torch.export import Dim
 
 import intarsia
-from intarsia import files
 from intarsia.backends.casting import products
 from intarsia.errors import CapacityError
-from intarsia.placement.search.contenders import race_on_example
-from intarsia.timing import Estimate
+from intarsia.timing import timed_by
 
 
 def optimize(model, args=(), kwargs=None, **options):
@@ -57,21 +56,11 @@ def trials(fast):
     return {trial.name: trial for trial in fast.plan.trials}
 
 
-def preferring(monkeypatch, name):
-    """This contender wins if it passes, whatever the stopwatch says."""
-    from intarsia.placement.search import field, final
-
-    def race(contenders, *arguments):
-        race_on_example(contenders, *arguments)
-        for contender in contenders:
-            contender.relative = 1.0 if contender.name == name else 100.0
-        return Estimate(1e9, 1e9, 1e9)
-
-    # The cache would recall another test's winner.
-    monkeypatch.setattr(files, "recall", lambda *_: None)
-    monkeypatch.setattr(final, "race_at_ends", lambda *_: None)
-    for module in (field, final):
-        monkeypatch.setattr(module, "race_on_example", race)
+@pytest.fixture
+def preferring():
+    """Call it with the contender that wins if it passes."""
+    with contextlib.ExitStack() as stack:
+        yield lambda winner: stack.enter_context(timed_by(Preferring(winner)))
 
 
 @contextlib.contextmanager
@@ -113,8 +102,8 @@ def test_the_reference_is_true_fp32_whatever_the_switches_say(device):
 
 
 @pytest.mark.parametrize("winner", ["eager", "eager fp16, captured"])
-def test_an_encoder_answers_at_any_length_and_never_waits(device, monkeypatch, tmp_path, winner):
-    preferring(monkeypatch, winner)
+def test_an_encoder_answers_at_any_length_and_never_waits(device, preferring, tmp_path, winner):
+    preferring(winner)
     model, (example, *samples) = tiny_bert().to(device), texts(device, 12, 20, 9, 30)
     shapes = {name: {1: Dim("length", max=64)} for name in example}
     fast = optimize(model, kwargs=example, samples=samples, tolerance=1e-2, dynamic_shapes=shapes)
@@ -150,8 +139,8 @@ def test_a_lookup_that_limits_the_length_is_found_without_stopping_the_device(de
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_half_model_stays_half(device, tmp_path, monkeypatch, dtype):
-    preferring(monkeypatch, "eager fp16" if dtype == torch.float16 else "eager bf16")
+def test_a_half_model_stays_half(device, tmp_path, preferring, dtype):
+    preferring("eager fp16" if dtype == torch.float16 else "eager bf16")
     model = nn.Sequential(*(mlp(256, 1024) for _ in range(3))).eval().to(device, dtype)
     x, size = torch.randn(4, 256, device=device).to(dtype), sum(p.nbytes for p in model.parameters())
     optimize(mlp().to(device, dtype), (x[:, :16],))  # The libraries take their working memory.
@@ -204,10 +193,8 @@ def test_running_out_of_memory_drops_only_that_contender(device, monkeypatch):
     assert_same(fast(x), model(x))
 
 
-def test_the_model_as_it_is_wins_if_nothing_is_faster(device, monkeypatch, tmp_path):
-    from intarsia.placement import planner
-
-    monkeypatch.setattr(planner, "timed_call", lambda *_: lambda: None)
+def test_the_model_as_it_is_wins_if_nothing_is_faster(device, preferring, tmp_path):
+    preferring("original model")
     model, x = mlp(24, 48).to(device), torch.randn(3, 24, device=device)
     fast = intarsia.optimize(model, (x,), budget_s=3)
     assert fast.plan.runs_original and "Nothing was faster" in str(fast.plan)
@@ -215,8 +202,8 @@ def test_the_model_as_it_is_wins_if_nothing_is_faster(device, monkeypatch, tmp_p
     assert_same(reloaded(fast, tmp_path)(x), model(x))
 
 
-def test_a_plan_is_checked_again_on_a_cpu_and_says_what_changed(device, monkeypatch, tmp_path):
-    preferring(monkeypatch, "eager fp16, captured")
+def test_a_plan_is_checked_again_on_a_cpu_and_says_what_changed(device, preferring, tmp_path):
+    preferring("eager fp16, captured")
     model, x = mlp(64, 128).to(device), torch.randn(8, 64, device=device)
     fast = optimize(model, (x,), tolerance=1e-2)
     with pytest.warns(intarsia.FallbackWarning, match="planned on.*has no fp16.*no captured graph"):
@@ -245,8 +232,8 @@ def test_a_backend_for_the_cpu_is_refused(device):
         optimize(mlp().to(device), (torch.randn(2, 16, device=device),), backends=["native"])
 
 
-def test_a_language_model_generates_the_same_tokens_from_captured_graphs(device, tmp_path, monkeypatch):
-    preferring(monkeypatch, "eager, captured")
+def test_a_language_model_generates_the_same_tokens_from_captured_graphs(device, tmp_path, preferring):
+    preferring("eager, captured")
     model = tiny_lm("mistral", sliding_window=12, max_position_embeddings=40, eos_token_id=None).to(device)
     example, *samples = texts(device, 12, 20, 9)
     fast = optimize(model, kwargs=example, samples=samples, tolerance=1e-5)

@@ -4,10 +4,10 @@ import copy
 import inspect
 import json
 import logging
-import time
 
 import pytest
 import torch
+from clocks import Priced
 from helpers import (
     Function,
     assert_same,
@@ -24,7 +24,6 @@ from torch import nn
 import intarsia
 from intarsia import backends
 from intarsia.backends.eager import Eager
-from intarsia.backends.native import Native
 from intarsia.placement.search import field
 
 
@@ -35,24 +34,6 @@ def install(monkeypatch):
     monkeypatch.setattr(backends, "known", lambda: [*known, *extra])
     monkeypatch.setattr(backends, "find", lambda name: extra[name]() if name in extra else find(name))
     return extra.update
-
-
-def slowed(compiled, seconds):
-    def run(inputs, sizes):
-        time.sleep(seconds)
-        return compiled(inputs, sizes)
-
-    return run
-
-
-class SlowFp32(Native):
-    """The real kernels, with a delay that makes int16 the clear winner on any machine."""
-
-    def compile(self, region, precisions):
-        slow = [
-            node for node in region.nodes if node.kind == "aten.linear" and precisions[node.name] == "fp32"
-        ]
-        return slowed(super().compile(region, precisions), 0.003 * len(slow))
 
 
 def stack(layers=6, width=256):
@@ -111,41 +92,35 @@ def test_the_result_is_an_inference_module_with_the_models_signature():
             misuse()
 
 
-def test_int16_is_used_within_the_tolerance_and_never_at_1e_5(install):
-    install(slow=SlowFp32)
+def test_int16_is_used_within_the_tolerance_and_never_at_1e_5():
     model, (example, unseen, *samples) = stack(), rows(6)
-    fast = optimize(model, example, on="slow", samples=samples)
+    fast = optimize(model, example, samples=samples)
     assert precisions(fast) == {"int16"}
     assert fast.plan.to_dict()["held_out_samples"] == 2
     assert 1e-5 < relative_error(fast(*unseen), model(*unseen)) < 1e-3
-    exact = optimize(model, example, on="slow", samples=samples, tolerance=1e-5)
+    exact = optimize(model, example, samples=samples, tolerance=1e-5)
     assert precisions(exact) == {"fp32"}
     assert relative_error(exact(*unseen), model(*unseen)) < 1e-5
 
 
-def test_a_tolerance_in_between_gives_a_mix_of_precisions(install):
-    install(slow=SlowFp32)
+def test_a_tolerance_in_between_gives_a_mix_of_precisions():
     model, (example, unseen, *samples) = stack(), rows(6)
-    tolerance = 0.9 * optimize(model, example, on="slow", samples=samples).plan.error
-    fast = optimize(model, example, on="slow", samples=samples, tolerance=tolerance, budget_s=60)
+    tolerance = 0.9 * optimize(model, example, samples=samples).plan.error
+    fast = optimize(model, example, samples=samples, tolerance=tolerance, budget_s=600)
     assert precisions(fast) == {"fp32", "int16"}
     assert relative_error(fast(*unseen), model(*unseen)) < tolerance
 
 
 def test_each_piece_goes_to_the_backend_that_is_fastest_at_it(install):
-    def slow_at(kind):
-        class Slow(Eager):
-            def compile(self, region, precisions):
-                return slowed(
-                    super().compile(region, precisions), 0.005 * sum(n.kind == kind for n in region.nodes)
-                )
+    def node_ms(node, choice):
+        return 5 * (
+            (choice.backend, node.kind) in {("convolver", "aten.linear"), ("multiplier", "aten.conv1d")}
+        )
 
-        return Slow
-
-    install(convolver=slow_at("aten.linear"), multiplier=slow_at("aten.conv1d"))
+    install(convolver=Eager, multiplier=Eager)
     model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1), nn.Linear(8, 8), nn.Linear(8, 8)).eval()
     x = torch.randn(1, 4, 8)
-    fast = intarsia.optimize(model, (x,), backends=["convolver", "multiplier"], budget_s=60)
+    fast = optimize(model, (x,), backends=["convolver", "multiplier"], clock=Priced(node_ms), budget_s=600)
     assert (nodes_on(fast, "convolver"), nodes_on(fast, "multiplier")) == (
         ["conv1d", "conv1d_1"],
         ["linear", "linear_1"],
@@ -153,38 +128,33 @@ def test_each_piece_goes_to_the_backend_that_is_fastest_at_it(install):
     assert_same(fast(x), model(x))
 
 
-def test_a_held_out_sample_can_overrule_the_choice(install, monkeypatch):
-    install(slow=SlowFp32)
+def test_a_held_out_sample_can_overrule_the_choice(monkeypatch):
     # As on a runtime that rounds every row.
     monkeypatch.setattr("intarsia.placement.planner.envelopes", lambda *_: {})
     layer = nn.Linear(256, 256, bias=False).eval()
     layer.weight.data[:, 0] = 0
     example, usual, hard = rows(3)
     hard[0][:, 0] = 1e4
-    fast = optimize(layer, example, on="slow", samples=[hard, usual])
+    fast = optimize(layer, example, samples=[hard, usual])
     assert precisions(fast) == {"fp32"}
     assert "held-out" in str(fast.plan)
 
 
-def test_what_feeds_an_integer_output_stays_at_full_precision(install):
-    install(slow=SlowFp32)
+def test_what_feeds_an_integer_output_stays_at_full_precision():
     model = Function(lambda m, x: (m.a(x).argmax(-1), m.b(x)), a=nn.Linear(256, 9), b=nn.Linear(256, 9))
-    pieces = optimize(model, rows(1)[0], on="slow").plan.to_dict()["pieces"]
+    pieces = optimize(model, rows(1)[0]).plan.to_dict()["pieces"]
     by_node = {node: piece["precision"] for piece in pieces for node in piece["nodes"]}
     assert (by_node["linear"], by_node["linear_1"]) == ("fp32", "int16")
 
 
-def test_a_metric_replaces_the_measure(install):
-    install(slow=SlowFp32)
+def test_a_metric_replaces_the_measure():
     model = Function(lambda m, x: {"y": m.layer(x)}, layer=nn.Linear(256, 256))
 
     def largest_difference(reference, result):
         return 1000 * (reference["y"] - result["y"]).abs().max()
 
-    # int8 scores about 20, so speed never has to settle between it and int16.
-    strict, loose = (
-        optimize(model, rows(1)[0], on="slow", metric=largest_difference, tolerance=t) for t in (0.05, 5)
-    )
+    # int8 scores about 20.
+    strict, loose = (optimize(model, rows(1)[0], metric=largest_difference, tolerance=t) for t in (0.05, 5))
     assert (precisions(strict), precisions(loose)) == ({"fp32"}, {"int16"})
     assert 0.05 < loose.plan.error < 5
 
@@ -212,16 +182,11 @@ def test_only_the_node_that_a_backend_gets_wrong_goes_to_eager(install, fault):
 
 
 def test_eager_wins_when_it_is_fastest_unless_it_is_excluded(install):
-    class Sluggish(Eager):
-        def compile(self, region, precisions):
-            return slowed(super().compile(region, precisions), 0.01)
-
-    install(sluggish=Sluggish)
-    model, x = mlp(), torch.randn(4, 16)
-    assert not nodes_on(
-        intarsia.optimize(model, (x,), backends=["eager", "sluggish"], budget_s=10), "sluggish"
-    )
-    assert not nodes_on(optimize(model, (x,), on="sluggish"), "eager")
+    install(sluggish=Eager)
+    model, x, clock = mlp(), torch.randn(4, 16), Priced(lambda node, choice: choice.backend == "sluggish")
+    both = optimize(model, (x,), backends=["eager", "sluggish"], clock=clock, budget_s=600)
+    assert both.plan.baselines_ms["sluggish"] and not nodes_on(both, "sluggish")
+    assert not nodes_on(optimize(model, (x,), on="sluggish", clock=clock), "eager")
 
 
 def test_a_tolerance_that_no_named_backend_meets_falls_back_aloud():

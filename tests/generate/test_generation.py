@@ -7,7 +7,17 @@ import threading
 import pytest
 import torch
 import transformers
-from helpers import command, command_json, in_process, nodes_on, optimize, reloaded, tiny_bert, tiny_lm
+from helpers import (
+    command,
+    command_json,
+    in_process,
+    nodes_on,
+    optimize,
+    relative_error,
+    reloaded,
+    tiny_bert,
+    tiny_lm,
+)
 
 import intarsia
 
@@ -61,6 +71,17 @@ def test_greedy_tokens_match_live_and_loaded(family, settings, tmp_path):
 def test_options_work_as_in_transformers(options):
     model, fast = pair()
     assert torch.equal(seeded(fast, PROMPT, **LONG | options), seeded(model, PROMPT, **LONG | options))
+
+
+def test_decoding_in_int16_rounds_and_stays_within_the_tolerance(tmp_path):
+    model = tiny_lm(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
+    fast = optimize(model, (PROMPT,), tolerance=2.9e-3)
+    assert {piece.precision for piece in fast.plan.pieces if piece.entry == "decode"} == {"int16"}
+    for module in (fast, reloaded(fast, tmp_path)):
+        result = module.generate(PROMPT, **LONG, return_dict_in_generate=True, output_logits=True)
+        decoded, expected = torch.stack(result.logits[1:], 1), model(result.sequences[:, :-1]).logits[:, -19:]
+        assert 2e-5 < relative_error(decoded, expected) < 2.9e-3
+        assert module.stats["fallbacks"] == 0
 
 
 def test_a_prompt_of_one_token():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import Function, graph_of, optimize, relative_error, reloaded, tiny_bert
+from helpers import Function, graph_of, optimize, precisions, relative_error, reloaded, tiny_bert
 from torch import nn
 from torch.nn import functional as F
 
@@ -16,8 +16,6 @@ from intarsia.native.program import Program
 from intarsia.native.targets import runnable_targets
 from intarsia.placement.verification.evidence import Evidence
 from intarsia.placement.verification.hard_inputs import hard_variants
-from intarsia.runtime.entrypoint import EntryPoint
-from intarsia.runtime.executable import Choice, Executable
 
 targets = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
 ROUNDING = {"int16": 4e-4, "int16-winograd": 4e-4, "int8": 3e-2}
@@ -148,14 +146,10 @@ def test_a_plan_keeps_its_envelopes_in_the_artifact(tmp_path):
     model[0].weight[:, 7] = 0
     x, *more = torch.randn(5, 64, 256)
     loaded = reloaded(optimize(model, (x,), samples=[(sample,) for sample in more]), tmp_path)
-    # Whichever precision won the race, int16 must be safe on this graph.
-    (point,) = loaded._entry_points.values()
-    assert isinstance(point, EntryPoint)
-    graph = point.entry.graph
-    run = Executable(graph, (Choice("native", "int16"),) * len(graph.nodes))
+    assert precisions(loaded) == {"int16"}
+    assert relative_error(loaded(x), model(x)) > 1e-5
     x[:, 7] *= 1000
     assert relative_error(loaded(x), model(x)) < 1e-3
-    assert relative_error(run([x], {})[0], model(x)) < 1e-3
 
 
 def captured(model, calls, shapes=None):

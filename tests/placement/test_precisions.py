@@ -10,6 +10,7 @@ from helpers import (
     in_process,
     mlp,
     optimize,
+    precisions,
     relative_error,
     reloaded,
     tiny_bert,
@@ -64,6 +65,8 @@ def test_winograd_in_int16_is_tried_only_where_it_applies_and_is_no_broken_contr
     fast = optimize(model, first, samples=samples)
     errors = {trial.name: trial.error for trial in fast.plan.trials}
     assert errors["native"] < errors["native int16"] < errors["native int16-winograd"] < 1e-3
+    assert precisions(fast) == {"int16-winograd"}
+    assert errors["native int16"] < relative_error(fast(*first), model(*first)) < 1e-3
     assert_same(reloaded(fast, tmp_path)(*first), fast(*first), 0)
     graph = graph_of(model, *first)
     assert probe(graph, (Choice("native", "int16-winograd"),) * len(graph.nodes)) == {}
@@ -89,6 +92,8 @@ def test_balances_are_saved_with_the_plan(tmp_path):
     fast = optimize(model, first, samples=samples, tolerance=5e-2)
     errors = {trial.name: trial.error for trial in fast.plan.trials}
     assert errors["native"] < errors["native int16"] < errors["native int8"] < 4e-2
+    assert precisions(fast) == {"int8"}
+    assert errors["native int16"] < relative_error(fast(*first), model(*first)) < 4e-2
     assert_same(reloaded(fast, tmp_path)(*first), fast(*first), 0)
 
 

@@ -13,7 +13,6 @@ from torch import nn
 
 import intarsia
 from intarsia.native.targets import TARGETS, runnable_targets
-from intarsia.placement.search.contenders import Contender
 from intarsia.runtime import spot_checks
 
 needs_avx2 = pytest.mark.skipif(
@@ -25,7 +24,6 @@ def in_int8(model, calls, tolerance, path):
     """On the portable kernels, whose int8 weights are as fine as with VNNI, however slow they are."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("INTARSIA_ISA", "portable")
-        patch.setattr(Contender, "rank", property(lambda contender: (False, contender.name != "native int8")))
         fast = optimize(model, calls[0], samples=calls[1:], tolerance=tolerance)
     assert {piece.precision for piece in fast.plan.pieces} >= {"int8"}
     fast.save(path)

@@ -43,6 +43,7 @@ from intarsia.placement.original import Answer, answer, confirm_copy, made_up, w
 from intarsia.placement.padding import find_padding_mask, padding_notes, with_room_to_skip
 from intarsia.placement.parts import MOST_CALLS, capture_parts
 from intarsia.placement.planner import Goal, Placed, place, with_own_error
+from intarsia.placement.search.contenders import ORIGINAL
 from intarsia.placement.search.field import is_large
 from intarsia.placement.tradeoffs import sweep
 from intarsia.placement.verification.evidence import (
@@ -257,7 +258,7 @@ def _assemble_parts(
             f"The model differs from itself by {score.error:.1e} between two runs. Raise the tolerance."
         )
     args, kwargs = Signature.of(model).unname(cloned(calls[0]))
-    contenders = {"original": borrow(model), "optimized": build(borrow(model), unchecked)}
+    contenders = {ORIGINAL: borrow(model), "optimized": build(borrow(model), unchecked)}
     result = race(
         {
             name: finished(partial(m, *args, **kwargs), model_identity.device)
@@ -270,7 +271,7 @@ def _assemble_parts(
         error=score.error,
         top1_agreement=score.top1_agreement,
         latency_ms=result.latency_ms("optimized").median,
-        baselines_ms={EAGER.backend: result.latency_ms("original").median},
+        baselines_ms={EAGER.backend: result.latency_ms(ORIGINAL).median},
         samples=len(calls),
     )
     _warn_if_unused(plan, goal)

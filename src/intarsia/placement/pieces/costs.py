@@ -17,7 +17,7 @@ from intarsia.placement.pieces.support import Support
 from intarsia.placement.verification.diagnosis import inputs_of
 from intarsia.placement.verification.evidence import Case, Evidence
 from intarsia.runtime.executable import EAGER, Choice, Cover, Executable
-from intarsia.timing import Deadline, finished, race
+from intarsia.timing import Deadline, clock, finished, race
 
 _SEGMENT_RACE_S = 0.3
 
@@ -31,6 +31,7 @@ def machine_key(support: Support) -> list[object]:
         torch.get_num_threads(),
         str(torch.__version__),
         versions,
+        clock().name,
     ]
 
 
