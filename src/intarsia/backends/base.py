@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 import torch
 
-from intarsia.backends.precisions import FP32
 from intarsia.errors import BackendError
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import FP32
 from intarsia.graph.quiet import quietly
 
 FULL_PRECISION = FP32.name

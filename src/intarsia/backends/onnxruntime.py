@@ -15,11 +15,11 @@ from intarsia.backends.casting.offers import offered
 from intarsia.backends.eager import Eager
 from intarsia.backends.exported import argument_maker, export_region, weight_name
 from intarsia.backends.onnxruntime_cuda import PROVIDER, compile_for_cuda
-from intarsia.backends.precisions import FP32, TF32
 from intarsia.files.leftovers import scratch_folder
 from intarsia.graph import operators
 from intarsia.graph.codec import structure_digest
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import FP32, INT8, TF32, named
 
 
 class OnnxRuntime(Backend):
@@ -43,16 +43,16 @@ class OnnxRuntime(Backend):
         if graph.device.type != "cpu":
             return [precision.name for precision in offered(node, graph) if precision in (FP32, TF32)]
         return (
-            (FULL_PRECISION, "int8")
+            (FULL_PRECISION, INT8.name)
             if has_weights_to_round(node, graph, operators.PRODUCTS)
             else (FULL_PRECISION,)
         )
 
     def operand_error(self, precision: str) -> float:
-        if precision == TF32.name:
+        if named(precision) == TF32:
             return Eager().operand_error(precision)
         # One scale serves a whole input, so a small row beside a large one can lose everything.
-        return 0 if precision == FULL_PRECISION else math.inf
+        return math.inf if named(precision).rounds else 0
 
     def version(self) -> str:
         return import_runtime("onnxruntime").__version__
@@ -61,7 +61,7 @@ class OnnxRuntime(Backend):
         return 1.5 + 0.03 * len(region.nodes) + region.weight_bytes / 2e8
 
     def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
-        runtime = import_runtime("onnxruntime")
+        runtime, asked = import_runtime("onnxruntime"), set(map(named, precisions.values()))
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 4
@@ -70,12 +70,12 @@ class OnnxRuntime(Backend):
         # From a file with external weights: it would keep a model given as bytes for life.
         with scratch_folder(files.cache_folder("scratch")) as folder:
             path, model = Path(folder, "region.onnx"), to_onnx(region)
-            if "int8" in precisions.values():
+            if INT8 in asked:
                 quantize(model, path, external_data=True)
             else:
                 import_runtime("onnx_ir").save(model, path, external_data="region.data")
             if region.device.type != "cpu":
-                return compile_for_cuda(region, model, path, options, TF32.name in precisions.values())
+                return compile_for_cuda(region, model, path, options, TF32 in asked)
             session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         session.disable_fallback()
         names, arguments = [given.name for given in session.get_inputs()], argument_maker(region)

@@ -12,6 +12,7 @@ from intarsia.backends.exported import export_region, input_types
 from intarsia.errors import BackendError
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import BF16, named
 
 
 class OpenVino(Backend):
@@ -19,11 +20,11 @@ class OpenVino(Backend):
 
     def precisions(self, node: Node, graph: Graph) -> Sequence[str]:
         rounds = has_weights_to_round(node, graph, (*operators.PRODUCTS, *operators.CONVOLUTIONS))
-        return (FULL_PRECISION, "bf16") if rounds and _has_bf16() else (FULL_PRECISION,)
+        return (FULL_PRECISION, BF16.name) if rounds and _has_bf16() else (FULL_PRECISION,)
 
     def operand_error(self, precision: str) -> float:
         # In bf16 it also rounds whichever results it sees fit to.
-        return 0 if precision == FULL_PRECISION else math.inf
+        return math.inf if named(precision).rounds else 0
 
     def version(self) -> str:
         return import_runtime("openvino", extra="openvino").__version__
@@ -41,7 +42,9 @@ class OpenVino(Backend):
         if len(model.inputs) != len(shapes) or len(model.outputs) != len(region.outputs):
             raise BackendError("its converter changed the number of inputs or outputs")
         model.reshape({index: runtime.PartialShape(shape) for index, shape in enumerate(shapes)})
-        wanted = runtime.Type.bf16 if "bf16" in precisions.values() and _has_bf16() else runtime.Type.f32
+        wanted = (
+            runtime.Type.bf16 if BF16 in map(named, precisions.values()) and _has_bf16() else runtime.Type.f32
+        )
         settings = {
             # Left alone, it picks bf16 wherever the processor has that.
             "INFERENCE_PRECISION_HINT": wanted,

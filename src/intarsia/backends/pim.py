@@ -11,12 +11,12 @@ import torch
 from intarsia.backends.base import Backend, Compiled
 from intarsia.errors import CapacityError, InputError
 from intarsia.graph.ir import Graph, Node, Ref
+from intarsia.graph.precisions import FP16
 from intarsia.pim.compiler import compile_kernel
 from intarsia.pim.kernels import ATTENTION, Kernel, make_kernel
 from intarsia.pim.predictor import MODEL_VERSION
 from intarsia.pim.target import load_target
 
-_HALF = "fp16"
 _POINTWISE = {
     "aten.add.Tensor": "x[n] + z[n]",
     "aten.sub.Tensor": "x[n] - z[n]",
@@ -73,7 +73,7 @@ class Pim(Backend):
         return None
 
     def precisions(self, node: Node, graph: Graph) -> Sequence[str]:
-        return (_HALF,)
+        return (FP16.name,)
 
     def operand_error(self, precision: str) -> float:
         return 2 * 2**-11

@@ -13,11 +13,11 @@ from intarsia.backends.casting.offers import offered
 from intarsia.backends.casting.rewriter import cast, uses_tf32
 from intarsia.backends.eager import Eager
 from intarsia.backends.exported import ExportedRegion, export_region
-from intarsia.backends.precisions import BF16, FP16, FP32, TF32, named
 from intarsia.backends.streams import OwnStream, aligned
 from intarsia.errors import BackendError
 from intarsia.files.leftovers import scratch_folder
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import BF16, FP16, FP32, TF32, named
 from intarsia.hardware.accelerators import fp32_products
 
 

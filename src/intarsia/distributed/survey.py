@@ -83,7 +83,7 @@ def time_choices(
         except Exception as error:
             failures[choice] = f"it fails with {summarize(error)}"
             continue
-        if choice.precision == FULL_PRECISION and Judge([expected]).score(expected, actual).error > ROUNDING:
+        if not choice.rounds and Judge([expected]).score(expected, actual).error > ROUNDING:
             failures[choice] = "its result differs from PyTorch's"
         else:
             calls[str(choice)] = partial(_finish, partial(run, inputs, sizes), region.device)

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 
-from intarsia.backends.base import FULL_PRECISION
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.sizes import evaluate
 from intarsia.hardware import cpu
@@ -117,10 +116,8 @@ def _reason(choice: Choice, nodes: Sequence[Node], cover: Cover, support: Suppor
     for rival in sorted(rivals - {choice.backend, EAGER.backend}):
         if all(support.reason(rival, node) for node in nodes):
             return f"{rival} is kept from {nodes[0].kind}; see the refusals"
-    reduced = [
-        other for other in cover if other.backend == choice.backend and other.precision != FULL_PRECISION
-    ]
-    if choice.precision == FULL_PRECISION and reduced:
+    reduced = [other for other in cover if other.backend == choice.backend and other.rounds]
+    if not choice.rounds and reduced:
         exact = support.exact.issuperset(nodes)
         return (
             "it feeds an integer output or the state"

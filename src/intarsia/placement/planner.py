@@ -9,9 +9,8 @@ from torch import nn
 
 from intarsia import files, progress
 from intarsia.backends import EVOLVED, Backend
-from intarsia.backends.base import FULL_PRECISION, Compiled
+from intarsia.backends.base import Compiled
 from intarsia.backends.evolved import EvolvedKernels, find_matches
-from intarsia.backends.precisions import LEAST_REDUCED_ERROR
 from intarsia.contracts.judge import Score
 from intarsia.errors import BackendError
 from intarsia.graph.balances import balances
@@ -22,6 +21,7 @@ from intarsia.graph.envelopes import envelopes
 from intarsia.graph.ir import Graph
 from intarsia.graph.matcher import gather
 from intarsia.graph.operators import CONVOLUTIONS
+from intarsia.graph.precisions import LEAST_REDUCED_ERROR, named
 from intarsia.placement.description import describe, finite
 from intarsia.placement.pieces.costs import machine_key
 from intarsia.placement.pieces.support import Support
@@ -168,7 +168,7 @@ def prepare(entry: Entry, evidence: Evidence) -> tuple[Entry, Graph]:
 def with_spot_check(entry: Entry, run: Compiled, plan: Plan, evidence: Evidence, machine: str) -> Entry:
     """Elsewhere its error may grow by the room that the plan has left here. A metric's room is unknown."""
     room = MARGIN * evidence.tolerance / plan.error if plan.error and not evidence.has_metric else 0
-    rounds = any(piece.precision != FULL_PRECISION for piece in plan.pieces)
+    rounds = any(named(piece.precision).rounds for piece in plan.pieces)
     least = (LEAST_REDUCED_ERROR if evidence.has_metric else plan.error / 10) if rounds else 0
     example = evidence.example
     check = spot_checks.record(entry, example.inputs, example.sizes, run, least, max(room, _LEAST_ROOM))

@@ -21,6 +21,7 @@ from intarsia.graph.copies import HALF
 from intarsia.graph.entry import Entry
 from intarsia.graph.interpreter import fold_constants, last_uses
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import named
 from intarsia.graph.quiet import quietly
 from intarsia.runtime.captured import Captured, capture_refusal
 from intarsia.runtime.forks import survive_forks
@@ -31,8 +32,12 @@ class Choice(NamedTuple):
     backend: str
     precision: str = FULL_PRECISION
 
+    @property
+    def rounds(self) -> bool:
+        return named(self.precision).rounds
+
     def __str__(self) -> str:
-        return self.backend if self.precision == FULL_PRECISION else f"{self.backend} {self.precision}"
+        return f"{self.backend} {self.precision}" if self.rounds else self.backend
 
 
 EAGER = Choice(backends.FALLBACK)
@@ -152,7 +157,7 @@ def _stages(graph: Graph, cover: Cover) -> Iterator[tuple[str, dict[Node, Choice
     mixes = {name: backends.find(name).mixes_precisions for name in {choice.backend for choice in cover}}
     pairs = list(zip(graph.nodes, cover, strict=True))
     switches = {
-        node: choice.precision == FULL_PRECISION
+        node: not choice.rounds
         for node, choice in pairs
         if graph.device.type != "cpu" and node.kind in MULTIPLYING
     }

@@ -64,7 +64,7 @@ def _checked(entry: Entry, graph: Graph, cover: Cover, tolerance: float, changes
         if check.inputs:
             excess = spot_checks.excess(entry, check, executable)
         else:
-            rounds = any(choice.precision != FULL_PRECISION for choice in executable.cover)
+            rounds = any(choice.rounds for choice in executable.cover)
             excess = "made-up inputs can't show its error" if rounds else ""
         if not excess:
             break
@@ -84,9 +84,9 @@ def _ever_safer(graph: Graph, cover: Cover) -> Iterator[tuple[str, Cover]]:
         offered = backends.find(choice.backend).precisions(node, graph)
         return Choice(choice.backend, offered[1] if choice.precision in offered[2:] else FULL_PRECISION)
 
-    while any(choice.precision != FULL_PRECISION for choice in cover):
+    while any(choice.rounds for choice in cover):
         cover = tuple(
-            choice if choice.precision == FULL_PRECISION else finer(node, choice)
+            finer(node, choice) if choice.rounds else choice
             for node, choice in zip(graph.nodes, cover, strict=True)
         )
         yield f"in {' and '.join(sorted({choice.precision for choice in cover}))}", cover

@@ -9,8 +9,8 @@ import torch
 from intarsia.backends.base import Backend, Compiled
 from intarsia.backends.casting.offers import offered
 from intarsia.backends.casting.rewriter import cast, uses_tf32
-from intarsia.backends.precisions import BF16, BF16X3, FP16, FP32, TF32, named
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import BF16, BF16X3, FP16, FP32, TF32, named
 from intarsia.hardware.accelerators import fp32_products
 
 # Each of two operands is rounded, and at times the result. Tensor cores may truncate TF32.

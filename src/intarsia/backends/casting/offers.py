@@ -1,19 +1,20 @@
 """The precisions that an accelerator has for a node."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
 from intarsia.backends.casting import products
-from intarsia.backends.precisions import BF16, BF16X3, FP8, FP16, FP32, INT8, TF32, Precision
 from intarsia.graph import operators
 from intarsia.graph.bounds import product_weight
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import BF16, BF16X3, FP16, FP32, KNOWN, TF32, Precision
 
 ATTENTION = "aten.scaled_dot_product_attention"
 BILINEAR = operators.CONVOLUTIONS.union(operators.PRODUCTS)
 MULTIPLYING = BILINEAR | {ATTENTION} | operators.aten("gru lstm rnn_relu rnn_tanh")
-IN_8_BITS = (INT8, FP8)
+IN_8_BITS = [precision for precision in KNOWN if precision.operands.itemsize == 1 and not precision.winograd]
 _MULTIPLE_FOR_8_BITS = 16
 
 
@@ -37,14 +38,12 @@ def _of_device(device: torch.device) -> list[Precision]:
     """Found by trying each, since the answer depends on the card, its libraries and PyTorch's build."""
     x = torch.ones(32, 32, device=device)
     has_tf32 = device.type == "cuda" and torch.cuda.is_tf32_supported()
-    trials = {
+    trials: dict[Precision, Callable[[], object]] = {
         BF16X3: lambda: products.in_three_parts(x, products.three_parts_of(x), len(x), None),
         TF32: lambda: x,
         FP16: lambda: products.into_fp32(x.half(), x.half(), len(x), None),
         BF16: lambda: x.bfloat16() @ x.bfloat16(),
-        INT8: lambda: products.in_8_bits(x, *products.rounded_rows(x, INT8.operands), None),
-        FP8: lambda: products.in_8_bits(x, *products.rounded_rows(x, FP8.operands), None),
-    }
+    } | {precision: functools.partial(_multiply_in_8_bits, x, precision) for precision in IN_8_BITS}
     found = [FP32]
     for precision, trial in trials.items():
         try:
@@ -56,3 +55,7 @@ def _of_device(device: torch.device) -> list[Precision]:
         if has_tf32 or precision != TF32:
             found.append(precision)
     return found
+
+
+def _multiply_in_8_bits(x: torch.Tensor, precision: Precision) -> torch.Tensor:
+    return products.in_8_bits(x, *products.rounded_rows(x, precision.operands), None)

@@ -18,10 +18,10 @@ from intarsia.backends.casting.offers import (
     offered,
 )
 from intarsia.backends.casting.siblings import joined
-from intarsia.backends.precisions import BF16, BF16X3, FP16, FP32, Precision
 from intarsia.graph import operators
 from intarsia.graph.bounds import find_bounds, product_bias, product_weight
 from intarsia.graph.ir import Bound, Graph, Node, Ref, TensorType, map_leaves
+from intarsia.graph.precisions import BF16, BF16X3, FP16, FP32, Precision
 
 # Half of fp16's largest number, which leaves room for rounding.
 _MOST = 2.0**15

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from intarsia.backends.precisions import FP32, Precision
 from intarsia.graph.bounds import product_weight
 from intarsia.graph.ir import Graph, Node, Ref, TensorType
+from intarsia.graph.precisions import FP32, Precision
 
 # Each slice of the result must start where a kernel can read it in place.
 _ALIGNMENT = 8

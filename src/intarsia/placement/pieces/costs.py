@@ -7,7 +7,6 @@ from functools import partial
 import torch
 
 from intarsia import files, progress
-from intarsia.backends.base import FULL_PRECISION
 from intarsia.errors import summarize
 from intarsia.graph.codec import structure_digest
 from intarsia.graph.ir import Graph, Node, Ref, TensorType
@@ -95,7 +94,7 @@ def segment_errors(
     for segment in segments:
         cover = [EAGER] * len(graph.nodes)
         cover[segment] = whole[segment]
-        if all(chosen.precision == FULL_PRECISION for chosen in cover):
+        if not any(chosen.rounds for chosen in cover):
             errors.append(0.0)
         elif deadline.left_s > 0:
             errors.append(max(0.0, evidence.scores(Executable(graph, tuple(cover)), [case])[0].error))

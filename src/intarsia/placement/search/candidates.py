@@ -7,9 +7,9 @@ from functools import partial
 
 from intarsia import progress
 from intarsia.backends.casting import CastingBackend
-from intarsia.backends.precisions import named
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING
+from intarsia.graph.precisions import named
 from intarsia.placement.search.contenders import Contender
 from intarsia.placement.search.field import OUT_OF_TIME, QUICK_S, Field
 from intarsia.placement.search.final import Result, decide, record_moves

@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from intarsia.backends.base import FULL_PRECISION
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import Score
 from intarsia.errors import InputError, summarize
@@ -57,7 +56,7 @@ class Contender:
 
     @property
     def is_exact(self) -> bool:
-        return all(choice.precision == FULL_PRECISION for choice in self.cover)
+        return not any(choice.rounds for choice in self.cover)
 
     @property
     def rank(self) -> tuple[bool, float]:

@@ -7,8 +7,8 @@ eager, which compiles at once, and the slow compilers get only the covers that p
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from intarsia.backends.precisions import named
 from intarsia.contracts.judge import Score
+from intarsia.graph.precisions import named
 from intarsia.graph.sizes import evaluate
 from intarsia.placement.pieces import costs, segments, solver
 from intarsia.placement.search.contenders import Contender

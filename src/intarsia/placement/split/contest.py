@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 from intarsia import progress
-from intarsia.backends.base import FULL_PRECISION
 from intarsia.contracts.judge import Score
 from intarsia.distributed.deployer import Deployed, Deployer
 from intarsia.errors import ToleranceError
@@ -257,9 +256,7 @@ class Contest:
             run = partial(self._runner.answer, deployed)
             chosen = Score.worst(evidence.scores(run, evidence.choosing))
             score = self._scores[assignment] = Score.worst([chosen, *evidence.scores(run, evidence.held_out)])
-            is_exact = all(
-                choice.precision == FULL_PRECISION for cover in deployed.covers for choice in cover
-            )
+            is_exact = all(not choice.rounds for cover in deployed.covers for choice in cover)
             if score.error > evidence.tolerance or (
                 chosen.error > evidence.allowed_error(chosen) and not is_exact
             ):

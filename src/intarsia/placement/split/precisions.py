@@ -68,10 +68,8 @@ def _tempting(timings: Sequence[Timings]) -> list[Choice]:
     """The reduced precisions that would make some device faster."""
     found: set[Choice] = set()
     for own in timings:
-        exact = [
-            min((ms for c, ms in row.items() if c.precision == FULL_PRECISION), default=0) for row in own.ms
-        ]
-        for choice in {choice for row in own.ms for choice in row if choice.precision != FULL_PRECISION}:
+        exact = [min((ms for c, ms in row.items() if not c.rounds), default=0) for row in own.ms]
+        for choice in {choice for row in own.ms for choice in row if choice.rounds}:
             total = sum(min(row.get(choice, ms), ms) for row, ms in zip(own.ms, exact, strict=True))
             if total < _WORTH_ITS_ERROR * sum(exact):
                 found.add(choice)
@@ -106,7 +104,7 @@ def _offer(
         [
             solver.Option(*choice, ms, errors[choice][index] if choice in errors else 0)
             for choice, ms in row.items()
-            if choice.precision == FULL_PRECISION
+            if not choice.rounds
             or (choice in errors and not exact.issuperset(operators.graph.nodes[survey.segments[index]]))
         ]
         for index, row in enumerate(timings.ms)

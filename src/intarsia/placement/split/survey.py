@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from intarsia import progress
-from intarsia.backends.base import FULL_PRECISION
 from intarsia.distributed.crew import Crew
 from intarsia.distributed.deployer import on_each
 from intarsia.errors import BackendError, InputError, suggest
@@ -105,7 +104,7 @@ class Survey:
         for done, number in enumerate(fitting):
             seconds = min(_RACE_S, max(deadline.left_s, 0) / (4 * (len(fitting) - done)))
             measured, shares = self._time(device, number, choices, seconds, timings.notes)
-            if not any(choice.precision == FULL_PRECISION for choice in measured):
+            if not any(not choice.rounds for choice in measured):
                 measured |= self._time(device, number, [EAGER], seconds, timings.notes)[0]
             for index in self._alike[number]:
                 timings.ms[index], timings.shares[index] = measured, shares

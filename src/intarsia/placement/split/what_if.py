@@ -15,6 +15,7 @@ from intarsia.errors import InputError, suggest
 from intarsia.graph.copies import HALF, borrow
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import FP16, FP32
 from intarsia.graph.sizes import evaluate
 from intarsia.hardware.catalog import Catalog, Datasheet
 from intarsia.hardware.links import Link
@@ -158,7 +159,7 @@ def what_if(
 def _fastest(
     graph: Graph, node: Node, sheet: Datasheet, is_half: bool, simulated: Mapping[str, Backend]
 ) -> tuple[float, Choice]:
-    best = _roofline_ms(graph, node, sheet, is_half), Choice("roofline", "fp16" if is_half else "fp32")
+    best = _roofline_ms(graph, node, sheet, is_half), Choice("roofline", (FP16 if is_half else FP32).name)
     for name, backend in simulated.items():
         if (ms := backend.simulated_ms(node, graph, best[0] - _LAUNCH_MS) + _LAUNCH_MS) < best[0]:
             best = ms, Choice(name, backend.precisions(node, graph)[0])
