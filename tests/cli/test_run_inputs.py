@@ -17,7 +17,8 @@ from PIL import Image, TiffImagePlugin
 
 from intarsia import FallbackWarning, IntarsiaError
 from intarsia.hf.processor import Processor
-from intarsia.inputs.items import Item, Sound, read_argument, read_path
+from intarsia.inputs.items import Item, read_argument, read_path
+from intarsia.inputs.sounds import Sound
 
 GREY = np.tile(np.arange(0, 256, 17, dtype=np.uint8), (4, 1))
 BLACK = np.zeros_like(GREY)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
 import intarsia
-from intarsia.api.export import ship
+from intarsia.api.export import export_model
 from intarsia.graph.assumptions import Settings, Watch
 from intarsia.graph.copies import borrow
 from intarsia.hf.conventions import TRANSFORMERS
@@ -143,7 +143,7 @@ def test_a_split_and_an_export_are_checked_against_the_model_too(monkeypatch, tm
     with pytest.raises(intarsia.IntarsiaError, match="hook"):
         intarsia.optimize(model, (x,), devices=["cores:0"])
     with pytest.raises(intarsia.IntarsiaError, match="hook"):
-        ship(Job(model, [{"0": x}]), tmp_path / "m.onnx", False, 1e-3)
+        export_model(Job(model, [{"0": x}]), tmp_path / "m.onnx", False, 1e-3)
     assert not (tmp_path / "m.onnx").exists()
 
 

@@ -20,7 +20,7 @@ from intarsia.placement.verification.evidence import Evidence
 
 
 @dataclass(frozen=True)
-class Shipment:
+class Exported:
     runtime: str
     precision: str
     error: float
@@ -45,14 +45,14 @@ def find_format(path: Path) -> Format:
 
 
 @torch.no_grad()
-def ship(job: Job, path: Path, int8: bool, tolerance: float) -> Shipment:
+def export_model(job: Job, path: Path, int8: bool, tolerance: float) -> Exported:
     target = find_format(path)
     with working_copy(job, borrow) as model:
         job, _ = settle(replace(job, model=model))
         return _write(job, target, path, int8, tolerance)
 
 
-def _write(job: Job, target: Format, path: Path, int8: bool, tolerance: float) -> Shipment:
+def _write(job: Job, target: Format, path: Path, int8: bool, tolerance: float) -> Exported:
     try:
         capture = capture_whole(job, target.needs_bounded_sizes)
     except CaptureError as error:
@@ -91,7 +91,7 @@ def _write(job: Job, target: Format, path: Path, int8: bool, tolerance: float) -
     if entry.writes:
         notes.append("What a call writes in place is an extra output, named new_*, to pass to the next call.")
     types = (entry.graph.types[name] for name in entry.graph.inputs)
-    return Shipment(
+    return Exported(
         runtime=target.runtime,
         precision="int8" if int8 else "fp32",
         error=score.error,

@@ -199,18 +199,18 @@ def _with_saved_weights(
     (model := snapshot(model, None if is_spread else identity.device)).eval()
     drop_cache(model)
     restore_merges(model, identity.merges)
-    own = named_tensors(model)
+    copied = named_tensors(model)
     graphs = [data for name, data in manifest["entries"].items() if is_whole(name)]
     # A graph also has constants that the model makes on the fly.
     saved = manifest["model_tensors"] or {
-        n: key for data in graphs for n, key in (data["weights"] | data["state"]).items() if n in own
+        n: key for data in graphs for n, key in (data["weights"] | data["state"]).items() if n in copied
     }
     for name, key in saved.items():
-        if name not in own or own[name].shape != tensors[key].shape:
-            found = f"has the shape {tuple(own[name].shape)}" if name in own else "is missing"
+        if name not in copied or copied[name].shape != tensors[key].shape:
+            found = f"has the shape {tuple(copied[name].shape)}" if name in copied else "is missing"
             raise InputError(
                 f"This {type(model).__name__} is not the {identity.class_name} that was saved: "
                 f"{name} {found}, but was saved with the shape {tuple(tensors[key].shape)}."
             )
-        tensors[key] = own[name].copy_(tensors[key]).detach()
+        tensors[key] = copied[name].copy_(tensors[key]).detach()
     return model

@@ -117,7 +117,7 @@ def _profile_entry(name: str, entry: Entry, cover: Cover, example: Tensors) -> I
         finished(partial(run, [exact[value] for value in region.inputs], sizes), graph.device)
         for region, run in zip(regions, runs, strict=True)
     ]
-    times = [statistics.median(own) for own in time_in_sequence(calls, _TIMING_S)]
+    times = [statistics.median(rounds) for rounds in time_in_sequence(calls, _TIMING_S)]
     for index, (part, region) in enumerate(zip(parts, regions, strict=True)):
         values = dict(exact)
         _advance(values, regions[index:], [runs[index], *map(Interpreter, regions[index + 1 :])], sizes)

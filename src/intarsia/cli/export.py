@@ -37,7 +37,7 @@ def export(
         progress.say(f"Loading {model}")
         import torch
 
-        from intarsia.api.export import find_format, ship
+        from intarsia.api.export import export_model, find_format
         from intarsia.api.jobs import job_from_source
         from intarsia.hf.sources import load_source
         from intarsia.inputs.items import read_path
@@ -47,7 +47,7 @@ def export(
         if tolerance is None:
             tolerance = _INT8_TOLERANCE if int8 else _TOLERANCE
         job = job_from_source(load_source(model), items).on(torch.device("cpu"))
-        result = ship(job, output, int8, tolerance)
+        result = export_model(job, output, int8, tolerance)
     size = output.stat().st_size
     agreement = "" if result.top1_agreement is None else f"; top-1 agreement {result.top1_agreement:.1%}"
     lines = [

@@ -61,8 +61,8 @@ def balances(
     # A weight that is multiplied along both of its axes has no one balance.
     axes = {
         (node[OPERANDS[node.kind][1]].name, OPERANDS[node.kind][2])
-        for own in readers.values()
-        for node in own
+        for nodes in readers.values()
+        for node in nodes
     }
     return {name: exponents for name, exponents in found.items() if not {(name, 0), (name, 1)} <= axes}
 

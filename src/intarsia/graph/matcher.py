@@ -42,12 +42,12 @@ class Matcher:
         Nodes whose names are `taken`, which may grow meanwhile, are left out.
         """
         last, *others = [
-            own for own in reversed(pattern.nodes) if pattern.readers.keys().isdisjoint(own.outputs)
+            node for node in reversed(pattern.nodes) if pattern.readers.keys().isdisjoint(node.outputs)
         ]
         makers = {name: node for node in pattern.nodes for name in node.outputs}
 
         def extensions(sink: Node, values: dict[str, str], nodes: dict[str, str]) -> Iterator[Any]:
-            for candidate in (own for own in self._fixed.nodes if own.op == sink.op):
+            for candidate in (node for node in self._fixed.nodes if node.op == sink.op):
                 tried = dict(values), dict(nodes)
                 if self._unify(pattern, makers, sink, candidate, *tried, taken):
                     yield tried
@@ -57,12 +57,12 @@ class Matcher:
                 found = found and next(extensions(sink, *found), None)
             if found:
                 values, names = found[0], set(found[1].values())
-                nodes = [own for own in self._graph.nodes if own.name in names]
+                nodes = [node for node in self._graph.nodes if node.name in names]
                 region = self._graph.region(nodes)
                 # One call must do: nothing else may need its inner values, or lie between two of its nodes.
                 is_closed = {values[name] for name in pattern.outputs}.issuperset(region.outputs)
                 is_closed &= {*region.inputs, *region.weights}.issuperset(map(values.get, pattern.inputs))
-                if is_closed and names.isdisjoint(own.name for own in self._graph.ancestors(region.inputs)):
+                if is_closed and names.isdisjoint(node.name for node in self._graph.ancestors(region.inputs)):
                     yield Match(nodes, values)
 
     def _unify(
@@ -124,7 +124,7 @@ def gather(graph: Graph, groups: Sequence[Sequence[Node]]) -> Graph:
             group
             for group in waiting
             if all(
-                name in ready or any(name in own.outputs for own in group)
+                name in ready or any(name in maker.outputs for maker in group)
                 for node in group
                 for name in node.inputs
             )

@@ -166,7 +166,7 @@ def _describe(value: Any) -> str:
     if isinstance(value, CONSTANT_TYPES):
         return repr(value)[:60]
     if isinstance(value, tuple | list):
-        items = ", ".join(map(_describe, value[:4])) + ", ..." * (len(value) > 4)
+        items = ", ".join(map(_describe, value[:4])) + (", ..." if len(value) > 4 else "")
         return f"a {type(value).__name__} ({items})"
     if isinstance(value, Mapping):
         return f"a dict with the keys {list(value)}"

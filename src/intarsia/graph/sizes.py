@@ -81,7 +81,7 @@ class Expr:
 
     def __repr__(self) -> str:
         products = (
-            [str(coefficient)] * (coefficient != 1 or not factors) + [factor.text for factor in factors]
+            ([] if coefficient == 1 and factors else [str(coefficient)]) + [factor.text for factor in factors]
             for factors, coefficient in reversed(self.terms)
         )
         return " + ".join("*".join(parts) for parts in products).replace("+ -", "- ")

@@ -22,7 +22,7 @@ class _Stream(TextStreamer):  # type: ignore[misc]
         self._write = write
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._write("\t".join(map(printable, text.split("\t"))) + "\n" * stream_end)
+        self._write("\t".join(map(printable, text.split("\t"))) + ("\n" if stream_end else ""))
 
 
 def continue_texts(

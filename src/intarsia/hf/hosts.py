@@ -33,7 +33,7 @@ class Host:
         """A copy of the owner that runs an optimized module, and offers its `plan`, `stats` and `save`."""
         owner = self.holding(fast)
         offered = {"plan": fast.plan, "stats": property(lambda _: fast.stats), "save": fast.save}
-        offered |= {"close": fast.close, "__enter__": lambda own: own, "__exit__": fast.__exit__}
+        offered |= {"close": fast.close, "__enter__": lambda self: self, "__exit__": fast.__exit__}
         if isinstance(owner, nn.Sequential):
             offered["encode"] = _skipping_padding(type(owner).encode, fast._allow_skipping())  # type: ignore[attr-defined]
         owner.__class__ = type(

@@ -13,7 +13,8 @@ import torch
 
 from intarsia.errors import ArtifactError, InputError, summarize
 from intarsia.hf.models import position_limit, sharing_weights
-from intarsia.inputs.items import Item, Modality, Sound, trial_item
+from intarsia.inputs.items import Item, Modality, trial_item
+from intarsia.inputs.sounds import Sound
 
 if TYPE_CHECKING:
     from intarsia.hf.sentences import Embedder

@@ -14,7 +14,7 @@ from torch import nn
 
 from intarsia.errors import InputError, IntarsiaError, summarize
 from intarsia.files.functions import FUNCTION, load_function, users_code
-from intarsia.hf.checkpoints import never_loaded, remove_missing
+from intarsia.hf.missing_weights import never_loaded, remove_missing
 from intarsia.hf.processor import Processor, load_parts, modality_of, placed
 from intarsia.inputs.items import trial_item
 

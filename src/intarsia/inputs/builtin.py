@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from intarsia.inputs.items import Item, Modality, Sound
+from intarsia.inputs.items import Item, Modality
+from intarsia.inputs.sounds import Sound
 
 _TEXTS = (
     "Thanks, that fixed it!",

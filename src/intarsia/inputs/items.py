@@ -1,8 +1,7 @@
-"""Users' inputs: text, images, WAV and tensor files."""
+"""The items that an argument names: a text, a file, a folder or the pipe."""
 
 import io
 import re
-import struct
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,13 +10,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import safetensors.torch
-import torch
 from PIL import Image
 
 from intarsia import files
 from intarsia.errors import InputError, IntarsiaError, summarize, warn_of_fallback
 from intarsia.inputs.pictures import read_picture
+from intarsia.inputs.sounds import Sound, read_wav
+from intarsia.inputs.tensor_files import read_tensors
 from intarsia.units import format_bytes
 
 Modality = Literal["text", "image", "audio", "tensors"]
@@ -45,21 +44,6 @@ _STARTS = {
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|\0...ftypavi": ".png",
 }
 _MOST_PIPED_BYTES = 256 * 2**20
-_WAV_INTEGERS, _WAV_FLOATS, _WAV_EXTENSIBLE = 1, 3, 0xFFFE
-
-
-@dataclass(frozen=True)
-class Sound:
-    samples: np.ndarray
-    rate: int
-
-    def at_rate(self, rate: int) -> np.ndarray:
-        """Resampled through the spectrum, which also removes what the new rate can't carry."""
-        if rate == self.rate:
-            return self.samples
-        count = max(1, round(len(self.samples) * rate / self.rate))
-        spectrum = np.fft.rfft(self.samples)[: count // 2 + 1]
-        return (np.fft.irfft(spectrum, count) * count / len(self.samples)).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -196,7 +180,7 @@ def _read_file(path: Path, source: str) -> Iterator[Item]:
             for number, line in enumerate(map(str.strip, io.StringIO(files.read_text(path))), 1):
                 yield Item(line, "text", line, f"{source}, line {number}")
         else:
-            reader = {"image": read_picture, "audio": _read_wav, "tensors": _read_tensors}[modality]
+            reader = {"image": read_picture, "audio": read_wav, "tensors": read_tensors}[modality]
             yield Item(source, modality, reader(path))
     except IntarsiaError:
         raise
@@ -204,65 +188,3 @@ def _read_file(path: Path, source: str) -> Iterator[Item]:
         raise InputError(
             f"Can't read {path} as {modality} ({summarize(error)}). Check or convert the file."
         ) from error
-
-
-def _read_wav(path: Path) -> Sound:
-    """The standard library's reader takes neither floats nor the header that most editors write."""
-    raw = path.read_bytes()
-    if raw[:4] != b"RIFF" or raw[8:12] != b"WAVE":
-        raise ValueError("it has no WAV header")
-    chunks: dict[bytes, bytes] = {}
-    at = 12
-    while at + 8 <= len(raw):
-        name, size = struct.unpack_from("<4sI", raw, at)
-        chunks.setdefault(name, raw[at + 8 : at + 8 + size])
-        at += 8 + size + size % 2
-    if not {b"fmt ", b"data"} <= chunks.keys():
-        raise ValueError("it is cut short")
-    coding, channels, rate, _, frame_bytes, _ = struct.unpack_from("<HHIIHH", chunks[b"fmt "])
-    if coding == _WAV_EXTENSIBLE:
-        (coding,) = struct.unpack_from("<H", chunks[b"fmt "], 24)
-    data, width = chunks[b"data"], frame_bytes // channels
-    data = data[: len(data) // frame_bytes * frame_bytes]
-    if not data or not 1000 <= rate <= 1_000_000:
-        raise ValueError(f"it holds {len(data) // frame_bytes} samples at {rate} Hz")
-    if coding == _WAV_FLOATS:
-        samples = np.frombuffer(data, f"<f{width}")
-    elif coding == _WAV_INTEGERS and width <= 4:
-        words = np.zeros((len(data) // width, 4), np.uint8)
-        words[:, 4 - width :] = np.frombuffer(data, np.uint8).reshape(-1, width)
-        # Only 8-bit samples are unsigned.
-        words[:, 3] ^= 0x80 * (width == 1)
-        samples = words.view("<i4")[:, 0] / 2**31
-    else:
-        raise ValueError(f"it is compressed, with coding {coding}; save it as PCM")
-    return Sound(samples.reshape(-1, channels).mean(axis=1).astype(np.float32), rate)
-
-
-def _read_tensors(path: Path) -> tuple[torch.Tensor, ...] | dict[str, torch.Tensor]:
-    loaded: Any
-    if path.suffix.lower() == ".safetensors":
-        loaded = safetensors.torch.load_file(path)
-    elif path.suffix.lower() in (".pt", ".pth"):
-        loaded = torch.load(path, map_location="cpu", weights_only=True)
-    else:
-        loaded = np.load(path, allow_pickle=False)
-        loaded = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    if isinstance(loaded, dict) and not all(name.startswith("arr_") for name in loaded):
-        return {name: _tensor(value) for name, value in loaded.items()}
-    values = (
-        loaded.values()
-        if isinstance(loaded, dict)
-        else loaded
-        if isinstance(loaded, tuple | list)
-        else [loaded]
-    )
-    return tuple(map(_tensor, values))
-
-
-def _tensor(value: Any) -> torch.Tensor:
-    if isinstance(value, np.ndarray):
-        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
-    if not isinstance(value, torch.Tensor):
-        raise ValueError(f"it holds a {type(value).__name__} where a tensor should be")
-    return value

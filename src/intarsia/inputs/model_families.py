@@ -120,7 +120,7 @@ def _of_full_layers(values: Mapping[str, Any]) -> dict[str, Any]:
     names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
     try:
         kinds, (first, *others) = {values["layer_types"][int(n)] for n in by_layer}, by_layer.values()
-        if kinds == {"full_attention"} and all(own == first for own in others):
+        if kinds == {"full_attention"} and all(other == first for other in others):
             return {names[key]: value for key, value in first.items()}
     except (AttributeError, LookupError, TypeError, ValueError):
         pass

@@ -84,7 +84,7 @@ class ModelShape:
     def splits_over(self, gpus: int) -> bool:
         """Whether tensor parallelism can divide its heads. Too few key-value heads are copied."""
         return self.heads % gpus == 0 and all(
-            own.kv_heads % gpus == 0 or gpus % own.kv_heads == 0 for own in self.attention
+            kind.kv_heads % gpus == 0 or gpus % kind.kv_heads == 0 for kind in self.attention
         )
 
 
@@ -144,7 +144,7 @@ def shape_of(document: Any) -> ModelShape:
         config.count("max_position_embeddings"),
         attention,
         dense
-        + sum(own.parameters * own.layers for own in attention)
+        + sum(kind.parameters * kind.layers for kind in attention)
         + recurrent * kinds.count("linear_attention"),
         experts,
         expert_layers,
@@ -244,7 +244,9 @@ def _quantized(shape: ModelShape, settings: Any) -> ModelShape:
     try:
         method = str(settings.get("quant_method") or settings["quant_algo"]).lower()
         if groups := settings.get("config_groups"):
-            weights = max((group["weights"] for group in groups.values()), key=lambda own: own["num_bits"])
+            weights = max(
+                (group["weights"] for group in groups.values()), key=lambda scheme: scheme["num_bits"]
+            )
             name = f"{'fp' if weights['type'] == 'float' else 'int'}{weights['num_bits']}"
         elif method == "bitsandbytes":
             name = "int4" if settings.get("load_in_4bit") else "int8"

@@ -1,7 +1,8 @@
-"""Writing results to tensor files."""
+"""Tensor files: inputs are read from them, and results written."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -11,6 +12,35 @@ from intarsia import files
 from intarsia.errors import InputError
 
 _SUFFIXES = (".npy", ".npz", ".safetensors", ".pt")
+
+
+def read_tensors(path: Path) -> tuple[torch.Tensor, ...] | dict[str, torch.Tensor]:
+    loaded: Any
+    if path.suffix.lower() == ".safetensors":
+        loaded = safetensors.torch.load_file(path)
+    elif path.suffix.lower() in (".pt", ".pth"):
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
+    else:
+        loaded = np.load(path, allow_pickle=False)
+        loaded = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    if isinstance(loaded, dict) and not all(name.startswith("arr_") for name in loaded):
+        return {name: _tensor(value) for name, value in loaded.items()}
+    values = (
+        loaded.values()
+        if isinstance(loaded, dict)
+        else loaded
+        if isinstance(loaded, tuple | list)
+        else [loaded]
+    )
+    return tuple(map(_tensor, values))
+
+
+def _tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
+    if not isinstance(value, torch.Tensor):
+        raise ValueError(f"it holds a {type(value).__name__} where a tensor should be")
+    return value
 
 
 def check_suffix(path: Path) -> None:

@@ -59,18 +59,18 @@ class Steps:
         exact, notes = min(tolerance, FULL_PRECISION_TOLERANCE), []
         placed: dict[str, Placed] = {}
         for wanted in ((tolerance, tolerance), (tolerance, exact), (exact, exact)):
-            for left, (name, step), own in zip((2, 1), self.captures.items(), wanted, strict=True):
-                if name not in placed or placed[name].plan.tolerance != own:
+            for left, (name, step), limit in zip((2, 1), self.captures.items(), wanted, strict=True):
+                if name not in placed or placed[name].plan.tolerance != limit:
                     progress.say(f"Placing {name}")
-                    own_goal = replace(
+                    step_goal = replace(
                         goal.share(1 / left),
-                        tolerance=own,
+                        tolerance=limit,
                         metric=None,
                         favourite=forward.winner,
                         allows_own_error=False,
                         captures=self._takes_buckets,
                     )
-                    placed[name] = place(name, _like(step, forward), step.reference.model, own_goal)
+                    placed[name] = place(name, _like(step, forward), step.reference.model, step_goal)
             score = self._score(placed)
             if score.error <= tolerance:
                 break

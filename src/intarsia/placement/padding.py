@@ -148,7 +148,9 @@ def _change(capture: Capture, mask: int, inputs: Tensors) -> float:
     entry = replace(capture.entry, padding_mask=mask)
     skipper, lengths = PaddingSkipper(entry, Interpreter(entry.graph)), row_lengths(inputs[mask])
     shortest = max([1, *(entry.graph.ranges[s].low for s in symbols_in(entry.input_types[mask].shape[1]))])
-    groups = [([row for row, own in enumerate(lengths) if own == n], max(n, shortest)) for n in set(lengths)]
+    groups = [
+        ([row for row, length in enumerate(lengths) if length == n], max(n, shortest)) for n in set(lengths)
+    ]
     try:
         expected, actual = capture.reference.outputs(inputs), skipper.run(inputs, groups, checked=False)
     except (InputError, RuntimeError, IndexError, ValueError):

@@ -75,12 +75,12 @@ def probe(graph: Graph, cover: Cover) -> Faults:
     """The contracts that each node's backend breaks on it."""
     faults: dict[str, Any] = {}
     for backend in dict.fromkeys(choice.backend for choice in cover):
-        own = {
+        precisions = {
             node: choice.precision
             for node, choice in zip(graph.nodes, cover, strict=True)
             if choice.backend == backend
         }
-        faults |= find_faults(backend, graph, own)
+        faults |= find_faults(backend, graph, precisions)
     return faults
 
 

@@ -136,10 +136,10 @@ class _Guards:
             name for name in floats & region.weights.keys() if not _is_ordinary(region.weights[name], {})
         }
         for node in region.nodes:
-            own = faults.get(node.name, frozenset())
-            if Fault.MASKED_ROWS in own:
+            broken = faults.get(node.name, frozenset())
+            if Fault.MASKED_ROWS in broken:
                 self.watch_mask(node["attn_mask"].name)
-            self.nodes.append(self.with_safe_indices(node) if Fault.INDICES in own else node)
+            self.nodes.append(self.with_safe_indices(node) if Fault.INDICES in broken else node)
             risky = bool(infinite.intersection(node.inputs))
             if _has_special_number(node) or (risky and _only_moves(node)):
                 infinite.update(node.outputs)

@@ -110,16 +110,16 @@ class Spread:
                 "outcome",
             ]
         ]
-        for own in self.layouts:
+        for layout in self.layouts:
             figures = [
-                own.latency_ms and format_ms(own.latency_ms),
-                own.throughput_per_s and f"{own.throughput_per_s:,.1f}",
-                own.predicted_latency_ms and format_ms(own.predicted_latency_ms),
-                own.predicted_per_s and f"{own.predicted_per_s:,.1f}",
-                own.usd_per_hour and f"{own.usd_per_hour:.2f}",
-                own.requests_per_usd and f"{own.requests_per_usd:,.0f}",
+                layout.latency_ms and format_ms(layout.latency_ms),
+                layout.throughput_per_s and f"{layout.throughput_per_s:,.1f}",
+                layout.predicted_latency_ms and format_ms(layout.predicted_latency_ms),
+                layout.predicted_per_s and f"{layout.predicted_per_s:,.1f}",
+                layout.usd_per_hour and f"{layout.usd_per_hour:.2f}",
+                layout.requests_per_usd and f"{layout.requests_per_usd:,.0f}",
             ]
-            rows.append([own.name, *(figure or "" for figure in figures), own.outcome])
+            rows.append([layout.name, *(figure or "" for figure in figures), layout.outcome])
         used = [column for column in zip(*rows, strict=True) if any(column[1:])]
         return [list(row) for row in zip(*used, strict=True)]
 
@@ -131,7 +131,9 @@ class Spread:
         return [["device", "model", "needs", "may use"], *rows]
 
     def link_rows(self) -> list[list[str]]:
-        rows = [[own.start, own.end, format_ms(own.latency_ms), f"{own.mb_per_s:,.1f}"] for own in self.links]
+        rows = [
+            [link.start, link.end, format_ms(link.latency_ms), f"{link.mb_per_s:,.1f}"] for link in self.links
+        ]
         return [["from", "to", "latency", "MB/s"], *rows]
 
 

@@ -99,10 +99,10 @@ class PaddingSkipper:
         except NotCoveredError:
             return []
         outputs: list[Tensor] = []
-        for (rows, length), part, own_sizes in zip(groups, parts, sizes, strict=True):
+        for (rows, length), part, part_sizes in zip(groups, parts, sizes, strict=True):
             results = list(
                 zip(
-                    self._executable([x.contiguous() for x in part], own_sizes),
+                    self._executable([x.contiguous() for x in part], part_sizes),
                     self.outputs_by_token,
                     strict=True,
                 )

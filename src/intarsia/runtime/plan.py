@@ -114,7 +114,7 @@ class Plan:
         return printable(text)
 
     def _summary(self) -> list[str]:
-        speed = format_ms(self.latency_ms) + f" at {self.measured_at}" * bool(self.measured_at)
+        speed = format_ms(self.latency_ms) + (f" at {self.measured_at}" if self.measured_at else "")
         if "eager" in self.baselines_ms:
             speed += f", {self.baselines_ms['eager'] / self.latency_ms:.2f}x as fast as eager"
         error = f"{self.error:.1e} (tolerance {self.tolerance:g}), worst of {plural(self.samples, 'input')}"
@@ -139,24 +139,24 @@ class Plan:
         return format_table([row for row in rows if row[1]], indent="")
 
     def _generation(self) -> str:
-        if (own := self.generation) is None:
+        if (steps := self.generation) is None:
             return ""
         return (
-            f"{format_ms(own.first_token_ms)} for a prompt of {plural(own.prompt_tokens, 'token')}, then "
-            f"{1e3 / own.next_token_ms:.0f} tokens a second; error {own.error:.1e}"
+            f"{format_ms(steps.first_token_ms)} for a prompt of {plural(steps.prompt_tokens, 'token')}, then "
+            f"{1e3 / steps.next_token_ms:.0f} tokens a second; error {steps.error:.1e}"
         )
 
     def _sweep(self) -> list[str]:
         rows = [
             (
-                f"{own.tolerance:g}" + " (this plan)" * (own.tolerance == self.tolerance),
-                f"{own.error:.1e}",
-                "" if own.top1_agreement is None else f"{own.top1_agreement:.1%}",
-                format_ms(own.latency_ms),
-                f"{self.baselines_ms['eager'] / own.latency_ms:.2f}x",
-                ", ".join(f"{share:.0%} {choice}" for choice, share in own.shares.items()),
+                f"{point.tolerance:g}" + (" (this plan)" if point.tolerance == self.tolerance else ""),
+                f"{point.error:.1e}",
+                "" if point.top1_agreement is None else f"{point.top1_agreement:.1%}",
+                format_ms(point.latency_ms),
+                f"{self.baselines_ms['eager'] / point.latency_ms:.2f}x",
+                ", ".join(f"{share:.0%} {choice}" for choice, share in point.shares.items()),
             )
-            for own in self.sweep
+            for point in self.sweep
         ]
         return _section(
             "Error against speed", ("tolerance", "error", "top-1", "median", "over eager", "FLOPs"), rows
@@ -212,5 +212,7 @@ class Plan:
 
 
 def _section(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    more = [f"  ... and {len(rows) - _MOST_ROWS} more, which the JSON form lists"] * (len(rows) > _MOST_ROWS)
-    return [title, *format_table([header, *rows[:_MOST_ROWS]]), *more] if rows else []
+    lines = [title, *format_table([header, *rows[:_MOST_ROWS]])] if rows else []
+    if len(rows) > _MOST_ROWS:
+        lines.append(f"  ... and {len(rows) - _MOST_ROWS} more, which the JSON form lists")
+    return lines
