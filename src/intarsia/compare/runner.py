@@ -225,4 +225,6 @@ def _import_what_every_cell_needs(machine: Machine) -> None:
 
     # It imports optional packages that may start the driver, which no fork could then use.
     if machine.device == "cpu":
-        import transformers.modeling_utils  # noqa: F401
+        from intarsia.hf.models import preload
+
+        preload()

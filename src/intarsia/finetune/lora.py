@@ -9,6 +9,7 @@ from torch import nn
 
 from intarsia import files
 from intarsia.errors import InputError
+from intarsia.hf.models import is_transposed_linear
 from intarsia.training.pretrained import is_weights_file
 from intarsia.training.stack import LayerStack
 from intarsia.training.tensors import Fill, Spec, write_tensors
@@ -18,22 +19,20 @@ _PREFIX = "base_model.model."
 
 class Adapters:
     def __init__(self, stack: LayerStack, rank: int, alpha: float) -> None:
-        from transformers.pytorch_utils import Conv1D
-
         self._stack, self._rank, self._alpha = stack, rank, alpha
         inside = {module for block in stack.blocks for module in block.modules()}
         self._targets = {
             name: module
             for name, module in stack.model.named_modules()
-            if module in inside and type(module) in (nn.Linear, Conv1D)
+            if module in inside and (type(module) is nn.Linear or is_transposed_linear(module))
         }
         if not self._targets:
             raise InputError(f"The blocks of {stack.source.name} have no linear layers for LoRA to adapt.")
-        self._is_transposed = any(type(module) is Conv1D for module in self._targets.values())
+        self._is_transposed = any(map(is_transposed_linear, self._targets.values()))
         stack.model.requires_grad_(False)
         self._seeds: dict[str, int] = {}
         for name, module in self._targets.items():
-            outputs, inputs = module.weight.shape[:: -1 if type(module) is Conv1D else 1]
+            outputs, inputs = module.weight.shape[:: -1 if is_transposed_linear(module) else 1]
             for letter, shape in {"A": (rank, inputs), "B": (outputs, rank)}.items():
                 matrix = nn.Linear(shape[1], shape[0], bias=False, device="meta")
                 matrix.weight = nn.Parameter(stack.hollow(shape))

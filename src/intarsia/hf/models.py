@@ -5,6 +5,7 @@ import copy
 import importlib
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,24 @@ from torch import nn
 def is_transformers_model(model: object) -> bool:
     utilities = sys.modules.get("transformers.modeling_utils")
     return utilities is not None and isinstance(model, utilities.PreTrainedModel)
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    """GPT-2's linear layers, whose weights are [input, output]."""
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and type(module) is utilities.Conv1D
+
+
+def preload() -> None:
+    """Import transformers' slow parts now, for the processes that will be forked from this one."""
+    import transformers.modeling_utils  # noqa: F401
+
+
+def from_pretrained(loader: str, source: str | Path) -> Any:
+    """With a class such as `AutoConfig`. Code in the model's repository is never run."""
+    import transformers
+
+    return getattr(transformers, loader).from_pretrained(source, trust_remote_code=False)
 
 
 def sharing_weights(model: nn.Module) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from intarsia.errors import ArtifactError, InputError, summarize
-from intarsia.hf.models import position_limit, sharing_weights
+from intarsia.hf.models import from_pretrained, position_limit, sharing_weights
 from intarsia.inputs.items import Item, Modality, trial_item
 from intarsia.inputs.sounds import Sound
 
@@ -243,11 +243,8 @@ def modality_of(model: Any) -> Modality:
 
 
 def load_parts(source: str, modality: Modality, has_tokenizer: bool) -> tuple[Any, Any]:
-    """The encoder, and the tokenizer if there is one. Code in the model's repository is never run."""
-    import transformers
-
-    def load(loader: str) -> Any:
-        return getattr(transformers, loader).from_pretrained(source, trust_remote_code=False)
-
-    encoder = load(_LOADERS[modality])
-    return encoder, encoder if modality == "text" else load(_LOADERS["text"]) if has_tokenizer else None
+    """The encoder, and the tokenizer if there is one."""
+    encoder = from_pretrained(_LOADERS[modality], source)
+    if modality == "text":
+        return encoder, encoder
+    return encoder, from_pretrained(_LOADERS["text"], source) if has_tokenizer else None

@@ -15,6 +15,7 @@ from torch import nn
 from intarsia.errors import InputError, IntarsiaError, summarize
 from intarsia.files.functions import FUNCTION, load_function, users_code
 from intarsia.hf.missing_weights import never_loaded, remove_missing
+from intarsia.hf.models import from_pretrained
 from intarsia.hf.processor import Processor, load_parts, modality_of, placed
 from intarsia.inputs.items import trial_item
 
@@ -58,9 +59,7 @@ def _from_hub_format(name: str) -> Source:
     try:
         modules = _read_json(name, "modules.json")
         if len(modules) < 2:
-            import transformers
-
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = from_pretrained("AutoConfig", name)
     except OSError as error:
         if Path(name).is_dir():
             raise

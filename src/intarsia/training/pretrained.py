@@ -14,6 +14,8 @@ from torch import nn
 from intarsia import files
 from intarsia.errors import InputError, summarize
 from intarsia.files.settings import read_document
+from intarsia.hf.hollow import sources_by_name
+from intarsia.hf.models import from_pretrained
 from intarsia.training.tensors import PIECE, Fill, Spec, read_index, write_tensors
 
 WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -26,13 +28,11 @@ _SHARD_BYTES = 5 * 10**9
 
 class Pretrained:
     def __init__(self, model: object) -> None:
-        import transformers
-
         self.name = str(model) if isinstance(model, str) else str(files.as_path(model))
         self.folder = _locate(self.name)
         read_document(self.folder / "config.json")
         try:
-            self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            self.config = from_pretrained("AutoConfig", self.folder)
         except Exception as error:
             raise InputError(f"Can't load the model {self.name}: {summarize(error)}") from error
         if getattr(self.config, "quantization_config", None):
@@ -44,7 +44,7 @@ class Pretrained:
     def match(self, model: nn.Module) -> None:
         """Find the stored tensors that, end to end, make each parameter and buffer of `model`."""
         state = model.state_dict(keep_vars=True)
-        keys_by_name = _sources_by_name(model, self.stored)
+        keys_by_name = sources_by_name(model, self.stored)
         aliases: dict[int, list[str]] = {}
         for name, tensor in state.items():
             aliases.setdefault(id(tensor), []).append(name)
@@ -126,12 +126,10 @@ class Pretrained:
                 shutil.copyfile(path, folder / path.name)
 
     def load_tokenizer(self) -> Any:
-        import transformers
-
         if not any(any(self.folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "spiece.model")):
             raise InputError(f"{self.name} has no tokenizer. Save one there with save_pretrained().")
         try:
-            return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return from_pretrained("AutoTokenizer", self.folder)
         except Exception as error:
             raise InputError(f"Can't load the tokenizer of {self.name}: {summarize(error)}") from error
 
@@ -193,31 +191,6 @@ def _locate(name: str) -> Path:
             f"{name!r} is no folder here, and can't be fetched from Hugging Face ({summarize(error)}). "
             "Check the spelling and the connection, and log in if the model is private."
         ) from error
-
-
-def _sources_by_name(model: Any, stored: Mapping[str, object]) -> dict[str, list[str]]:
-    """By transformers' own renaming rules. Experts that it stacks are stored one by one."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    rules, state = get_model_conversion_mapping(model), model.state_dict()
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    stacking = [("MergeModulelist", 0), ("Concatenate", 1)]
-    keys_by_place: dict[str, dict[tuple[int, ...], str]] = {}
-    for key in stored:
-        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        place: tuple[int, ...] = ()
-        if name not in state and key in state:
-            name = key
-        elif pattern is not None:
-            rule = next(rule for rule in converters if pattern in rule.source_patterns)
-            steps = [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations]
-            if steps != stacking[: len(steps)]:
-                raise InputError(f"transformers rearranges {key} as it loads it, so it can't be streamed.")
-            place = (*map(int, re.findall(r"\.(\d+)(?=\.)", key)), rule.source_patterns.index(pattern))
-        keys_by_place.setdefault(name, {})[place] = key
-    return {name: [keys[place] for place in sorted(keys)] for name, keys in keys_by_place.items()}
 
 
 def _shard(specs: Mapping[str, Spec]) -> dict[str, dict[str, Spec]]:

@@ -4,16 +4,14 @@ Each is transformers' own code. Parameters are hollow unless they are `bound` to
 """
 
 import contextlib
-import copy
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
 from intarsia.errors import InputError, IntarsiaError, summarize
+from intarsia.hf.hollow import build_hollow, is_causal_config
 from intarsia.training.anatomy import Call, Unsupported, dissect, run_stem
 from intarsia.training.pretrained import Pretrained
 
@@ -42,7 +40,9 @@ class LayerStack:
         self.source, self.device, self.dtype = source, device, dtype
         try:
             with torch.random.fork_rng([]), torch.enable_grad():
-                self.model = _build(source.config, dtype)
+                if not is_causal_config(source.config):
+                    raise Unsupported("it is not a causal language model")
+                self.model = build_hollow(source.config, dtype)
                 source.match(self.model)
                 self._hollow_out(torch.device("cpu"))
                 self.anatomy = dissect(self.model)
@@ -121,22 +121,3 @@ class LayerStack:
         for module in self.model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, hollows[id(parameter)])
-
-
-def _build(config: Any, dtype: torch.dtype) -> Any:
-    """Under `torch.device("meta")`, buffers such as rotary frequencies would get no values either."""
-    import transformers
-
-    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise Unsupported("it is not a causal language model")
-    thread = threading.current_thread()
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        is_ours = threading.current_thread() is thread and not parameter.is_meta
-        return nn.Parameter(parameter.to("meta")) if is_ours else None
-
-    register: Callable[..., Any] = nn.modules.module.register_module_parameter_registration_hook
-    with register(to_meta):
-        return transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype, trust_remote_code=False
-        ).train()
