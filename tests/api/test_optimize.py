@@ -189,6 +189,45 @@ def test_eager_wins_when_it_is_fastest_unless_it_is_excluded(install):
     assert not nodes_on(optimize(model, (x,), on="sluggish", clock=clock), "eager")
 
 
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_the_model_as_it_is_wins_if_nothing_is_faster_unless_eager_is_excluded(tmp_path, in_parts):
+    model, (x,), quick = stack(2), rows(1)[0], Priced(original_ms=1)
+    if in_parts:
+        model = Function(lambda m, x: m.layers(x if x.sum() > 0 else -x), layers=model)
+    for _ in ("searched", "recalled"):
+        fast = optimize(model, (x,), backends=["eager", "native"], clock=quick)
+        assert fast.plan.runs_original and "Nothing was faster" in str(fast.plan)
+        assert fast.plan.latency_ms == fast.plan.baselines_ms["eager"] and "int16" in precisions(fast)
+    for module in (fast, reloaded(fast, tmp_path, model=model)):
+        assert torch.equal(module(x), model(x))
+        assert module.stats == {"optimized_calls": 1, "fallbacks": 0}
+    if not in_parts:
+        assert 1e-5 < relative_error(reloaded(fast, tmp_path)(x), model(x)) < 1e-3
+    for options in ({"clock": quick}, {"backends": ["eager", "native"]}):
+        assert 1e-5 < relative_error(optimize(model, (x,), **options)(x), model(x)) < 1e-3
+
+
+def test_a_faster_model_that_is_too_inexact_itself_does_not_win():
+    model, x = mlp(64, 256).bfloat16(), torch.randn(8, 64).bfloat16()
+    plan = optimize(model, (x,), on="eager", clock=Priced(original_ms=1)).plan
+    assert not plan.runs_original
+    assert (plan.trials[0].name, plan.trials[0].outcome) == ("original model", "too inexact")
+
+
+def test_the_model_as_it_is_races_at_the_ends_of_the_ranges_too():
+    class SlowAtTheEnds(Priced):
+        def turn_ms(self, contender, call, seconds):
+            if contender != "original model":
+                return 10
+            return 9 if len(call.args[0]) == 6 else 100
+
+    shapes = ({0: torch.export.Dim("batch", max=50)},)
+    plan = optimize(
+        mlp(), (torch.randn(6, 16),), on="eager", clock=SlowAtTheEnds(), dynamic_shapes=shapes
+    ).plan
+    assert plan.baselines_ms["eager"] < plan.latency_ms and not plan.runs_original
+
+
 def test_a_tolerance_that_no_named_backend_meets_falls_back_aloud():
     model, (x,) = stack(2), rows(1)[0]
     with pytest.warns(intarsia.FallbackWarning, match="runs eagerly"):

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import Function, assert_same, command, command_json, has_ended, mlp, tiny_bert
+from helpers import Function, assert_same, command, command_json, has_ended, mlp, tiny_bert, tiny_lm
 from torch import nn
 
 import intarsia
@@ -303,6 +303,42 @@ def test_every_layout_is_raced_and_a_dropped_module_ends_its_workers():
     del fast
     gc.collect()
     assert all(map(has_ended, processes))
+
+
+def test_a_split_skips_padding(monkeypatch, tmp_path):
+    def batch(*lengths):
+        mask = (torch.arange(60) < torch.tensor(lengths)[:, None]).long()
+        return torch.randint(1, 100, mask.shape) * mask, mask
+
+    model = tiny_bert("BertForSequenceClassification", initializer_range=0.3)
+    sent, submit, (ids, mask) = [], Pipeline.submit, batch(5, 60, 6, 4)
+    monkeypatch.setattr(
+        Pipeline, "submit", lambda self, x, *more: sent.append(x[0].numel()) or submit(self, x, *more)
+    )
+    with spread(model, batch(60, 9, 30, 4), tolerance=1e-5) as fast:
+        fast.save(tmp_path / "m")
+        sent.clear()
+        assert_same(list(fast.map([(ids, mask)] * 3)), [model(ids, mask)] * 3, 1e-5)
+        assert sent == [3 * 7, 60] * 3 and fast.stats == {"optimized_calls": 3, "fallbacks": 0}
+        with pytest.raises(IndexError):
+            fast(ids.index_put((torch.tensor(1), torch.tensor(50)), torch.tensor(100)), mask)
+    with intarsia.load(tmp_path / "m") as loaded:
+        sent.clear()
+        assert_same(loaded(ids, mask), model(ids, mask), 1e-5)
+        assert sent == [3 * 7, 60]
+
+
+def test_a_split_language_model_generates_from_its_artifact_alone(tmp_path):
+    model, prompt = tiny_lm(num_hidden_layers=1), torch.tensor([[1, 17, 40, 8, 93]])
+    options = {"max_new_tokens": 9, "min_new_tokens": 9}
+    with spread(model, (prompt,), tolerance=1e-5) as fast:
+        fast.save(tmp_path / "m")
+        assert torch.equal(fast.generate(prompt, **options), model.generate(prompt, **options))
+        assert "doesn't use the workers" in str(fast.plan)
+    with intarsia.load(tmp_path / "m") as loaded:
+        assert torch.equal(loaded.generate(prompt, **options), model.generate(prompt, **options))
+        assert_same(loaded(prompt).logits, model(prompt).logits, 1e-5)
+        assert pids(loaded) and loaded.stats == {"optimized_calls": 10, "fallbacks": 0}
 
 
 def test_the_monitor_follows_the_load_without_flapping():

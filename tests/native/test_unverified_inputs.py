@@ -14,6 +14,7 @@ from intarsia.graph.envelopes import envelopes
 from intarsia.graph.signature import Signature
 from intarsia.native.program import Program
 from intarsia.native.targets import runnable_targets
+from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.placement.verification.evidence import Evidence
 from intarsia.placement.verification.hard_inputs import hard_variants
 
@@ -192,7 +193,7 @@ def test_pictures_get_a_dark_and_a_pale_variant():
 
 def test_errors_that_vary_widely_need_more_margin():
     calls = [{"input": x} for x in torch.randn(11, 4, 8)]
-    evidence = Evidence(captured(nn.Identity().eval(), calls), 1e-3, None)
+    evidence = Evidence(captured(nn.Identity().eval(), calls), Accuracy(1e-3))
 
     def objection(*errors):
         given = iter(errors)

@@ -22,6 +22,7 @@ from intarsia.graph.signature import Signature
 from intarsia.placement.pieces.costs import segment_errors
 from intarsia.placement.pieces.segments import cut
 from intarsia.placement.pieces.support import Support
+from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.executable import Choice, Executable, obey, probe
 from intarsia.timing import Deadline
@@ -77,7 +78,7 @@ def test_winograd_in_int16_is_tried_only_where_it_applies_and_is_no_broken_contr
 def test_a_segment_with_no_3x3_convolution_is_charged_its_error_in_int16_winograd():
     model = torch.nn.Sequential(*(torch.nn.Conv2d(64, 64, size) for size in (3, 1))).eval()
     captured = capture(model, Signature.of(model), [{"input": torch.randn(1, 64, 20, 20)}], None)
-    graph, evidence = captured.entry.graph, Evidence(captured, 1e-3, None)
+    graph, evidence = captured.entry.graph, Evidence(captured, Accuracy(1e-3))
     support = Support(graph, captured.entry, {"native": backends.find("native")}, False)
     cover = support.cover(Choice("native", "int16-winograd"))
     errors = segment_errors(graph, evidence, cut(graph), cover, evidence.example, 1, Deadline(60))

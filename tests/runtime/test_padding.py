@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from clocks import Priced
 from helpers import Function, assert_same, optimize, reloaded, tiny_bert, word_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,9 +43,13 @@ def test_groups_are_the_cheapest_by_brute_force(lengths, call_tokens):
     )
 
 
-def test_a_classifier_skips_its_padding(tokens_run, tmp_path):
+@pytest.mark.parametrize(
+    "options", [{}, {"on": "eager", "clock": Priced(original_ms=1)}], ids=["pieces win", "the model wins"]
+)
+def test_a_classifier_skips_its_padding(tokens_run, tmp_path, options):
     model = tiny_bert("BertForSequenceClassification", initializer_range=0.3)
-    fast = optimize(model, batch(60, 9, 30, 4), tolerance=1e-5)
+    fast = optimize(model, batch(60, 9, 30, 4), tolerance=1e-5, **options)
+    assert fast.plan.runs_original == bool(options)
     ids, mask = batch(5, 60, 6, 0)
     mask[1, 7] = 0
     for module in (fast, reloaded(fast, tmp_path)):

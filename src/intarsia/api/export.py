@@ -16,6 +16,7 @@ from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.quiet import quietly
 from intarsia.placement.job import Job, capture_whole, settle
 from intarsia.placement.original import working_copy
+from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.placement.verification.evidence import Evidence
 
 
@@ -60,14 +61,14 @@ def _write(job: Job, target: Format, path: Path, int8: bool, tolerance: float) -
             f"A {path.suffix} file holds one whole graph, but this model has none, because {error}. "
             "`intarsia optimize` can take it in parts."
         ) from error
-    entry, evidence = capture.entry, Evidence(capture, math.inf, None)
+    entry, evidence = capture.entry, Evidence(capture, Accuracy(math.inf))
     inputs = [*entry.signature.labels, *entry.state]
     outputs = [*entry.result.names(), *(f"new_{inputs[index]}" for index in entry.writes)]
     outputs = [f"{name}_out" if name in inputs else name for name in outputs]
     calibration = (
         [case.inputs for case in evidence.choosing if case not in evidence.range_ends] if int8 else None
     )
-    cases = [*evidence.choosing, *evidence.held_out]
+    cases = evidence.cases
     with files.atomic_path(path) as scratch:
         try:
             graph = with_exact_integers(target.runtime, fold_constants(entry.graph))

@@ -31,7 +31,7 @@ from intarsia.native.packed_weights import sharing
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs
 from intarsia.runtime.identity import Identity, restore_merges
-from intarsia.runtime.plan import Plan, is_whole
+from intarsia.runtime.plan import WHOLE, Plan, is_whole
 from intarsia.runtime.rebuild import rebuild
 
 _ON_LOADING = "On loading: "
@@ -111,7 +111,11 @@ def load(
             check = data.get("spot_check") and _read_check(data["spot_check"], tensors)
             entry = replace(entry, graph=replace(entry.graph, balances=balances), spot_check=check)
             pieces = [piece for piece in plan.pieces if piece.entry == name]
-            if plan.spread and (pipeline := resume_pipeline(entry, plan.spread, devices, changes)):
+            if (
+                plan.spread
+                and name == WHOLE
+                and (pipeline := resume_pipeline(entry, plan.spread, devices, changes))
+            ):
                 entry_points[name] = SpreadEntryPoint(entry, pipeline, original, tally)
             else:
                 executable = rebuild(entry, pieces, plan.tolerance, changes)

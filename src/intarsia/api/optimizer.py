@@ -14,9 +14,8 @@ from intarsia.graph.reference import device_of
 from intarsia.hf.hosts import find_host
 from intarsia.placement.assembly import assemble
 from intarsia.placement.job import UNSTATED, make_goal
-from intarsia.placement.split.assembly import assemble_spread
 from intarsia.placement.split.team import TIMEOUT_S, make_team
-from intarsia.placement.verification.evidence import Metric
+from intarsia.placement.verification.accuracy import Metric
 
 
 def optimize(
@@ -47,8 +46,8 @@ def optimize(
         tolerance: The largest error allowed: the relative L2 difference of any output. By default it is
             1e-3, or for a half model on an accelerator the error that the model has itself.
         metric: Replaces that measure with `metric(reference, result)`, a number that is 0 at best.
-        backends: Limits the candidates. Eager then runs only what these can't, unless it is named.
-            With `devices`, it may be a dict by device.
+        backends: Limits the candidates. Unless eager is named, it runs only what these can't, and the
+            model as it is doesn't compete. With `devices`, it may be a dict by device.
         budget_s: Seconds to spend. What doesn't fit is skipped, and the plan says so.
         dynamic_shapes: The dimensions that may vary, in any form that `torch.export` takes.
         devices: Spreads the model over these, such as `cuda:0`, `cores:0-3` or `cuda:0@host:port`.
@@ -71,7 +70,7 @@ def optimize(
         else:
             job = job_from_call(model, args, kwargs, samples, dynamic_shapes)
         job = replace(job, notes=[*job.notes, *missing])
-        fast = assemble_spread(job, goal, team) if team else assemble(job, goal)
+        fast = assemble(job, goal, team)
     return host.around(fast) if host else fast
 
 

@@ -117,7 +117,6 @@ def optimize(
         from intarsia.inputs.items import read_path
         from intarsia.placement.assembly import assemble
         from intarsia.placement.job import UNSTATED, device_for_command, make_goal
-        from intarsia.placement.split.assembly import assemble_spread
         from intarsia.placement.split.team import make_team
 
         team = make_team(
@@ -141,7 +140,7 @@ def optimize(
         # Processor time counts the imports and the loading, but not the wait for a download.
         goal = replace(goal, deadline=Deadline(budget - time.process_time() - _CLOSING_S))
         job = replace(job, notes=[*job.notes, *missing])
-        with assemble_spread(job, goal, team) if team else assemble(job, goal, sweep) as fast:
+        with assemble(job, goal, team, sweep) as fast:
             if is_named:
                 fast.save(output)
             else:

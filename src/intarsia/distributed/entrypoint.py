@@ -1,5 +1,6 @@
 """Calling a graph that runs on workers, as its module was called."""
 
+import itertools
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -22,10 +23,11 @@ from intarsia.graph.entry import Entry
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.signature import Call
 from intarsia.graph.structure import flatten
-from intarsia.hardware.sites import Site, is_loopback, parse_sites
+from intarsia.hardware.sites import Site, are_cpus, is_loopback, parse_sites
 from intarsia.runtime import spot_checks
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally, settled
 from intarsia.runtime.layout import Spread
+from intarsia.runtime.padding import PaddingSkipper
 
 
 def resume_pipeline(entry: Entry, spread: Spread, devices: object, changes: list[str]) -> Pipeline | None:
@@ -61,7 +63,7 @@ def _start(entry: Entry, spread: Spread, sites: Mapping[str, Site]) -> Pipeline:
         pipeline.use({name: list(map(deployer.deploy, own.routes)) for name, own in spread.held.items()})
         # The workers' processors may be others than the plan was made on.
         check = entry.spot_check
-        if check and check.inputs and (excess := spot_checks.excess(entry, check, pipeline.answer)):
+        if check and check.inputs and (excess := spot_checks.excess(entry, check, pipeline)):
             raise ToleranceError(f"On these devices {excess}. Optimize the model again for them.")
     return pipeline
 
@@ -76,6 +78,7 @@ class SpreadEntryPoint(BaseEntryPoint):
         self._written_inputs = [index for index in entry.writes if index < len(entry.input_dtypes)]
         self._writers: dict[int, Future[Any]] = {}
         self._end = weakref.finalize(self, pipeline.close)
+        self.skip_padding(caller_ignores_it=False)
         self._send_state()
         pipeline.crew.is_setting_up = False
 
@@ -100,6 +103,11 @@ class SpreadEntryPoint(BaseEntryPoint):
         return min(
             2 + sum(depth(own) + round(longest_ms / own.route.interval_ms) for own in routes), MOST_WAITING
         )
+
+    def skip_padding(self, caller_ignores_it: bool) -> None:
+        """An accelerator loses more by several small requests than it gains."""
+        if are_cpus(self._pipeline.crew.sites):
+            self._skip_padding_of(self._pipeline, caller_ignores_it)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._pipeline.is_settling:
@@ -132,9 +140,31 @@ class SpreadEntryPoint(BaseEntryPoint):
             return settled(partial(self._fall_back_in_turn, call, str(error)))
         # Copies, since a camera's loop fills the same tensor again at once.
         given = [copy_of(widen(tensor)) for tensor in tensors]
+        if self._skipper and (future := self._start_in_groups(self._skipper, given)):
+            return future
         future = self._pipeline.submit(given, sizes, partial(self._finish, tensors)).future
         self._writers |= {_address(tensors[index]): future for index in self._written_inputs}
         return future
+
+    def _start_in_groups(
+        self, skipper: PaddingSkipper, inputs: Sequence[torch.Tensor]
+    ) -> "Future[Any] | None":
+        """A request for each group of rows of similar length, if that skips padding."""
+        if not (groups := skipper.groups(inputs)) or not (calls := skipper.divide(inputs, groups)):
+            return None
+        futures = [self._pipeline.submit(*call, list).future for call in calls]
+        joined: Future[Any] = Future()
+        joined.set_running_or_notify_cancel()
+        done = itertools.count(1)
+
+        def finish() -> Any:
+            # Taken from the list, since each future refers back to it.
+            answers = (futures.pop(0).result() for _ in groups)
+            return self._finish(inputs, skipper.join(inputs, groups, answers))
+
+        for future in tuple(futures):
+            future.add_done_callback(lambda _: next(done) == len(groups) and settled(finish, joined))
+        return joined
 
     def close(self) -> None:
         """Requests that were submitted are finished first."""

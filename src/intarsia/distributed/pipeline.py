@@ -103,7 +103,7 @@ class Pipeline:
             self._dispatch()
         return request
 
-    def answer(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
+    def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         """All of the graph's outputs from all its inputs, the state among both."""
         graph, updates = self._entry.graph, state_updates(self._entry)
         self.set_state(dict(zip(graph.inputs, inputs, strict=True)))

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,14 +11,14 @@ import torch
 
 from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION
-from intarsia.contracts.judge import ROUNDING, Judge
 from intarsia.distributed.switchboard import Header, Named, finish_queued_work
-from intarsia.errors import BackendError, summarize
+from intarsia.errors import BackendError
 from intarsia.graph.codec import decode_dtype, decode_graph
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph
+from intarsia.runtime.cover_times import time_covers
 from intarsia.runtime.executable import EAGER, Choice, Cover, Executable
-from intarsia.timing import race, take_turn, time_in_sequence
+from intarsia.timing import take_turn, time_in_sequence
 
 _ONCE_S = 0.003
 
@@ -74,21 +74,10 @@ def time_choices(
     seconds: float,
 ) -> list[float | str]:
     """For each choice, its milliseconds or why it has none."""
+    covers = {str(choice): grant(region, [choice] * len(region.nodes)) for choice in choices}
     expected = Interpreter(region)(inputs, sizes)
-    calls, failures = {}, {}
-    for choice in choices:
-        try:
-            run = Executable(region, grant(region, [choice] * len(region.nodes)))
-            actual = run(inputs, sizes)
-        except Exception as error:
-            failures[choice] = f"it fails with {summarize(error)}"
-            continue
-        if not choice.rounds and Judge([expected]).score(expected, actual).error > ROUNDING:
-            failures[choice] = "its result differs from PyTorch's"
-        else:
-            calls[str(choice)] = partial(_finish, partial(run, inputs, sizes), region.device)
-    result = race(calls, seconds) if calls else None
-    return [result.latency_ms(str(c)).median if result and str(c) in calls else failures[c] for c in choices]
+    outcomes = time_covers(region, covers, inputs, sizes, seconds, _finished, expected)
+    return [outcomes[str(choice)] for choice in choices]
 
 
 def time_once(
@@ -96,7 +85,7 @@ def time_once(
 ) -> float:
     """Rough and unchecked, for when there are thousands of regions."""
     run = Executable(region, grant(region, [choice] * len(region.nodes)))
-    call = partial(_finish, partial(run, inputs, sizes), region.device)
+    call = _finished(partial(run, inputs, sizes), region.device)
     call()
     return take_turn(call, _ONCE_S)
 
@@ -110,10 +99,10 @@ def time_parts(
         part = region.region(region.nodes[start:end])
         call = partial(Interpreter(part), [values[name] for name in part.inputs], sizes)
         values.update(zip(part.outputs, call(), strict=True))
-        calls.append(partial(_finish, call, region.device))
+        calls.append(_finished(call, region.device))
     return [statistics.median(times) for times in time_in_sequence(calls, 0.02)]
 
 
-def _finish(call: Any, device: torch.device) -> None:
-    call()
-    finish_queued_work(device)
+def _finished(call: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """It waits for its own stream, and not for those of the channels."""
+    return lambda: (call(), finish_queued_work(device))

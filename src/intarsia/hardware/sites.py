@@ -75,6 +75,10 @@ def parse_sites(devices: object) -> list[Site]:
     return sites
 
 
+def are_cpus(sites: Iterable[Site]) -> bool:
+    return all(site.torch_device == "cpu" for site in sites)
+
+
 def format_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

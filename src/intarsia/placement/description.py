@@ -4,19 +4,21 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from intarsia.contracts.judge import Score
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.sizes import evaluate
 from intarsia.hardware import cpu
 from intarsia.hardware.accelerators import model_of
 from intarsia.placement.pieces.support import Support
-from intarsia.placement.search.contenders import ORIGINAL, Contender
-from intarsia.placement.search.final import Result
-from intarsia.placement.verification.evidence import Evidence
+from intarsia.placement.search.contenders import Contender
+from intarsia.placement.search.field import Field
+from intarsia.placement.verification.evidence import Case, Evidence
 from intarsia.runtime.executable import EAGER, Choice, Cover
-from intarsia.runtime.plan import Piece, Plan, Refusal, Trial
+from intarsia.runtime.plan import CHOSEN, Piece, Plan, Refusal, Trial
 from intarsia.units import plural
 
 
@@ -26,12 +28,24 @@ def machine(device: torch.device | None = None) -> str:
     return f"{cpu().model}, {plural(torch.get_num_threads(), 'thread')}"
 
 
-def describe(name: str, result: Result, support: Support, evidence: Evidence) -> Plan:
-    winner, original = result.winner, result.original
-    assert winner.latency is not None
-    trials = [Trial(name, ORIGINAL, "the reference", original.median, [original.low, original.high])]
-    baselines = {EAGER.backend: original.median}
-    for contender in sorted(result.contenders, key=lambda contender: contender.relative):
+def verified_plan(evidence: Evidence, score: Score, **found: Any) -> Plan:
+    """What a search has `found`, with what stands behind its error."""
+    return Plan(
+        tolerance=evidence.accuracy.tolerance,
+        error=score.error,
+        top1_agreement=score.top1_agreement,
+        samples=len(evidence.cases),
+        held_out_samples=len(evidence.held_out),
+        measured_at=_sizes_of(evidence.example),
+        **found,
+    )
+
+
+def describe(name: str, field: Field, winner: Contender) -> Plan:
+    original, support, score = field.original, field.support, winner.confirmed
+    assert score is not None and original.latency is not None
+    trials, baselines = [], {EAGER.backend: original.latency.median}
+    for contender in (original, *sorted(field.contenders, key=lambda contender: contender.relative)):
         latency, error = contender.latency, finite(contender.score.error) if contender.score else None
         faster = contender.relative < winner.relative
         outcome = contender.outcome or ("slower across the ranges" if faster else "slower")
@@ -39,31 +53,33 @@ def describe(name: str, result: Result, support: Support, evidence: Evidence) ->
         trials.append(Trial(name, contender.name, outcome, median, interval, error))
         if latency and contender.name in support.backends:
             baselines.setdefault(contender.name, latency.median)
-    ends = (
-        ", ".join(f"{symbol} {size}" for symbol, size in case.sizes.items()) for case in evidence.range_ends
-    )
-    typical = ", ".join(f"{symbol} {size}" for symbol, size in evidence.example.sizes.items())
-    return Plan(
-        pieces=[
-            replace(piece, captured=winner.is_captured) for piece in _pieces(name, winner.cover, support)
-        ],
-        tolerance=evidence.tolerance,
-        error=result.score.error,
-        latency_ms=winner.latency.median,
+    pieces = [replace(piece, captured=winner.is_captured) for piece in _pieces(name, winner.cover, support)]
+    fastest, notes = winner, []
+    if original.outcome == CHOSEN:
+        assert original.score is not None
+        fastest, score = original, replace(score, error=max(score.error, original.score.error))
+        pieces = [replace(piece, reason="the fastest where the model is not at hand") for piece in pieces]
+    if winner.guard_cost is not None:
+        notes.append(f"Obeying the contracts changes the time by {winner.guard_cost:+.1%}.")
+    assert fastest.latency is not None
+    return verified_plan(
+        field.evidence,
+        score,
+        pieces=pieces,
+        latency_ms=fastest.latency.median,
         baselines_ms=baselines,
-        samples=len(evidence.choosing) + len(evidence.held_out),
-        held_out_samples=len(evidence.held_out),
         machine=machine(support.graph.device),
-        measured_at=typical,
-        range_latency_ms=dict(zip(ends, winner.ends_ms, strict=False)),
-        top1_agreement=result.score.top1_agreement,
+        range_latency_ms=dict(zip(map(_sizes_of, field.evidence.range_ends), fastest.ends_ms, strict=False)),
         trials=trials,
         refusals=support.refusals(name),
         guards=_guards(name, winner, support),
-        notes=[f"Obeying the contracts changes the time by {winner.guard_cost:+.1%}."]
-        if winner.guard_cost is not None
-        else [],
+        notes=notes,
+        runs_original=fastest is original,
     )
+
+
+def _sizes_of(case: Case) -> str:
+    return ", ".join(f"{symbol} {size}" for symbol, size in case.sizes.items())
 
 
 def _guards(name: str, winner: Contender, support: Support) -> list[Refusal]:

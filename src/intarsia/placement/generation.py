@@ -16,8 +16,9 @@ from intarsia.graph.capture import Capture, capture, trace
 from intarsia.graph.dimensions import resize
 from intarsia.graph.reference import agree, repeatable
 from intarsia.graph.signature import Call, Signature
-from intarsia.placement.planner import Goal, Placed, place
-from intarsia.placement.verification.evidence import FULL_PRECISION_TOLERANCE, USUAL_TOLERANCE, spread
+from intarsia.placement.planner import place
+from intarsia.placement.task import Goal, Placed
+from intarsia.placement.verification.evidence import spread
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.plan import DECODE, PREFILL, Generation
 
@@ -54,28 +55,23 @@ class Steps:
         self._takes_buckets = first.entry.graph.device.type != "cpu" and self._ignores_left_padding(calls[0])
 
     def place(self, forward: Placed, goal: Goal) -> Generating:
-        """Each step keeps to the tolerance alone. If their errors add up to more, they get full precision."""
-        tolerance = USUAL_TOLERANCE if goal.metric else goal.tolerance
-        exact, notes = min(tolerance, FULL_PRECISION_TOLERANCE), []
+        """Each step is as accurate as asked. If their errors add up to more, they get full precision."""
+        asked, notes = goal.accuracy.for_a_step(), []
+        exact = asked.at_full_precision()
         placed: dict[str, Placed] = {}
-        for wanted in ((tolerance, tolerance), (tolerance, exact), (exact, exact)):
-            for left, (name, step), limit in zip((2, 1), self.captures.items(), wanted, strict=True):
-                if name not in placed or placed[name].plan.tolerance != limit:
+        goal = replace(goal, favourite=forward.winner, captures=self._takes_buckets)
+        for wanted in ((asked, asked), (asked, exact), (exact, exact)):
+            for left, (name, step), accuracy in zip((2, 1), self.captures.items(), wanted, strict=True):
+                if name not in placed or placed[name].accuracy != accuracy:
                     progress.say(f"Placing {name}")
-                    step_goal = replace(
-                        goal.share(1 / left),
-                        tolerance=limit,
-                        metric=None,
-                        favourite=forward.winner,
-                        allows_own_error=False,
-                        captures=self._takes_buckets,
-                    )
-                    placed[name] = place(name, _like(step, forward), step.reference.model, step_goal)
+                    share = replace(goal.share(1 / left), accuracy=accuracy)
+                    placed[name] = place(name, _like(step, forward), step.reference.model, share)
             score = self._score(placed)
-            if score.error <= tolerance:
+            if asked.allows(score.error):
                 break
             notes.append(
-                f"With prefill and decode held to {wanted}, generation was off by {score.error:.1e}."
+                f"With prefill and decode held to {wanted[0]} and {wanted[1]}, "
+                f"generation was off by {score.error:.1e}."
             )
         else:
             raise CaptureError(f"with a cache, its logits are off by {score.error:.1e}")

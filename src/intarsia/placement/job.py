@@ -14,12 +14,13 @@ from intarsia import backends, progress
 from intarsia.errors import BackendError, CaptureError, InputError, suggest
 from intarsia.graph.capture import Capture, capture
 from intarsia.graph.ir import leaves
+from intarsia.graph.range_cover import cover_ranges
 from intarsia.graph.reference import device_of
 from intarsia.graph.signature import Call, Signature
 from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
 from intarsia.placement.conventions import Conventions
-from intarsia.placement.planner import Goal
-from intarsia.placement.verification.evidence import USUAL_TOLERANCE, Metric
+from intarsia.placement.task import Goal
+from intarsia.placement.verification.accuracy import USUAL_ERROR, Accuracy, Metric
 from intarsia.runtime.identity import Identity
 from intarsia.timing import Deadline
 
@@ -28,7 +29,7 @@ class _Unstated(float):
     """A default that can be told from the same number given by the user."""
 
 
-UNSTATED = _Unstated(USUAL_TOLERANCE)
+UNSTATED = _Unstated(USUAL_ERROR)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,14 @@ def settle(job: Job) -> tuple[Job, Identity]:
     return replace(job, calls=calls, dynamic_shapes=shapes, notes=notes), identity
 
 
+def capture_graphs(job: Job, bounded: bool) -> list[Capture]:
+    """The example's graph, and any others that the declared ranges need."""
+    if job.shapes_are_guessed:
+        return [capture_whole(job, bounded)]
+    progress.say("Capturing the model with torch.export")
+    return cover_ranges(job.model, Signature.of(job.model), job.calls, job.dynamic_shapes, bounded)
+
+
 def capture_whole(job: Job, bounded: bool) -> Capture:
     progress.say("Capturing the model with torch.export")
     signature = Signature.of(job.model)
@@ -91,7 +100,6 @@ def make_goal(
     tolerance: Any, metric: Metric | None, names: Any, budget_s: Any, device: torch.device | None = None
 ) -> tuple[Goal, list[str]]:
     """The goal, and a note on each backend that is missing. With no names, it takes those for the device."""
-    allows_own_error = tolerance is UNSTATED and metric is None
     check_limits(tolerance, budget_s)
     if metric is not None and not callable(metric):
         raise InputError(f"metric must be a function of the reference and the result, not {metric!r}.")
@@ -121,9 +129,9 @@ def make_goal(
             if names:
                 raise BackendError(f"The backend {name} can't run here: {error}.") from error
             notes.append(f"The backend {name} can't run here: {error}.")
-    goal = Goal(float(tolerance), metric, found, backends.FALLBACK not in found, float(budget_s), deadline)
-    tries_evolved = names is None or backends.EVOLVED in found
-    return replace(goal, tries_evolved=tries_evolved, allows_own_error=allows_own_error), notes
+    accuracy = Accuracy(float(tolerance), metric, is_default=tolerance is UNSTATED and metric is None)
+    goal = Goal(accuracy, found, backends.FALLBACK not in found, float(budget_s), deadline)
+    return replace(goal, tries_evolved=names is None or backends.EVOLVED in found), notes
 
 
 def device_for_command(name: str | None, backend_names: str | None) -> torch.device:

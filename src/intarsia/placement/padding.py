@@ -20,6 +20,7 @@ from intarsia.graph.signature import Signature
 from intarsia.graph.sizes import symbols_in
 from intarsia.graph.structure import flatten
 from intarsia.placement.job import Job
+from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.runtime.buckets import Bucketed
 from intarsia.runtime.padding import PaddingSkipper, row_lengths
 
@@ -56,7 +57,7 @@ def with_room_to_skip(job: Job) -> Job:
     return job
 
 
-def find_padding_mask(capture: Capture, tolerance: float) -> int | None:
+def find_padding_mask(capture: Capture, accuracy: Accuracy) -> int | None:
     """The input that marks the tokens, if each row's answer is the same alone and without its padding."""
     entry = capture.entry
     if entry.writes or entry.state:
@@ -70,9 +71,8 @@ def find_padding_mask(capture: Capture, tolerance: float) -> int | None:
                 # Buckets also lengthen a row that has no token.
                 trials.append([x.clone() for x in trials[0]])
                 trials[-1][index][0] = 0
-            if trials and all(
-                change(capture, index, inputs) <= min(tolerance / 2, _ROUNDING) for inputs in trials
-            ):
+            errors = (change(capture, index, inputs) for inputs in trials)
+            if trials and all(error <= _ROUNDING and accuracy.allows(2 * error) for error in errors):
                 return index
     return None
 

@@ -10,7 +10,10 @@ from intarsia.backends import FALLBACK
 from intarsia.errors import ToleranceError
 from intarsia.graph.capture import Capture
 from intarsia.graph.entry import solve_sizes
-from intarsia.placement.planner import Goal, Placed, place
+from intarsia.placement.planner import place
+from intarsia.placement.task import Goal, Placed
+from intarsia.placement.verification.accuracy import Accuracy
+from intarsia.runtime.executable import Executable
 from intarsia.runtime.plan import WHOLE, Tradeoff
 from intarsia.timing import finished, race
 
@@ -19,33 +22,36 @@ _RACE_S = 0.7
 
 
 def sweep(capture: Capture, model: nn.Module, chosen: Placed, goal: Goal) -> list[Tradeoff]:
-    inputs = [*capture.samples[0], *capture.entry.state.values()]
-    arguments = inputs, solve_sizes(capture.entry.input_types, capture.samples[0])
-    goal = replace(goal, allows_own_error=False, has_own_error=False)
-    capture, others = replace(capture, entry=chosen.entry), sorted(set(_TOLERANCES) - {goal.tolerance})
+    capture, others = replace(capture, entry=chosen.entry), sorted(set(_TOLERANCES) - {chosen.plan.tolerance})
     found = [_tradeoff(chosen, chosen, 1)]
     for done, tolerance in enumerate(others):
         progress.say(f"Planning for the tolerance {tolerance:g}")
+        share = replace(
+            goal.share(1 / (len(others) - done)), accuracy=Accuracy(tolerance, goal.accuracy.metric)
+        )
         try:
-            placed = place(
-                WHOLE, capture, model, replace(goal.share(1 / (len(others) - done)), tolerance=tolerance)
-            )
+            placed = place(WHOLE, capture, model, share)
         except ToleranceError:
             progress.say(f"Nothing stays within {tolerance:g}")
             continue
-        calls = {
-            name: finished(partial(own.executable, *arguments), capture.entry.graph.device)
-            for name, own in (("chosen", chosen), ("other", placed))
-        }
+        ours, theirs = chosen.executable, placed.executable
         if placed.plan.runs_original or chosen.plan.runs_original:
             ratio = _share_of_original(placed) / _share_of_original(chosen)
-        elif (placed.cover, placed.executable.is_captured) == (chosen.cover, chosen.executable.is_captured):
+        elif (ours.cover, ours.is_captured) == (theirs.cover, theirs.is_captured):
             ratio = 1
         else:
-            ratio = race(calls, _RACE_S).speedup("chosen", over="other").median
+            ratio = _time_ratio(theirs, ours, capture)
         found.append(_tradeoff(placed, chosen, ratio))
-        del placed, calls  # A large model has room for only one more plan.
+        del placed, theirs  # A large model has room for only one more plan.
     return sorted(found, key=lambda tradeoff: tradeoff.tolerance)
+
+
+def _time_ratio(other: Executable, chosen: Executable, capture: Capture) -> float:
+    entry, example = capture.entry, capture.samples[0]
+    arguments = [*example, *entry.state.values()], solve_sizes(entry.input_types, example)
+    runs = {"chosen": chosen, "other": other}
+    calls = {name: finished(partial(run, *arguments), entry.graph.device) for name, run in runs.items()}
+    return race(calls, _RACE_S).speedup("chosen", over="other").median
 
 
 def _share_of_original(placed: Placed) -> float:

@@ -73,6 +73,7 @@ class BaseEntryPoint(ABC):
     ) -> None:
         self.entry, self._original, self._tally, self._watch = entry, original, tally, watch
         self._own_state = {name: tensor.clone() for name, tensor in entry.state.items() if original is None}
+        self._skipper: PaddingSkipper | None = None
         self._known_sizes: dict[object, dict[str, int]] = {}
         self._reads_strides = any(node.kind.startswith("aten.as_strided") for node in entry.graph.nodes)
 
@@ -84,6 +85,10 @@ class BaseEntryPoint(ABC):
 
     @abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abstractmethod
+    def skip_padding(self, caller_ignores_it: bool) -> None:
+        """An output for each token has values at the padding too, which only the caller can waive."""
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         return settled(partial(self, *args, **kwargs))
@@ -100,6 +105,13 @@ class BaseEntryPoint(ABC):
 
     def close(self) -> None:  # noqa: B027
         """End its workers, if it has any."""
+
+    def _skip_padding_of(self, compute: Compiled, caller_ignores_it: bool) -> None:
+        # Finding the padding would wait for an accelerator.
+        if self.entry.padding_mask is not None and self.entry.graph.device.type == "cpu":
+            skipper = PaddingSkipper(self.entry, compute)
+            if caller_ignores_it or not any(skipper.outputs_by_token):
+                self._skipper = skipper
 
     def _admit(self, call: Call) -> tuple[list[torch.Tensor], dict[str, int]]:
         tensors = self.entry.signature.flatten(call)
@@ -185,16 +197,11 @@ class EntryPoint(BaseEntryPoint):
             other._own_state = self._own_state
 
     def prefer_original(self) -> None:
-        """The model as it is won the race. The pieces run only where it is not at hand."""
+        """The model as it is won the race. The pieces run where it is not at hand, or to skip padding."""
         self._runs_original = self._original is not None
 
     def skip_padding(self, caller_ignores_it: bool) -> None:
-        """An output for each token has values at the padding too, which only the caller can waive."""
-        # Finding the padding would wait for an accelerator.
-        if self.entry.padding_mask is not None and self.entry.graph.device.type == "cpu":
-            skipper = PaddingSkipper(self.entry, self.executable)
-            if caller_ignores_it or not any(skipper.outputs_by_token):
-                self._compute = skipper
+        self._skip_padding_of(self.executable, caller_ignores_it)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.entry.signature.name(args, kwargs)
@@ -203,7 +210,11 @@ class EntryPoint(BaseEntryPoint):
                 tensors, sizes = self._admit(call)
             except NotCoveredError as error:
                 return self._pass_on(call, str(error))
-            if self._runs_original and self._original is not None:
+            if (
+                self._runs_original
+                and self._original is not None
+                and not (self._skipper and self._skipper.groups(tensors))
+            ):
                 self._tally.count("optimized_calls")
                 return self._original(*args, **kwargs)
             return self._run([*tensors, *self.state.values()], sizes)
@@ -223,7 +234,7 @@ class EntryPoint(BaseEntryPoint):
         entry = self.entry
         given = [widen(tensor).contiguous() for tensor in inputs]
         try:
-            outputs = self._compute(given, sizes)
+            outputs = (self._skipper or self._compute)(given, sizes)
         except (IntarsiaError, torch.OutOfMemoryError):
             raise
         except Exception as error:

@@ -47,7 +47,7 @@ class OptimizedModule(nn.Module):
                 self._run.prefer_original()
         else:
             assert model is not None
-            for name, entry_point in entry_points.items():
+            for name, entry_point in () if plan.runs_original else entry_points.items():
                 # The slot that `nn.Module.compile` fills: the submodule keeps its class and attributes.
                 model.get_submodule(name.removesuffix(f".{WHOLE}"))._compiled_call_impl = entry_point
             self._run, signature = self._run_in_python, Signature.of(model)
@@ -129,7 +129,7 @@ class OptimizedModule(nn.Module):
 
     def _allow_skipping(self) -> Callable[[], AbstractContextManager[None]]:
         """What a holder enters for the calls in which nobody reads the outputs for padded positions."""
-        if isinstance(whole := self._entry_points.get(WHOLE), EntryPoint):
+        if whole := self._entry_points.get(WHOLE):
             whole.skip_padding(caller_ignores_it=True)
         return ignoring_padding
 
@@ -162,6 +162,8 @@ class OptimizedModule(nn.Module):
     def _run_in_python(self, *args: Any, **kwargs: Any) -> Any:
         if not self._entry_points:
             self._tally.count("fallbacks")
+        elif self.plan.runs_original:
+            self._tally.count("optimized_calls")
         with torch.no_grad():
             return self._model(*args, **kwargs)
 

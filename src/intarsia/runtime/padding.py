@@ -1,7 +1,7 @@
 """Skipping padding: rows of similar length run together, each group cut to its longest row."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 
 import torch
@@ -69,13 +69,13 @@ class PaddingSkipper:
         ]
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Mapping[str, int]) -> Sequence[Tensor]:
-        groups = self.groups(inputs) if _IS_IGNORED.get() or not any(self.outputs_by_token) else []
+        groups = self.groups(inputs)
         return (self.run(inputs, groups) if groups else []) or self._executable(inputs, sizes)
 
     def groups(self, inputs: Sequence[Tensor]) -> list[Group]:
         """No groups if there is nothing to gain."""
         mask = inputs[self._mask]
-        if mask[:, -1].all():
+        if (any(self.outputs_by_token) and not _IS_IGNORED.get()) or mask[:, -1].all():
             return []
         (rows, length), *others = group_rows(row_lengths(mask))
         # One padded position stays, so that a padding id that is out of range still raises.
@@ -84,8 +84,15 @@ class PaddingSkipper:
         return groups if work < CALL_TOKENS + mask.numel() else []
 
     def run(self, inputs: Sequence[Tensor], groups: Sequence[Group], checked: bool = True) -> list[Tensor]:
-        """Nothing if a group is not covered, or if what would be skipped could make the model fail."""
-        (batch, width), by_token = inputs[self._mask].shape, self._inputs_by_token
+        """Nothing if the inputs can't be divided."""
+        calls = self.divide(inputs, groups, checked)
+        return self.join(inputs, groups, (self._executable(*call) for call in calls)) if calls else []
+
+    def divide(
+        self, inputs: Sequence[Tensor], groups: Sequence[Group], checked: bool = True
+    ) -> list[tuple[list[Tensor], dict[str, int]]]:
+        """Each group's call. None if one is not covered, or if what is skipped could make the model fail."""
+        by_token = self._inputs_by_token
         parts = [
             [x[rows, :length] if cut else x[rows] for x, cut in zip(inputs, by_token, strict=True)]
             for rows, length in groups
@@ -98,15 +105,14 @@ class PaddingSkipper:
             sizes = [self._entry.sizes_for(self._entry.as_given(part)) for part in parts]
         except NotCoveredError:
             return []
-        outputs: list[Tensor] = []
-        for (rows, length), part, part_sizes in zip(groups, parts, sizes, strict=True):
-            results = list(
-                zip(
-                    self._executable([x.contiguous() for x in part], part_sizes),
-                    self.outputs_by_token,
-                    strict=True,
-                )
-            )
+        return [([x.contiguous() for x in part], size) for part, size in zip(parts, sizes, strict=True)]
+
+    def join(
+        self, inputs: Sequence[Tensor], groups: Sequence[Group], answers: Iterable[Sequence[Tensor]]
+    ) -> list[Tensor]:
+        (batch, width), outputs = inputs[self._mask].shape, list[Tensor]()
+        for (rows, length), answer in zip(groups, answers, strict=True):
+            results = list(zip(answer, self.outputs_by_token, strict=True))
             outputs = outputs or [
                 y.new_zeros(batch, width, *y.shape[2:]) if cut else y.new_empty(batch, *y.shape[1:])
                 for y, cut in results

@@ -12,6 +12,8 @@ WHOLE = "forward"
 """The name of the entry point of a model that was captured whole."""
 PREFILL, DECODE = "prefill", "decode"
 """Those of a causal language model: a prompt, and then one token at a time."""
+CHOSEN = "chosen"
+"""The outcome of the trial that won."""
 _MOST_ROWS = 32
 
 
@@ -103,7 +105,8 @@ class Plan:
     def __repr__(self) -> str:
         sections = [
             self._summary(),
-            *(self.spread.sections() if self.spread else [self._pieces()]),
+            *(self.spread.sections() if self.spread else []),
+            self._pieces(),
             self._trials(),
             self._sweep(),
             self._refusals("Refusals", self.refusals),
@@ -179,6 +182,7 @@ class Plan:
                 piece.reason,
             )
             for piece in self.pieces
+            if not (self.spread and piece.entry == WHOLE)
         ]
         return _section("Pieces", ("modules", "nodes", "FLOPs", "backend", "device", "why"), rows)
 

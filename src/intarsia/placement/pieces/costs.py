@@ -7,7 +7,6 @@ from functools import partial
 import torch
 
 from intarsia import files, progress
-from intarsia.errors import summarize
 from intarsia.graph.codec import structure_digest
 from intarsia.graph.ir import Graph, Node, Ref, TensorType
 from intarsia.hardware import cpu
@@ -15,6 +14,7 @@ from intarsia.hardware.accelerators import device_key
 from intarsia.placement.pieces.support import Support
 from intarsia.placement.verification.diagnosis import inputs_of
 from intarsia.placement.verification.evidence import Case, Evidence
+from intarsia.runtime.cover_times import time_covers
 from intarsia.runtime.executable import EAGER, Choice, Cover, Executable
 from intarsia.timing import Deadline, clock, finished, race
 
@@ -59,17 +59,14 @@ def segment_times(
         if (measured := files.recall("pieces", key)) is None:
             if deadline.left_s <= 0:
                 continue
-            inputs, calls = inputs_of(region, graph, case), {}
-            for name, cover in covers.items():
-                try:
-                    call = partial(Executable(region, cover), inputs, case.sizes)
-                    call()
-                except Exception as error:
-                    progress.say(f"{name} fails on the piece at {region.nodes[0].name}: {summarize(error)}")
+            inputs, measured = inputs_of(region, graph, case), {}
+            for name, outcome in time_covers(
+                region, covers, inputs, case.sizes, _SEGMENT_RACE_S, finished
+            ).items():
+                if isinstance(outcome, str):
+                    progress.say(f"{name} is kept from the piece at {region.nodes[0].name}: {outcome}")
                 else:
-                    calls[name] = finished(call, graph.device)
-            result = race(calls, _SEGMENT_RACE_S) if calls else None
-            measured = {name: result.latency_ms(name).median for name in calls if result}
+                    measured[name] = outcome
             files.remember("pieces", key, measured)
         for index in indices:
             times[index] = {choice: measured[str(choice)] for choice in choices if str(choice) in measured}
@@ -116,13 +113,18 @@ def hand_over_costs(support: Support, names: Sequence[str]) -> Mapping[str, Sequ
     device, costs = support.graph.device, {}
     tiny, wide = (torch.ones(rows, 1024, device=device) for rows in (1, 256))
     for name in names:
-        empty, own = (partial(Executable(_doubling(x), (Choice(name),)), [x], {}) for x in (tiny, wide))
+        empty, alone = (partial(Executable(_doubling(x), (Choice(name),)), [x], {}) for x in (tiny, wide))
         other = partial(torch.add, wide, wide)
-        both = partial(_in_turn, other, own)
-        calls: dict[str, Callable[[], object]] = {"empty": empty, "own": own, "other": other, "both": both}
+        both = partial(_in_turn, other, alone)
+        calls: dict[str, Callable[[], object]] = {
+            "empty": empty,
+            "alone": alone,
+            "other": other,
+            "both": both,
+        }
         result = race({label: finished(call, device) for label, call in calls.items()}, _SEGMENT_RACE_S)
         ms = {label: result.latency_ms(label).median for label in calls}
-        costs[name] = [ms["empty"], max(0.0, ms["both"] - ms["own"] - ms["other"]) / 2]
+        costs[name] = [ms["empty"], max(0.0, ms["both"] - ms["alone"] - ms["other"]) / 2]
     files.remember("pieces", key, costs)
     return costs
 

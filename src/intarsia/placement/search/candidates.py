@@ -1,4 +1,4 @@
-"""The search for one entry point's plan, most promising candidates first."""
+"""Entering each backend and precision in the field, the most promising first."""
 
 import math
 import time
@@ -9,14 +9,12 @@ from intarsia import progress
 from intarsia.backends.casting import CastingBackend
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING
-from intarsia.graph.precisions import named
 from intarsia.placement.search.contenders import Contender
 from intarsia.placement.search.field import OUT_OF_TIME, QUICK_S, Field
-from intarsia.placement.search.final import Result, decide, record_moves
+from intarsia.placement.search.final import record_moves
 from intarsia.placement.search.ladder import Rung, climb
 from intarsia.placement.search.mixes import try_mixes, try_overlays
 from intarsia.placement.verification.diagnosis import find_culprit
-from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime.executable import EAGER, Choice, Cover, obey, probe
 
 # A compiler gets so many of the covers that pass, unless their products cost this much more than the first's.
@@ -26,7 +24,7 @@ _MOST_CULPRITS = 12
 _TOO_COARSE = "ruled out: {} is too coarse for the tolerance"
 
 
-def search(field: Field) -> Result:
+def enter_candidates(field: Field) -> None:
     guesses = {name: backend.compile_seconds(field.graph) for name, backend in field.support.backends.items()}
     waiting = sorted(guesses, key=guesses.__getitem__)
     if waiting[:1] == [EAGER.backend] and len(waiting) > 1 and guesses[waiting[1]] < QUICK_S:
@@ -38,25 +36,20 @@ def search(field: Field) -> Result:
         for name in waiting:
             if name not in casting:
                 _try_backend(field, name, guesses[name])
-        return decide(field)
+        return
     for name in waiting:
         _try_backend(field, name, guesses[name])
         # A mix of its precisions is likelier to win than the next backend, so it doesn't wait.
         try_mixes(field, within=name)
     try_mixes(field, within=None)
     try_overlays(field)
-    return decide(field)
-
-
-def is_too_coarse(precision: str, evidence: Evidence) -> bool:
-    return not evidence.has_metric and evidence.tolerance < named(precision).least_error
 
 
 def _try_ladder(field: Field, guesses: Mapping[str, float]) -> None:
     if not guesses:
         return
     offered = field.support.choices(next(iter(guesses)))
-    coarse = [choice for choice in offered if is_too_coarse(choice.precision, field.evidence)]
+    coarse = [choice for choice in offered if field.evidence.accuracy.rules_out(choice.precision)]
     for choice in coarse:
         field.enter(Contender(str(choice), outcome=_TOO_COARSE.format(choice.precision)))
     rungs = climb(field, [choice for choice in offered if choice not in coarse])
@@ -106,7 +99,7 @@ def _try_backend(field: Field, name: str, guess: float) -> None:
     evidence, support, is_first = field.evidence, field.support, not field.whole
     for choice in support.choices(name):
         needed, contender = not field.eligible, Contender(str(choice))
-        if is_too_coarse(choice.precision, evidence):
+        if evidence.accuracy.rules_out(choice.precision):
             contender.outcome = _TOO_COARSE.format(choice.precision)
         elif field.graph.nodes and all(chosen.backend != name for chosen in support.cover(choice)):
             contender.outcome = "it runs none of the nodes"

@@ -13,10 +13,12 @@ from intarsia.contracts.judge import Score
 from intarsia.errors import InputError, summarize
 from intarsia.graph.ir import Graph
 from intarsia.placement.verification.evidence import Case, Evidence
+from intarsia.placement.verification.user_model import UserModel
 from intarsia.runtime.executable import Compile, Cover, Executable, compile_region
 from intarsia.timing import Estimate, finished, race
 
 ORIGINAL = "original model"
+REFERENCE = "the reference"
 CAPTURED = ", captured"
 """Ends the name of a contender that runs from a captured graph, such as a CUDA graph."""
 OUT_OF_MEMORY = "failed: the device ran out of memory"
@@ -35,6 +37,8 @@ class Contender:
     # None until the backend has been probed, which only finalists are.
     faults: Faults | None = None
     score: Score | None = None
+    # With the held-out samples too, which only a leader gets.
+    confirmed: Score | None = None
     worst_case: Case | None = None
     failure: str = ""
     latency: Estimate | None = None
@@ -54,6 +58,10 @@ class Contender:
         executable = Executable(graph, self.cover, self.faults, compile)
         return executable.captured() if self.is_captured else executable
 
+    def call_on(self, case: Case) -> Callable[[], object]:
+        assert self.executable is not None
+        return partial(self.executable, case.inputs, case.sizes)
+
     @property
     def is_exact(self) -> bool:
         return not any(choice.rounds for choice in self.cover)
@@ -63,6 +71,17 @@ class Contender:
         """Lower is better. The example counts as much as all the ends of the ranges together."""
         time = self.relative * statistics.geometric_mean(self.at_ends or [1])
         return not self.at_ends, time / _FAVOUR if self.is_favourite else time
+
+
+class Original(Contender):
+    """The user's model as it is, which every other contender's time is relative to."""
+
+    def __init__(self, model: UserModel, competes: bool) -> None:
+        super().__init__(ORIGINAL, outcome="" if competes else REFERENCE, relative=1.0)
+        self.model = model
+
+    def call_on(self, case: Case) -> Callable[[], object]:
+        return self.model.call_on(case)
 
 
 def examine(
@@ -102,14 +121,12 @@ def examine(
 
 
 def race_on_example(
-    contenders: Sequence[Contender], original: Callable[[], object], graph: Graph, case: Case, seconds: float
-) -> Estimate:
-    """Time the contenders against the original model, and return its time."""
-    result = race({ORIGINAL: finished(original, graph.device), **_calls(contenders, graph, case)}, seconds)
-    for contender in contenders:
+    contenders: Sequence[Contender], original: Original, graph: Graph, case: Case, seconds: float
+) -> None:
+    result = race(_calls([original, *contenders], graph, case), seconds)
+    for contender in (original, *contenders):
         contender.latency = result.latency_ms(contender.name)
         contender.relative = 1 / result.speedup(contender.name, over=ORIGINAL).median
-    return result.latency_ms(ORIGINAL)
 
 
 def run_off(contenders: Sequence[Contender], graph: Graph, case: Case, seconds: float) -> None:
@@ -143,8 +160,4 @@ def race_at_ends(contenders: Sequence[Contender], graph: Graph, ends: Sequence[C
 
 
 def _calls(contenders: Sequence[Contender], graph: Graph, case: Case) -> Mapping[str, Callable[[], object]]:
-    return {
-        contender.name: finished(partial(contender.executable, case.inputs, case.sizes), graph.device)
-        for contender in contenders
-        if contender.executable
-    }
+    return {contender.name: finished(contender.call_on(case), graph.device) for contender in contenders}

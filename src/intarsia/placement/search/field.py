@@ -1,6 +1,6 @@
 """The contenders so far, and the time left to add more."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -9,10 +9,17 @@ from intarsia.backends.base import Compiled
 from intarsia.contracts.faults import Faults
 from intarsia.graph.ir import Graph
 from intarsia.placement.pieces.support import Support
-from intarsia.placement.search.contenders import CAPTURED, OUT_OF_MEMORY, Contender, examine, race_on_example
-from intarsia.placement.verification.evidence import Evidence
+from intarsia.placement.search.contenders import (
+    CAPTURED,
+    OUT_OF_MEMORY,
+    Contender,
+    Original,
+    examine,
+    race_on_example,
+)
+from intarsia.placement.task import Task
 from intarsia.runtime.executable import EAGER, Choice, Cover, compile_region
-from intarsia.timing import Deadline, Estimate
+from intarsia.runtime.plan import WHOLE
 from intarsia.units import format_ms
 
 LARGE_BYTES = 2**29
@@ -31,23 +38,16 @@ def is_large(weight_bytes: int, device: torch.device) -> bool:
 
 
 class Field:
-    def __init__(
-        self,
-        support: Support,
-        evidence: Evidence,
-        original: Callable[[], object],
-        deadline: Deadline,
-        favourite: str,
-        captures: bool,
-    ) -> None:
+    def __init__(self, task: Task, support: Support) -> None:
+        goal, evidence, deadline = task.goal, task.evidence, task.goal.deadline
         self.support, self.graph, self.evidence = support, support.graph, evidence
-        self.original, self.deadline, self.favourite = original, deadline, favourite
-        self.captures = captures
+        self.deadline, self.favourite, self.captures = deadline, goal.favourite, goal.captures
+        # It stands apart, since an artifact needs the best of the others too.
+        self.original = Original(task.model, competes=task.name == WHOLE and not goal.exclusive)
         self.contenders: list[Contender] = []
         self.whole: dict[Choice, Contender] = {}
         self.large = is_large(self.graph.weight_bytes, self.graph.device)
         self.race_s = min(4.0, max(deadline.left_s / 25, 0.05), 0.5 + len(self.graph.nodes) / 40)
-        self.original_latency: Estimate | None = None
         # How long a trial takes apart from compiling, and how this machine compiles beside the guesses.
         self.checking_s = evidence.answer_all() + self.race_s / 4
         self.slowness = 1.0
@@ -88,9 +88,7 @@ class Field:
         if contender.executable:
             seconds = self.race_s / (2 if self.large else 5)
             try:
-                self.original_latency = race_on_example(
-                    [contender], self.original, self.graph, self.evidence.example, seconds
-                )
+                race_on_example([contender], self.original, self.graph, self.evidence.example, seconds)
             except torch.OutOfMemoryError:
                 contender.executable, contender.outcome = None, OUT_OF_MEMORY
         if contender.executable:

@@ -1,13 +1,11 @@
 """The final: everything races end to end, and the fastest that can be made safe and confirmed wins."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from intarsia import progress
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING, Score
 from intarsia.errors import InputError, ToleranceError, summarize
 from intarsia.placement.search.contenders import (
+    REFERENCE,
     Contender,
     inherit_times,
     race_at_ends,
@@ -16,7 +14,7 @@ from intarsia.placement.search.contenders import (
 )
 from intarsia.placement.search.field import LARGE_BYTES, OUT_OF_TIME, QUICK_S, Field
 from intarsia.runtime.executable import EAGER, Cover, obey, probe
-from intarsia.timing import Estimate
+from intarsia.runtime.plan import CHOSEN
 
 _FINALISTS_AT_ENDS = 3
 # A contender this much slower on the example is not raced at the ends of the ranges.
@@ -26,15 +24,25 @@ _MOST_ON_A_DEVICE = 4
 _ROOM_FOR_TWO_BYTES = 3 * LARGE_BYTES
 
 
-@dataclass(frozen=True)
-class Result:
-    winner: Contender
-    score: Score
-    contenders: Sequence[Contender]
-    original: Estimate
+def decide(field: Field) -> Contender:
+    """The best contender that is made of pieces. The original's outcome says if it beat that one."""
+    winner = _best_of_pieces(field)
+    original, evidence = field.original, field.evidence
+    if original.outcome:
+        return winner
+    are_at_ends = original.at_ends and winner.at_ends
+    if original.rank > winner.rank if are_at_ends else original.relative > winner.relative:
+        original.outcome = REFERENCE
+        return winner
+    original.score = Score(original.model.error_on(evidence.cases))
+    if evidence.accuracy.allows(original.score.error):
+        original.outcome, winner.outcome = CHOSEN, "slower, and runs where the model is not at hand"
+    else:
+        original.outcome = "too inexact"
+    return winner
 
 
-def decide(field: Field) -> Result:
+def _best_of_pieces(field: Field) -> Contender:
     graph, evidence = field.graph, field.evidence
     if field.large and graph.device.type == "cpu" and graph.weight_bytes < _ROOM_FOR_TWO_BYTES:
         _recompile_close_leaders(field)
@@ -42,11 +50,11 @@ def decide(field: Field) -> Result:
         _free_stragglers(field)
     if running := [contender for contender in field.contenders if contender.executable]:
         progress.say(f"Racing {len(running)} contenders end to end")
-        field.original_latency = race_on_example(
-            running, field.original, graph, evidence.example, field.race_s
-        )
+        race_on_example(running, field.original, graph, evidence.example, field.race_s)
         raced = [contender for contender in field.eligible if contender.executable]
         best = sorted(raced, key=lambda contender: contender.relative)[:_FINALISTS_AT_ENDS]
+        if best and not field.original.outcome:
+            best.append(field.original)
         if len(near := [c for c in best if c.relative < _CLOSE * best[0].relative]) > 1:
             run_off(near, graph, evidence.example, field.race_s / 2)
         if best and evidence.range_ends and not field.large:
@@ -57,19 +65,19 @@ def decide(field: Field) -> Result:
     while leader := min(field.eligible, key=lambda contender: contender.rank, default=None):
         if leader.faults is None:
             _make_safe(field, leader)
-        elif result := _confirm(field, leader):
-            return result
+        elif _confirm(field, leader):
+            return leader
     # Eager is the last resort even when the caller excluded it: a wrong answer never ships.
     last = field.enter(field.examine("eager (last resort)", field.support.cover(EAGER), {}))
-    if last.score is not None and (result := _confirm(field, last)):
-        return result
+    if last.score is not None and _confirm(field, last):
+        return last
     if last.score is not None and last.score.error > ROUNDING and last.worst_case in evidence.hard:
         raise ToleranceError(
             f"On padded rows or flat pictures, the exported graph is off by {last.score.error:.1e}. The "
             "model takes another path there than when exported, so optimize the submodules below that branch."
         )
     raise ToleranceError(
-        f"Nothing stays within the tolerance {evidence.tolerance:g}, not even the graph on PyTorch's own "
+        f"Nothing stays within the tolerance {evidence.accuracy}, not even the graph on PyTorch's own "
         f"operators ({last.outcome}). Raise the tolerance."
     )
 
@@ -130,21 +138,21 @@ def record_moves(field: Field, before: Cover, after: Cover, found: Faults) -> No
             )
 
 
-def _confirm(field: Field, contender: Contender) -> Result | None:
+def _confirm(field: Field, contender: Contender) -> bool:
     evidence = field.evidence
-    assert contender.score is not None and field.original_latency is not None
+    assert contender.score is not None
     if evidence.held_out:
         progress.say(f"Confirming {contender.name} on {len(evidence.held_out)} held-out samples")
     executable = contender.executable or contender.build(field.graph)
     try:
-        score = Score.worst([contender.score, *evidence.scores(executable, evidence.held_out)])
+        score = evidence.confirm(executable, contender.score)
     except InputError:
         raise
     except Exception as error:
         contender.outcome = f"failed on a held-out sample: {summarize(error)}"
-        return None
-    if score.error > evidence.tolerance:
+        return False
+    if not evidence.accuracy.allows(score.error):
         contender.outcome = f"too inexact on a held-out sample: {score.error:.1e}"
-        return None
-    contender.executable, contender.outcome = executable, "chosen"
-    return Result(contender, score, field.contenders, field.original_latency)
+        return False
+    contender.executable, contender.confirmed, contender.outcome = executable, score, CHOSEN
+    return True

@@ -6,6 +6,7 @@ eager, which compiles at once, and the slow compilers get only the covers that p
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from intarsia.contracts.judge import Score
 from intarsia.graph.precisions import named
@@ -13,7 +14,7 @@ from intarsia.graph.sizes import evaluate
 from intarsia.placement.pieces import costs, segments, solver
 from intarsia.placement.search.contenders import Contender
 from intarsia.placement.search.field import Field
-from intarsia.placement.search.mixes import TIGHTENINGS
+from intarsia.placement.search.mixes import tighten
 from intarsia.runtime.executable import EAGER, Choice, Cover
 from intarsia.timing import Deadline
 
@@ -109,17 +110,16 @@ def _mixed(
         ]
         for share, error in zip(shares, errors, strict=True)
     ]
-    budget = evidence.allowed_error(score)
-    for tightening in TIGHTENINGS:
-        if (path := solver.solve(options, lambda *_: 0.0, budget)) is None or path.ms > most_cost:
-            return
+    tried: list[Rung] = []
+
+    def attempt(path: solver.Path) -> Contender | None:
+        if path.ms > most_cost:
+            return None
         precisions: list[str] = []
         for part, option in zip(parts, path.options, strict=True):
             precisions += (quick if option.precision == quick.label else exact).precisions[part]
-        mix = _rung(field, f"{quick.label} + {exact.label}", precisions)
-        if mix.passes or (found := mix.contender.score) is None:
-            yield mix
-            return
-        budget = (
-            min(budget, path.squared_error**0.5) * tightening * evidence.allowed_error(found) / found.error
-        )
+        tried[:] = [_rung(field, f"{quick.label} + {exact.label}", precisions)]
+        return tried[0].contender
+
+    if tighten(field, evidence.allowed_error(score), partial(solver.solve, options, lambda *_: 0.0), attempt):
+        yield from tried

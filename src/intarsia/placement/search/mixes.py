@@ -1,9 +1,10 @@
 """Plans that mix backends or precisions: measured by the piece, solved, and entered in the field."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from intarsia.placement.pieces import costs, segments, solver
+from intarsia.placement.search.contenders import Contender
 from intarsia.placement.search.field import QUICK_S, Field
 from intarsia.runtime.executable import Choice, Cover
 from intarsia.timing import Deadline
@@ -11,7 +12,7 @@ from intarsia.timing import Deadline
 # A backend this much slower than the best at full precision is unlikely to win any piece.
 _HOPELESS = 2.0
 # What is left of the budget after each mix that errs too much, beyond the share by which it does.
-TIGHTENINGS = (0.9, 0.8, 0.6, 0.0)
+_TIGHTENINGS = (0.9, 0.8, 0.6, 0.0)
 # A mix spends this share of its time on margin, for inputs that are harder than the samples.
 _SLACK = 0.02
 # So many of the segments that each take over this share of the budget are measured product by product.
@@ -59,9 +60,7 @@ def try_mixes(field: Field, within: str | None) -> None:
         call, switch = hand_overs[following]
         return call + (switch + hand_overs[previous][1] if previous else 0)
 
-    for tightening in TIGHTENINGS:
-        if (path := solver.solve(options, hand_over_ms, budget, _SLACK)) is None:
-            return
+    def attempt(path: solver.Path) -> Contender | None:
         cover: Cover = ()
         for piece, option in zip(pieces, path.options, strict=True):
             cover += field.support.cover(
@@ -70,19 +69,29 @@ def try_mixes(field: Field, within: str | None) -> None:
         if any(cover == other.cover for other in field.contenders) or not field.affords(
             field.compile_guess(cover)
         ):
-            return
+            return None
         used = " + ".join(dict.fromkeys(f"{choice.backend} {choice.precision}" for choice in cover))
         number = sum(other not in field.whole.values() for other in field.contenders) + 1
-        mix = field.enter(field.examine(f"mix {number} ({used})", cover))
+        return field.enter(field.examine(f"mix {number} ({used})", cover))
+
+    tighten(field, budget, lambda budget: solver.solve(options, hand_over_ms, budget, _SLACK), attempt)
+
+
+def tighten(
+    field: Field,
+    budget: float,
+    solve: Callable[[float], solver.Path | None],
+    attempt: Callable[[solver.Path], Contender | None],
+) -> Contender | None:
+    """The first mix that isn't too inexact. Where errors don't add up as measured, it asks for less."""
+    for tightening in _TIGHTENINGS:
+        if (path := solve(budget)) is None or (mix := attempt(path)) is None:
+            return None
         if mix.score is None or not mix.outcome:
-            return
-        # Errors didn't add up as measured, so ask for less.
-        budget = (
-            min(budget, path.squared_error**0.5)
-            * tightening
-            * field.evidence.allowed_error(mix.score)
-            / mix.score.error
-        )
+            return mix
+        allowed_share = field.evidence.allowed_error(mix.score) / mix.score.error
+        budget = min(budget, path.squared_error**0.5) * tightening * allowed_share
+    return None
 
 
 def try_overlays(field: Field) -> None:
@@ -91,14 +100,16 @@ def try_overlays(field: Field) -> None:
         whole = field.whole.get(Choice(name))
         if backend.runs_single_nodes or whole is None or whole.outcome:
             continue
-        others = sorted((own for own in field.eligible if own is not whole), key=lambda own: own.relative)
+        others = sorted(
+            (rival for rival in field.eligible if rival is not whole), key=lambda rival: rival.relative
+        )
         for number, other in enumerate(others[:2]):
             cover = tuple(
                 ours if ours.backend == name else theirs
                 for ours, theirs in zip(whole.cover, other.cover, strict=True)
             )
             guess = field.compile_guess(cover)
-            if all(cover != own.cover for own in field.contenders) and (
+            if all(cover != rival.cover for rival in field.contenders) and (
                 field.affords(guess) or (not number and guess < QUICK_S)
             ):
                 field.enter(field.examine(f"{name} + {other.name}", cover))
@@ -128,9 +139,9 @@ def _promising(field: Field, parts: Sequence[slice], within: str | None) -> list
     if not (exact := [contender.relative for contender in ran.values() if contender.is_exact]):
         return []
     if within:
-        own, best = [c for c in ran if c.backend == within], min(c.relative for c in field.eligible)
-        tempts = any(ran[choice].outcome and ran[choice].relative < best for choice in own)
-        return own if tempts and Choice(within) in ran else []
+        offered, best = [c for c in ran if c.backend == within], min(c.relative for c in field.eligible)
+        tempts = any(ran[choice].outcome and ran[choice].relative < best for choice in offered)
+        return offered if tempts and Choice(within) in ran else []
     samples = [
         field.graph.region(field.graph.nodes[parts[found[0]]])
         for found in costs.distinct(field.graph, parts).values()

@@ -252,13 +252,10 @@ class Contest:
     def _confirm(self, assignment: Assignment) -> Score:
         if assignment not in self._scores:
             progress.say("Checking the answers")
-            evidence, deployed = self._evidence, self._deployed[assignment]
-            run = partial(self._runner.answer, deployed)
-            chosen = Score.worst(evidence.scores(run, evidence.choosing))
-            score = self._scores[assignment] = Score.worst([chosen, *evidence.scores(run, evidence.held_out)])
-            is_exact = all(not choice.rounds for cover in deployed.covers for choice in cover)
-            if score.error > evidence.tolerance or (
-                chosen.error > evidence.allowed_error(chosen) and not is_exact
-            ):
+            deployed = self._deployed[assignment]
+            rounds = any(choice.rounds for cover in deployed.covers for choice in cover)
+            score, holds = self._evidence.verify(partial(self._runner.answer, deployed), needs_margin=rounds)
+            self._scores[assignment] = score
+            if not holds:
                 raise ToleranceError(f"Its answers were off by {score.error:.1e}")
         return self._scores[assignment]

@@ -15,7 +15,6 @@ from intarsia.errors import BackendError, InputError, suggest
 from intarsia.graph.codec import encode_graph
 from intarsia.graph.ir import Graph
 from intarsia.placement.pieces import costs, segments
-from intarsia.placement.search.candidates import is_too_coarse
 from intarsia.placement.search.field import QUICK_S
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.verification.diagnosis import inputs_of
@@ -159,7 +158,7 @@ class Survey:
                     raise BackendError(f"The backend {name} can't run on {site}: {offer['reason']}.")
                 notes.append(f"The backend {name} can't run on {site}: {offer['reason']}.")
                 continue
-            own = [Choice(name, p) for p in offer["precisions"] if not is_too_coarse(p, self._evidence)]
+            own = [Choice(name, p) for p in offer["precisions"] if not self._evidence.accuracy.rules_out(p)]
             timing_s = offer["compile_s"] * len(own) * len(fitting)
             deploying_s = _DEPLOYMENTS * offer["compile_s"] * math.sqrt(len(self.groups))
             if (

@@ -25,7 +25,7 @@ class Trials:
         self, route: Deployed, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]
     ) -> list[torch.Tensor]:
         self.pipeline.use({"": [route]})
-        return self.pipeline.answer(inputs, sizes)
+        return self.pipeline(inputs, sizes)
 
     def alone(self, routes: Sequence[Deployed], seconds: float) -> list[Request]:
         """One request at a time, after one that wakes the workers."""

@@ -23,9 +23,9 @@ from intarsia.hardware.sites import MOST_DEVICES
 from intarsia.placement.job import Job, settle
 from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.split import layouts
-from intarsia.placement.split.assembly import capture_for_devices
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.problem import HOST, Problem
+from intarsia.placement.split.search import capture_for_devices
 from intarsia.placement.split.team import by_device, memory_limit, objectives
 from intarsia.runtime.executable import Choice
 from intarsia.runtime.layout import Layout, Spread

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from intarsia.backends.base import Compiled
 from intarsia.contracts.judge import Judge, Score
@@ -16,17 +16,11 @@ from intarsia.graph.copies import widen
 from intarsia.graph.entry import solve_sizes
 from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.structure import Tree, unflatten
+from intarsia.placement.verification.accuracy import USUAL_ERROR, Accuracy, Metric
 from intarsia.placement.verification.hard_inputs import hard_variants
 
-Metric: TypeAlias = Callable[[Any, Any], Any]
-
-USUAL_TOLERANCE = 1e-3
-FULL_PRECISION_TOLERANCE = 1e-5
-# A looser tolerance lets logits change their order, so the share of rows that pick another class has a limit.
+# A large error lets logits change their order, so the share of rows that pick another class has a limit.
 _MOST_DISAGREEMENT = 0.035
-# The share of the tolerance that a plan may use on the inputs that it was chosen on.
-MARGIN = 0.8
-MARGIN_WITHOUT_SAMPLES = 0.5
 # A few samples miss the worst inputs. So this many standard deviations above their mean error must fit too.
 _DEVIATIONS, _FEWEST_FOR_DEVIATION = 4, 4
 # Each sample costs a run of every contender, and its reference output stays in memory.
@@ -52,7 +46,7 @@ class Evidence:
     The real ones are the example and half the samples. The other half is `held_out`, to confirm.
     """
 
-    def __init__(self, capture: Capture, tolerance: float, metric: Metric | None) -> None:
+    def __init__(self, capture: Capture, accuracy: Accuracy) -> None:
         self._answering_s, entry = 0.0, capture.entry
 
         def answer(tensors: Tensors) -> Tensors:
@@ -71,16 +65,14 @@ class Evidence:
         self.real = [self.example, *spread(samples[1::2], _MOST_CHOOSING)]
         self.hard = [variant for variant in map(case, hard_variants(capture)) if _has_an_answer(variant)]
         self.choosing = [*self.real, *self.hard, *self.range_ends]
-        self.tolerance = tolerance
-        self.limit = tolerance * (MARGIN if self.held_out else MARGIN_WITHOUT_SAMPLES)
-        self.judge = make_judge([case.expected for case in self.real[:_TYPICAL]], entry.result, metric)
-        self.has_metric = metric is not None
-        self._device, self._keeps_margins = entry.graph.device, True
+        self.cases = [*self.choosing, *self.held_out]
+        self.accuracy, self._device = accuracy, entry.graph.device
+        typical = [case.expected for case in self.real[:_TYPICAL]]
+        self.judge = make_judge(typical, entry.result, accuracy.metric)
 
-    def allow(self, own_error: float) -> None:
-        """A half model's own error is no limit that the user asked for, and so needs no margin."""
-        self.tolerance = self.limit = own_error
-        self._keeps_margins = False
+    @property
+    def limit(self) -> float:
+        return self.accuracy.limit(bool(self.held_out))
 
     def answer_all(self) -> float:
         """Get the model's answers to the cases that plans are chosen on, and return the seconds per pass."""
@@ -106,9 +98,20 @@ class Evidence:
             scores.append(replace(score, sampled=(score.error,)) if is_real else Score(score.error))
         return scores
 
+    def confirm(self, run: Compiled, chosen: Score) -> Score:
+        """The score on all cases, from that on those that the plan was chosen on."""
+        return Score.worst([chosen, *self.scores(run, self.held_out)])
+
+    def verify(self, run: Compiled, needs_margin: bool = True) -> tuple[Score, bool]:
+        """The score on all cases, and whether it holds."""
+        chosen = Score.worst(self.scores(run, self.choosing))
+        score = self.confirm(run, chosen)
+        is_clear = not needs_margin or chosen.error <= self.allowed_error(chosen)
+        return score, is_clear and self.accuracy.allows(score.error)
+
     def allowed_error(self, score: Score) -> float:
         """The limit, or less if such errors vary widely or change too many classes."""
-        if self.has_metric or not self._keeps_margins or not math.isfinite(score.error):
+        if self.accuracy.metric or self.accuracy.is_own_error or not math.isfinite(score.error):
             return self.limit
         return min(self.limit, self._allowed_by_spread(score), _allowed_by_agreement(score))
 
@@ -128,7 +131,7 @@ class Evidence:
         # An input that is unusually easy says nothing about the hard ones.
         errors = [max(error, statistics.median(score.sampled)) for error in score.sampled]
         reach = statistics.fmean(errors) + _DEVIATIONS * statistics.stdev(errors)
-        return score.error * self.tolerance / reach if reach else math.inf
+        return score.error * self.accuracy.headroom(reach) if reach else math.inf
 
 
 def _allowed_by_agreement(score: Score) -> float:
@@ -136,7 +139,7 @@ def _allowed_by_agreement(score: Score) -> float:
     changed = (score.rows - score.agreeing - 1) / (score.rows or 1)
     if changed <= _MOST_DISAGREEMENT:
         return math.inf
-    return max(score.error * _MOST_DISAGREEMENT / changed, USUAL_TOLERANCE)
+    return max(score.error * _MOST_DISAGREEMENT / changed, USUAL_ERROR)
 
 
 def _has_an_answer(case: Case) -> bool:

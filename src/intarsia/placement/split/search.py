@@ -1,25 +1,20 @@
-"""From a job and a team of devices to an optimized module that runs on them."""
+"""The search on a team of devices."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from intarsia import progress
+from intarsia import backends, progress
 from intarsia.contracts.judge import Score
 from intarsia.distributed.crew import Crew
 from intarsia.distributed.deployer import Deployer
-from intarsia.distributed.entrypoint import SpreadEntryPoint
 from intarsia.distributed.pipeline import Pipeline
 from intarsia.errors import BackendError, CaptureError, InputError, ToleranceError
 from intarsia.graph import operators as kinds
 from intarsia.graph.capture import Capture
-from intarsia.graph.copies import snapshot
-from intarsia.placement.assembly import capture_graphs, spilled
-from intarsia.placement.job import Job, settle
-from intarsia.placement.original import working_copy
-from intarsia.placement.planner import Goal, prepare, with_circumstances, with_spot_check
-from intarsia.placement.search.field import LARGE_BYTES
+from intarsia.placement.description import verified_plan
+from intarsia.placement.job import Job, capture_graphs
 from intarsia.placement.split import layouts, predictor
 from intarsia.placement.split.contest import Contest
 from intarsia.placement.split.links import measure_links, shared_cores
@@ -29,38 +24,37 @@ from intarsia.placement.split.problem import HOST, Problem
 from intarsia.placement.split.survey import Survey, in_waves
 from intarsia.placement.split.team import Team, objectives
 from intarsia.placement.split.trials import Trials
+from intarsia.placement.task import Goal, Placed, Task
 from intarsia.placement.verification.evidence import Evidence
-from intarsia.runtime.entrypoint import Tally
 from intarsia.runtime.layout import MeasuredLink, Spread
-from intarsia.runtime.module import OptimizedModule
-from intarsia.runtime.plan import WHOLE, Plan
+from intarsia.runtime.plan import Plan
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
-def assemble_spread(job: Job, goal: Goal, team: Team) -> OptimizedModule:
-    # The workers import torch while the model is captured.
-    crew = Crew(team.sites, team.timeout_s)
-    large = sum(parameter.nbytes for parameter in job.model.parameters()) > LARGE_BYTES
-    make_copy = (lambda model: spilled(model)[0]) if large else snapshot
-    with crew.closed_on_error(), working_copy(job, make_copy) as model:
-        job, identity = settle(replace(job, model=model))
-        capture = capture_for_devices(job)
-        crew.check()
-        evidence = Evidence(capture, goal.tolerance, goal.metric)
-        entry, graph = prepare(capture.entry, evidence)
-        operators = Operators(replace(entry, graph=graph))
-        progress.say("Connecting the workers")
-        crew.connect()
-        pipeline = Pipeline(crew, operators.entry)
-        plan = with_circumstances(
-            _place(operators, pipeline, evidence, goal, team), capture, job.model, evidence
-        )
-        entry = with_spot_check(entry, pipeline.answer, plan, evidence, machine="")
-        notes = ["generate() runs the original model, on this host."] * bool(identity.generation_json)
-        plan, tally = replace(plan, notes=[*job.notes, *plan.notes, *notes]), Tally()
-        entry_points = {WHOLE: SpreadEntryPoint(entry, pipeline, job.model, tally)}
-        return job.conventions.module(plan, identity, entry_points, job.model, tally)
+def search_on(team: Team, crew: Crew, task: Task) -> Placed:
+    crew.check()
+    operators = Operators(replace(task.entry, graph=task.graph))
+    progress.say("Connecting the workers")
+    crew.connect()
+    pipeline = Pipeline(crew, operators.entry)
+    plan = _place(operators, pipeline, task.evidence, task.goal, team)
+    return Placed(task.entry, pipeline, plan, task.evidence.accuracy)
+
+
+def goal_for_generation(goal: Goal, team: Team, device: torch.device) -> tuple[Goal, list[str]]:
+    """Each step reads the whole cache, which would have to travel, so the steps run in the caller's process.
+
+    They get those of the team's backends that run there.
+    """
+    is_limited = len(team.backends) == len(team.sites)
+    named = {name for names in team.backends.values() for name in names}
+    found, notes = {}, [f"generate() is planned for this process, on {device}, and doesn't use the workers."]
+    for name in backends.names(device):
+        try:
+            if name in named or not is_limited:
+                found[name] = backends.find(name)
+        except BackendError as error:
+            notes.append(f"The backend {name} can't run here: {error}.")
+    return replace(goal, backends=found, exclusive=backends.FALLBACK not in found) if found else goal, notes
 
 
 def capture_for_devices(job: Job) -> Capture:
@@ -92,13 +86,6 @@ def capture_for_devices(job: Job) -> Capture:
     return capture
 
 
-def describe_devices(crew: Crew, team: Team) -> Problem:
-    """The problem, less the model."""
-    memory_bytes = {device: crew.facts(device)["memory_bytes"] for device in range(len(team.sites))}
-    memory_bytes |= team.memory_bytes
-    return Problem(team.names, [], [], measure_links(crew), {}, memory_bytes, shared_cores(crew), team.source)
-
-
 def _place(operators: Operators, pipeline: Pipeline, evidence: Evidence, goal: Goal, team: Team) -> Plan:
     crew, devices, wanted, notes = (
         pipeline.crew,
@@ -109,8 +96,18 @@ def _place(operators: Operators, pipeline: Pipeline, evidence: Evidence, goal: G
     if len(wanted) > 1 and operators.entry.state:
         wanted = wanted[:1]
         notes.append("The model keeps state, which lives in its stages, so only the throughput plan is held.")
-    problem = replace(
-        describe_devices(crew, team), values=operators.values, weight_bytes=operators.weight_bytes
+    memory_bytes = {device: crew.facts(device)["memory_bytes"] for device in devices} | dict(
+        team.memory_bytes
+    )
+    problem = Problem(
+        team.names,
+        [],
+        operators.values,
+        measure_links(crew),
+        operators.weight_bytes,
+        memory_bytes,
+        shared_cores(crew),
+        team.source,
     )
     shortlist = predictor.shortlist(crew, team, operators, problem, wanted[0], notes)
     survey, until = Survey(crew, operators, evidence, problem.memory_bytes), goal.share(0.5).deadline
@@ -140,7 +137,7 @@ def _place(operators: Operators, pipeline: Pipeline, evidence: Evidence, goal: G
             notes.append("One layout is the best under any load, so there is nothing to switch to.")
         return _plan(contest, crew, team, score, evidence, notes)
     raise ToleranceError(
-        f"Nothing on these devices stays within the tolerance {evidence.tolerance:g}: {failure}."
+        f"Nothing on these devices stays within the tolerance {evidence.accuracy}: {failure}."
     )
 
 
@@ -166,17 +163,13 @@ def _plan(
         team.timeout_s,
     )
     held = list(spread.held.values())
-    return Plan(
+    return verified_plan(
+        evidence,
+        score,
         pieces=[piece for route in held[0].routes for stage in route.stages for piece in stage.pieces],
-        tolerance=evidence.tolerance,
-        error=score.error,
         latency_ms=held[-1].latency_ms or 0.0,
         baselines_ms={own.name: own.latency_ms for own in spread.layouts if own.latency_ms},
-        samples=len(evidence.choosing) + len(evidence.held_out),
-        held_out_samples=len(evidence.held_out),
         machine=", ".join(team.names),
-        measured_at=", ".join(f"{symbol} {size}" for symbol, size in evidence.example.sizes.items()),
-        top1_agreement=score.top1_agreement,
         notes=list(dict.fromkeys(notes)),
         throughput_per_s=held[0].throughput_per_s,
         spread=spread,

@@ -1,0 +1,75 @@
+"""How close the answers must be. Only this module computes with the tolerance."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from intarsia.graph.precisions import named
+
+Metric: TypeAlias = Callable[[Any, Any], Any]
+
+USUAL_ERROR = 1e-3
+_FULL_PRECISION_ERROR = 1e-5
+# The share of the tolerance that a plan may use on the inputs that it was chosen on.
+MARGIN = 0.8
+MARGIN_WITHOUT_SAMPLES = 0.5
+# Other blocks and tiles change an error by about this much, with the same arithmetic.
+LEAST_ROOM = 1.1
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """With `is_default`, the user asked for none, and a half model on an accelerator gets its own error.
+
+    With `is_own_error`, it has. That is no limit that the user asked for, and so needs no margin.
+    """
+
+    tolerance: float
+    metric: Metric | None = None
+    is_default: bool = False
+    is_own_error: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.tolerance:g}"
+
+    def allows(self, error: float) -> bool:
+        return error <= self.tolerance
+
+    def rules_out(self, precision: str) -> bool:
+        return not self.may_err_by(named(precision).least_error)
+
+    def may_err_by(self, relative_error: float) -> bool:
+        """What a metric makes of a relative error is unknown."""
+        return self.metric is not None or self.allows(relative_error)
+
+    def limit(self, has_held_out: bool) -> float:
+        """The most error on the inputs that a plan is chosen on."""
+        if self.is_own_error:
+            return self.tolerance
+        return self.tolerance * (MARGIN if has_held_out else MARGIN_WITHOUT_SAMPLES)
+
+    def headroom(self, error: float) -> float:
+        """The factor by which this error may grow."""
+        return self.tolerance / error if error else math.inf
+
+    def or_own_error(self, error: float) -> tuple["Accuracy", list[str]]:
+        """That of a half model which errs by so much itself, and a note if this changes it."""
+        if not self.tolerance < LEAST_ROOM * error < math.inf:
+            return self, []
+        note = (
+            f"No tolerance was given, and in its half precision the model itself is {error:.1e} from fp32. "
+            "So the plan is allowed that error, and a tenth more for the order of additions."
+        )
+        return Accuracy(float(f"{LEAST_ROOM * error:.3g}"), is_own_error=True), [note]
+
+    def for_a_step(self) -> "Accuracy":
+        """A metric is for the whole model's outputs only."""
+        return Accuracy(USUAL_ERROR if self.metric else self.tolerance, is_own_error=self.is_own_error)
+
+    def for_one_of(self, parts: int) -> "Accuracy":
+        """The parts' errors add like independent noise."""
+        return Accuracy(MARGIN * self.for_a_step().tolerance / math.sqrt(parts or 1))
+
+    def at_full_precision(self) -> "Accuracy":
+        return replace(self, tolerance=min(self.tolerance, _FULL_PRECISION_ERROR))
