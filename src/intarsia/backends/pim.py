@@ -112,10 +112,10 @@ class Pim(Backend):
                 call = _call_of(node, region, sizes)
                 if call is None:
                     raise CapacityError(f"No PIM kernel computes {node.op} at these shapes.")
-                shapes = {name: own for nest in call.kernel.nests for name, own in nest.shapes.items()}
+                shapes = {name: shape for nest in call.kernel.nests for name, shape in nest.shapes.items()}
                 tensors = {
-                    name: values[own].detach().half().reshape(shapes[name]).numpy()
-                    for name, own in call.operands.items()
+                    name: values[value].detach().half().reshape(shapes[name]).numpy()
+                    for name, value in call.operands.items()
                 }
                 output = call.kernel.run(compile_kernel(call.kernel, self._target).programs, tensors)
                 result = torch.from_numpy(output).reshape(kind.shape_at(sizes))

@@ -60,7 +60,10 @@ class Deployer:
         self._crew, self._entry, self._names, self._keys = crew, entry, list(names), itertools.count()
         graph = entry.graph
         self._weight_keys = weight_keys(graph)
-        self._tensors = {**graph.weights, **{f"balance/{name}": own for name, own in graph.balances.items()}}
+        self._tensors = {
+            **graph.weights,
+            **{f"balance/{name}": balance for name, balance in graph.balances.items()},
+        }
         self._deployed: list[Deployed] = []
         self.held: list[set[str]] = [set() for _ in names]
 
@@ -90,13 +93,16 @@ class Deployer:
             )
         weights = {
             device: {
-                stored for spec in own for part in ("weights", "balances") for stored in spec[part].values()
+                stored
+                for spec in stages
+                for part in ("weights", "balances")
+                for stored in spec[part].values()
             }
-            for device, own in specs.items()
+            for device, stages in specs.items()
         }
 
         if instead_of:
-            self.keep_only([own for own in self._deployed if own is not instead_of], weights)
+            self.keep_only([deployed for deployed in self._deployed if deployed is not instead_of], weights)
 
         def load(device: int) -> list[Any]:
             self._send(device, weights[device])
@@ -110,10 +116,13 @@ class Deployer:
     def keep_only(self, kept: Sequence[Deployed], coming: Mapping[int, set[str]] | None = None) -> None:
         self._deployed = list(kept)
         for device in range(len(self._names)):
-            needs = [*(own.weights for own in kept), coming or {}]
-            self.held[device] &= {key for own in needs for key in own.get(device, ())}
+            needs = [*(deployed.weights for deployed in kept), coming or {}]
+            self.held[device] &= {key for need in needs for key in need.get(device, ())}
             self._crew.ask(
-                device, "keep_only", routes=[own.key for own in kept], weights=sorted(self.held[device])
+                device,
+                "keep_only",
+                routes=[deployed.key for deployed in kept],
+                weights=sorted(self.held[device]),
             )
 
     def _send(self, device: int, keys: set[str]) -> None:

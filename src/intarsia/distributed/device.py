@@ -162,7 +162,7 @@ class DeviceServer:
 
     def _keep_only(self, header: Header, _: Named) -> None:
         self._runner.routes = {
-            key: own for key, own in self._runner.routes.items() if key in header["routes"]
+            key: stages for key, stages in self._runner.routes.items() if key in header["routes"]
         }
         used = [stage.run for stages in self._runner.routes.values() for stage in stages]
         self._compiled = {key: stage for key, stage in self._compiled.items() if stage.run in used}

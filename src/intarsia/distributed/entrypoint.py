@@ -36,7 +36,9 @@ def resume_pipeline(entry: Entry, spread: Spread, devices: object, changes: list
     sites = parse_sites(planned if devices is None else devices)
     if len(sites) != len(planned):
         raise InputError(f"The plan has the devices {', '.join(planned)}. Name one in the place of each.")
-    used = {stage.device for own in spread.held.values() for route in own.routes for stage in route.stages}
+    used = {
+        stage.device for layout in spread.held.values() for route in layout.routes for stage in route.stages
+    }
     needed = {name: site for name, site in zip(planned, sites, strict=True) if name in used}
     far = [str(site) for site in needed.values() if site.address and not is_loopback(site.address[0])]
     if far and devices is None:
@@ -60,7 +62,9 @@ def _start(entry: Entry, spread: Spread, sites: Mapping[str, Site]) -> Pipeline:
     with crew.closed_on_error():
         crew.connect()
         deployer, pipeline = Deployer(crew, entry, list(sites)), Pipeline(crew, entry)
-        pipeline.use({name: list(map(deployer.deploy, own.routes)) for name, own in spread.held.items()})
+        pipeline.use(
+            {name: list(map(deployer.deploy, layout.routes)) for name, layout in spread.held.items()}
+        )
         # The workers' processors may be others than the plan was made on.
         check = entry.spot_check
         if check and check.inputs and (excess := spot_checks.excess(entry, check, pipeline)):
@@ -84,12 +88,12 @@ class SpreadEntryPoint(BaseEntryPoint):
 
     @property
     def state(self) -> Mapping[str, torch.Tensor]:
-        own = super().state
-        if own and self._end.alive:
+        state = super().state
+        if state and self._end.alive:
             with self._admitting, torch.no_grad():
                 for name, value in self._pipeline.get_state().items():
-                    own[self._state_names[name]].copy_(value)
-        return own
+                    state[self._state_names[name]].copy_(value)
+        return state
 
     @property
     def counts(self) -> dict[str, int]:
@@ -99,9 +103,10 @@ class SpreadEntryPoint(BaseEntryPoint):
     def room(self) -> int:
         """While the slowest replica finishes what it holds, the others need work."""
         routes = self._pipeline.routes
-        longest_ms = max(depth(own) * own.route.interval_ms for own in routes)
+        longest_ms = max(depth(deployed) * deployed.route.interval_ms for deployed in routes)
         return min(
-            2 + sum(depth(own) + round(longest_ms / own.route.interval_ms) for own in routes), MOST_WAITING
+            2 + sum(depth(deployed) + round(longest_ms / deployed.route.interval_ms) for deployed in routes),
+            MOST_WAITING,
         )
 
     def skip_padding(self, caller_ignores_it: bool) -> None:
@@ -119,7 +124,9 @@ class SpreadEntryPoint(BaseEntryPoint):
         call = self.entry.signature.name(args, kwargs)
         while True:
             with torch.no_grad(), self._admitting:
-                self._writers = {address: own for address, own in self._writers.items() if not own.done()}
+                self._writers = {
+                    address: writer for address, writer in self._writers.items() if not writer.done()
+                }
                 if not (writers := self._writers_of(call)):
                     return self._start(call)
             # Outside the lock, which an earlier call's callback may be waiting for.
@@ -190,8 +197,8 @@ class SpreadEntryPoint(BaseEntryPoint):
             self._send_state()
 
     def _send_state(self) -> None:
-        own = super().state
-        self._pipeline.set_state({name: widen(own[path]) for name, path in self._state_names.items()})
+        state = super().state
+        self._pipeline.set_state({name: widen(state[path]) for name, path in self._state_names.items()})
 
 
 def _tensors_in(call: Call) -> list[torch.Tensor]:

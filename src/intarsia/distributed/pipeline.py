@@ -138,11 +138,18 @@ class Pipeline:
         return keepers
 
     def _dispatch(self) -> None:
-        while self._waiting and (free := [own for own in self.routes if self._load[own] < depth(own)]):
+        while self._waiting and (
+            free := [deployed for deployed in self.routes if self._load[deployed] < depth(deployed)]
+        ):
             request = self._waiting.popleft()
             if not request.future.set_running_or_notify_cancel():
                 continue
-            chosen = min(free, key=lambda own: own.route.latency_ms + self._load[own] * own.route.interval_ms)
+            chosen = min(
+                free,
+                key=lambda deployed: (
+                    deployed.route.latency_ms + self._load[deployed] * deployed.route.interval_ms
+                ),
+            )
             number, wiring = next(self._numbers), chosen.wirings[CALLER]
             request.deployed, request.awaited = chosen, set(wiring.after)
             self._running[number] = request
@@ -197,7 +204,9 @@ class Pipeline:
 
     def _fail_all(self) -> None:
         with self._changed:
-            unstarted = [own for own in self._waiting if own.future.set_running_or_notify_cancel()]
+            unstarted = [
+                request for request in self._waiting if request.future.set_running_or_notify_cancel()
+            ]
             for request in (*self._running.values(), *unstarted):
                 self._finished.put(request)
             self._finished.put(None)

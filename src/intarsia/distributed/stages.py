@@ -38,11 +38,11 @@ class StageRunner:
 
     def __init__(
         self,
-        own: int,
+        index: int,
         send: Callable[[int, Header, Named], None],
         schedule: Callable[[int, Callable[[], None]], None],
     ) -> None:
-        self._own, self._send, self._schedule = own, send, schedule
+        self._index, self._send, self._schedule = index, send, schedule
         self.routes: dict[int, Sequence[LoadedStage]] = {}
         self.state: dict[str, torch.Tensor] = {}
         self._requests: dict[int, _Request] = {}
@@ -68,13 +68,13 @@ class StageRunner:
                 self._compute(stage, request.values, report["sizes"])
             except Exception as error:
                 is_index = isinstance(error, IndexError)
-                report["failure"] = {"device": self._own, "is_index": is_index, "text": summarize(error)}
+                report["failure"] = {"device": self._index, "is_index": is_index, "text": summarize(error)}
         times = {**report["ms"], str(wiring.number): (time.perf_counter() - started) * 1e3}
         header = {**report, "stage": wiring.number, "ms": times}
         for peer, names in wiring.sends:
-            if peer != self._own:
+            if peer != self._index:
                 self._send(peer, header, {} if report["failure"] else {n: request.values[n] for n in names})
-        if any(peer == self._own for peer, _ in wiring.sends):
+        if any(peer == self._index for peer, _ in wiring.sends):
             self.arrive(dict(header), {})
 
     def _compute(self, stage: LoadedStage, values: dict[str, Any], sizes: Mapping[str, int]) -> None:

@@ -29,14 +29,14 @@ class Switchboard:
 
     def __init__(
         self,
-        own: int,
+        index: int,
         key: bytes,
         timeout_s: float,
         device: torch.device,
         deliver: Callable[[Header, Named], None],
         broken: Callable[[int, str], None],
     ) -> None:
-        self._own, self._key, self._timeout_s, self._device = own, key, timeout_s, device
+        self._index, self._key, self._timeout_s, self._device = index, key, timeout_s, device
         self._deliver, self._broken = deliver, broken
         self._outboxes: dict[int, queue.SimpleQueue[tuple[Header, Named] | None]] = {}
         self._lines: list[Line] = []
@@ -65,7 +65,7 @@ class Switchboard:
                 connected = socket.create_connection(tuple(address), self._timeout_s)
             line = Line(connected)
             handshake.greet(line, self._key)
-            line.send({"peer": self._own, "sends": sends, "is_direct": is_direct})
+            line.send({"peer": self._index, "sends": sends, "is_direct": is_direct})
             # The answer comes first, so that a carrier's own greeting is never read as part of this one.
             line.receive()
             detour = self._open(line, peer, sends, is_direct) or detour

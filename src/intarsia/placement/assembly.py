@@ -174,7 +174,7 @@ def _place_whole(
         cause = summarize(error.__cause__ or error)
         notes.append(_NO_GENERATION.format(f"it doesn't run on a plain key-value cache ({cause})"))
     # The example's graph keeps a whole share, and all the others have one between them.
-    shares = 1 + bool(others) + sweeps + 1.5 * bool(steps)
+    shares = 1 + bool(others) + sweeps + (1.5 if steps else 0)
     placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares), search)}
     plan, goal = placed[WHOLE].plan, replace(goal, accuracy=placed[WHOLE].accuracy)
     if sweeps:

@@ -62,16 +62,21 @@ class _Analysis:
     def __init__(self, kernel: str, parameters: Sequence[Parameter], effects: Effects) -> None:
         self._effects, self._parameters = effects, parameters
         self._seeds: dict[str, set[Origin]] = {
-            f"{kernel}/{own.name}": {Origin(index)}
-            for index, own in enumerate(parameters)
-            if own.may_hold_address
+            f"{kernel}/{parameter.name}": {Origin(index)}
+            for index, parameter in enumerate(parameters)
+            if parameter.may_hold_address
         }
         for name, space in effects.spaces.items():
             if space in ("global", "const", "shared", "local"):
                 self._seeds[name] = {Origin(name if space in ("global", "const") else _SCRATCH)}
-        self._pointers: set[Root] = {index for index, own in enumerate(parameters) if own.is_marked_pointer}
+        self._pointers: set[Root] = {
+            index for index, parameter in enumerate(parameters) if parameter.is_marked_pointer
+        }
         self._pointers |= {
-            origin.root for own in self._seeds.values() for origin in own if isinstance(origin.root, str)
+            origin.root
+            for seeded in self._seeds.values()
+            for origin in seeded
+            if isinstance(origin.root, str)
         }
         self._addresses: set[str] = set()
         # For each distance between two pointers, the one that was taken away.
@@ -131,7 +136,7 @@ class _Analysis:
             # A tensor map that is passed by value stands for its buffer. Any other is a pointer in memory.
             behind |= {root for root in direct if not self._is_structure(root)}
         if not (direct or behind or access.is_on_chip):
-            every = {index for index, own in enumerate(self._parameters) if own.may_hold_address}
+            every = {index for index, parameter in enumerate(self._parameters) if parameter.may_hold_address}
             return direct, {origin.root for origin in origins} or set[Root](every), True
         # Offsets from a certain address were dropped on the way, so these were used in its place.
         computed = set() if any(map(self._is_structure, direct)) else _roots(origins, How.FROM) - direct
@@ -148,7 +153,7 @@ class _Analysis:
         rules: list[Step | Access] = list(steps)
         rules += [access for access in self._effects.accesses if access.loaded or access.stored]
         origins: dict[str, set[Origin]] = defaultdict(
-            set, {name: set(own) for name, own in self._seeds.items()}
+            set, {name: set(seeded) for name, seeded in self._seeds.items()}
         )
 
         def apply(rule: Step | Access) -> Iterable[str]:
@@ -167,17 +172,21 @@ class _Analysis:
         found: set[Origin] = set()
         has_base = step.flow is Flow.SUM and any(map(self._is_address, step.sources))
         for position, names in enumerate(step.sources):
-            own = {origin for name in names for origin in origins[name]}
+            carried = {origin for name in names for origin in origins[name]}
             if step.flow is Flow.DIFFERENCE and position and self._is_address(step.sources[0]):
                 continue  # In `a + (b - a)`, a compiler's way to reach b, it is b that matters.
             if step.flow is Flow.OTHER or (step.flow is Flow.DIFFERENCE and position):
-                own = {Origin(o.root, How.FROM if o.how in (How.IS, How.FROM) else How.PART) for o in own}
+                carried = {
+                    Origin(o.root, How.FROM if o.how in (How.IS, How.FROM) else How.PART) for o in carried
+                }
             elif step.flow is Flow.PACKING:
-                own = _widened(own)
+                carried = _widened(carried)
             elif has_base and not self._is_address(names):
                 # What is added to an address is an offset, unless it is a distance between pointers.
-                own = {origin for origin in own if origin.how is How.IS and origin.root in self._pointers}
-            found |= own
+                carried = {
+                    origin for origin in carried if origin.how is How.IS and origin.root in self._pointers
+                }
+            found |= carried
         return [
             (
                 step.results,
@@ -190,7 +199,9 @@ class _Analysis:
 
     def _certain_addresses(self) -> set[str]:
         found = {
-            name for name, own in self._seeds.items() if all(origin.root in self._pointers for origin in own)
+            name
+            for name, seeded in self._seeds.items()
+            if all(origin.root in self._pointers for origin in seeded)
         }
         # A structure may hold sizes beside its pointers.
         found -= {
@@ -202,7 +213,7 @@ class _Analysis:
 
         def apply(step: Step) -> Iterable[str]:
             flows = step.flow in (Flow.COPY, Flow.SUM) and any(
-                not found.isdisjoint(own) for own in step.sources
+                not found.isdisjoint(source) for source in step.sources
             )
             new = set(step.results) - found - distances if flows or step.flow is Flow.CONVERSION else set()
             found.update(new)

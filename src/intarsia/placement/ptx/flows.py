@@ -82,7 +82,8 @@ def effects_of(kernel: str, module: Module) -> Effects:
         effects.spaces |= {f"{owner}/{name}": space for name, space in function.spaces.items()}
         for instruction in function.instructions:
             operands = [
-                Operand(_qualified(own.names, owner, module), own.is_address) for own in instruction.operands
+                Operand(_qualified(operand.names, owner, module), operand.is_address)
+                for operand in instruction.operands
             ]
             if instruction.parts[0] != "call":
                 _add(effects, instruction.parts, operands, module.address_bits)
@@ -92,8 +93,10 @@ def effects_of(kernel: str, module: Module) -> Effects:
 
 
 def _qualified(names: Names, owner: str, module: Module) -> Names:
-    own = module.functions[owner].spaces
-    return tuple(name if name in module.spaces and name not in own else f"{owner}/{name}" for name in names)
+    declared = module.functions[owner].spaces
+    return tuple(
+        name if name in module.spaces and name not in declared else f"{owner}/{name}" for name in names
+    )
 
 
 def _call(
@@ -102,13 +105,13 @@ def _call(
     """Returns the function that is called, if its code is here."""
     for at, operand in enumerate(instruction.operands[:2]):
         if len(operand.names) == 1 and (function := module.functions.get(callee := operand.names[0])):
-            arguments = [name for own in operands[at + 1 : at + 2] for name in own.names]
+            arguments = [name for operand in operands[at + 1 : at + 2] for name in operand.names]
             effects.steps += _passing(callee, function, arguments, operands[0].names if at else ())
             return callee
-    harmless = any(own.names[:1] in (("vprintf",), ("__assertfail",)) for own in instruction.operands)
-    effects.prints |= any(own.names[:1] == ("vprintf",) for own in instruction.operands)
+    harmless = any(operand.names[:1] in (("vprintf",), ("__assertfail",)) for operand in instruction.operands)
+    effects.prints |= any(operand.names[:1] == ("vprintf",) for operand in instruction.operands)
     if not harmless:
-        effects.escapes += [name for own in operands for name in own.names]
+        effects.escapes += [name for operand in operands for name in operand.names]
         effects.calls_unknown_code = True
     return None
 
@@ -119,18 +122,18 @@ def _passing(callee: str, function: Function, arguments: Sequence[str], results:
     for index, parameter in enumerate(function.parameters):
         given = arguments[index : index + 1] if is_aligned else arguments
         yield Step(Flow.COPY, (f"{callee}/{parameter.name}",), [tuple(given)])
-    yield Step(Flow.COPY, results, [(f"{callee}/{own.name}",) for own in function.results])
+    yield Step(Flow.COPY, results, [(f"{callee}/{result.name}",) for result in function.results])
 
 
 def _add(effects: Effects, parts: Sequence[str], operands: Sequence[Operand], address_bits: int) -> None:
     if not operands or parts[0] in _NO_RESULT or _NO_EFFECT.intersection(parts):
         return
     types = [part for part in parts if part[:1] in "bsuf" and part[1:].isdigit()]
-    is_wide = any(int(own[1:]) >= address_bits for own in types)
-    results, sources = operands[0].names, [own.names for own in operands[1:]]
+    is_wide = any(int(kind[1:]) >= address_bits for kind in types)
+    results, sources = operands[0].names, [operand.names for operand in operands[1:]]
     if parts[0] in ("ld", "st") and "param" in parts:
         effects.steps.append(Step(Flow.COPY if is_wide else Flow.OTHER, results, sources))
-    elif any(own.is_address for own in operands):
+    elif any(operand.is_address for operand in operands):
         effects.accesses += _accesses(parts, operands, is_wide, f"copied {len(effects.accesses)}")
     elif parts[0] == "mov" and is_wide and len(sources[0] if sources else ()) > 1:
         effects.steps.append(Step(Flow.PACKING, results, sources))
@@ -152,14 +155,14 @@ def _add(effects: Effects, parts: Sequence[str], operands: Sequence[Operand], ad
         ]
     elif parts[0] == "neg":
         effects.steps.append(Step(Flow.DIFFERENCE, results, [(), *sources]))
-    elif not any(own.startswith("f") for own in types):
+    elif not any(kind.startswith("f") for kind in types):
         effects.steps.append(Step(Flow.OTHER, results, sources))
 
 
 def _accesses(
     parts: Sequence[str], operands: Sequence[Operand], is_wide: bool, copied: str
 ) -> Iterator[Access]:
-    addresses = [own.names[:1] for own in operands if own.is_address]
+    addresses = [operand.names[:1] for operand in operands if operand.is_address]
     spaces = [part for part in parts if part in _ON_CHIP or part == "global"]
     if parts[0] == "cp" and len(addresses) > 1:
         # The destination comes first, and any third address is a barrier in shared memory.
@@ -174,7 +177,10 @@ def _accesses(
     is_float = any(part in ("f16", "f32", "f64") for part in parts)
     loaded = () if is_float or operands[0].is_address else operands[0].names
     stored = tuple(
-        n for own in operands[1:] if writes and not (is_float or own.is_address) for n in own.names
+        n
+        for operand in operands[1:]
+        if writes and not (is_float or operand.is_address)
+        for n in operand.names
     )
     is_known = action in _READS | _WRITES | _UPDATES or parts[0] in ("wmma", "multimem")
     for address in addresses:

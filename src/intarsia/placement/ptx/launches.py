@@ -91,7 +91,7 @@ def as_problem(launches: Launches, edges: Sequence[Edge]) -> Problem | None:
         )
     # An indirect kernel may reach any buffer, so nothing that it is ordered with can leave its device.
     unbounded = int(
-        1e6 * launches.link.gb_per_s * sum(max(own.ms.values()) for own in launches.launches) * 10
+        1e6 * launches.link.gb_per_s * sum(max(launch.ms.values()) for launch in launches.launches) * 10
     )
     readers: dict[tuple[int, str, int], list[int]] = {}
     for edge in edges:
@@ -105,7 +105,7 @@ def as_problem(launches: Launches, edges: Sequence[Edge]) -> Problem | None:
             Operator(tuple(launch.ms.get(device, math.inf) for device in devices))
             for launch in launches.launches
         ],
-        [Value(maker, tuple(own), nbytes) for (maker, _, nbytes), own in readers.items()],
+        [Value(maker, tuple(indices), nbytes) for (maker, _, nbytes), indices in readers.items()],
         dict.fromkeys(itertools.permutations(range(HOST, len(devices)), 2), link),
     )
 
@@ -122,7 +122,7 @@ def _buffers(index: int, launch: Launch, kernels: Mapping[str, Accesses]) -> tup
         )
 
     def named(indices: Sequence[int]) -> set[str]:
-        given = (own if isinstance(own := launch.args[at], list) else [own] for at in indices)
+        given = (argument if isinstance(argument := launch.args[at], list) else [argument] for at in indices)
         return {name for names in given for name in names if isinstance(name, str)}
 
     return named(kernel.reads) | set(kernel.variables_read), named(kernel.writes) | set(

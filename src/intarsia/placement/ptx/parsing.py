@@ -122,10 +122,12 @@ def _read_body(function: Function, body: str, origin: str, text: str, position: 
                 function.spaces[scopes[-1].get(name, name)] = space
             continue
         parts = tuple(part.partition("::")[0] for part in match[1].split("."))
-        renamed = {name: own for scope in scopes for name, own in scope.items()}
+        renamed = {name: unique for scope in scopes for name, unique in scope.items()}
         operands = [
-            Operand(tuple(renamed.get(name, name) for name in _NAMES.findall(own)), own.startswith("["))
-            for own in _operands(match[2])
+            Operand(
+                tuple(renamed.get(name, name) for name in _NAMES.findall(operand)), operand.startswith("[")
+            )
+            for operand in _operands(match[2])
         ]
         function.instructions.append(Instruction(parts, tuple(operands)))
 

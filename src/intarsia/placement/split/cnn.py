@@ -38,7 +38,9 @@ class Cnn:
 
     @cached_property
     def flops(self) -> torch.Tensor:
-        return torch.tensor([float(self._at(sum(map(self.graph.flops, own.nodes)))) for own in self.layers])
+        return torch.tensor(
+            [float(self._at(sum(map(self.graph.flops, layer.nodes)))) for layer in self.layers]
+        )
 
     @cached_property
     def features(self) -> torch.Tensor:

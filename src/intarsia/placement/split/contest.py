@@ -69,10 +69,14 @@ class Contest:
         self._race(objectives)
         for objective in objectives:
             self.winners[objective] = self._leader(objective)
-        kept = [own for winner in self.winners.values() for own in self.routes_of(winner)]
+        kept = [route for winner in self.winners.values() for route in self.routes_of(winner)]
         self._deployer.keep_only(kept)
         return Score.worst(
-            [self._confirm(own) for winner in self.winners.values() for own in winner.assignments]
+            [
+                self._confirm(assignment)
+                for winner in self.winners.values()
+                for assignment in winner.assignments
+            ]
         )
 
     def routes_of(self, candidate: Candidate) -> list[Deployed]:
@@ -81,17 +85,20 @@ class Contest:
     def describe(self, candidate: Candidate) -> Layout:
         if not candidate.assignments:
             return Layout(candidate.name, [], outcome=candidate.outcome)
-        costs = [self._corrected.get(own, self.problem).cost(own) for own in candidate.assignments]
+        costs = [
+            self._corrected.get(assignment, self.problem).cost(assignment)
+            for assignment in candidate.assignments
+        ]
         won = [objective for objective, winner in self.winners.items() if winner is candidate]
         interval_ms = self._measured["throughput"].get(candidate.name)
         return Layout(
             candidate.name,
-            [own.route for own in self.routes_of(candidate)] if won else [],
+            [deployed.route for deployed in self.routes_of(candidate)] if won else [],
             min(cost.latency_ms for cost in costs),
             1e3 / joint_interval_ms(costs),
             self._measured["latency"].get(candidate.name),
             interval_ms and 1e3 / interval_ms,
-            max(self._scores[own].error for own in candidate.assignments) if won else None,
+            max(self._scores[assignment].error for assignment in candidate.assignments) if won else None,
             outcome=f"chosen for {' and '.join(won)}" if won else candidate.outcome or "no faster",
         )
 
@@ -102,7 +109,7 @@ class Contest:
     def _add_split(self, objective: Objective, shortlist: Sequence[Assignment]) -> None:
         """Pieces timed apart don't add up to a stage, so its real time corrects them. The cut may move."""
         progress.say(f"Placing {len(self.problem.operators)} operators for {objective}")
-        others = [own for candidate in self._running for own in candidate.assignments]
+        others = [other for candidate in self._running for other in candidate.assignments]
         solve = partial(
             layouts.split_for, objective=objective, seconds=min(max(self._deadline.left_s / 20, 0.5), 3.5)
         )
@@ -116,7 +123,7 @@ class Contest:
                 break
             started_s = self._deadline.left_s
             self._deploy(
-                assignment, objective, instead_of=[own for own in self._deployed if own not in others]
+                assignment, objective, instead_of=[other for other in self._deployed if other not in others]
             )
             if correction == _MOST_CORRECTIONS or self._deadline.left_s < 4 * (
                 started_s - self._deadline.left_s
@@ -136,12 +143,15 @@ class Contest:
         )
 
     def _drop_the_hopeless(self, objectives: Sequence[Objective]) -> None:
-        best = {own: min(c.predict(self.problem, own) for c in self._running) for own in objectives}
+        best = {
+            objective: min(c.predict(self.problem, objective) for c in self._running)
+            for objective in objectives
+        }
         sites = self._runner.pipeline.crew.sites
         for candidate in self._running:
-            missing = [own for own in candidate.assignments if own not in self._deployed]
+            missing = [assignment for assignment in candidate.assignments if assignment not in self._deployed]
             is_dear = self._deadline.left_s < 0 or any(
-                sites[device].address for own in missing for device in own
+                sites[device].address for assignment in missing for device in assignment
             )
             if (
                 is_dear
@@ -157,7 +167,7 @@ class Contest:
             return
         route = self._operators.route(self.problem, assignment, self._choices)
         progress.say(f"Compiling for {' then '.join(stage.device for stage in route.stages if stage.pieces)}")
-        replaced = [self._deployed.pop(own) for own in instead_of]
+        replaced = [self._deployed.pop(other) for other in instead_of]
         self._deployed[assignment] = deployed = self._deployer.deploy(route, *replaced[:1])
         if not self._scores:
             # If these offers are too inexact, that is best known before the race.
@@ -175,12 +185,14 @@ class Contest:
         ]
         timed = list(zip(groups, stage_ms[len(stage_ms) - len(groups) :], strict=True))
         for device in set(assignment):
-            own = [(group, took) for group, took in timed if assignment[group[0]] == device]
-            average = sum(took for _, took in own) / sum(
-                ms[device][index] for group, _ in own for index in group
+            on_device = [(group, took) for group, took in timed if assignment[group[0]] == device]
+            average = sum(took for _, took in on_device) / sum(
+                ms[device][index] for group, _ in on_device for index in group
             )
             factors = {
-                index: took / sum(ms[device][i] for i in group) for group, took in own for index in group
+                index: took / sum(ms[device][i] for i in group)
+                for group, took in on_device
+                for index in group
             }
             ms[device] = [was * factors.get(index, average) for index, was in enumerate(ms[device])]
         self.problem = self._corrected[assignment] = replace(
@@ -232,8 +244,8 @@ class Contest:
             routes, self._turn_s
         )
         for route in routes:
-            if own := [request for request in requests if request.deployed is route]:
-                self._stage_ms.setdefault(route, []).append(trials.stage_ms(own))
+            if served := [request for request in requests if request.deployed is route]:
+                self._stage_ms.setdefault(route, []).append(trials.stage_ms(served))
         return trials.latency_ms(requests) if objective == "latency" else trials.interval_ms(requests)
 
     def _leader(self, objective: Objective) -> Candidate:

@@ -33,7 +33,9 @@ def unsplit(problem: Problem, keeps_state: bool) -> list[Candidate]:
     found = []
     for device, name in enumerate(problem.devices):
         fits = math.isfinite(problem.cost(problem.all_on(device)).latency_ms)
-        found.append(Candidate(f"{name} alone", [problem.all_on(device)] * fits, "" if fits else NO_ROOM))
+        found.append(
+            Candidate(f"{name} alone", [problem.all_on(device)] if fits else [], "" if fits else NO_ROOM)
+        )
     if len(problem.devices) > 1:
         team = replicas(problem)
         if keeps_state:
@@ -60,7 +62,7 @@ def split_for(
 
 def needs_bytes(problem: Problem, device: int, assignments: Iterable[Assignment]) -> int:
     """What a device needs to hold all these routes at once."""
-    chosen = [device if device in own else -1 for own in zip(*assignments, strict=True)]
+    chosen = [device if device in devices else -1 for devices in zip(*assignments, strict=True)]
     return problem.bytes_on(device, tuple(chosen))
 
 

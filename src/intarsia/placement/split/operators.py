@@ -56,7 +56,7 @@ class Operators:
     @cached_property
     def values(self) -> list[Value]:
         graph, returned = self.graph, set(returned_values(self.entry))
-        index_of = {node: index for index, own in enumerate(self.nodes) for node in own}
+        index_of = {node: index for index, nodes in enumerate(self.nodes) for node in nodes}
         makers: dict[str, int | None] = dict.fromkeys(graph.inputs[: len(self.entry.input_dtypes)])
         makers |= {name: index for node, index in index_of.items() for name in node.outputs}
         values = []
@@ -68,20 +68,24 @@ class Operators:
 
     def timed(self, ms: Sequence[Sequence[float]]) -> list[Operator]:
         """`ms[device][operator]` is its time there."""
-        return [Operator(own, *needs) for own, needs in zip(zip(*ms, strict=True), self.needs, strict=True)]
+        return [
+            Operator(times, *needs) for times, needs in zip(zip(*ms, strict=True), self.needs, strict=True)
+        ]
 
     @cached_property
     def needs(self) -> list[tuple[tuple[str, ...], int]]:
         """Each operator's weights, and the bytes that its largest node reads and writes besides."""
         return [
             (
-                tuple({self._resident[n]: None for node in own for n in node.inputs if n in self._resident}),
+                tuple(
+                    {self._resident[n]: None for node in nodes for n in node.inputs if n in self._resident}
+                ),
                 max(
                     sum(self.nbytes(n) for n in (*node.inputs, *node.outputs) if n not in self._resident)
-                    for node in own
+                    for node in nodes
                 ),
             )
-            for own in self.nodes
+            for nodes in self.nodes
         ]
 
     def route(

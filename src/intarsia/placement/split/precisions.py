@@ -54,7 +54,8 @@ def ever_safer_offers(
     exact = exact_nodes(operators.graph, operators.entry)
     for share in (1, 0.5, 0):
         offers = [
-            _offer(operators, survey, own, errors if share else {}, share * budget, exact) for own in timings
+            _offer(operators, survey, timed, errors if share else {}, share * budget, exact)
+            for timed in timings
         ]
         if offers not in tried:
             tried.append(offers)
@@ -67,10 +68,10 @@ def ever_safer_offers(
 def _tempting(timings: Sequence[Timings]) -> list[Choice]:
     """The reduced precisions that would make some device faster."""
     found: set[Choice] = set()
-    for own in timings:
-        exact = [min((ms for c, ms in row.items() if not c.rounds), default=0) for row in own.ms]
-        for choice in {choice for row in own.ms for choice in row if choice.rounds}:
-            total = sum(min(row.get(choice, ms), ms) for row, ms in zip(own.ms, exact, strict=True))
+    for timed in timings:
+        exact = [min((ms for c, ms in row.items() if not c.rounds), default=0) for row in timed.ms]
+        for choice in {choice for row in timed.ms for choice in row if choice.rounds}:
+            total = sum(min(row.get(choice, ms), ms) for row, ms in zip(timed.ms, exact, strict=True))
             if total < _WORTH_ITS_ERROR * sum(exact):
                 found.add(choice)
     return sorted(found)
@@ -111,12 +112,12 @@ def _offer(
     ]
     switch_ms = _HAND_OVER_MS + _HAND_OVER_SHARE * sum(min(row.values(), default=0) for row in timings.ms)
     path = solver.solve(
-        [own for own in options if own], lambda previous, _: switch_ms * bool(previous), budget
+        [offered for offered in options if offered], lambda previous, _: switch_ms if previous else 0, budget
     )
     assert path is not None
     chosen, choices, ms = iter(path.options), {}, []
-    for own, segment, shares in zip(options, survey.segments, timings.shares, strict=True):
-        option = next(chosen) if own else solver.Option(*EAGER, math.inf)
+    for offered, segment, shares in zip(options, survey.segments, timings.shares, strict=True):
+        option = next(chosen) if offered else solver.Option(*EAGER, math.inf)
         for node in operators.graph.nodes[segment]:
             choices[node] = Choice(option.backend, FULL_PRECISION if node in exact else option.precision)
         ms += [option.ms * share / sum(shares) for share in shares]

@@ -91,12 +91,12 @@ class LayerTimer:
 
         def time(device: int) -> list[float]:
             return [
-                ask_about(self._crew, device, "time_once", own, {}, choice=self.choices[device])
-                for own in new.values()
+                ask_about(self._crew, device, "time_once", region, {}, choice=self.choices[device])
+                for region in new.values()
             ]
 
         times = in_waves((0, 1), self._shared, time)
-        known = {key: own for key, *own in zip(new, times[0], times[1], strict=True)}
+        known = {key: pair for key, *pair in zip(new, times[0], times[1], strict=True)}
         return torch.tensor([known[key] for key in keys])
 
 
@@ -140,8 +140,8 @@ def fit(examples: Sequence[tuple[Cnn, torch.Tensor]]) -> LayerTimes:
         model = LayerTimes()
     optimizer = torch.optim.AdamW(
         [
-            {"params": [own], "weight_decay": 0 if "powers" in name else 0.1}
-            for name, own in model.named_parameters()
+            {"params": [parameter], "weight_decay": 0 if "powers" in name else 0.1}
+            for name, parameter in model.named_parameters()
         ]
     )
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=_STEPS)

@@ -52,8 +52,8 @@ class Problem:
     source: int = HOST
 
     def resources_of(self, device: int) -> list[str]:
-        own = [f"shared cores {number}" for number, group in enumerate(self.shared) if device in group]
-        return own or ([] if device == HOST else [self.devices[device]])
+        shared = [f"shared cores {number}" for number, group in enumerate(self.shared) if device in group]
+        return shared or ([] if device == HOST else [self.devices[device]])
 
     def transfer_loads(self, start: int, end: int, nbytes: int) -> Iterator[tuple[str, float]]:
         """The time that one transfer takes from each resource."""
@@ -75,10 +75,10 @@ class Problem:
 
     def bytes_on(self, device: int, assignment: Assignment) -> int:
         """Its weights, and the activations of its largest operator."""
-        own = [op for op, chosen in zip(self.operators, assignment, strict=True) if chosen == device]
-        weights = {name for op in own for name in op.weights}
+        placed = [op for op, chosen in zip(self.operators, assignment, strict=True) if chosen == device]
+        weights = {name for op in placed for name in op.weights}
         return sum(self.weight_bytes[name] for name in weights) + max(
-            (op.working_bytes for op in own), default=0
+            (op.working_bytes for op in placed), default=0
         )
 
     def cost(self, assignment: Assignment) -> "Cost":

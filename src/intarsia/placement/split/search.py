@@ -115,7 +115,7 @@ def _place(operators: Operators, pipeline: Pipeline, evidence: Evidence, goal: G
         devices, problem.shared, lambda device: survey.time(device, team.backends.get(device), until)
     )
     timings = [timed[device] for device in devices]
-    notes += [note for own in timings for note in own.notes]
+    notes += [note for measured in timings for note in measured.notes]
     deployer, runner = (
         Deployer(crew, operators.entry, team.names),
         Trials(pipeline, operators.entry, evidence.example),
@@ -153,7 +153,7 @@ def _plan(
         layouts.device_uses(
             problem,
             [crew.facts(device)["model"] for device in range(len(team.sites))],
-            [own for winner in contest.winners.values() for own in winner.assignments],
+            [assignment for winner in contest.winners.values() for assignment in winner.assignments],
         ),
         [
             MeasuredLink(names[start], names[end], link.latency_ms, link.bytes_per_ms / 1e3)
@@ -168,7 +168,7 @@ def _plan(
         score,
         pieces=[piece for route in held[0].routes for stage in route.stages for piece in stage.pieces],
         latency_ms=held[-1].latency_ms or 0.0,
-        baselines_ms={own.name: own.latency_ms for own in spread.layouts if own.latency_ms},
+        baselines_ms={layout.name: layout.latency_ms for layout in spread.layouts if layout.latency_ms},
         machine=", ".join(team.names),
         notes=list(dict.fromkeys(notes)),
         throughput_per_s=held[0].throughput_per_s,

@@ -158,24 +158,27 @@ class Survey:
                     raise BackendError(f"The backend {name} can't run on {site}: {offer['reason']}.")
                 notes.append(f"The backend {name} can't run on {site}: {offer['reason']}.")
                 continue
-            own = [Choice(name, p) for p in offer["precisions"] if not self._evidence.accuracy.rules_out(p)]
-            timing_s = offer["compile_s"] * len(own) * len(fitting)
+            allowed = [
+                Choice(name, p) for p in offer["precisions"] if not self._evidence.accuracy.rules_out(p)
+            ]
+            timing_s = offer["compile_s"] * len(allowed) * len(fitting)
             deploying_s = _DEPLOYMENTS * offer["compile_s"] * math.sqrt(len(self.groups))
             if (
                 not chosen
                 or offer["compile_s"] < QUICK_S / 2
                 or promised_s + timing_s + deploying_s < deadline.left_s
             ):
-                chosen += own
+                chosen += allowed
                 promised_s += timing_s
             else:
                 untried.append(name)
-        notes += [f"On {site}, the budget was too short to try {', '.join(untried)}."] * bool(untried)
+        if untried:
+            notes.append(f"On {site}, the budget was too short to try {', '.join(untried)}.")
         return chosen or [EAGER]
 
     def _bytes_of(self, group: range) -> int:
         needs = [self._operators.needs[index] for index in group]
-        weights = {name for own, _ in needs for name in own}
+        weights = {name for names, _ in needs for name in names}
         return sum(self._operators.weight_bytes[name] for name in weights) + max(
             working for _, working in needs
         )

@@ -46,8 +46,10 @@ class Trials:
             started.append(self.pipeline.submit(self.example.inputs, self.example.sizes, lambda _: None))
             pending.append(started[-1])
             if len(pending) > room:
-                next(iter(wait([own.future for own in pending], return_when=FIRST_COMPLETED).done)).result()
-                pending = deque(own for own in pending if not own.future.done())
+                next(
+                    iter(wait([request.future for request in pending], return_when=FIRST_COMPLETED).done)
+                ).result()
+                pending = deque(request for request in pending if not request.future.done())
         self.pipeline.drain()
         for request in started:
             request.future.result()
@@ -63,7 +65,7 @@ def interval_ms(requests: Sequence[Request]) -> float:
     ends: dict[object, list[float]] = {}
     for request in requests:
         ends.setdefault(request.deployed, []).append(request.finished_s)
-    return 1e3 / sum((len(own) - 1) / (own[-1] - own[0]) for own in ends.values() if len(own) > 1)
+    return 1e3 / sum((len(times) - 1) / (times[-1] - times[0]) for times in ends.values() if len(times) > 1)
 
 
 def stage_ms(requests: Sequence[Request]) -> list[float]:

@@ -45,7 +45,7 @@ def find_sheets(devices: str, catalog: Catalog) -> dict[str, Datasheet]:
         raise InputError(f"There are {len(sheets)} devices, and the limit is {MOST_DEVICES}.")
     counts = Counter(sheet.name for sheet in sheets)
     return {
-        sheet.name + f" #{sheets[:index].count(sheet) + 1}" * (counts[sheet.name] > 1): sheet
+        (f"{sheet.name} #{sheets[:index].count(sheet) + 1}" if counts[sheet.name] > 1 else sheet.name): sheet
         for index, sheet in enumerate(sheets)
     }
 
@@ -74,7 +74,7 @@ def what_if(
     wanted, names = objectives(objective), list(sheets)
 
     def index_of(name: str) -> int:
-        if name.upper() not in (known := [own.upper() for own in names]):
+        if name.upper() not in (known := [listed.upper() for listed in names]):
             raise InputError(f"{name} is not among the devices. {suggest(name, names)}")
         return known.index(name.upper())
 
@@ -95,17 +95,19 @@ def what_if(
         {node: _fastest(graph, node, sheet, is_half, simulated or {}) for node in graph.nodes}
         for sheet in sheets.values()
     ]
-    ms = [[sum(own[node][0] for node in nodes) or 1e-6 for nodes in operators.nodes] for own in fastest]
+    ms = [
+        [sum(by_node[node][0] for node in nodes) or 1e-6 for nodes in operators.nodes] for by_node in fastest
+    ]
     links = _links(list(sheets.values()))
     problem = Problem(
         names, operators.timed(ms), operators.values, links, operators.weight_bytes, limits, (), origin
     )
     candidates = layouts.unsplit(problem, bool(entry.state))
-    candidates += [layouts.split_for(problem, own, 3.5) for own in wanted if len(names) > 1]
+    candidates += [layouts.split_for(problem, aim, 3.5) for aim in wanted if len(names) > 1]
     if not (running := [candidate for candidate in candidates if not candidate.outcome]):
         raise layouts.no_room_error(problem)
-    winners = {own: min(running, key=lambda candidate: candidate.predict(problem, own)) for own in wanted}
-    choices = [{node: choice for node, (_, choice) in own.items()} for own in fastest]
+    winners = {aim: min(running, key=lambda candidate: candidate.predict(problem, aim)) for aim in wanted}
+    choices = [{node: choice for node, (_, choice) in by_node.items()} for by_node in fastest]
 
     def describe(candidate: layouts.Candidate) -> Layout:
         if candidate.outcome:
@@ -113,7 +115,7 @@ def what_if(
         prices = [sheets[names[device]].usd_per_hour for device in set().union(*candidate.assignments)]
         usd = sum(filter(None, prices)) if all(prices) else None
         per_s = 1e3 / candidate.predict(problem, "throughput")
-        won = [own for own, winner in winners.items() if winner is candidate]
+        won = [aim for aim, winner in winners.items() if winner is candidate]
         return Layout(
             candidate.name,
             [operators.route(problem, assignment, choices) for assignment in candidate.assignments],
@@ -126,7 +128,7 @@ def what_if(
 
     spread = Spread(
         objective,
-        {own: winner.name for own, winner in winners.items()},
+        {aim: winner.name for aim, winner in winners.items()},
         list(map(describe, candidates)),
         layouts.device_uses(
             problem, [s.name for s in sheets.values()], [a for w in winners.values() for a in w.assignments]
@@ -139,7 +141,9 @@ def what_if(
         error=math.nan,
         latency_ms=held[-1].predicted_latency_ms or 0.0,
         baselines_ms={
-            own.name: own.predicted_latency_ms for own in spread.layouts if own.predicted_latency_ms
+            layout.name: layout.predicted_latency_ms
+            for layout in spread.layouts
+            if layout.predicted_latency_ms
         },
         samples=0,
         held_out_samples=0,
@@ -147,8 +151,9 @@ def what_if(
         measured_at=", ".join(f"{symbol} {size}" for symbol, size in graph.typical_sizes.items()),
         notes=_notes(sheets)
         + [
-            f"The times of {name} are simulated ({own.version()}). Its error on this model is not measured."
-            for name, own in (simulated or {}).items()
+            f"The times of {name} are simulated ({backend.version()}). "
+            "Its error on this model is not measured."
+            for name, backend in (simulated or {}).items()
         ],
         figures="simulated" if simulated else "estimated",
         throughput_per_s=held[0].predicted_per_s,
@@ -174,16 +179,16 @@ def _roofline_ms(graph: Graph, node: Node, sheet: Datasheet, is_half: bool) -> f
     tflops = sheet.fp16_tflops if is_half and is_heavy(node) else sheet.fp32_tflops
     computing_ms = flops / (_COMPUTE_SHARE * tflops * 1e9)
     moving_ms = nbytes / (_BANDWIDTH_SHARE * sheet.memory_gb_per_s * 1e6)
-    return max(computing_ms, moving_ms) + _LAUNCH_MS * bool(nbytes)
+    return max(computing_ms, moving_ms) + (_LAUNCH_MS if nbytes else 0)
 
 
 def _links(sheets: Sequence[Datasheet]) -> dict[tuple[int, int], Link]:
     """All in one host. Only devices of one kind are joined by their own link, such as NVLink."""
     links = {}
     for ends in itertools.permutations(range(HOST, len(sheets)), 2):
-        own = [sheets[end] for end in ends if end != HOST]
-        direct = own[0].peer_gb_per_s if len(own) == 2 and own[0] == own[1] else 0
-        gb_per_s = direct or min(sheet.host_gb_per_s for sheet in own)
+        linked = [sheets[end] for end in ends if end != HOST]
+        direct = linked[0].peer_gb_per_s if len(linked) == 2 and linked[0] == linked[1] else 0
+        gb_per_s = direct or min(sheet.host_gb_per_s for sheet in linked)
         links[ends] = Link(_TRANSFER_MS, _BANDWIDTH_SHARE * gb_per_s * 1e6, _LAUNCH_MS)
     return links
 
