@@ -72,7 +72,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("cases", nargs="*", default=list(workloads.CASES), metavar="CASE")
-    parser.add_argument("--precision", action="append", choices=list(FORMATS))
+    parser.add_argument("--precision", action="append", choices=[precision.name for precision in FORMATS])
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     operations, bandwidth = peaks.operations_per_second(), peaks.bytes_per_second()

@@ -13,6 +13,7 @@ from intarsia.contracts.judge import Score
 from intarsia.errors import BackendError, CaptureError, InputError, ToleranceError, summarize
 from intarsia.graph.copies import borrow
 from intarsia.graph.interpreter import fold_constants
+from intarsia.graph.precisions import FP32, INT8
 from intarsia.graph.quiet import quietly
 from intarsia.placement.job import Job, capture_whole, settle
 from intarsia.placement.original import working_copy
@@ -94,7 +95,7 @@ def _write(job: Job, target: Format, path: Path, int8: bool, tolerance: float) -
     types = (entry.graph.types[name] for name in entry.graph.inputs)
     return Exported(
         runtime=target.runtime,
-        precision="int8" if int8 else "fp32",
+        precision=(INT8 if int8 else FP32).name,
         error=score.error,
         tolerance=tolerance,
         top1_agreement=score.top1_agreement,

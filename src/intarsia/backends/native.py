@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from intarsia.backends.base import FULL_PRECISION, Backend, Compiled
+from intarsia.backends.base import Backend, Compiled
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, named
 from intarsia.native import lowering, toolchain
 from intarsia.native.host_target import host_target
-from intarsia.native.ir.steps import WINOGRAD
 from intarsia.native.ir.values import UnsupportedError
 from intarsia.native.program import Program, thread_pool
 
@@ -18,7 +18,7 @@ class Native(Backend):
     def operand_error(self, precision: str) -> float:
         # Rounding moves each operand's block of 256 by at most 8 steps, or 10 for weights, against a norm of
         # at least so many. int8's inputs have twice that norm. None is derived for Winograd.
-        return {"int16": (8 + 10) / 32_760, WINOGRAD: math.inf, "int8": 2 * 8 / 89}.get(precision, 0)
+        return {INT16: (8 + 10) / 32_760, INT16_WINOGRAD: math.inf, INT8: 2 * 8 / 89}.get(named(precision), 0)
 
     def version(self) -> str:
         threading = "" if thread_pool() else ", on one thread since this PyTorch has no OpenMP"
@@ -38,11 +38,13 @@ class Native(Backend):
         return None
 
     def precisions(self, node: Node, graph: Graph) -> Sequence[str]:
-        return FULL_PRECISION, *lowering.reduced_precisions(node, graph, host_target())
+        return [
+            precision.name for precision in (FP32, *lowering.reduced_precisions(node, graph, host_target()))
+        ]
 
     def compile_seconds(self, region: Graph) -> float:
         return 0.2 + region.weight_bytes / 1e9
 
     def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
-        rounds = any(precision != FULL_PRECISION for precision in precisions.values())
+        rounds = any(named(precision).rounds for precision in precisions.values())
         return Program(region, precisions, host_target(rounds))

@@ -6,6 +6,7 @@ from typing import Any
 
 from intarsia.contracts.language import Contract
 from intarsia.contracts.protocol import Outcome, Verdict
+from intarsia.graph.precisions import named
 from intarsia.units import format_table, plural, printable
 
 
@@ -85,7 +86,9 @@ class Report:
                 lines.append(f"{result.backend} keeps {result.contract}, but {reason}.")
         for result in self.results:
             for found in result.violations:
-                precision = f" at {found.precision}" if found.precision not in (None, "fp32") else ""
+                precision = (
+                    f" at {found.precision}" if found.precision and named(found.precision).rounds else ""
+                )
                 lines += [
                     "",
                     f"{result.backend} breaks {result.contract} on {found.operation}, "

@@ -19,6 +19,7 @@ from intarsia.errors import summarize
 from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph, Node, Ref, map_leaves
+from intarsia.graph.precisions import named
 from intarsia.graph.quiet import quietly
 from intarsia.graph.sizes import evaluate
 from intarsia.hardware.accelerators import fp32_products
@@ -214,8 +215,8 @@ def _float_faults(backend: Backend, parts: Sequence[_Part], run: Run) -> Iterato
     rounding = {
         part
         for part in alone
-        if part.probe.precision != FULL_PRECISION
-        and set(backend.precisions(part.region.nodes[0], part.region)) != {FULL_PRECISION}
+        if named(part.probe.precision).rounds
+        and any(named(name).rounds for name in backend.precisions(part.region.nodes[0], part.region))
     }
     for fault, change in _trials():
         if given := {part: values for part in alone if (values := change(part))}:

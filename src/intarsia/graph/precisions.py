@@ -10,14 +10,12 @@ class Precision:
     """Not even one layer gets closer than `least_error`, so a tolerance below that rules it out unmeasured.
 
     `cost` is a product's time on tensor cores beside fp16's, roughly. It orders trials, and races decide.
-    With `winograd`, convolutions take Winograd's transforms on rounded operands, which adds error.
     """
 
     name: str
     least_error: float
     cost: float = 1.0
     operands: torch.dtype = torch.float32
-    winograd: bool = False
 
     @property
     def rounds(self) -> bool:
@@ -29,7 +27,8 @@ LEAST_REDUCED_ERROR = 2e-5
 FP32 = Precision("fp32", 0.0, cost=12)
 BF16X3 = Precision("bf16x3", LEAST_REDUCED_ERROR, cost=3.5, operands=torch.bfloat16)
 INT16 = Precision("int16", LEAST_REDUCED_ERROR, operands=torch.int16)
-INT16_WINOGRAD = Precision("int16-winograd", LEAST_REDUCED_ERROR, operands=torch.int16, winograd=True)
+# With Winograd's transforms where they suit. It stands apart, since they add error.
+INT16_WINOGRAD = Precision("int16-winograd", LEAST_REDUCED_ERROR, operands=torch.int16)
 TF32 = Precision("tf32", 1e-4, cost=2)
 FP16 = Precision("fp16", 1e-4, operands=torch.float16)
 BF16 = Precision("bf16", 2e-3, cost=0.9, operands=torch.bfloat16)

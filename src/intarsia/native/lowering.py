@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, Precision, named
 from intarsia.native.codegen.fusion import simplify
 from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
 from intarsia.native.ir.nests import Loops
-from intarsia.native.ir.steps import WINOGRAD, Format, Lowered, Weights
+from intarsia.native.ir.steps import Format, Lowered, Weights
 from intarsia.native.ir.values import C_TYPES, Buffer, UnsupportedError, Value, dense, terms
 from intarsia.native.ops import MAY_ROUND, RULES, patterns
 from intarsia.native.ops.context import Context
@@ -41,16 +42,16 @@ def lower_to_nests(graph: Graph, weights: Sequence[str], target: Target) -> Loop
     return Loops(nests, arguments, outputs, graph.typical_sizes, kinds)
 
 
-def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[str, ...]:
+def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[Precision, ...]:
     """Only products with constant weights and attention have integer kernels."""
     if node.kind not in MAY_ROUND:
         return ()
-    steps = lower(graph.region([node]), {node.name: WINOGRAD}, target).steps
+    steps = lower(graph.region([node]), {node.name: INT16_WINOGRAD.name}, target).steps
     weights = [a for step in steps for a in step.arguments if isinstance(a, Weights)]
     if any(matrix.winograd for matrix in weights):
-        return "int16", WINOGRAD, "int8"
+        return INT16, INT16_WINOGRAD, INT8
     rounds = any(matrix.blocking.format == Format.INT16 for matrix in weights)
-    return ("int16", "int8") if rounds or any(step.kernel.name == "attention" for step in steps) else ()
+    return (INT16, INT8) if rounds or any(step.kernel.name == "attention" for step in steps) else ()
 
 
 def _check(builder: NestBuilder, region: Graph) -> None:
@@ -74,7 +75,7 @@ def _apply_rules(
     values: dict[str, Value] = {name: dense(*given) for name, given in zip(arguments, inputs, strict=True)}
     for node in region.nodes:
         builder.node = node.name
-        context = Context(builder, node, region, values, precisions.get(node.name, "fp32"))
+        context = Context(builder, node, region, values, named(precisions.get(node.name, FP32.name)))
         results = RULES[node.kind](context)
         for name, value in zip(
             node.outputs, results if isinstance(results, list) else [results], strict=False

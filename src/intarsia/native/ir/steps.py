@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import torch
 
+from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, Precision
 from intarsia.graph.sizes import Size
 from intarsia.native.ir.values import Buffer, Shape
 from intarsia.native.targets import BLOCK_SIZE, Target
@@ -39,10 +40,7 @@ class Format(IntEnum):
         return {Format.INT16: 2, Format.INT8: 4}.get(self, 1)
 
 
-FORMATS = {"fp32": Format.FP32, "int16": Format.INT16, "int8": Format.INT8}
-"""By precision, the most exact first."""
-WINOGRAD = "int16-winograd"
-"""int16, with Winograd's transforms where they suit. It is a precision of its own, since they add error."""
+FORMATS = {FP32: Format.FP32, INT16: Format.INT16, INT16_WINOGRAD: Format.INT16, INT8: Format.INT8}
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,8 @@ class Blocking:
     block_size: int
 
     @classmethod
-    def of(cls, depth: int, precision: str, target: Target, groups: int = 1) -> "Blocking":
-        format = Format.INT16 if precision == WINOGRAD else FORMATS[precision]
+    def of(cls, depth: int, precision: Precision, target: Target, groups: int = 1) -> "Blocking":
+        format = FORMATS[precision]
         unit = target.lanes * format.values_per_input_word
         # A block of a panel of weights should fit the L1 cache.
         blocks = -(-depth // (BLOCK_SIZE // 2 if format == Format.FP32 else BLOCK_SIZE))

@@ -92,7 +92,7 @@ def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argumen
         value_size,
         *(limit for name in ("query", "key", "value") for limit in c.envelope(name)),
     ]
-    if c.precision == "fp32":
+    if not c.precision.rounds:
         return [*memory, 0, 0]
     block = 16 * builder.target.rows
     blocks = batches * heads * ((keys + block - 1) // block)

@@ -8,6 +8,7 @@ import torch
 
 from intarsia.graph.envelopes import envelope_of
 from intarsia.graph.ir import Envelope, Graph, Node, Ref, TensorType, map_leaves
+from intarsia.graph.precisions import Precision
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.values import Buffer, Read, UnsupportedError, Value
 
@@ -18,7 +19,7 @@ class Context:
     node: Node
     region: Graph
     values: dict[str, Value]
-    precision: str
+    precision: Precision
 
     @property
     def result(self) -> TensorType:
@@ -42,12 +43,12 @@ class Context:
 
     def balance(self, name: str) -> torch.Tensor | None:
         """What to multiply each input channel by before rounding, for the weight in this argument."""
-        exponents = self.region.balances.get(self.node[name].name) if self.precision != "fp32" else None
+        exponents = self.region.balances.get(self.node[name].name) if self.precision.rounds else None
         return None if exponents is None else torch.exp2(-exponents.float())
 
     def envelope(self, name: str) -> Envelope:
         """The rows of this argument that may be rounded."""
-        return envelope_of(self.region, self.node, name) if self.precision != "fp32" else Envelope()
+        return envelope_of(self.region, self.node, name) if self.precision.rounds else Envelope()
 
     def axis(self, name: str, rank: int) -> int:
         require(rank > 0 and isinstance(self.node[name], int), "it needs a tensor with dimensions here")

@@ -7,11 +7,12 @@ from dataclasses import replace
 import torch
 
 from intarsia.graph.ir import Envelope
+from intarsia.graph.precisions import FP32, INT16_WINOGRAD
 from intarsia.graph.sizes import call, product
 from intarsia.native.codegen.builder import Builder, Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis
-from intarsia.native.ir.steps import WINOGRAD, Blocking, Pointer, Weights
+from intarsia.native.ir.steps import Blocking, Pointer, Weights
 from intarsia.native.ir.values import (
     FLOAT,
     Buffer,
@@ -40,7 +41,7 @@ _LEAST_CHANNELS = 16
 # So few channels are raw pixels or sound. Faint detail in a bright, smooth area would not survive rounding.
 _RAW_CHANNELS = 4
 # By precision, the channels and the output pixels from which Winograd's transforms pay for themselves.
-_WINOGRAD_FROM = {"fp32": (64, 100), WINOGRAD: (64, 40)}
+_WINOGRAD_FROM = {FP32: (64, 100), INT16_WINOGRAD: (64, 40)}
 
 
 def _patches(builder: Builder, image: Value, window: Window) -> Stored:
@@ -117,7 +118,7 @@ def _convolve(c: Context) -> Value:
         table = torch.cat([factors, (torch.zeros_like(factors[0]) if bias is None else bias)[None]])
         result = within_channels(builder, image, window, WEIGHTED, 0, builder.constant(table))
     elif depth < _LEAST_CHANNELS and window.taps > 1:
-        precision = "fp32" if groups == 1 and depth <= _RAW_CHANNELS else c.precision
+        precision = FP32 if groups == 1 and depth <= _RAW_CHANNELS else c.precision
         blocking = Blocking.of(depth * window.taps, precision, builder.target, groups)
         weights = Weights(weight.flatten(1)[:, None], blocking, gain)
         x, envelope = _patches(builder, image, window), c.envelope("weight")
