@@ -105,4 +105,9 @@ def time_parts(
 
 def _finished(call: Callable[[], object], device: torch.device) -> Callable[[], object]:
     """It waits for its own stream, and not for those of the channels."""
-    return lambda: (call(), finish_queued_work(device))
+
+    def call_and_wait() -> None:
+        call()
+        finish_queued_work(device)
+
+    return call_and_wait

@@ -38,7 +38,7 @@ class Rung:
         return not self.contender.outcome
 
     def name_on(self, backend: str) -> str:
-        return f"{backend} {self.label}".removesuffix(f" {EAGER.precision}")
+        return str(Choice(backend, self.label))
 
     def cover_on(self, backend: str, field: Field) -> Cover:
         pairs = zip(field.graph.nodes, self.precisions, strict=True)

@@ -91,9 +91,9 @@ def _recall(key: str, task: Task) -> Placed | None:
         progress.say(f"It no longer compiles ({error}), so the search starts over")
         return None
     score, holds = evidence.verify(executable)
-    error = max(score.error, task.model.error_on(evidence.cases)) if plan.runs_original else score.error
-    if not (holds and evidence.accuracy.allows(error)):
+    worst = max(score.error, task.model.error_on(evidence.cases)) if plan.runs_original else score.error
+    if not (holds and evidence.accuracy.allows(worst)):
         return None
     note = "The times were measured by an earlier run, and come from the cache. The error was measured again."
-    plan = replace(plan, error=error, top1_agreement=score.top1_agreement, notes=[*plan.notes, note])
+    plan = replace(plan, error=worst, top1_agreement=score.top1_agreement, notes=[*plan.notes, note])
     return Placed(task.entry, executable, plan, evidence.accuracy)
