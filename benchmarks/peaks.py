@@ -6,14 +6,14 @@ from functools import partial
 import torch
 
 from intarsia.native import toolchain
+from intarsia.native.host import address, host
 from intarsia.native.host_target import host_target
 from intarsia.native.memory import allocate
-from intarsia.native.program import thread_pool
 from intarsia.timing import race
 
 _ROUNDS, _CHAINS, _STREAMED_BYTES = 2_000_000, 12, 2**30
 _SOURCE = f"""
-typedef struct {{ const Pool *pool; const float *memory; i64 size, kind; float result; }} Job;
+typedef struct {{ const float *memory; i64 share, kind; float result; }} Job;
 
 INLINE float spin(const int kind) {{
     floats sums[{_CHAINS}] = {{0}}, a = splat(1);
@@ -37,26 +37,26 @@ static float stream(const float *x, i64 count, i64 streams) {{
     return sum[0];
 }}
 
-static void job(void *data) {{
+static void job(void *data, i64 round, i64 thread) {{
     Job *j = data;
-    i64 share = j->size / j->pool->thread_count();
-    if (j->memory) j->result = stream(j->memory + j->pool->thread_number() * share, share - 4096, j->kind);
+    if (j->memory) j->result = stream(j->memory + thread * j->share, j->share - 4096, j->kind);
     else j->result = j->kind == 1 ? spin(1) : j->kind == 2 ? spin(2) : spin(4);
 }}
 
-void run(const Pool *pool, const float *memory, i64 size, i64 kind, i64 threads) {{
-    pool->parallel(job, &(Job){{pool, memory, size, kind}}, threads, 0);
+void run(ParallelFor *parallel_for, const float *memory, i64 size, i64 kind, i64 threads) {{
+    parallel_for(job, &(Job){{memory, size / threads, kind}}, 1, threads);
 }}
 """
 
 
 def _seconds(kinds: tuple[int, ...], seconds: float, memory: torch.Tensor | None = None) -> dict[int, float]:
     """The median time of each kind of job, since that is how kernels are timed too."""
-    run = toolchain.build(toolchain.c_source("vector.h", "team.c") + _SOURCE, host_target()).run
+    run = toolchain.build(toolchain.c_source("vector.h", "abi.h") + _SOURCE, host_target()).run
     run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3)
     span = (None, 0) if memory is None else (memory.data_ptr(), len(memory) // 4)
+    parallel_for = address(host(), "pytorch_parallel_for")
     result = race(
-        {str(k): partial(run, thread_pool(), *span, k, torch.get_num_threads()) for k in kinds}, seconds
+        {str(k): partial(run, parallel_for, *span, k, torch.get_num_threads()) for k in kinds}, seconds
     )
     return {kind: result.latency_ms(str(kind)).median / 1e3 for kind in kinds}
 

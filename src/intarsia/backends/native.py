@@ -9,7 +9,7 @@ from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, named
 from intarsia.native import lowering, toolchain
 from intarsia.native.host_target import host_target
 from intarsia.native.ir.values import UnsupportedError
-from intarsia.native.program import Program, thread_pool
+from intarsia.native.program import Program
 
 
 class Native(Backend):
@@ -21,9 +21,8 @@ class Native(Backend):
         return {INT16: (8 + 10) / 32_760, INT16_WINOGRAD: math.inf, INT8: 2 * 8 / 89}.get(named(precision), 0)
 
     def version(self) -> str:
-        threading = "" if thread_pool() else ", on one thread since this PyTorch has no OpenMP"
         kernels = f"{self.instruction_set()} kernels {toolchain.generator_digest()}"
-        return f"{kernels}, {toolchain.compiler_version()}{threading}"
+        return f"{kernels}, {toolchain.compiler_version()}"
 
     def instruction_set(self) -> str:
         return host_target().name

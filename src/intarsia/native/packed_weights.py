@@ -5,13 +5,15 @@ import ctypes
 import weakref
 from collections.abc import Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from intarsia.graph.copies import identity
 from intarsia.graph.scratch import release
-from intarsia.native.ir.steps import Format, Weights
+from intarsia.native import abi
+from intarsia.native.ir.steps import Argument, Format, Pointer, Weights
+from intarsia.native.ir.values import Buffer
 from intarsia.native.memory import CACHE_LINE, allocate, round_up
 from intarsia.native.targets import Target
 
@@ -28,12 +30,23 @@ class Packed:
     panels: torch.Tensor
     irregular: bool
 
-    @property
-    def words(self) -> list[int]:
-        """The `Weights` struct, but for its last field."""
+    def struct(self, is_streamed: bool) -> list[Argument]:
+        """The `Weights` of `abi.h`."""
         matrix, gain = self.weights.matrix, self.weights.gain
-        original = (matrix.data_ptr(), *matrix.stride(), 0 if gain is None else gain.data_ptr())
-        return [self.panels.data_ptr(), self.format, int(self.irregular), *original]
+        return abi.struct(
+            "Weights",
+            panels=_pointer(self.panels.view(torch.int32)),
+            format=int(self.format),
+            irregular=int(self.irregular),
+            original=_pointer(matrix),
+            **dict(zip(("column", "tap", "step"), matrix.stride(), strict=True)),
+            gain=0 if gain is None else _pointer(gain),
+            streamed=int(is_streamed),
+        )
+
+
+def _pointer(tensor: torch.Tensor) -> Pointer:
+    return Pointer(Buffer(tensor.dtype, tensor.numel(), tensor))
 
 
 _shared: ContextVar[MutableMapping[object, Packed]] = ContextVar("packed weights")
@@ -102,7 +115,8 @@ class _Packer:
         return self.weights.blocking.groups * -(-self.columns // self.target.panel) * self.panel_bytes
 
     def fill(self, memory: torch.Tensor) -> Packed:
-        blocking = (ctypes.c_int64 * 5)(*astuple(replace(self.weights.blocking, format=self.format)))
+        fields = abi.struct("Blocking", **vars(replace(self.weights.blocking, format=self.format)))
+        blocking = (ctypes.c_int64 * len(fields))(*fields)
         irregular, panels = False, -(-self.columns // self.target.panel)
         for group, first, values in self._chunks():
             start = memory.data_ptr() + (group * panels + first // self.target.panel) * self.panel_bytes
@@ -117,11 +131,11 @@ class _Packer:
         step = round_up(max(_CHUNK // weights.matrix[0].numel(), 1), self.target.panel)
         for group in range(len(weights.matrix) // self.columns):
             for first in range(0, self.columns, step):
-                own = slice(
+                columns = slice(
                     group * self.columns + first, group * self.columns + min(first + step, self.columns)
                 )
-                values = weights.matrix[own]
-                values = values if weights.gain is None else values * weights.gain[own, None, None]
+                values = weights.matrix[columns]
+                values = values if weights.gain is None else values * weights.gain[columns, None, None]
                 values = values if weights.balance is None else values / weights.balance
                 if weights.winograd:
                     transform = torch.tensor(_WINOGRAD, dtype=torch.float64, device="cpu")

@@ -1,7 +1,6 @@
-"""A region ready to run: compiled kernels, packed weights, and a table of arguments for each shape."""
+"""A region ready to run in this process: its image, linked to compiled kernels and to its constants."""
 
 import ctypes
-import functools
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,59 +10,61 @@ import torch
 
 from intarsia.errors import BackendError, IndexRangeError
 from intarsia.graph.ir import Graph
-from intarsia.graph.sizes import Expr, Size, evaluate
-from intarsia.native import packed_weights, toolchain
-from intarsia.native.codegen import arena
-from intarsia.native.ir.steps import Argument, Function, Lowered, Pointer, Step, Weights
-from intarsia.native.ir.values import Buffer
+from intarsia.graph.sizes import evaluate
+from intarsia.native import abi, packed_weights, toolchain
+from intarsia.native.host import address, host
+from intarsia.native.image import Image, encode
+from intarsia.native.ir.steps import Function, Step, Weights
 from intarsia.native.lowering import lower
-from intarsia.native.memory import CACHE_LINE, allocate, round_up
+from intarsia.native.memory import allocate
 from intarsia.native.targets import Target
 
+GENERATED_HEADERS = ("vector.h", "team.h", "elementwise.h", "nests.h")
+"""What a generated `Function` may use. It is a `Map` of `abi.h`, or as a step's kernel a `Kernel`."""
 # Waking the other threads costs more than this many operations take.
 _PARALLEL_WORK = 100_000
-# More weights than this come from memory on every call.
-_CACHED_BYTES = 2**27
 _SHAPES_KEPT = 4096
-_OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
-
-
-@functools.cache
-def thread_pool() -> "ctypes.Array[ctypes.c_void_p] | None":
-    """The entry points of PyTorch's OpenMP runtime, or None if it was built without one."""
-    extension = ctypes.CDLL(torch._C.__file__)
-    if not all(hasattr(extension, name) for name in _OPENMP):
-        return None
-    return (ctypes.c_void_p * len(_OPENMP))(*(_address(extension, name) for name in _OPENMP))
+_BINDING_FIELDS = [field.name for field in abi.words("Binding")]
+_FAILURES = {
+    abi.CONSTANTS[status]: (kind, message)
+    for status, kind, message in (
+        ("BAD_SIZE", BackendError, "at the sizes {}, one of the graph's sizes overflows or divides by zero"),
+        ("OUT_OF_BOUNDS", BackendError, "at the sizes {}, the graph reaches outside one of its tensors"),
+        ("EMPTY_TABLE", IndexRangeError, "index out of range: its table is empty"),
+        (
+            "BAD_INDEX",
+            IndexRangeError,
+            "index out of range: an index, such as a token id, lies outside its table",
+        ),
+    )
+}
 
 
 @dataclass(frozen=True)
 class _Binding:
-    """All that depends on the sizes."""
+    """The `Binding` of `abi.h`, and what Python needs of it."""
 
-    table: bytes
-    arena_bytes: int
+    words: bytes
+    threads: int
+    scratch_bytes: int
     input_shapes: list[tuple[int, ...]]
     output_shapes: list[tuple[int, ...]]
-    parallel: bool
 
 
 class Program:
-    """Calls from several threads are safe, since each takes an arena of its own."""
+    """Calls from several threads are safe, since each takes scratch memory of its own."""
 
     def __init__(self, region: Graph, precisions: Mapping[str, str], target: Target) -> None:
         lowered = lower(region, precisions, target)
-        library = toolchain.library(target)
-        self._run, pointer, number = library.run_region, ctypes.c_void_p, ctypes.c_int64
-        self._run.argtypes = (
-            *(pointer, pointer, pointer, number, number),
-            *(pointer, pointer, number, pointer),
-        )
-        self._lowered, self._symbols = lowered, tuple(region.ranges)
-        self._layout = _Layout(lowered, library, target, region.typical_sizes)
+        weights = [a for step in lowered.steps for a in step.arguments if isinstance(a, Weights)]
+        # Other regions can share these for as long as they are held.
+        self._packed = packed_weights.pack(weights, toolchain.library(target), target)
+        self.image = encode(lowered, self._packed, region.typical_sizes)
+        self._links, self._steps = link(self.image, target), lowered.steps
+        self._host, self._parallel_for = host(), address(host(), "pytorch_parallel_for")
         self._work = sum(map(region.flops, region.nodes))
         self._bindings: dict[tuple[int, ...], _Binding] = {}
-        self._idle_arenas: list[torch.Tensor] = []
+        self._idle_scratch: list[torch.Tensor] = []
 
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         return self._call(inputs, sizes, None)
@@ -72,148 +73,90 @@ class Program:
         self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]
     ) -> list[tuple[Step, float]]:
         """Each step's seconds in one call."""
-        finished = np.zeros(len(self._lowered.steps) + 1)
+        finished = np.zeros(len(self._steps) + 1)
         self._call(inputs, sizes, finished.ctypes.data)
-        return list(zip(self._lowered.steps, np.diff(finished).tolist(), strict=True))
+        return list(zip(self._steps, np.diff(finished).tolist(), strict=True))
 
     def _call(
         self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int], clock: int | None
     ) -> list[torch.Tensor]:
-        key = tuple(sizes[name] for name in self._symbols)
+        image = self.image
+        key = (torch.get_num_threads(), *[sizes[name] for name in image.symbols])
         binding = self._bindings.get(key) or self._bind(key)
-        lowered, layout = self._lowered, self._layout
-        for tensor, (buffer, _), shape in zip(inputs, lowered.inputs, binding.input_shapes, strict=True):
-            if tensor.shape != shape or tensor.dtype != buffer.dtype or not tensor.is_cpu:
+        for tensor, (dtype, _), shape in zip(inputs, image.inputs, binding.input_shapes, strict=True):
+            if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
                 raise BackendError(
-                    f"native kernels for {buffer.dtype}{shape} were given {tensor.dtype}{tuple(tensor.shape)}"
+                    f"native kernels for {dtype}{shape} were given {tensor.dtype}{tuple(tensor.shape)}"
                 )
         inputs = [tensor.resolve_neg().contiguous() for tensor in inputs]
         outputs = [
-            torch.empty(shape, dtype=buffer.dtype, device="cpu")
-            for (buffer, _), shape in zip(lowered.outputs, binding.output_shapes, strict=True)
+            torch.empty(shape, dtype=dtype, device="cpu")
+            for (dtype, _), shape in zip(image.outputs, binding.output_shapes, strict=True)
         ]
-        threads = torch.get_num_threads() if binding.parallel else 1
-        steps, words = len(lowered.steps), len(binding.table) // 8
-        memory = self._take_arena(binding.arena_bytes + steps * threads * CACHE_LINE + 8 * words)
-        start = memory.data_ptr()
-        bases = struct.pack(
-            f"{2 + len(inputs) + len(outputs)}q", 0, start, *(t.data_ptr() for t in (*inputs, *outputs))
+        tensors = _pack([tensor.data_ptr() for tensor in (*inputs, *outputs)])
+        threads = self._host.pytorch_threads(binding.threads) if binding.threads > 1 else 1
+        scratch = self._take_scratch(binding.scratch_bytes)
+        status = self._host.run_program(
+            image.code,
+            binding.words,
+            self._links,
+            tensors,
+            scratch.data_ptr(),
+            self._parallel_for,
+            threads,
+            clock,
         )
-        scratch = start + binding.arena_bytes
-        bad_index = self._run(
-            thread_pool(), binding.table, layout.base_of, words, steps, bases, scratch, threads, clock
-        )
-        self._idle_arenas.append(memory)
-        if bad_index:
-            raise IndexRangeError("index out of range: an index, such as a token id, lies outside its table")
+        self._idle_scratch.append(scratch)
+        if status:
+            raise _failure(status, sizes)
         return outputs
 
-    def _take_arena(self, nbytes: int) -> torch.Tensor:
+    def _take_scratch(self, nbytes: int) -> torch.Tensor:
         try:
-            memory = self._idle_arenas.pop()
+            memory = self._idle_scratch.pop()
         except IndexError:
             return allocate(nbytes)
-        return memory if len(memory) >= nbytes else allocate(nbytes)
+        return memory if memory.nbytes >= nbytes else allocate(nbytes)
 
     def _bind(self, key: tuple[int, ...]) -> _Binding:
-        sizes = dict(zip(self._symbols, key, strict=True))
-        table, arena_bytes = self._layout.fill(sizes)
+        image, (threads, *symbols) = self.image, key
+        sizes = dict(zip(image.symbols, symbols, strict=True))
+        threads = threads if evaluate(self._work, sizes) >= _PARALLEL_WORK else 1
+        words = (ctypes.c_int64 * (len(_BINDING_FIELDS) + image.size_count))()
+        if status := self._host.bind_program(image.code, _pack(symbols), threads, words):
+            raise _failure(status, sizes)
         input_shapes, output_shapes = (
-            [tuple(evaluate(size, sizes) for size in shape) for _, shape in tensors]
-            for tensors in (self._lowered.inputs, self._lowered.outputs)
+            [tuple(words[len(_BINDING_FIELDS) + number] for number in shape) for _, shape in tensors]
+            for tensors in (image.inputs, image.outputs)
         )
-        parallel = thread_pool() is not None and evaluate(self._work, sizes) >= _PARALLEL_WORK
+        scratch_bytes = words[_BINDING_FIELDS.index("scratch_bytes")]
         if len(self._bindings) >= _SHAPES_KEPT:
             self._bindings.clear()
-        binding = self._bindings[key] = _Binding(table, arena_bytes, input_shapes, output_shapes, parallel)
+        binding = self._bindings[key] = _Binding(
+            bytes(words), threads, scratch_bytes, input_shapes, output_shapes
+        )
         return binding
 
 
-class _Layout:
-    """The argument table that `run_region` takes, with holes for the sizes and the arena's offsets."""
-
-    def __init__(
-        self, lowered: Lowered, library: ctypes.CDLL, target: Target, typical: Mapping[str, int]
-    ) -> None:
-        arguments = [argument for step in lowered.steps for argument in step.arguments]
-        sources = sorted({a.source for a in arguments if isinstance(a, Function)})
-        self._library = library
-        self._generated = (
-            toolchain.build(
-                toolchain.c_source("vector.h", "elementwise.h", "nests.h") + "".join(sources), target
-            )
-            if sources
-            else library
-        )
-        self._packed = packed_weights.pack([a for a in arguments if isinstance(a, Weights)], library, target)
-        self._streamed = sum(len(packed.panels) for packed in self._packed.values()) > _CACHED_BYTES
-
-        # Base 0 is for plain numbers and constants, and base 1 is the arena.
-        self._bases = {
-            buffer: 2 + index for index, (buffer, _) in enumerate((*lowered.inputs, *lowered.outputs))
-        }
-        used = {buffer for step in lowered.steps for buffer in step.buffers}
-        temporary = {buffer for buffer in used if buffer.constant is None and buffer not in self._bases}
-        slots = arena.share_slots(lowered.steps, temporary, typical)
-        self._slot_of = {buffer: 1 + index for index, slot in enumerate(slots) for buffer in slot}
-        self._slot_bytes = [{buffer.numel * buffer.dtype.itemsize for buffer in slot} for slot in slots]
-        self._limits = {(f.buffer.numel, f.offset, f.dimensions) for f in lowered.footprints}
-        self._positive = set(lowered.positive)
-
-        rows: list[tuple[Size, int, int]] = []
-        for step, waits in zip(lowered.steps, arena.find_waits(lowered.steps), strict=True):
-            words = [word for argument in step.arguments for word in self._words(argument)]
-            rows += [*self._words(step.kernel), (int(waits), 0, 0), (len(words), 0, 0), *words]
-        self._varying = list(dict.fromkeys(size for size, _, _ in rows if isinstance(size, Expr)))
-        place: dict[Size, int] = {size: 1 + index for index, size in enumerate(self._varying)}
-        columns = [
-            (0 if size in place else size, place.get(size, 0), slot, base) for size, slot, base in rows
+def link(image: Image, target: Target) -> bytes:
+    """The addresses of the image's links in this process. Its generated functions are compiled here."""
+    library = generated = toolchain.library(target)
+    if sources := sorted({item.source for item in image.links if isinstance(item, Function) and item.source}):
+        generated = toolchain.build(toolchain.c_source(*GENERATED_HEADERS) + "".join(sources), target)
+    return _pack(
+        [
+            address(generated if item.source else library, item.name)
+            if isinstance(item, Function)
+            else item.data_ptr()
+            for item in image.links
         ]
-        self._fixed, self._size_index, self._slot_index, base_of = (
-            np.array(columns, dtype=np.int64).reshape(-1, 4).T
-        )
-        self.base_of = base_of.tobytes()
-
-    def fill(self, sizes: Mapping[str, int]) -> tuple[bytes, int]:
-        """The table for these sizes, and the bytes of arena that it needs."""
-        value = functools.cache(lambda size: evaluate(size, sizes))
-        # A graph may come from a file, so what it declares is never trusted to stay in bounds.
-        for numel, offset, dimensions in self._limits:
-            spans = [(value(size), value(stride)) for size, stride in dimensions]
-            last = value(offset) + sum((size - 1) * stride for size, stride in spans)
-            empty = any(size == 0 for size, _ in spans)
-            if any(min(span) < 0 for span in spans) or not (
-                empty or 0 <= value(offset) <= last < value(numel)
-            ):
-                raise BackendError(
-                    f"at the sizes {dict(sizes)}, the graph reaches outside one of its tensors"
-                )
-        if any(value(size) <= 0 for size in self._positive):
-            raise IndexRangeError("index out of range: its table is empty")
-        offsets = [0, 0]
-        for tenants in self._slot_bytes:
-            offsets.append(offsets[-1] + round_up(max(0, *map(value, tenants)), CACHE_LINE))
-        varying = np.array([0, *map(value, self._varying)], dtype=np.int64)
-        table = self._fixed + varying[self._size_index] + np.array(offsets, dtype=np.int64)[self._slot_index]
-        return table.tobytes(), offsets[-1]
-
-    def _words(self, argument: Argument) -> list[tuple[Size, int, int]]:
-        """Each word's value, the slot whose offset is added to it, and its base."""
-        match argument:
-            case float():
-                return [(struct.unpack("q", struct.pack("d", argument))[0], 0, 0)]
-            case Function(name, source):
-                return [(_address(self._generated if source else self._library, name), 0, 0)]
-            case Weights():
-                return [(word, 0, 0) for word in (*self._packed[argument].words, int(self._streamed))]
-            case Pointer(Buffer(constant=torch.Tensor() as constant), offset):
-                return [(offset * constant.itemsize + constant.data_ptr(), 0, 0)]
-            case Pointer(buffer, offset):
-                return [
-                    (offset * buffer.dtype.itemsize, self._slot_of.get(buffer, 0), self._bases.get(buffer, 1))
-                ]
-        return [(argument, 0, 0)]
+    )
 
 
-def _address(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+def _pack(words: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(words)}q", *words)
+
+
+def _failure(status: int, sizes: Mapping[str, int]) -> Exception:
+    kind, message = _FAILURES[status]
+    return kind(message.format(dict(sizes)))

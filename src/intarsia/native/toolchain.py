@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,8 +17,8 @@ from intarsia.native.targets import Target
 # No -ffast-math: NaN, Inf and signed zeros must behave as they do in PyTorch.
 FLAGS = "-std=gnu11 -O3 -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=fast"
 LIBRARY_FILES = (
-    *("vector.h", "team.c", "staging.c", "tiles.c", "amx.c", "linear.c", "windows.c", "winograd.c"),
-    *("matmul.c", "attention.c", "rows.c", "decoding.c", "selftest.c"),
+    *("vector.h", "team.h", "map.c", "staging.c", "tiles.c", "arch/amx.c", "linear.c", "windows.c"),
+    *("winograd.c", "matmul.c", "attention.c", "rows.c", "decoding.c", "selftest.c"),
 )
 
 
@@ -45,8 +46,27 @@ def generator_digest() -> str:
 
 @functools.cache
 def c_source(*names: str) -> str:
-    folder = resources.files("intarsia.native") / "c"
-    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in names)
+    """These files as one text, with those that they include in quotes.
+
+    A file stands only once, unless a conditional may hide it.
+    """
+    folder, seen = resources.files("intarsia.native") / "c", set()
+
+    def expand(name: str, is_conditional: bool = False) -> str:
+        if name in seen:
+            return ""
+        if not is_conditional:
+            seen.add(name)
+        lines, depth = [f'#line 1 "{name}"\n'], 0
+        for number, line in enumerate((folder / name).read_text().splitlines(keepends=True), 1):
+            depth += line.startswith("#if") - line.startswith("#endif")
+            if included := re.fullmatch(r'#include "(.+)"\n', line):
+                lines += [expand(included[1], is_conditional or depth > 0), f'#line {number + 1} "{name}"\n']
+            else:
+                lines.append(line)
+        return "".join(lines)
+
+    return "".join(map(expand, names))
 
 
 def library(target: Target) -> ctypes.CDLL:
@@ -87,7 +107,7 @@ def _version(command: tuple[str, ...]) -> str:
 
 def _compile(source: str, command: tuple[str, ...]) -> Path:
     def compile_to(path: Path) -> None:
-        _run([*command, "-x", "c", "-", "-o", str(path), "-lm"], source)
+        _run([*command, "-x", "c", "-", "-o", str(path), "-lm", "-lpthread"], source)
 
     name = files.digest(source, command, compiler_version(), os.uname().machine)
     return files.cached_file("kernels", f"{name}.so", compile_to)

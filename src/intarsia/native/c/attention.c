@@ -14,12 +14,6 @@
 
 static const Scale VALUE_SCALES[MAX_HEAD_SIZE] = {[0 ... MAX_HEAD_SIZE - 1] = {1 / VALUE_LIMIT}};
 
-// For a panel of queries: no key outside `first` to `end` is seen, and from `first` to `clear` the mask is 0.
-typedef struct { i64 first, clear, end; } Span;
-
-// An additive mask as [batch][panel of queries][key][PANEL], laid out once for all the layers that share it.
-typedef struct { Strided mask; i64 outers, inners, queries, keys; float *panels; Span *spans; } MaskPanels;
-
 static int all_equal(const float *x, i64 count, float value) {
     ints differs = {0};
     for (i64 i = 0; i < count; i += LANES) differs |= load_some(x + i, count - i, value) != value;
@@ -40,15 +34,6 @@ void mask_panels(const MaskPanels *s, Team *team) {
         s->spans[task] = span;
     }
 }
-
-// Keys and values. If `words` is given, `stage_keys` rounds them to int16 there, a block of keys at a time.
-typedef struct {
-    Strided key, value;
-    i64 batches, heads, queries, keys, key_size, value_size;
-    Envelope query_envelope, key_envelope, value_envelope;
-    int32_t *words;
-    float *scales;
-} Memory;
 
 INLINE int uses_int16(const Memory *m) { return m->words && m->queries >= LEAST_INT16_QUERIES && m->keys >= LEAST_INT16_KEYS; }
 
@@ -109,16 +94,6 @@ void stage_keys(const Memory *m, Team *team) {
         }
     }
 }
-
-typedef struct {
-    Memory memory;
-    Strided query, out;
-    i64 heads_per_key, causal;
-    double scale;
-    const float *mask;
-    const Span *spans;
-    i64 mask_batch, mask_head;  // In panels.
-} Attention;
 
 // A softmax in progress for each lane: the weights so far are e^(score - shift).
 typedef struct { floats shift[VECTORS], total[VECTORS]; } Softening;

@@ -3,15 +3,6 @@
 
 #define SCORES_AT_ONCE 256
 
-typedef struct { Strided key, value; i64 keys; } KeyPart;
-
-typedef struct {
-    KeyPart parts[2];
-    Strided query, out, mask;  // The mask is additive, and may have no data.
-    i64 batches, heads, heads_per_key, queries, key_size, value_size;
-    double scale;
-} AttendFew;
-
 // sums += weights * values, for up to four vectors of channels.
 INLINE void add_values(float *sums, const float *weights, const float *value, i64 value_row, i64 keys, i64 count, const int vectors) {
     floats added[4] = {0};

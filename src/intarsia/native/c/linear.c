@@ -8,21 +8,6 @@
 // Staged inputs that are reused across all panels should stay in the L2 cache.
 #define SWEEP_BYTES (400 * 1024)
 
-// The original values are [column][tap][depth], each column times its `gain` if there is one.
-typedef struct { const int32_t *panels; i64 format, irregular; const float *original; i64 column, tap, step; const float *gain; i64 streamed; } Weights;
-
-typedef struct {
-    Stage input;
-    i64 rows, taps;
-    const int32_t *sources;  // [tap][row], or none for a linear layer.
-    i64 columns;             // Of one group.
-    Weights weights;
-    const float *bias;       // Each group's is padded to whole panels.
-    float *out;
-    i64 out_row, out_group;
-    Formula epilogue;
-} Linear;
-
 // Rows of a result that are yet to be computed from the original values. Each reads the input's row
 // `sources[read + tap_offset]` for a tap, or with no `sources` the row `read`. Past `x_rows` lies the padding.
 typedef struct {

@@ -2,9 +2,6 @@
 
 #define KEY_BLOCK (ROWS * 16)
 
-// Four dimensions: two of batch, then rows and columns.
-typedef struct { float *data; i64 outer, inner, row, column; } Strided;
-
 INLINE float *matrix_at(const Strided *m, i64 outer, i64 inner) { return m->data + outer * m->outer + inner * m->inner; }
 
 INLINE void product_tile(float *c, const float *a, i64 a_row, i64 a_step, const float *b, i64 depth, i64 rows_left,
@@ -33,8 +30,6 @@ OUTLINED void product(float *c, const float *a, i64 a_row, i64 a_step, const flo
         if (rows > 0) product_tile(c, a, a_row, a_step, b, depth, rows, accumulate, ROWS / 2, v);
     }
 }
-
-typedef struct { Strided a, b, out; i64 outers, inners, rows, depth, columns; } Matmul;
 
 void matmul(const Matmul *s, Team *team) {
     _Alignas(64) float panel[KEY_BLOCK * PANEL], sums[TASK_ROWS * PANEL];

@@ -1,7 +1,5 @@
 // Kernels that reduce along rows: normalization, softmax and sums.
 
-typedef struct { const float *x; i64 x_row, rows, width; float *out; } Rows;
-
 // The sum of x - shift, or of its squares. Short runs are added in fp32 and their totals in fp64.
 INLINE double sum_row(const float *x, i64 width, float shift, const int squared) {
     double total = 0;
@@ -23,9 +21,6 @@ INLINE float max_row(const float *x, i64 width) {
     for (i64 i = 0; i < width; i += LANES) top = greater(load_some(x + i, width - i, -INFINITY), top);
     return max_lanes(top);
 }
-
-// Unless it `widens`, squares overflow as they do when the formula is spelled out in fp32.
-typedef struct { Rows r; i64 centred, widens; double epsilon; const float *gain, *bias; } Normalize;
 
 // For rows whose squares leave the range of fp32.
 static void normalize_wide(const Normalize *s, const float *x, float *out) {
@@ -62,8 +57,6 @@ void normalize(const Normalize *s, Team *team) {
     }
 }
 
-typedef struct { Rows r; i64 logarithm; } Softmax;
-
 void softmax(const Softmax *s, Team *team) {
     const i64 width = s->r.width;
     EACH_ROW(row, s->r.rows, width) {
@@ -79,9 +72,6 @@ void softmax(const Softmax *s, Team *team) {
         }
     }
 }
-
-// Sums the middle dimension of [outer][count][inner].
-typedef struct { const float *x; i64 outer, count, inner; float *out; } Sum;
 
 void sum(const Sum *s, Team *team) {
     const i64 chunks = ceil_div(s->inner, LANES);
@@ -100,8 +90,6 @@ void sum(const Sum *s, Team *team) {
         for (i64 i = 0; i < lanes; i++) s->out[outer * s->inner + lane + i] = totals[i];
     }
 }
-
-typedef struct { const i64 *x; i64 x_row, rows, width; i64 *out; } RunningSum;
 
 void running_sum(const RunningSum *s, Team *team) {
     EACH_ROW(row, s->rows, s->width)

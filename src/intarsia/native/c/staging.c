@@ -4,26 +4,13 @@
 // so that its rounded L2 norm stays under sqrt(2^31). By Cauchy-Schwarz, no partial sum of the product of
 // two such blocks can then overflow 32 bits.
 
-// BF16 is fp32 arithmetic on weights that bf16 holds exactly.
-enum { FP32, BF16, INT16, INT8 };
-
 // Rounding adds at most sqrt(256) * 5 / 8 to a norm, and the limit is 46,340.
 #define NORM_LIMIT 46320.0f
 #define ELEMENT_LIMIT 32760.0f
 
-// A row holds `groups` runs of `depth` values, which meet different weights.
-typedef struct { i64 format, groups, depth, blocks, block_size; } Blocking;
-
-// A value is its integer times `step`, plus `offset`. The step is NaN for an irregular block: one that holds
-// NaN or Inf, or that is so large or small that no fp32 step serves.
-typedef struct { float step, offset; } Scale;
-
 // What the quantizer sees of a row, or of a block of it: its largest magnitude, and the sum of its squares.
 typedef struct { float peak, squares; } Extent;
 typedef struct { Scale scale; Extent extent; } Rounded;
-
-// The rows that a plan was verified on: the most `squares`, and the largest `share` of them in one value.
-typedef struct { double squares, share; } Envelope;
 
 INLINE Extent joined(Extent a, Extent b) { return (Extent){a.peak > b.peak ? a.peak : b.peak, a.squares + b.squares}; }
 INLINE int lies_outside(Extent row, Envelope e) { return row.squares > e.squares || row.peak * row.peak > e.share * row.squares; }
@@ -124,12 +111,8 @@ static Scale quantize_weights_int8(const float *x, i64 count, int32_t *words) {
     for (i64 i = 0; i < count; i += 2 * LANES) {
         floats a = load_some(x + i, count - i, 0), b = load_some(x + i + LANES, count - i - LANES, 0);
         exact += a + b, a = magnitude(a), b = magnitude(b);
-#ifdef PRODUCTS_MADD
-        // vpmaddubsw adds two products in 16 bits, which hold 255 * 128.
-        top = greater(a + b, top);
-#else
-        top = greater(greater(a, b), top);
-#endif
+        // Two products that are added in 16 bits may reach 255 * 128.
+        top = greater(BYTE_PAIRS_SATURATE ? a + b : greater(a, b), top);
         total += a + b;
     }
     float peak = max_lanes(top), step = peak / 127, factor = peak > 0 ? 127 / peak : 0;
@@ -150,10 +133,6 @@ OUTLINED Rounded stage_input(i64 format, const float *x, i64 count, int32_t *wor
     for (i64 i = 0; i < count; i += LANES) store(words + i, load_some(x + i, count - i, 0));
     return (Rounded){{1, 0}};
 }
-
-// Inputs lie as [group][block][row][word], with one more row of zeros for the padding of a convolution.
-// Each channel is multiplied by its `balance`, if there is one, and its weights have been divided by that.
-typedef struct { Blocking blocking; i64 rows; const float *x; i64 x_row; const float *balance; Envelope envelope; int32_t *words; Scale *scales; } Stage;
 
 INLINE i64 staged_row(const Stage *s, i64 group, i64 block, i64 row) { return (group * s->blocking.blocks + block) * (s->rows + 1) + row; }
 

@@ -13,13 +13,6 @@ typedef struct {
     i64 upcoming_step, streamed;
 } Pass;
 
-// On AVX2 the adds are instructions of their own, which leaves no room for the loop's, or for spilled pointers.
-#if defined PRODUCTS_MADD && LANES == 8
-#define INT16_TURNS 4
-#else
-#define INT16_TURNS 1
-#endif
-
 INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int vectors, const int format) {
     // One of the two is used. A single array with casts makes GCC keep it in memory.
     floats sums[ROWS][VECTORS];

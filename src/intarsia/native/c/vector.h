@@ -1,82 +1,29 @@
-// Vectors of LANES 32-bit words. The generator defines LANES, ROWS and VECTORS for its target.
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
-
-#define PANEL (LANES * VECTORS)
-#define HALF_VECTORS ((VECTORS + 1) / 2)
-#define OUTLINED static __attribute__((noinline))
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-// Adding this to a float below 2^22 leaves the nearest integer in the low bits of the sum.
-#define ROUNDER 12582912.0f
-
-typedef int64_t i64;
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4)));
-
-INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
-INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
-INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
-
-INLINE floats load(const void *from) { return *(const floats *)from; }
-INLINE void store(void *to, floats value) { *(floats *)to = value; }
-INLINE floats splat(float value) { return value - (floats){0}; }
-INLINE floats pick(ints when, floats yes, floats no) { return (floats)((when & (ints)yes) | (~when & (ints)no)); }
-
-INLINE floats magnitude(floats v) { return (floats)((ints)v & INT32_MAX); }
-INLINE floats as_floats(ints v) { return __builtin_convertvector(v, floats); }
-
-// The greater of each pair, and `b` where either is NaN.
-INLINE floats greater(floats a, floats b) {
-#ifdef PRODUCTS_PORTABLE
-    return pick(a > b, a, b);
-#else
-    __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
-    return a;
-#endif
-}
-
-#if LANES == 8
-INLINE ints lane_mask(i64 count) { return (ints){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)most(count, 0); }
-#endif
+// The vector layer, over which the kernels are written once. Each instruction set's file in arch/ defines:
+//
+// EACH_LANE(f, x)                    f(lane, x) for each lane, as a list
+// greater(a, b)                      The greater of each pair, and `b` where either is NaN
+// load_first(from, count, padding)   Fewer lanes than a vector has, with no access past them
+// store_first(to, value, count)
+// add_pair_products(sum, a, b)       Each word holds two int16 values. Adds both products of each pair of words
+// add_byte_products(sum, a, b)       The same for four bytes, unsigned in `a` and signed in `b`
+// BYTE_PAIRS_SATURATE                Whether that adds neighbouring products in 16 bits
+// INT16_TURNS                        How often the loop of an int16 tile is unrolled
+//
+// It may also define rough_exp_of_score, as a macro.
+#include "words.h"
+#include "arch/choice.h"
 
 // The first `count` lanes from memory, and `padding` in the rest.
 INLINE floats load_some(const float *from, i64 count, float padding) {
     if (__builtin_expect(count >= LANES, 1)) return load(from);
-    floats value = splat(padding);
-#if LANES == 16
-    uint16_t lanes = (1u << most(count, 0)) - 1;
-    __asm__("vmovups %1, %0%{%2%}" : "+v"(value) : "m"(*(const floats *)from), "Yk"(lanes));
-#elif LANES == 8
-    // A loop over the lanes would make the compiler keep the caller's vectors in memory.
-    __asm__("vmaskmovps %1, %2, %0" : "=x"(value) : "m"(*(const floats *)from), "x"(lane_mask(count)));
-    value = pick(lane_mask(count), value, splat(padding));
-#else
-    for (i64 i = 0; i < count; i++) value[i] = from[i];
-#endif
-    return value;
+    return load_first(from, count, padding);
 }
 
 INLINE void store_some(float *to, floats value, i64 count) {
     if (__builtin_expect(count >= LANES, 1)) store(to, value);
-#if LANES == 16
-    else __asm__("vmovups %1, %0%{%2%}" : "+m"(*(floats *)to) : "v"(value), "Yk"((uint16_t)((1u << most(count, 0)) - 1)));
-#elif LANES == 8
-    else __asm__("vmaskmovps %1, %2, %0" : "+m"(*(floats *)to) : "x"(value), "x"(lane_mask(count)));
-#else
-    else for (i64 i = 0; i < count; i++) to[i] = value[i];
-#endif
+    else store_first(to, value, count);
 }
 
-#if LANES == 16
-#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x), \
-                        f(8, x), f(9, x), f(10, x), f(11, x), f(12, x), f(13, x), f(14, x), f(15, x)
-#elif LANES == 8
-#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x)
-#else
-#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x)
-#endif
 #ifdef __clang__
 #define SHUFFLE(a, b, f, x) __builtin_shufflevector(a, b, EACH_LANE(f, x))
 #else
@@ -140,40 +87,6 @@ static int all_finite(const float *x, i64 rows, i64 x_row, i64 width) {
     return sum_lanes(as_floats(special)) == 0;
 }
 
-// These are in assembly, since GCC 12 copies the accumulator around the intrinsics.
-#if LANES == 16
-#define VNNI(instruction) __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
-#else
-#define VNNI(instruction) __asm__("%{vex%} " instruction " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
-#endif
-
-// Each word holds two int16 values. Adds both products of each pair of words to `sum`.
-INLINE ints add_pair_products(ints sum, ints a, ints b) {
-#if defined PRODUCTS_VNNI
-    VNNI("vpdpwssd");
-#elif defined PRODUCTS_MADD
-    ints products;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
-#else
-    sum += (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16);
-#endif
-    return sum;
-}
-
-// The same for words of four bytes, unsigned in `a` and signed in `b`.
-INLINE ints add_byte_products(ints sum, ints a, ints b) {
-#if defined PRODUCTS_VNNI
-    VNNI("vpdpbusd");
-#elif defined PRODUCTS_MADD
-    ints products;
-    __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-            : "+v"(sum), "=&v"(products) : "v"(a), "v"(b), "v"(0x10001 - (ints){0}));
-#else
-    UNROLLED for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b << (24 - shift) >> 24);
-#endif
-    return sum;
-}
-
 // e^x for x up to a few units, as a softmax needs it: zero for -Inf, and NaN for NaN.
 INLINE floats exp_of_score(floats x) {
     floats t = greater(splat(-127.0f), x * 1.44269504f);
@@ -183,19 +96,11 @@ INLINE floats exp_of_score(floats x) {
 }
 
 // The same to 3e-6, for weights that are then rounded to int16.
+#ifndef rough_exp_of_score
 INLINE floats rough_exp_of_score(floats x) {
-#if LANES == 16
-    floats t = x * 1.44269504f, f, result;
-    uint16_t is_normal;
-    __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(t));  // What lies above the floor.
-    __asm__("vcmpnltps %2, %1, %0" : "=Yk"(is_normal) : "v"(t), "v"(splat(-126.0f)));
-    floats p = 1 + f * (0.693044845f + f * (0.241280205f + f * (0.0522424735f + f * 0.0134266846f)));
-    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(result) : "v"(p), "v"(t), "Yk"(is_normal));
-    return result;
-#else
     floats t = greater(splat(-127.0f), x * 1.44269504f);
     floats rounded = t + (ROUNDER + 127), f = t - (rounded - (ROUNDER + 127));
     floats p = 1 + f * (0.693124193f + f * (0.240240986f + f * (0.0559064249f + f * 0.00958285287f)));
     return p * (floats)((ints)rounded << 23);
-#endif
 }
+#endif

@@ -1,13 +1,7 @@
 // Windows that slide over images. An image is a matrix with a row for each pixel and a column for each channel.
 
-typedef struct { i64 size, outputs, taps, stride, padding, dilation; } Slide;
-typedef struct { i64 batches; Slide y, x; } Window;
-
 INLINE i64 position(const Slide *s, i64 output, i64 tap) { return output * s->stride - s->padding + tap * s->dilation; }
 INLINE int inside(const Slide *s, i64 at) { return at >= 0 && at < s->size; }
-
-// For each tap and each output pixel, the input pixel. The padding is one pixel past the last.
-typedef struct { Window w; int32_t *sources; } WindowSources;
 
 void window_sources(const WindowSources *s, Team *team) {
     const Slide y = s->w.y, x = s->w.x;
@@ -19,9 +13,6 @@ void window_sources(const WindowSources *s, Team *team) {
             s->sources[row * x.outputs + i] = inside(&y, at_y) && inside(&x, at_x) ? start + at_x : padding;
     }
 }
-
-// Each window as one row, [channel][y][x]. A tap of an image with few channels is too thin for a pass.
-typedef struct { Window w; i64 channels; const float *image; i64 batch, channel, row, column; float *out; } Patches;
 
 void patches(const Patches *s, Team *team) {
     const Slide y = s->w.y, x = s->w.x;
@@ -47,19 +38,6 @@ void patches(const Patches *s, Team *team) {
     }
 }
 
-// Windows within each channel: depthwise convolution and pooling. They wait on memory, and so stay in fp32.
-enum { WEIGHTED, LARGEST, MEAN };
-
-typedef struct {
-    const float *x;
-    i64 pixels, x_row, channels, rows, taps;
-    const int32_t *sources;
-    i64 kind, divisor;    // A mean with no divisor leaves out the padding.
-    const float *weights; // [tap][channel], and then the bias.
-    float *out;
-    Formula epilogue;
-} ChannelWindows;
-
 INLINE void combine_taps(const ChannelWindows *s, i64 row, i64 channel, i64 count, const int kind, const int vectors) {
     floats results[4];
     const float *weights = s->weights + channel;
@@ -82,6 +60,7 @@ INLINE void combine_taps(const ChannelWindows *s, i64 row, i64 channel, i64 coun
     }
 }
 
+// Windows within each channel: depthwise convolution and pooling. They wait on memory, and so stay in fp32.
 void channel_windows(const ChannelWindows *s, Team *team) {
     const i64 run = ceil_div(2048, s->channels);
     EACH_ROW(part, ceil_div(s->rows, run), run * s->channels) {

@@ -3,9 +3,6 @@
 // Each 4x4 tile of pixels is transformed and staged as 16 groups. `linear` multiplies those by transformed
 // weights, and the products are transformed back. See Lavin and Gray, arXiv 1509.09308.
 
-// `sources` is the table of a 4x4 window with stride 2.
-typedef struct { const float *x; i64 pixels, x_row, channels, tiles; const int32_t *sources; } Tiling;
-
 INLINE const float *pixel_of(const Tiling *t, i64 tile, i64 tap) {
     i64 source = t->sources[tap * t->tiles + tile];
     return source < t->pixels ? t->x + source * t->x_row : 0;
@@ -15,8 +12,6 @@ INLINE void spread(floats *v, const int step) {
     floats a = v[0], b = v[step], c = v[2 * step], d = v[3 * step];
     v[0] = a - c, v[step] = b + c, v[2 * step] = c - b, v[3 * step] = b - d;
 }
-
-typedef struct { Tiling tiling; Stage stage; } WinogradIn;
 
 void winograd_in(const WinogradIn *s, Team *team) {
     const Blocking *b = &s->stage.blocking;
@@ -42,17 +37,6 @@ void winograd_in(const WinogradIn *s, Team *team) {
         for (int tap = 0; tap < 16; tap++) check_row(&s->stage, extents[tap], tap, tile, team);
     }
 }
-
-typedef struct {
-    Tiling tiling;
-    i64 height, width, columns;
-    const float *products;  // [16][tile][column]
-    i64 products_group;
-    Weights weights;
-    const float *bias;
-    float *out;
-    Formula epilogue;
-} WinogradOut;
 
 // An irregular tile gives NaN, and the transforms turn Inf into NaN too. Its pixels are computed directly.
 static void redo_pixels(const WinogradOut *s, Redo *redo, Team *team) {

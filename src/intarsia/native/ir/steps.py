@@ -28,7 +28,7 @@ class Function:
 
 
 class Format(IntEnum):
-    """How a product's operands are stored, as in `staging.c`."""
+    """How a product's operands are stored, as in `abi.h`."""
 
     FP32 = 0
     BF16 = 1
@@ -45,7 +45,7 @@ FORMATS = {FP32: Format.FP32, INT16: Format.INT16, INT16_WINOGRAD: Format.INT16,
 
 @dataclass(frozen=True)
 class Blocking:
-    """How a product's depth is cut. The fields are those of the struct in `staging.c`."""
+    """How a product's depth is cut. The fields are those of the struct in `abi.h`."""
 
     format: Format
     groups: int
@@ -69,7 +69,7 @@ class Blocking:
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """[columns, taps, depth], packed when the region is built. It stands for the struct in `linear.c`.
+    """[columns, taps, depth], packed when the region is built. It stands for the struct in `abi.h`.
 
     Each column is multiplied by its `gain`, and each channel of the depth is divided by its `balance`.
     """
@@ -86,7 +86,7 @@ Argument: TypeAlias = Size | float | Pointer | Function | Weights
 
 @dataclass(eq=False)
 class Step:
-    """`arguments` follow the kernel's struct in C, word for word. `node` is the one that asked for it."""
+    """`arguments` are the words of the kernel's struct in `abi.h`. `node` is the one that asked for it."""
 
     kernel: Function
     arguments: list[Argument]

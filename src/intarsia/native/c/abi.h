@@ -1,0 +1,204 @@
+// All that the compiler, in Python, and the C have to agree on: a program, its host, and each kernel's arguments.
+//
+// `native/abi.py` reads this file. So a struct has only plain fields, and those that Python writes are all of
+// 64 bits: an i64, a double, a pointer, or another such struct.
+#include <stdint.h>
+
+typedef int64_t i64;
+
+// ---- A program: data with no address in it.
+
+// Sizes are numbered in order, and `left` and `right` are earlier ones. NUMBER is `left` itself, and SYMBOL is
+// that one of the caller's. FLOORDIV and MOD round as Python does.
+enum { NUMBER, SYMBOL, ADD, MULTIPLY, FLOORDIV, MOD, MIN, MAX };
+typedef struct { i64 operation, left, right; } Size;
+
+// The elements of a buffer that some kernel may touch. The fields are sizes, and then a run of axes.
+typedef struct { i64 numel, offset, first_axis, end_axis; } Footprint;
+typedef struct { i64 length, stride; } Axis;
+
+// A size that must be above zero, such as that of a table that bad indices are clamped into.
+typedef struct { i64 size; } Positive;
+
+// A size plus a base. From FIRST_TENSOR on, the bases are the inputs, the outputs, and then the links: the
+// constants and functions that the loader found.
+enum { NO_BASE, ARENA, FIRST_TENSOR };
+typedef struct { i64 size, base; } Word;
+
+// The word that holds a kernel, which its arguments follow. The steps of a phase don't wait for each other.
+typedef struct { i64 word; } Step;
+typedef struct { i64 first_step, end_step; } Phase;
+
+// `count` items that start `at` so many bytes into the program.
+typedef struct { i64 at, count; } Table;
+
+// `arena_bytes` is a size.
+typedef struct { i64 tensors, links, arena_bytes; Table sizes, footprints, axes, positives, words, steps, phases; } Program;
+
+// A program at one shape, for at most so many threads.
+typedef struct { i64 threads, scratch_bytes, sizes[]; } Binding;
+
+// ---- Its host.
+
+// Calls `task` for each index below `count`, on any threads and in any order, and does so `rounds` times. A round
+// starts when the last has ended. No task waits for another, so two plain loops are a valid host.
+typedef void Task(void *data, i64 round, i64 index);
+typedef void ParallelFor(Task *task, void *data, i64 rounds, i64 count);
+
+enum { DONE, BAD_SIZE, OUT_OF_BOUNDS, EMPTY_TABLE, BAD_INDEX };
+
+// Fills `binding`, which has room for all the program's sizes. Unless this gives DONE, the program must not run.
+i64 bind_program(const Program *program, const i64 *symbols, i64 threads, Binding *binding);
+
+// `scratch` starts on a cache line. If `finished` is given, the steps run one by one, and it gets the time in seconds
+// of the start and of each one's end.
+i64 run_program(const Program *program, const Binding *binding, const i64 *links, const i64 *tensors, char *scratch,
+                ParallelFor *parallel_for, i64 threads, double *finished);
+
+// ---- The kernels.
+
+typedef struct Team Team;
+typedef void Kernel(const void *arguments, Team *team);
+
+// A generated elementwise loop, over a rectangle of its rows and columns.
+typedef void Map(const i64 *arguments, i64 row, i64 row_end, i64 column, i64 column_end, volatile int *bad_index);
+typedef struct { Map *map; i64 arguments[]; } Formula;
+
+typedef struct { i64 rows, columns; Formula formula; } MapStep;
+void map(const MapStep *, Team *);
+
+// BF16 is fp32 arithmetic on weights that bf16 holds exactly.
+enum { FP32, BF16, INT16, INT8 };
+
+// A row holds `groups` runs of `depth` values, which meet different weights.
+typedef struct { i64 format, groups, depth, blocks, block_size; } Blocking;
+
+// A value is its integer times `step`, plus `offset`. The step is NaN for an irregular block: one that holds
+// NaN or Inf, or that is so large or small that no fp32 step serves.
+typedef struct { float step, offset; } Scale;
+
+// The rows that a plan was verified on: the most `squares`, and the largest `share` of them in one value.
+typedef struct { double squares, share; } Envelope;
+
+// Inputs lie as [group][block][row][word], with one more row of zeros for the padding of a convolution.
+// Each channel is multiplied by its `balance`, if there is one, and its weights have been divided by that.
+typedef struct { Blocking blocking; i64 rows; const float *x; i64 x_row; const float *balance; Envelope envelope; int32_t *words; Scale *scales; } Stage;
+void stage(const Stage *, Team *);
+
+// The original values are [column][tap][depth], each column times its `gain` if there is one.
+typedef struct { const int32_t *panels; i64 format, irregular; const float *original; i64 column, tap, step; const float *gain; i64 streamed; } Weights;
+
+typedef struct {
+    Stage input;
+    i64 rows, taps;
+    const int32_t *sources;  // [tap][row], or none for a linear layer.
+    i64 columns;             // Of one group.
+    Weights weights;
+    const float *bias;       // Each group's is padded to whole panels.
+    float *out;
+    i64 out_row, out_group;
+    Formula epilogue;
+} Linear;
+void linear(const Linear *, Team *);
+
+typedef struct { i64 size, outputs, taps, stride, padding, dilation; } Slide;
+typedef struct { i64 batches; Slide y, x; } Window;
+
+// For each tap and each output pixel, the input pixel. The padding is one pixel past the last.
+typedef struct { Window w; int32_t *sources; } WindowSources;
+void window_sources(const WindowSources *, Team *);
+
+// Each window as one row, [channel][y][x]. A tap of an image with few channels is too thin for a pass.
+typedef struct { Window w; i64 channels; const float *image; i64 batch, channel, row, column; float *out; } Patches;
+void patches(const Patches *, Team *);
+
+enum { WEIGHTED, LARGEST, MEAN };
+
+typedef struct {
+    const float *x;
+    i64 pixels, x_row, channels, rows, taps;
+    const int32_t *sources;
+    i64 kind, divisor;    // A mean with no divisor leaves out the padding.
+    const float *weights; // [tap][channel], and then the bias.
+    float *out;
+    Formula epilogue;
+} ChannelWindows;
+void channel_windows(const ChannelWindows *, Team *);
+
+// `sources` is the table of a 4x4 window with stride 2.
+typedef struct { const float *x; i64 pixels, x_row, channels, tiles; const int32_t *sources; } Tiling;
+
+typedef struct { Tiling tiling; Stage stage; } WinogradIn;
+void winograd_in(const WinogradIn *, Team *);
+
+typedef struct {
+    Tiling tiling;
+    i64 height, width, columns;
+    const float *products;  // [16][tile][column]
+    i64 products_group;
+    Weights weights;
+    const float *bias;
+    float *out;
+    Formula epilogue;
+} WinogradOut;
+void winograd_out(const WinogradOut *, Team *);
+
+// Four dimensions: two of batch, then rows and columns.
+typedef struct { float *data; i64 outer, inner, row, column; } Strided;
+
+typedef struct { Strided a, b, out; i64 outers, inners, rows, depth, columns; } Matmul;
+void matmul(const Matmul *, Team *);
+
+// For a panel of queries: no key outside `first` to `end` is seen, and from `first` to `clear` the mask is 0.
+typedef struct { i64 first, clear, end; } Span;
+
+// An additive mask as [batch][panel of queries][key][PANEL], laid out once for all the layers that share it.
+typedef struct { Strided mask; i64 outers, inners, queries, keys; float *panels; Span *spans; } MaskPanels;
+void mask_panels(const MaskPanels *, Team *);
+
+// Keys and values. If `words` is given, `stage_keys` rounds them to int16 there, a block of keys at a time.
+typedef struct {
+    Strided key, value;
+    i64 batches, heads, queries, keys, key_size, value_size;
+    Envelope query_envelope, key_envelope, value_envelope;
+    int32_t *words;
+    float *scales;
+} Memory;
+void stage_keys(const Memory *, Team *);
+
+typedef struct {
+    Memory memory;
+    Strided query, out;
+    i64 heads_per_key, causal;
+    double scale;
+    const float *mask;
+    const Span *spans;
+    i64 mask_batch, mask_head;  // In panels.
+} Attention;
+void attention(const Attention *, Team *);
+
+typedef struct { Strided key, value; i64 keys; } KeyPart;
+
+typedef struct {
+    KeyPart parts[2];
+    Strided query, out, mask;  // The mask is additive, and may have no data.
+    i64 batches, heads, heads_per_key, queries, key_size, value_size;
+    double scale;
+} AttendFew;
+void attend_few(const AttendFew *, Team *);
+
+typedef struct { const float *x; i64 x_row, rows, width; float *out; } Rows;
+
+// Unless it `widens`, squares overflow as they do when the formula is spelled out in fp32.
+typedef struct { Rows r; i64 centred, widens; double epsilon; const float *gain, *bias; } Normalize;
+void normalize(const Normalize *, Team *);
+
+typedef struct { Rows r; i64 logarithm; } Softmax;
+void softmax(const Softmax *, Team *);
+
+// Sums the middle dimension of [outer][count][inner].
+typedef struct { const float *x; i64 outer, count, inner; float *out; } Sum;
+void sum(const Sum *, Team *);
+
+typedef struct { const i64 *x; i64 x_row, rows, width; i64 *out; } RunningSum;
+void running_sum(const RunningSum *, Team *);

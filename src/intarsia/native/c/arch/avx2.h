@@ -1,0 +1,26 @@
+// The vector layer on AVX2, with or without VNNI.
+
+#define VNNI(instruction) __asm__("%{vex%} " instruction " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#include "arch/x86.h"
+
+#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x)
+
+#ifdef PRODUCTS_VNNI
+#define INT16_TURNS 1
+#else
+// The adds are instructions of their own, which leaves no room for the loop's, or for spilled pointers.
+#define INT16_TURNS 4
+#endif
+
+INLINE ints lane_mask(i64 count) { return (ints){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)most(count, 0); }
+
+// A loop over the lanes would make the compiler keep the caller's vectors in memory.
+INLINE floats load_first(const float *from, i64 count, float padding) {
+    floats value;
+    __asm__("vmaskmovps %1, %2, %0" : "=x"(value) : "m"(*(const floats *)from), "x"(lane_mask(count)));
+    return pick(lane_mask(count), value, splat(padding));
+}
+
+INLINE void store_first(float *to, floats value, i64 count) {
+    __asm__("vmaskmovps %1, %2, %0" : "+m"(*(floats *)to) : "x"(value), "x"(lane_mask(count)));
+}

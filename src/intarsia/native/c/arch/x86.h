@@ -1,0 +1,28 @@
+// What AVX2 and AVX-512 spell alike. It is assembly, since GCC 12 copies the accumulator around the intrinsics.
+
+INLINE floats greater(floats a, floats b) {
+    __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+}
+
+#ifdef PRODUCTS_VNNI
+#define BYTE_PAIRS_SATURATE 0
+
+INLINE ints add_pair_products(ints sum, ints a, ints b) { VNNI("vpdpwssd"); return sum; }
+INLINE ints add_byte_products(ints sum, ints a, ints b) { VNNI("vpdpbusd"); return sum; }
+#else
+#define BYTE_PAIRS_SATURATE 1
+
+INLINE ints add_pair_products(ints sum, ints a, ints b) {
+    ints products;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE ints add_byte_products(ints sum, ints a, ints b) {
+    ints products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(products) : "v"(a), "v"(b), "v"(0x10001 - (ints){0}));
+    return sum;
+}
+#endif

@@ -1,0 +1,28 @@
+// Words, and vectors of LANES of them. The generator defines LANES, ROWS and VECTORS for its target.
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define PANEL (LANES * VECTORS)
+#define HALF_VECTORS ((VECTORS + 1) / 2)
+#define OUTLINED static __attribute__((noinline))
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+// Adding this to a float below 2^22 leaves the nearest integer in the low bits of the sum.
+#define ROUNDER 12582912.0f
+
+typedef int64_t i64;
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4)));
+
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+INLINE floats load(const void *from) { return *(const floats *)from; }
+INLINE void store(void *to, floats value) { *(floats *)to = value; }
+INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE floats pick(ints when, floats yes, floats no) { return (floats)((when & (ints)yes) | (~when & (ints)no)); }
+
+INLINE floats magnitude(floats v) { return (floats)((ints)v & INT32_MAX); }
+INLINE floats as_floats(ints v) { return __builtin_convertvector(v, floats); }

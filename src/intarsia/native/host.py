@@ -1,0 +1,33 @@
+"""The C that binds and runs programs, with the threads that it has in this process."""
+
+import ctypes
+import functools
+
+import torch
+
+from intarsia.native import toolchain
+from intarsia.native.targets import TARGETS
+
+HOST_FILES = ("openmp.c", "program.c")
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_proc_bind")
+
+
+@functools.cache
+def host() -> ctypes.CDLL:
+    """There is one for all instruction sets, so that a process has one pool."""
+    library = toolchain.build(toolchain.c_source(*HOST_FILES), TARGETS["portable"])
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    for function, argtypes in (
+        (library.bind_program, (pointer, pointer, number, pointer)),
+        (library.run_program, (*[pointer] * 6, number, pointer)),
+        (library.pytorch_threads, (number,)),
+    ):
+        function.argtypes, function.restype = argtypes, number
+    pytorch = ctypes.CDLL(torch._C.__file__)
+    if all(hasattr(pytorch, name) for name in _OPENMP):
+        library.use_openmp(*(getattr(pytorch, name) for name in _OPENMP))
+    return library
+
+
+def address(library: ctypes.CDLL, function: str) -> int:
+    return ctypes.cast(getattr(library, function), ctypes.c_void_p).value or 0
