@@ -39,7 +39,7 @@ def test_the_compiler_lays_out_each_struct_as_python_does():
             types = f"{c_type}: 1" + ("" if c_type in ("i64", "double", "Map*") else f", const {c_type}: 1")
             claims.append(f"_Generic((({struct} *)0)->{name}, {types}, default: 0)")
     compile_claims(claims)
-    with pytest.raises(BackendError, match="static.assert"):
+    with pytest.raises(BackendError, match="Linear, rows"):
         compile_claims(["offsetof(Linear, rows) == 0"])
 
 

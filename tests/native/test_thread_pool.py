@@ -72,7 +72,7 @@ SCENARIOS = {
         wait(&status), assert(status == 0), needs_a_helper();""",
     "affinity is heeded": """
         cpu_set_t all, one, helpers;
-        sched_getaffinity(0, sizeof all, &all), CPU_ZERO(&one), CPU_SET(sched_getcpu(), &one);
+        sched_getaffinity(0, sizeof all, &all); CPU_ZERO(&one); CPU_SET(sched_getcpu(), &one);
         sched_setaffinity(0, sizeof one, &one), check(0);
         assert(usable_threads(8) == 1 && !crews);
         sched_setaffinity(0, sizeof all, &all), needs_a_helper();
@@ -168,7 +168,8 @@ helpers, both = [], threading.Barrier(2)
 def task(data, round, index):
     both.wait()
     if threading.current_thread() is not threading.main_thread():
-        helpers.append("pool" if pathlib.Path("/proc/thread-self/comm").read_text() == "intarsia\\n" else "pytorch")
+        name = pathlib.Path("/proc/thread-self/comm").read_text().strip()
+        helpers.append("pool" if name == "intarsia" else "pytorch")
 
 while helpers[-3:] != [sys.argv[1]] * 3:
     torch.ones(2**20).sum()
