@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from intarsia.backends.native import Native
 from intarsia.graph.balances import balances
 from intarsia.graph.interpreter import Interpreter
+from intarsia.native import abi
 from intarsia.native.host_target import host_target
 from intarsia.native.lowering import lower
 from intarsia.native.program import Program
@@ -314,6 +315,10 @@ def test_the_arena_does_not_grow_with_depth():
         graph = graph_of(nn.Sequential(*(nn.Linear(32, 32) for _ in range(layers))).eval(), x)
         program = Program(graph, {}, host_target())
         torch.testing.assert_close(program([x], {}), Interpreter(graph)([x], {}))
-        return program._bindings[()].arena_bytes
+        (binding,) = program._bindings.values()
+        size = memoryview(program.image.code).cast("q")[
+            abi.words("Program").index(("arena_bytes", "i64", None))
+        ]
+        return memoryview(binding.words).cast("q")[len(abi.words("Binding")) + size]
 
     assert arena_bytes(20) == arena_bytes(4)

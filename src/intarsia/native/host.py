@@ -17,12 +17,10 @@ def host() -> ctypes.CDLL:
     """There is one for all instruction sets, so that a process has one pool."""
     library = toolchain.build(toolchain.c_source(*HOST_FILES), TARGETS["portable"])
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    for function, argtypes in (
-        (library.bind_program, (pointer, pointer, number, pointer)),
-        (library.run_program, (*[pointer] * 6, number, pointer)),
-        (library.pytorch_threads, (number,)),
-    ):
-        function.argtypes, function.restype = argtypes, number
+    library.bind_program.argtypes = (pointer, pointer, number, pointer)
+    library.run_program.argtypes = (pointer, pointer, pointer, pointer, pointer, pointer, number, pointer)
+    library.pytorch_threads.argtypes = (number,)
+    library.bind_program.restype = library.run_program.restype = library.pytorch_threads.restype = number
     pytorch = ctypes.CDLL(torch._C.__file__)
     if all(hasattr(pytorch, name) for name in _OPENMP):
         library.use_openmp(*(getattr(pytorch, name) for name in _OPENMP))
