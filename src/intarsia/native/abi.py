@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from intarsia.native.toolchain import c_source
@@ -49,7 +49,7 @@ def struct(name: str, /, **values: Any) -> list[Any]:
     if values.keys() != set(names):
         raise TypeError(f"{name} in abi.h has the fields {names}, but was given {list(values)}")
     ordered = (values[field] for field in names)
-    return [word for value in ordered for word in (value if isinstance(value, Sequence) else [value])]
+    return [word for value in ordered for word in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _flatten(struct: str, prefix: str) -> Iterator[Field]:

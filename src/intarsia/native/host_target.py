@@ -79,7 +79,10 @@ def _choose(targets: tuple[Target, ...], compiler: str) -> dict[str, Target]:
                 failures.append(f"the {target.name} kernels can't be used, because {faults[0]}")
                 continue
             sound = [variant for variant, fault in zip(target.variants, faults, strict=True) if not fault]
-            chosen = {own: target.variants.index(_fastest(sound, own)) for own in ("int16", "fp32")}
+            chosen = {
+                precision: target.variants.index(_fastest(sound, precision))
+                for precision in ("int16", "fp32")
+            }
             files.remember("tiles", key, chosen)
         if failures:
             warn_of_fallback(f"The native backend uses {target.name}: {failures[0]}.")

@@ -39,18 +39,18 @@ def add(
     """It replaces the kernel for the same graph and shapes. Gives False if no region could ever match."""
     # The judge varied the trained weights, and left tables of indices as they are.
     trained = [name for name in weights if graph.types[name].dtype.is_floating_point]
-    fixed = {name: own for name, own in graph.weights.items() if name not in trained}
+    fixed = {name: weight for name, weight in graph.weights.items() if name not in trained}
     folded = fold_constants(replace(at_typical_sizes(graph), inputs=(*graph.inputs, *trained), weights=fixed))
     made = {name for node in folded.nodes for name in node.outputs}
     if (
-        sum(own.numel() for own in (*fixed.values(), *folded.weights.values())) > _MOST_CONSTANTS
+        sum(weight.numel() for weight in (*fixed.values(), *folded.weights.values())) > _MOST_CONSTANTS
         or not (made.issuperset(folded.outputs) and folded.readers.keys() >= set(folded.inputs))
         # A plan computes such a node ahead, and keeps only its result.
         or any(set(node.inputs) <= {*trained, *folded.weights} for node in folded.nodes)
     ):
         return False
     pattern = replace(folded, inputs=(*folded.inputs, *folded.weights), weights={})
-    constants = {name: _encode(own) for name, own in folded.weights.items()}
+    constants = {name: _encode(weight) for name, weight in folded.weights.items()}
     entry = {
         "pattern": encode_graph(pattern),
         "arguments": [_encode(fixed[name]) if name in fixed else name for name in (*graph.inputs, *weights)],
@@ -71,7 +71,7 @@ def version() -> str:
 def kernels() -> list[Evolved]:
     """Those that this processor can run, the largest first."""
     found = (_read(*stamp) for stamp in _stamps())
-    return sorted(filter(None, found), key=lambda own: -len(own.pattern.nodes))
+    return sorted(filter(None, found), key=lambda evolved: -len(evolved.pattern.nodes))
 
 
 def _stamps() -> list[tuple[Path, int]]:
@@ -82,12 +82,12 @@ def _stamps() -> list[tuple[Path, int]]:
 @functools.cache
 def _read(path: Path, modified: int) -> Evolved | None:
     entry = files.read_entry(path)
-    if entry is None or entry["kernel"][-1] not in (own.name for own in runnable_targets()):
+    if entry is None or entry["kernel"][-1] not in (target.name for target in runnable_targets()):
         return None
     return Evolved(
         decode_graph(entry["pattern"], {}, torch.device("cpu")),
-        [own if isinstance(own, str) else _decode(*own) for own in entry["arguments"]],
-        {name: _decode(*own) for name, own in entry["constants"].items()},
+        [argument if isinstance(argument, str) else _decode(*argument) for argument in entry["arguments"]],
+        {name: _decode(*encoded) for name, encoded in entry["constants"].items()},
         CKernel(*entry["kernel"]),
     )
 

@@ -45,28 +45,28 @@ class Interface:
     @property
     def prototype(self) -> str:
         tensors = [
-            f"{prefix}{C_TYPES[own.kind.dtype]} *{own.name}"
+            f"{prefix}{C_TYPES[parameter.kind.dtype]} *{parameter.name}"
             for prefix, group in (("const ", self.arguments), ("", self.results))
-            for own in group
+            for parameter in group
         ]
         return f"int kernel({', '.join(tensors)}, char *scratch)"
 
     def sizes_for(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
         """Raises unless the kernel is for these tensors."""
-        wanted = [own.kind for own in self.arguments]
-        if [len(own.shape) for own in wanted] == [own.dim() for own in tensors]:
+        wanted = [argument.kind for argument in self.arguments]
+        if [len(kind.shape) for kind in wanted] == [tensor.dim() for tensor in tensors]:
             found = solve_sizes(wanted, tensors)
-            is_alike = [(own.dtype, own.shape_at(found)) for own in wanted] == [
+            is_alike = [(kind.dtype, kind.shape_at(found)) for kind in wanted] == [
                 (t.dtype, t.shape) for t in tensors
             ]
             if is_alike and all(found.values()) and all(guard.holds_exactly(found) for guard in self.guards):
                 return found
-        given = [TensorType(own.dtype, tuple(own.shape)) for own in tensors]
+        given = [TensorType(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]
         # Weights that fit would only bury the mismatch.
         pairs = [pair for pair in zip(wanted, given, strict=False) if pair[0] != pair[1]]
         ours, theirs = (
-            ", ".join(str(pair[side]) for pair in pairs) or f"{len(own)} tensors"
-            for side, own in enumerate((wanted, given))
+            ", ".join(str(pair[side]) for pair in pairs) or f"{len(kinds)} tensors"
+            for side, kinds in enumerate((wanted, given))
         )
         conditions = "".join(f", with {guard}" for guard in self.guards)
         raise NotCoveredError(f"The kernel is for {ours}{conditions}, but got {theirs}.")
@@ -74,11 +74,14 @@ class Interface:
     def to_dict(self) -> dict[str, Any]:
         def listed(group: Sequence[Parameter]) -> dict[str, list[str]]:
             return {
-                own.name: [str(own.kind.dtype).removeprefix("torch."), *map(str, own.kind.shape)]
-                for own in group
+                parameter.name: [
+                    str(parameter.kind.dtype).removeprefix("torch."),
+                    *map(str, parameter.kind.shape),
+                ]
+                for parameter in group
             }
 
-        guards = [[str(own.left), own.comparison, str(own.right)] for own in self.guards]
+        guards = [[str(guard.left), guard.comparison, str(guard.right)] for guard in self.guards]
         return {
             "format": FORMAT,
             "arguments": listed(self.arguments),
@@ -126,9 +129,9 @@ class CKernel:
         self._idle: list[torch.Tensor] = []
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        key = tuple([(own.shape, own.dtype, own.is_cpu) for own in tensors])
+        key = tuple([(tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in tensors])
         build = self._builds.get(key) or self._builds.setdefault(key, self._build(tensors))
-        dense = [own.contiguous() for own in tensors]
+        dense = [tensor.contiguous() for tensor in tensors]
         results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in build.results]
         needed = build.scratch_bytes()
         try:
@@ -144,14 +147,14 @@ class CKernel:
 
     def _profile(self, call: Callable[[], object], count: int) -> list[float]:
         """The seconds of each of a generated kernel's `count` nests, during `call`."""
-        libraries = [own.library for own in self._builds.values()]
+        libraries = [build.library for build in self._builds.values()]
         for library in libraries:
             ctypes.c_int.in_dll(library, "is_timed").value = 1
         call()
         for library in libraries:
             ctypes.c_int.in_dll(library, "is_timed").value = 0
         times = ((ctypes.c_double * count).in_dll(library, "seconds") for library in libraries)
-        return [sum(own) for own in zip(*times, strict=True)]
+        return [sum(seconds) for seconds in zip(*times, strict=True)]
 
     def _compile(self, sizes: Mapping[str, int]) -> Path:
         target = TARGETS.get(self._instruction_set)
@@ -165,7 +168,7 @@ class CKernel:
         )
 
     def _build(self, tensors: Sequence[torch.Tensor]) -> _Build:
-        if not all(own.is_cpu for own in tensors):
+        if not all(tensor.is_cpu for tensor in tensors):
             raise NotCoveredError(
                 "The kernel runs on the processor, and was given a tensor on another device."
             )
@@ -176,7 +179,7 @@ class CKernel:
         library.kernel.argtypes = [ctypes.c_void_p] * (len(tensors) + len(self._interface.results) + 1)
         scratch_bytes: Any = getattr(library, "scratch_bytes", functools.partial(int))
         scratch_bytes.restype = ctypes.c_int64
-        results = [(own.kind.shape_at(found), own.kind.dtype) for own in self._interface.results]
+        results = [(result.kind.shape_at(found), result.kind.dtype) for result in self._interface.results]
         return _Build(library, library.kernel, scratch_bytes, results)
 
 

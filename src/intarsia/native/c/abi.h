@@ -200,5 +200,6 @@ void softmax(const Softmax *, Team *);
 typedef struct { const float *x; i64 outer, count, inner; float *out; } Sum;
 void sum(const Sum *, Team *);
 
-typedef struct { const i64 *x; i64 x_row, rows, width; i64 *out; } RunningSum;
+typedef struct { const i64 *x; i64 x_row, rows, width; i64 *out; } IntegerRows;
+typedef struct { IntegerRows r; } RunningSum;
 void running_sum(const RunningSum *, Team *);

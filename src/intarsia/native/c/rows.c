@@ -92,6 +92,7 @@ void sum(const Sum *s, Team *team) {
 }
 
 void running_sum(const RunningSum *s, Team *team) {
-    EACH_ROW(row, s->rows, s->width)
-        for (i64 i = 0, total = 0; i < s->width; i++) s->out[row * s->width + i] = total += s->x[row * s->x_row + i];
+    const IntegerRows *r = &s->r;
+    EACH_ROW(row, r->rows, r->width)
+        for (i64 i = 0, total = 0; i < r->width; i++) r->out[row * r->width + i] = total += r->x[row * r->x_row + i];
 }

@@ -193,11 +193,11 @@ static int pack_block(i64 format, const float *x, i64 columns, i64 x_column, i64
     _Alignas(64) int32_t words[LANES][BLOCK_SIZE];
     int irregular = 0;
     for (i64 column = 0; column < columns; column++, x += x_column) {
-        int32_t *own = words[column % LANES];
+        int32_t *staged = words[column % LANES];
         const uint32_t *bits = (const uint32_t *)x;
-        Scale scale = envelope ? stage_query(x, count, *envelope, own) : stage_weights(format, x, count, own);
-        for (i64 k = 0; format == BF16 && k < count / 2; k++) own[k] = bits[2 * k] >> 16 | bits[2 * k + 1];
-        if (format == BF16 && count % 2) own[count / 2] = bits[count - 1] >> 16;
+        Scale scale = envelope ? stage_query(x, count, *envelope, staged) : stage_weights(format, x, count, staged);
+        for (i64 k = 0; format == BF16 && k < count / 2; k++) staged[k] = bits[2 * k] >> 16 | bits[2 * k + 1];
+        if (format == BF16 && count % 2) staged[count / 2] = bits[count - 1] >> 16;
         for (i64 k = 0; format == BF16 && k < count; k++) irregular |= bits[k] & 0xffff;
         if (format >= INT16) to[column] = scale.step;
         if (format == INT8) to[PANEL + column] = scale.offset;

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from intarsia.graph.sizes import Size, evaluate, product
+from intarsia.native import abi
 from intarsia.native.codegen import elementwise
 from intarsia.native.ir.steps import Argument, Footprint, Function, Lowered, Pointer, Step
 from intarsia.native.ir.values import Buffer, Lookup, Read, Shape, Value, dense, is_dense, reads, terms
@@ -25,6 +26,12 @@ class Stored:
     @property
     def pointer(self) -> Pointer:
         return Pointer(self.buffer, self.offset)
+
+    @property
+    def struct(self) -> list[Argument]:
+        """The `Strided` of `abi.h`, for a value of four dimensions."""
+        outer, inner, row, column = self.strides
+        return abi.struct("Strided", data=self.pointer, outer=outer, inner=inner, row=row, column=column)
 
 
 class Builder:
@@ -63,9 +70,11 @@ class Builder:
             axes.sort(key=lambda axis: -self.typical(newest.strides[axis]))
         return [axis for axis, size in enumerate(value.shape) if size == 1] + axes
 
-    def call(self, kernel: str, arguments: Sequence[Argument], writes: Sequence[Buffer]) -> Step:
+    def call(self, kernel: str, writes: Sequence[Buffer], /, **fields: Argument | Sequence[Argument]) -> Step:
+        """`fields` are those of the kernel's struct in `abi.h`."""
+        arguments = abi.struct(abi.KERNELS[kernel], **fields)
         self._writers.update(dict.fromkeys(writes, len(self.steps)))
-        self.steps.append(Step(Function(kernel), list(arguments), list(writes), self.node))
+        self.steps.append(Step(Function(kernel), arguments, list(writes), self.node))
         return self.steps[-1]
 
     def offer_epilogue(self, step: Step, result: Buffer, columns: int) -> None:
@@ -118,7 +127,13 @@ class Builder:
         self._touch(destination := Value(value.shape, destination.term))
         order = self.memory_order(destination)
         loop = elementwise.generate(value.arrange(order), reads(destination.arrange(order).term)[0])
-        self.call("map", [loop.rows, loop.columns, loop.function, *loop.arguments], [place.buffer])
+        self.call(
+            "map",
+            [place.buffer],
+            rows=loop.rows,
+            columns=loop.columns,
+            formula=[loop.function, *loop.arguments],
+        )
 
     def finish(self, inputs: Sequence[tuple[Buffer, Shape]], results: Sequence[Value]) -> Lowered:
         outputs: list[tuple[Buffer, Shape]] = []
@@ -147,10 +162,10 @@ class Builder:
         if newest not in self._open_epilogues or any(isinstance(t, Lookup) for t in terms(value.term)):
             return False
         step, columns = self._open_epilogues[newest]
-        own = [read for read in reads(value.term) if read.buffer is newest]
+        fused = [read for read in reads(value.term) if read.buffer is newest]
         if product(value.shape) != newest.numel:
             return False
-        if not all(read.offset == 0 and is_dense(value.shape, read.strides) for read in own):
+        if not all(read.offset == 0 and is_dense(value.shape, read.strides) for read in fused):
             return False
         if value.shape[-1:] != (columns,):
             if (as_rows := value.reshape((newest.numel // columns, columns))) is None:

@@ -143,7 +143,7 @@ class NestBuilder(Builder):
             # The results are stored even if there is nothing to fold.
             once = Value(nest.shape, Apply("", (nest.place, nest.result, *nest.span), FLOAT))
             self._touch_either_way(once.arrange(range(nest.kept)))
-        self.call("map", nest_steps.arguments(nest, self.typical, self.target.lanes), [nest.buffer])
+        self.call("map", [nest.buffer], **nest_steps.arguments(nest, self.typical, self.target.lanes))
 
     def _touch_either_way(self, value: Value) -> None:
         """A footprint runs forwards, so that of a read which runs backwards starts at its far end."""

@@ -13,7 +13,7 @@ from intarsia.native.codegen.expressions import block
 from intarsia.native.codegen.functions import NAME, FunctionWriter
 from intarsia.native.codegen.tuning import Tuning
 from intarsia.native.ir.nests import Nest, Typical
-from intarsia.native.ir.steps import Argument, Function, Pointer
+from intarsia.native.ir.steps import Argument, Fields, Function, Pointer
 from intarsia.native.ir.values import Apply, Buffer, Lookup, Number, Read, Term, Value
 
 # A program doesn't know its threads, so it is cut into tasks for this many.
@@ -23,7 +23,7 @@ _LARGE_TASK = 2048
 _MAP = "const i64 *arguments, i64 task, i64 task_end, i64 column, i64 column_end, volatile int *bad"
 
 
-def arguments(nest: Nest, typical: Typical, lanes: int) -> list[Argument]:
+def arguments(nest: Nest, typical: Typical, lanes: int) -> Fields:
     """Those of the kernel `map`. Its rows are the nest's tasks, and its columns say how much work one is."""
     parameters = _Parameters()
     whole = Value(tuple(map(parameters.size, nest.shape)), parameters.term(nest.whole.term))
@@ -43,7 +43,8 @@ def arguments(nest: Nest, typical: Typical, lanes: int) -> list[Argument]:
     text = "\n".join(["", *lines, *block(f"void {NAME}({_MAP})", run), ""])
     name = f"nest_{files.digest(text)[:16]}"
     work = min(typical(nest.work) // max(typical_here(tasks), 1), _LARGE_TASK)
-    return [substitute(tasks, sizes), max(work, 1), Function(name, text.replace(NAME, name)), *given]
+    formula = [Function(name, text.replace(NAME, name)), *given]
+    return {"rows": substitute(tasks, sizes), "columns": max(work, 1), "formula": formula}
 
 
 class _Parameters:

@@ -82,6 +82,8 @@ class Weights:
 
 
 Argument: TypeAlias = Size | float | Pointer | Function | Weights
+Fields: TypeAlias = dict[str, Argument | Sequence[Argument]]
+"""A struct of `abi.h`, by the names of its fields."""
 
 
 @dataclass(eq=False)

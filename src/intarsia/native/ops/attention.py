@@ -5,9 +5,10 @@ import math
 import torch
 
 from intarsia.graph.sizes import Size, quotient
+from intarsia.native import abi
 from intarsia.native.codegen.builder import Builder
 from intarsia.native.ir.nests import positions, spread_axis
-from intarsia.native.ir.steps import Argument, Pointer
+from intarsia.native.ir.steps import Argument, Fields, Pointer
 from intarsia.native.ir.values import BOOL, FLOAT, Apply, Buffer, Shape, UnsupportedError, Value
 from intarsia.native.memory import round_up
 from intarsia.native.ops.context import Context, constant, named, require, tuned
@@ -15,7 +16,8 @@ from intarsia.native.ops.products import multiply, strided
 from intarsia.native.targets import MAX_HEAD_SIZE
 
 _FEW_QUERIES = 8
-_NO_MATRIX: list[Argument] = [0] * 5
+_NO_MATRIX: list[Argument] = [0] * len(abi.words("Strided"))
+_NO_MASK: Fields = {"mask": 0, "spans": 0, "mask_batch": 0, "mask_head": 0}
 
 
 def has_few_queries(queries: Size, is_causal: bool) -> bool:
@@ -58,7 +60,7 @@ def _additive_mask(c: Context) -> Value | None:
     return builder.shared["mask", mask]
 
 
-def _mask_panels(builder: Builder, mask: Value, queries: Size, keys: Size) -> list[Argument]:
+def _mask_panels(builder: Builder, mask: Value, queries: Size, keys: Size) -> Fields:
     """The mask as `attention` reads it: its panels, their spans, and its strides by batch and by head."""
     key = mask, queries, keys
     if key not in builder.shared:
@@ -66,14 +68,27 @@ def _mask_panels(builder: Builder, mask: Value, queries: Size, keys: Size) -> li
         found = builder.stored(mask.broadcast((batches, heads, queries, keys)))
         per_head = (queries + width - 1) // width
         count = batches * heads * per_head
-        made = [Buffer(FLOAT, count * width * keys), Buffer(torch.int64, 3 * count)]
+        panels, spans = (
+            Buffer(FLOAT, count * width * keys),
+            Buffer(torch.int64, len(abi.words("Span")) * count),
+        )
         builder.call(
             "mask_panels",
-            [found.pointer, *found.strides, batches, heads, queries, keys, *map(Pointer, made)],
-            made,
+            [panels, spans],
+            mask=found.struct,
+            outers=batches,
+            inners=heads,
+            queries=queries,
+            keys=keys,
+            panels=Pointer(panels),
+            spans=Pointer(spans),
         )
-        strides = (0 if batches == 1 else heads * per_head, 0 if heads == 1 else per_head)
-        builder.shared[key] = [*map(Pointer, made), *strides]
+        builder.shared[key] = {
+            "mask": Pointer(panels),
+            "spans": Pointer(spans),
+            "mask_batch": 0 if batches == 1 else heads * per_head,
+            "mask_head": 0 if heads == 1 else per_head,
+        }
     return builder.shared[key]
 
 
@@ -81,25 +96,26 @@ def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argumen
     """The `Memory` struct, with the keys and values staged if the precision allows."""
     builder, (batches, heads, keys, _) = c.builder, key.shape
     key_size, value_size = builder.typical(key.shape[3]), builder.typical(value.shape[3])
-    memory = [
-        *strided(builder, key),
-        *strided(builder, value),
-        batches,
-        heads,
-        queries,
-        keys,
-        key_size,
-        value_size,
-        *(limit for name in ("query", "key", "value") for limit in c.envelope(name)),
-    ]
+    memory: Fields = {
+        "key": strided(builder, key),
+        "value": strided(builder, value),
+        "batches": batches,
+        "heads": heads,
+        "queries": queries,
+        "keys": keys,
+        "key_size": key_size,
+        "value_size": value_size,
+    }
+    for name in ("query", "key", "value"):
+        memory[f"{name}_envelope"] = abi.struct("Envelope", **c.envelope(name)._asdict())
     if not c.precision.rounds:
-        return [*memory, 0, 0]
+        return abi.struct("Memory", **memory, words=0, scales=0)
     block = 16 * builder.target.rows
     blocks = batches * heads * ((keys + block - 1) // block)
     words = block * (round_up(key_size, 2 * builder.target.lanes) + value_size) // 2
     staged = [Buffer(torch.int32, blocks * words), Buffer(FLOAT, blocks * (4 * block + 1))]
-    builder.call("stage_keys", memory := [*memory, *map(Pointer, staged)], staged)
-    return memory
+    memory |= {"words": Pointer(staged[0]), "scales": Pointer(staged[1])}
+    return builder.call("stage_keys", staged, **memory).arguments
 
 
 def _group_size(query: Shape, keys: list[Value], values: list[Value]) -> Size:
@@ -129,20 +145,35 @@ def _attention(c: Context) -> Value:
     out, result = builder.new((batches, queries, heads, value_size))
     result = result.arrange([0, 2, 1, 3])
     scale = 1 / math.sqrt(builder.typical(key_size)) if c["scale"] is None else float(c["scale"])
-    ends = [*strided(builder, query), *strided(builder, result)]
+    common: Fields = {
+        "query": strided(builder, query),
+        "out": strided(builder, result),
+        "heads_per_key": group,
+        "scale": scale,
+    }
     if has_few_queries(queries, c["is_causal"]):
         parts = [
-            [*strided(builder, k), *strided(builder, v), k.shape[2]]
+            abi.struct("KeyPart", key=strided(builder, k), value=strided(builder, v), keys=k.shape[2])
             for k, v in zip(keys, values, strict=True)
         ]
-        first, second, *_ = *parts, [*_NO_MATRIX, *_NO_MATRIX, 0]
+        first, second, *_ = *parts, [0] * len(abi.words("KeyPart"))
         added = strided(builder, mask.broadcast(scores)) if mask else _NO_MATRIX
-        sizes = (batches, heads, group, queries, key_size, value_size)
-        builder.call("attend_few", [*first, *second, *ends, *added, *sizes, scale], [out])
+        builder.call(
+            "attend_few",
+            [out],
+            parts=[*first, *second],
+            mask=added,
+            batches=batches,
+            heads=heads,
+            queries=queries,
+            key_size=key_size,
+            value_size=value_size,
+            **common,
+        )
     else:
-        panels = _mask_panels(builder, mask, queries, scores[3]) if mask else [0] * 4
+        panels = _mask_panels(builder, mask, queries, scores[3]) if mask else _NO_MASK
         memory = _memory(c, keys[0], values[0], queries)
-        builder.call("attention", [*memory, *ends, group, int(c["is_causal"]), scale, *panels], [out])
+        builder.call("attention", [out], memory=memory, causal=int(c["is_causal"]), **common, **panels)
     return result.arrange(range(4 - len(c.result.shape), 4))
 
 

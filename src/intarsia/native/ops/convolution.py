@@ -9,6 +9,7 @@ import torch
 from intarsia.graph.ir import Envelope
 from intarsia.graph.precisions import FP32, INT16_WINOGRAD
 from intarsia.graph.sizes import call, product
+from intarsia.native import abi
 from intarsia.native.codegen.builder import Builder, Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis
@@ -21,7 +22,7 @@ from intarsia.native.ir.values import (
     dense,
 )
 from intarsia.native.ops.context import Context, constant, named, require, tuned
-from intarsia.native.ops.products import multiply_staged, padded_bias, stage_struct
+from intarsia.native.ops.products import multiply_staged, padded_bias, stage_fields
 from intarsia.native.ops.windows import (
     WEIGHTED,
     Slide,
@@ -47,8 +48,15 @@ _WINOGRAD_FROM = {FP32: (64, 100), INT16_WINOGRAD: (64, 40)}
 def _patches(builder: Builder, image: Value, window: Window) -> Stored:
     found = builder.stored(image)
     out, result = builder.new((window.outputs, image.shape[1] * window.taps))
+    strides = dict(zip(("batch", "channel", "row", "column"), found.strides, strict=True))
     builder.call(
-        "patches", [*window.struct, image.shape[1], found.pointer, *found.strides, Pointer(out)], [out]
+        "patches",
+        [out],
+        w=window.struct,
+        channels=image.shape[1],
+        image=found.pointer,
+        out=Pointer(out),
+        **strides,
     )
     return builder.stored(result)
 
@@ -58,24 +66,53 @@ def _winograd(c: Context, x: Stored, window: Window, weights: Weights, bias: tor
     wide = (replace(s, outputs=(s.outputs + 1) // 2, taps=4, stride=2) for s in (window.y, window.x))
     tiles = Window(window.batches, *wide)
     count = tiles.outputs
-    tiling = [x.pointer, x.shape[0], x.strides[0], channels, count, tiles.sources(builder)]
+    tiling = abi.struct(
+        "Tiling",
+        x=x.pointer,
+        pixels=x.shape[0],
+        x_row=x.strides[0],
+        channels=channels,
+        tiles=count,
+        sources=tiles.sources(builder),
+    )
     # A transformed row is a sum of four pixels, whose differences may be of any shape.
     envelope = Envelope(16 * c.envelope("weight").squares)
-    stage, staged = stage_struct(builder, weights, envelope, count, None)
-    builder.call("winograd_in", [*tiling, *stage], staged)
+    fields, staged = stage_fields(builder, weights, envelope, count, None)
+    stage = abi.struct("Stage", **fields)
+    builder.call("winograd_in", staged, tiling=tiling, stage=stage)
     # The odd gap keeps the 16 products of a tile out of each other's cache sets.
     group = count * columns + builder.target.lanes
     products = Buffer(FLOAT, 16 * group)
     zeros = padded_bias(builder, None, 16 * columns, 16)
     builder.call(
         "linear",
-        [*stage, count, 1, 0, columns, weights, zeros, Pointer(products), columns, group, 0],
         [products],
+        input=stage,
+        rows=count,
+        taps=1,
+        sources=0,
+        columns=columns,
+        weights=weights,
+        bias=zeros,
+        out=Pointer(products),
+        out_row=columns,
+        out_group=group,
+        epilogue=0,
     )
     out, result = builder.new((window.outputs, columns))
-    arguments = [*tiling, window.y.outputs, window.x.outputs, columns, Pointer(products), group, weights]
     step = builder.call(
-        "winograd_out", [*arguments, padded_bias(builder, bias, columns), Pointer(out), 0], [out]
+        "winograd_out",
+        [out],
+        tiling=tiling,
+        height=window.y.outputs,
+        width=window.x.outputs,
+        columns=columns,
+        products=Pointer(products),
+        products_group=group,
+        weights=weights,
+        bias=padded_bias(builder, bias, columns),
+        out=Pointer(out),
+        epilogue=0,
     )
     builder.offer_epilogue(step, out, columns)
     return result
@@ -116,7 +153,9 @@ def _convolve(c: Context) -> Value:
     if depth == 1 and columns == groups > 1:
         factors = matrix[..., 0].T * (1 if gain is None else gain)
         table = torch.cat([factors, (torch.zeros_like(factors[0]) if bias is None else bias)[None]])
-        result = within_channels(builder, image, window, WEIGHTED, 0, builder.constant(table))
+        result = within_channels(
+            builder, image, window, kind=WEIGHTED, divisor=0, weights=builder.constant(table)
+        )
     elif depth < _LEAST_CHANNELS and window.taps > 1:
         precision = FP32 if groups == 1 and depth <= _RAW_CHANNELS else c.precision
         blocking = Blocking.of(depth * window.taps, precision, builder.target, groups)

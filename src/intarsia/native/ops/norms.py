@@ -13,7 +13,7 @@ from intarsia.native.ops.reductions import along_axis, along_rows, mean_of, mome
 
 
 def _softmax(c: Context) -> Value:
-    return along_axis(c, "softmax", c.floats("self"), int("log" in c.node.kind))
+    return along_axis(c, "softmax", c.floats("self"), logarithm=int("log" in c.node.kind))
 
 
 def _softmax_nests(c: Context) -> Value:
@@ -42,14 +42,23 @@ def _affine(b: NestBuilder, value: Value, gain: Value | None, bias: Value | None
 
 def _layer_norm(c: Context) -> Value:
     value, axes = c.floats("input"), len(c["normalized_shape"])
-    affine: list[Argument] = []
-    for factor in (c["weight"], c["bias"]):
+    affine: dict[str, Argument] = {}
+    for name, factor in (("gain", c["weight"]), ("bias", c["bias"])):
         fits = factor is None or (factor.shape == value.shape[-axes:] and factor.dtype == FLOAT)
         require(fits and 0 < axes <= len(value.shape), "its weights don't match its input")
-        affine.append(0 if factor is None else c.builder.rows(factor, axes).pointer)
+        affine[name] = 0 if factor is None else c.builder.rows(factor, axes).pointer
     epsilon = torch.finfo(FLOAT).eps if c["eps"] is None else float(c["eps"])
     centred, widens = c.node.kind != "aten.rms_norm", not c["spelled_out"]
-    return along_rows(c.builder, "normalize", value, axes, int(centred), int(widens), epsilon, *affine)
+    return along_rows(
+        c.builder,
+        "normalize",
+        value,
+        axes,
+        centred=int(centred),
+        widens=int(widens),
+        epsilon=epsilon,
+        **affine,
+    )
 
 
 def _layer_norm_nests(c: Context) -> Value:
@@ -68,7 +77,17 @@ def _group_norm(c: Context) -> Value:
     value, groups = c.floats("input"), c["num_groups"] or c["group"]
     batches, channels, *rest = value.shape
     grouped = c.builder.reshape(value, (batches, groups, channels // groups, *rest))
-    normal = along_rows(c.builder, "normalize", grouped, 1 + len(rest), 1, 1, float(c["eps"]), 0, 0)
+    normal = along_rows(
+        c.builder,
+        "normalize",
+        grouped,
+        1 + len(rest),
+        centred=1,
+        widens=1,
+        epsilon=float(c["eps"]),
+        gain=0,
+        bias=0,
+    )
     gain, bias = (
         default if c[name] is None else c[name].arrange([0, *[None] * len(rest)])
         for name, default in (("weight", 1), ("bias", 0))

@@ -35,7 +35,9 @@ def _pool(c: Context) -> Value:
         counts_padding = c["count_include_pad"] and (window.y.padding or window.x.padding)
         require(not (counts_padding and c["ceil_mode"]), "it has no padded average with ceil_mode")
         kind, divisor = MEAN, c["divisor_override"] or (window.taps if counts_padding else 0)
-    return as_result(c, within_channels(c.builder, image, window, kind, divisor, 0), window)
+    return as_result(
+        c, within_channels(c.builder, image, window, kind=kind, divisor=divisor, weights=0), window
+    )
 
 
 def _pool_nests(c: Context) -> Value:

@@ -1,32 +1,38 @@
 """Linear layers and batched matrix products."""
 
-from collections.abc import Sequence
-from dataclasses import astuple
-
 import torch
 
 from intarsia.graph.ir import Envelope
 from intarsia.graph.sizes import Size, product
+from intarsia.native import abi
 from intarsia.native.codegen.builder import Builder, Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
-from intarsia.native.ir.steps import Argument, Blocking, Pointer, Weights
+from intarsia.native.ir.steps import Argument, Blocking, Fields, Pointer, Weights
 from intarsia.native.ir.values import FLOAT, Buffer, Value
 from intarsia.native.memory import round_up
 from intarsia.native.ops.context import Context, constant, named, require
 from intarsia.native.ops.pointwise import apply
 
 
-def stage_struct(
+def stage_fields(
     builder: Builder, weights: Weights, envelope: Envelope, rows: Size, x: Stored | None
-) -> tuple[list[Argument], list[Buffer]]:
-    """The `Stage` struct for these weights' input, and the buffers that it fills."""
+) -> tuple[Fields, list[Buffer]]:
+    """The fields of the `Stage` for these weights' input, and the buffers that it fills."""
     blocking, balance = weights.blocking, weights.balance
     require(balance is None or balance.shape == (blocking.depth,), "its balance doesn't match its weights")
     blocks = (rows + 1) * blocking.groups * blocking.blocks
     staged = [Buffer(torch.int32, blocks * blocking.input_words), Buffer(FLOAT, 2 * blocks)]
-    source: Sequence[Argument] = (x.pointer, x.strides[0]) if x else (0, 0)
-    factors = 0 if balance is None else builder.constant(balance)
-    return [*astuple(blocking), rows, *source, factors, *envelope, *map(Pointer, staged)], staged
+    stage: Fields = {
+        "blocking": abi.struct("Blocking", **vars(blocking)),
+        "rows": rows,
+        "x": x.pointer if x else 0,
+        "x_row": x.strides[0] if x else 0,
+        "balance": 0 if balance is None else builder.constant(balance),
+        "envelope": abi.struct("Envelope", **envelope._asdict()),
+        "words": Pointer(staged[0]),
+        "scales": Pointer(staged[1]),
+    }
+    return stage, staged
 
 
 def padded_bias(builder: Builder, bias: torch.Tensor | None, columns: int, groups: int = 1) -> Pointer:
@@ -48,12 +54,25 @@ def multiply_staged(
     (columns, taps, _), groups = weights.matrix.shape, weights.blocking.groups
     key = x, weights.blocking, envelope, weights.balance is not None and weights.balance.numpy().tobytes()
     if key not in builder.shared:
-        builder.shared[key], staged = stage_struct(builder, weights, envelope, x.shape[0], x)
-        builder.call("stage", builder.shared[key], staged)
+        builder.shared[key], staged = stage_fields(builder, weights, envelope, x.shape[0], x)
+        builder.call("stage", staged, **builder.shared[key])
     out, result = builder.new((rows, columns))
-    arguments = [*builder.shared[key], rows, taps, sources, columns // groups, weights]
-    arguments += [padded_bias(builder, bias, columns, groups), Pointer(out), columns, columns // groups, 0]
-    builder.offer_epilogue(builder.call("linear", arguments, [out]), out, columns)
+    step = builder.call(
+        "linear",
+        [out],
+        input=abi.struct("Stage", **builder.shared[key]),
+        rows=rows,
+        taps=taps,
+        sources=sources,
+        columns=columns // groups,
+        weights=weights,
+        bias=padded_bias(builder, bias, columns, groups),
+        out=Pointer(out),
+        out_row=columns,
+        out_group=columns // groups,
+        epilogue=0,
+    )
+    builder.offer_epilogue(step, out, columns)
     return result
 
 
@@ -72,7 +91,7 @@ def strided(builder: Builder, value: Value) -> list[Argument]:
     found = builder.stored(
         builder.reshape(builder.settle(value), (product(batch[:-1]), product(batch[-1:]), rows, columns))
     )
-    return [found.pointer, *found.strides]
+    return found.struct
 
 
 def _multiply(c: Context, a: Value, b: Value, weight: str, bias: Value | None = None) -> Value:
@@ -93,14 +112,19 @@ def _multiply(c: Context, a: Value, b: Value, weight: str, bias: Value | None = 
         b = builder.settle(b if len(b.shape) > 1 else b.arrange([0, None]))
         (rows, depth), columns = a.shape[-2:], b.shape[-1]
         out, result = builder.new((*batch, rows, columns))
-        operands = (
-            a.broadcast((*batch, rows, depth)),
-            Value((*b.shape[:-2], depth, columns), b.term).broadcast((*batch, depth, columns)),
-            result,
-        )
-        sizes = (product(batch[:-1]), product(batch[-1:]), rows, depth, columns)
         builder.call(
-            "matmul", [*(word for value in operands for word in strided(builder, value)), *sizes], [out]
+            "matmul",
+            [out],
+            a=strided(builder, a.broadcast((*batch, rows, depth))),
+            b=strided(
+                builder, Value((*b.shape[:-2], depth, columns), b.term).broadcast((*batch, depth, columns))
+            ),
+            out=strided(builder, result),
+            outers=product(batch[:-1]),
+            inners=product(batch[-1:]),
+            rows=rows,
+            depth=depth,
+            columns=columns,
         )
         result = builder.reshape(result, c.result.shape)
     return result if bias is None else apply(c, "{0} + {1}", result, bias)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from intarsia.graph.sizes import Size, product
+from intarsia.native import abi
 from intarsia.native.codegen.builder import Builder
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import Fold, positions
@@ -20,19 +21,24 @@ Reduce = Callable[[Context, NestBuilder, Value, Sequence[int]], Value | list[Val
 _EXACT_POSITIONS = 2**22
 
 
-def along_rows(builder: Builder, kernel: str, value: Value, width_axes: int, *more: Argument) -> Value:
+def along_rows(builder: Builder, kernel: str, value: Value, width_axes: int, **more: Argument) -> Value:
     """Call a kernel that starts with the `Rows` struct."""
     matrix = builder.rows(value, width_axes)
     out, result = builder.new(value.shape, value.dtype)
-    builder.call(kernel, [matrix.pointer, matrix.strides[0], *matrix.shape, Pointer(out), *more], [out])
+    rows, width = matrix.shape
+    struct = "Rows" if value.dtype == FLOAT else "IntegerRows"
+    r = abi.struct(
+        struct, x=matrix.pointer, x_row=matrix.strides[0], rows=rows, width=width, out=Pointer(out)
+    )
+    builder.call(kernel, [out], r=r, **more)
     return result
 
 
-def along_axis(c: Context, kernel: str, value: Value, *more: Argument) -> Value:
+def along_axis(c: Context, kernel: str, value: Value, **more: Argument) -> Value:
     rank = len(value.shape)
     axis = c.axis("dim", rank)
     swap = [rank - 1 if other == axis else axis if other == rank - 1 else other for other in range(rank)]
-    return along_rows(c.builder, kernel, value.arrange(swap), 1, *more).arrange(swap)
+    return along_rows(c.builder, kernel, value.arrange(swap), 1, **more).arrange(swap)
 
 
 def _running_sum(c: Context) -> Value:
@@ -52,7 +58,9 @@ def sum_over(c: Context, value: Value, dims: list[int] | None) -> Value:
     sizes = [product(value.shape[axis] for axis in axes) for axes in (before, summed, after)]
     flat = c.builder.rows(value.arrange([*before, *summed, *after]), rank)
     out, result = c.builder.new((sizes[0], sizes[2]))
-    c.builder.call("sum", [flat.pointer, *sizes, Pointer(out)], [out])
+    c.builder.call(
+        "sum", [out], x=flat.pointer, outer=sizes[0], count=sizes[1], inner=sizes[2], out=Pointer(out)
+    )
     result = c.builder.reshape(result, c.result.shape)
     return (
         result

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from intarsia.graph.sizes import Size, call
+from intarsia.native import abi
 from intarsia.native.codegen.builder import Builder, Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis
@@ -19,12 +20,12 @@ from intarsia.native.ir.values import Buffer, Number, Value
 from intarsia.native.ops.context import Context, require
 from intarsia.native.ops.copies import with_borders
 
-WEIGHTED, LARGEST, MEAN = range(3)
+WEIGHTED, LARGEST, MEAN = (abi.CONSTANTS[kind] for kind in ("WEIGHTED", "LARGEST", "MEAN"))
 
 
 @dataclass(frozen=True)
 class Slide:
-    """One dimension of a window. The fields are those of the struct in `windows.c`."""
+    """One dimension of a window. The fields are those of the struct in `abi.h`."""
 
     size: Size = 1
     outputs: Size = 1
@@ -57,13 +58,14 @@ class Window:
 
     @property
     def struct(self) -> list[Argument]:
-        return [self.batches, *vars(self.y).values(), *vars(self.x).values()]
+        y, x = (abi.struct("Slide", **vars(slide)) for slide in (self.y, self.x))
+        return abi.struct("Window", batches=self.batches, y=y, x=x)
 
     def sources(self, builder: Builder) -> Pointer:
         """The table of the pixel that each tap reads for each output."""
         if self not in builder.shared:
             table = builder.shared[self] = Buffer(torch.int32, self.taps * self.outputs)
-            builder.call("window_sources", [*self.struct, Pointer(table)], [table])
+            builder.call("window_sources", [table], w=self.struct, sources=Pointer(table))
         return Pointer(builder.shared[self])
 
 
@@ -110,12 +112,22 @@ def as_result(c: Context, pixels: Value, window: Window) -> Value:
     return c.builder.reshape(c.builder.reshape(pixels, shape).arrange([0, 3, 1, 2]), c.result.shape)
 
 
-def within_channels(builder: Builder, image: Value, window: Window, *how: Argument) -> Value:
+def within_channels(builder: Builder, image: Value, window: Window, **how: Argument) -> Value:
     x, channels = pixel_rows(builder, image), builder.typical(image.shape[1])
     out, result = builder.new((window.outputs, channels))
-    arguments = [x.pointer, x.shape[0], x.strides[0], channels, window.outputs, window.taps]
     step = builder.call(
-        "channel_windows", [*arguments, window.sources(builder), *how, Pointer(out), 0], [out]
+        "channel_windows",
+        [out],
+        x=x.pointer,
+        pixels=x.shape[0],
+        x_row=x.strides[0],
+        channels=channels,
+        rows=window.outputs,
+        taps=window.taps,
+        sources=window.sources(builder),
+        out=Pointer(out),
+        epilogue=0,
+        **how,
     )
     builder.offer_epilogue(step, out, channels)
     return result
