@@ -139,8 +139,6 @@ def _stacks(blocks: str | None, depth: str | None, width: str | None) -> "list[B
     for kind in (kinds := dict.fromkeys(_words("--blocks", blocks))):
         if kind not in _BLOCKS:
             raise InputError(f"There is no block {kind!r}. {suggest(kind, _BLOCKS)}")
-    depths, widths = (
-        _numbers("--depth", _DOUBLINGS if depth is None else depth),
-        _numbers("--width", "64" if width is None else width),
-    )
+    depths = _numbers("--depth", _DOUBLINGS if depth is None else depth)
+    widths = _numbers("--width", "64" if width is None else width)
     return [Block(kind, count, channels) for kind in kinds for channels in widths for count in depths]

@@ -219,10 +219,8 @@ def simulate(
                     f"--trace {argument} must name one of the models, as MODEL=FILE. {suggest(name, names)}"
                 )
             given_traces[name] = read_trace(Path(path))
-        traces, changes = (
-            traces_of(scenario, minutes and 60 * minutes, given_traces),
-            read_stock_changes(stock, scenario) if stock else [],
-        )
+        traces = traces_of(scenario, minutes and 60 * minutes, given_traces)
+        changes = read_stock_changes(stock, scenario) if stock else []
         planner = Planner(scenario, given_plan is not None and given_plan.layouts == "all")
         simulation = Simulation(planner, given_plan or make_plan(planner, baselines=False), traces)
         data = simulation.run(changes, replan_minutes and 60 * replan_minutes)

@@ -143,10 +143,7 @@ def rollout(
         if folder and writer:
             writer.write_preview()
             (folder / dataset.INDEX).write_text(json.dumps({"version": dataset.VERSION, **facts}, indent=2))
-    lines = [
-        *sentences(facts),
-        f"The frames' SHA-256: {frames.hexdigest()}",
-    ]
+    lines = [*sentences(facts), f"The frames' SHA-256: {frames.hexdigest()}"]
     if output:
         lines.append(f"Saved in {output}")
     emit(facts, printable("\n".join(lines)), as_json)

@@ -16,8 +16,7 @@ def worker(
     host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 29650,
     trusted_network: Annotated[
-        bool,
-        typer.Option("--trusted-network", help="Join GPUs through NCCL, whose ports take no key."),
+        bool, typer.Option("--trusted-network", help="Join GPUs through NCCL, whose ports take no key.")
     ] = False,
     as_json: Json = False,
 ) -> None:

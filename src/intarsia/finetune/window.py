@@ -165,12 +165,7 @@ class Window:
         )
 
     def _write(
-        self,
-        stop: Stop,
-        visit: Visit,
-        gradient: torch.Tensor | None,
-        spare: _Slot | None,
-        done: Any,
+        self, stop: Stop, visit: Visit, gradient: torch.Tensor | None, spare: _Slot | None, done: Any
     ) -> float:
         done.synchronize()
         state = stop.state

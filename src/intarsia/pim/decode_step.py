@@ -103,10 +103,8 @@ def _step(shape: ModelShape, target: Target, batch: int, length: int) -> Step:
         times = [cost.fixed for cost in costs]
         return (sum(filter(None, times)) + rest) / 1e6 if all(times) else None
 
-    gpu, best = (
-        sum(cost.gpu for cost in attention) + weights_on_gpu,
-        sum(min(cost.gpu, cost.tuned) for cost in attention + weights),
-    )
+    gpu = sum(cost.gpu for cost in attention) + weights_on_gpu
+    best = sum(min(cost.gpu, cost.tuned) for cost in attention + weights)
     return Step(
         batch,
         length,

@@ -174,10 +174,8 @@ def _blocks(tiling: Tiling, order: Sequence[str]) -> Array:
     rooms: list[Any] = [tiling.room(access) for access in users]
     blocks = np.ones_like(tiling.steps)
     for name in order:
-        axis, sharing = (
-            tiling.nest.variables.index(name),
-            [n for n, user in enumerate(users) if name in user.variables],
-        )
+        axis = tiling.nest.variables.index(name)
+        sharing = [n for n, user in enumerate(users) if name in user.variables]
         largest = functools.reduce(np.minimum, (rooms[number] for number in sharing), tiling.steps[axis])
         blocks[axis] = _tightest(tiling.steps[axis], largest)
         for number in sharing:

@@ -35,10 +35,8 @@ def can_run(replica: Replica) -> bool:
 
 
 def command_for(replica: Replica, node: int, scenario: Scenario) -> Command:
-    demand, offers = (
-        scenario.demand_for(replica.model),
-        [scenario.offer_at[place] for place in replica.places],
-    )
+    demand = scenario.demand_for(replica.model)
+    offers = [scenario.offer_at[place] for place in replica.places]
     demand.check_weights()
     options: dict[str, object] = {
         "served-model-name": replica.model,

@@ -165,10 +165,7 @@ def _skypilot(replicas: Sequence[Replica], scenario: Scenario) -> Files:
             for node in nodes:
                 task = _task(f"{name}-node{node}", replica, node, scripts[node], scenario)
                 task["envs"] |= {"MASTER_ADDR": None} if node else {}
-                yield (
-                    f"{name}-node{node}.yaml",
-                    f"{how}# Launch node 0 before the others.\n{_yaml([task])}",
-                )
+                yield (f"{name}-node{node}.yaml", f"{how}# Launch node 0 before the others.\n{_yaml([task])}")
             continue
         cases = "".join(f"{node})\n{script};;\n" for node, script in enumerate(scripts))
         task = _task(

@@ -99,15 +99,11 @@ def demand_of(model: spec.Model, folder: Path, notes: list[str]) -> Demand:
         lengths = Lengths.of(
             Trace(trace.arrivals_s[fits], trace.input_tokens[fits], trace.output_tokens[fits])
         )
-        rate, wanted = (
-            trace.requests_per_s if model.requests_per_s is None else model.requests_per_s,
-            totals.max(),
-        )
+        rate = trace.requests_per_s if model.requests_per_s is None else model.requests_per_s
+        wanted = totals.max()
     else:
-        lengths, rate = (
-            Lengths.equal(model.input_tokens or 0, model.output_tokens or 0),
-            model.requests_per_s or 0,
-        )
+        lengths = Lengths.equal(model.input_tokens or 0, model.output_tokens or 0)
+        rate = model.requests_per_s or 0
         if (total := lengths.input + lengths.output) > limit:
             whose = "max_tokens is" if model.max_tokens else "the model takes"
             raise InputError(f"A request to {model.name} has {total:g} tokens, and {whose} {limit}.")

@@ -51,14 +51,10 @@ class ClusterLauncher:
             raise InputError(f"Can't find the cluster through {where}: {summarize(error)}") from error
         configuration.retries = 1
         client = self._library.client.ApiClient(configuration)
-        self._apps, self._core = (
-            self._library.client.AppsV1Api(client),
-            self._library.client.CoreV1Api(client),
-        )
-        self._networking, self._key = (
-            self._library.client.NetworkingV1Api(client),
-            key_in(ENGINE_KEY_VARIABLE),
-        )
+        self._apps = self._library.client.AppsV1Api(client)
+        self._core = self._library.client.CoreV1Api(client)
+        self._networking = self._library.client.NetworkingV1Api(client)
+        self._key = key_in(ENGINE_KEY_VARIABLE)
 
     def engine_name(self, model: str) -> str:
         return model

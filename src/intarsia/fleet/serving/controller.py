@@ -36,12 +36,10 @@ class Controller:
         replanner: Replanner,
         warn: Callable[[str], None],
     ) -> None:
-        self._settings, self._store, self._replanner, self._warn = (
-            scenario.settings.serve,
-            store,
-            replanner,
-            warn,
-        )
+        self._settings = scenario.settings.serve
+        self._store = store
+        self._replanner = replanner
+        self._warn = warn
         self._woken, names = asyncio.Event(), [demand.name for demand in scenario.demands]
         self.routers = {name: Router(self._settings.max_waiting, self._woken.set) for name in names}
         self.meters, self.metrics = {name: Meter(self._settings.replan_s) for name in names}, Metrics()
@@ -167,10 +165,8 @@ class Controller:
 
     def _report(self) -> None:
         members, target, now = self._members.all, self._target, time.time()
-        usd_per_hour, before = (
-            sum(member.replica.usd_per_hour for member in members),
-            self._store.get("status", {}),
-        )
+        usd_per_hour = sum(member.replica.usd_per_hour for member in members)
+        before = self._store.get("status", {})
         missing = target.missing if target else {}
         notes = [
             *filter(None, (*self._trouble.values(), self._limits.complaint)),

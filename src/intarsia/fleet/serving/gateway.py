@@ -285,9 +285,9 @@ class Gateway:
             except _ENGINE_FAILURES:
                 self._distrust(engine, call)
                 if call.outcome == "cancelled":
-                    call.outcome, broken = (
-                        "broken",
-                        RefusalError(502, "engine_failed", "The engine failed in the middle of its answer."),
+                    call.outcome = "broken"
+                    broken = RefusalError(
+                        502, "engine_failed", "The engine failed in the middle of its answer."
                     )
                     await response.write(f"data: {json.dumps(broken.body)}\n\n".encode())
                 return

@@ -15,12 +15,10 @@ from intarsia.units import format_table
 
 def status_of(path: Path) -> dict[str, Any]:
     with store.reading(path) as state:
-        status, records, changes, url = (
-            state.get("status", {}),
-            state.records(),
-            state.changes(10),
-            state.get("url"),
-        )
+        status = state.get("status", {})
+        records = state.records()
+        changes = state.changes(10)
+        url = state.get("url")
     replicas = []
     for record in records:
         address, running, is_healthy = status.get("engines", {}).get(record.id, (None, 0, False))
