@@ -119,12 +119,12 @@ def test_every_value_of_an_encoder_may_cross(device):
     ids=["wait", "transfer"],
 )
 def test_the_stand_in_notices_what_is_taken_out(device, file, needed, symptom, tmp_path, monkeypatch):
-    # Workers import from this process's path, and so get the changed copy.
+    # Workers are started from a changed copy of the package.
     shutil.copytree(Path(intarsia.__file__).parent, tmp_path / "intarsia")
     path = tmp_path / "intarsia/distributed" / file
     assert needed in path.read_text()
     path.write_text(path.read_text().replace(needed, "pass"))
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("intarsia.processes._PACKAGE", str(tmp_path / "intarsia/__init__.py"))
     with connected(device) as crew, pytest.raises(intarsia.IntarsiaError, match=symptom):
         run_in_turns(crew, tiny_bert(), torch.randint(100, (2, 9)))
 
