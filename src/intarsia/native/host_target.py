@@ -13,6 +13,7 @@ import torch
 from intarsia import files, progress
 from intarsia.errors import BackendError, InputError, suggest, warn_of_fallback
 from intarsia.graph.ir import Graph, Node, Ref, TensorType
+from intarsia.graph.precisions import FP32, INT16
 from intarsia.hardware import cpu
 from intarsia.native import toolchain
 from intarsia.native.program import Program
@@ -38,7 +39,7 @@ def host_target(rounds: bool = True) -> Target:
 
     Integer products can take a register more, so a region that never `rounds` may have a better tile.
     """
-    return _choose(tuple(instruction_sets()), toolchain.compiler_version())["int16" if rounds else "fp32"]
+    return _choose(tuple(instruction_sets()), toolchain.compiler_version())[(INT16 if rounds else FP32).name]
 
 
 def instruction_sets() -> list[Target]:
@@ -81,7 +82,7 @@ def _choose(targets: tuple[Target, ...], compiler: str) -> dict[str, Target]:
             sound = [variant for variant, fault in zip(target.variants, faults, strict=True) if not fault]
             chosen = {
                 precision: target.variants.index(_fastest(sound, precision))
-                for precision in ("int16", "fp32")
+                for precision in (INT16.name, FP32.name)
             }
             files.remember("tiles", key, chosen)
         if failures:
