@@ -23,7 +23,7 @@ from intarsia.evolve.runner import tensors_in
 from intarsia.graph.capture import trace
 from intarsia.graph.cleanup import tidy
 from intarsia.graph.signature import Signature
-from intarsia.native import standalone
+from intarsia.native import c_kernel
 from intarsia.native.codegen.source import write_c
 from intarsia.native.host_target import instruction_sets
 from intarsia.native.ir.values import UnsupportedError
@@ -78,12 +78,12 @@ def as_program(graph):
 def as_kernel(graph):
     target = instruction_sets()[0]
     arguments, results = (
-        [standalone.Parameter(f"{prefix}{n}", graph.types[name]) for n, name in enumerate(names)]
+        [c_kernel.Parameter(f"{prefix}{n}", graph.types[name]) for n, name in enumerate(names)]
         for prefix, names in (("x", graph.inputs), ("y", graph.outputs))
     )
-    interface = standalone.Interface(arguments, results, ())
+    interface = c_kernel.Interface(arguments, results, ())
     source = write_c(lower_to_nests(graph, [], target), interface, {}, target.lanes, 1)
-    return standalone.CKernel(source, standalone.header(), interface.to_dict(), target.name)
+    return c_kernel.CKernel(source, c_kernel.header(), interface.to_dict(), target.name)
 
 
 def outcome(info, sample, build):

@@ -13,7 +13,7 @@ from helpers import graph_of
 from intarsia import IntarsiaError, files
 from intarsia.files.leftovers import scratch_folder
 from intarsia.native import library
-from intarsia.native.standalone import Interface
+from intarsia.native.c_kernel import Interface
 from intarsia.native.targets import runnable_targets
 
 KIB = 1024

@@ -4,6 +4,6 @@ What is exported here is for the solutions that it writes.
 """
 
 from intarsia.errors import NotCoveredError
-from intarsia.native.standalone import CKernel, sizes_for
+from intarsia.native.c_kernel import CKernel, sizes_for
 
 __all__ = ["CKernel", "NotCoveredError", "sizes_for"]

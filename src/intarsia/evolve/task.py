@@ -22,11 +22,11 @@ from intarsia.graph.copies import borrow, named_tensors
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph
 from intarsia.graph.signature import Signature
+from intarsia.native.c_kernel import Interface, Parameter
 from intarsia.native.host_target import instruction_sets
 from intarsia.native.ir.nests import Loops
 from intarsia.native.ir.values import C_TYPES, UnsupportedError
 from intarsia.native.lowering import lower_to_nests
-from intarsia.native.standalone import Interface, Parameter
 
 MARK = "# Written by intarsia evolve."
 

@@ -13,7 +13,7 @@ from intarsia.graph.codec import decode_dtype, decode_graph, encode_graph, struc
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.ir import Graph
 from intarsia.graph.matcher import at_typical_sizes
-from intarsia.native.standalone import CKernel, Interface, header
+from intarsia.native.c_kernel import CKernel, Interface, header
 from intarsia.native.targets import runnable_targets
 
 _FOLDER = "evolved"

@@ -8,7 +8,7 @@ import torch
 from intarsia.evolve.targets import Target
 from intarsia.evolve.task import Task, string_literal
 from intarsia.hardware import cpu
-from intarsia.native import library, standalone, toolchain
+from intarsia.native import c_kernel, library, toolchain
 from intarsia.native.codegen.source import write_c
 from intarsia.native.codegen.tuning import OPTIONS, Schedule
 from intarsia.native.host_target import instruction_sets
@@ -39,7 +39,7 @@ class C(Target):
         macros = f"The sizes are macros, and other values are tested too. It is timed where {sizes}. "
         return (
             f"Write one C file for {cpu().model}, with {self._instructions.name} and "
-            f"{torch.get_num_threads()} threads of OpenMP. It starts with `{standalone.INCLUDE}`, "
+            f"{torch.get_num_threads()} threads of OpenMP. It starts with `{c_kernel.INCLUDE}`, "
             f"which brings in math.h, omp.h and the type i64, and defines this function, which returns "
             f"0:\n\n{task.interface.prototype}\n\nAll tensors are dense and row-major:\n{tensors}\n\n"
             + (macros if sizes else "")
@@ -49,19 +49,19 @@ class C(Target):
     def bind(self, task: Task, source: str) -> str:
         return (
             f"from intarsia.evolve import CKernel\n\nSOURCE = {string_literal(source)}\n"
-            f"HEADER = {string_literal(standalone.header())}\n"
+            f"HEADER = {string_literal(c_kernel.header())}\n"
             f"INTERFACE = {pprint.pformat(task.interface.to_dict(), width=110, sort_dicts=False)}\n"
             f"KERNEL = CKernel(SOURCE, HEADER, INTERFACE, {self._instructions.name!r})\n"
         )
 
     def build(self, task: Task, source: str) -> None:
-        kernel = standalone.CKernel(
-            source, standalone.header(), task.interface.to_dict(), self._instructions.name
+        kernel = c_kernel.CKernel(
+            source, c_kernel.header(), task.interface.to_dict(), self._instructions.name
         )
         kernel._compile(task.sizes)
 
     def companions(self) -> Mapping[str, str]:
-        return {"intarsia.h": self._instructions.defines + standalone.header()}
+        return {"intarsia.h": self._instructions.defines + c_kernel.header()}
 
     def offer(self, task: Task, source: str) -> bool:
         return library.add(task.graph, task.weights, source, task.interface, self._instructions.name)

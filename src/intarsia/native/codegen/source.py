@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from intarsia.graph.sizes import Size, evaluate, substitute, symbols_in
+from intarsia.native.c_kernel import INCLUDE, Interface
 from intarsia.native.codegen import ways
 from intarsia.native.codegen.expressions import block, number_text, size_text
 from intarsia.native.codegen.functions import NAME, FunctionWriter, parallel_for
@@ -11,7 +12,6 @@ from intarsia.native.codegen.groups import Group, groups_of
 from intarsia.native.codegen.tuning import Schedule, Tuning, likeness
 from intarsia.native.ir.nests import Loops, Nest
 from intarsia.native.ir.values import C_TYPES, Buffer, reads
-from intarsia.native.standalone import INCLUDE, Interface
 
 
 def write_c(loops: Loops, interface: Interface, schedule: Schedule, lanes: int, threads: int) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from intarsia.graph.sizes import Size
+from intarsia.native.c_kernel import Interface
 from intarsia.native.codegen.triton_blocks import Blocks, cut, extent, power_of_two
 from intarsia.native.codegen.triton_formulas import HELPERS
 from intarsia.native.codegen.triton_kernels import Writer, number
 from intarsia.native.codegen.tuning import Schedule, Tuning, likeness
 from intarsia.native.ir.nests import Loops, Nest
-from intarsia.native.standalone import Interface
 
 _START = """from functools import cache
 from operator import floordiv, mod
