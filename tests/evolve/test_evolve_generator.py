@@ -104,6 +104,7 @@ def test_triton_kernels_compile_for_a_gpu(gpu, tmp_path, monkeypatch):
 
 
 def test_a_formula_keeps_its_precedence_in_triton():
+    assert to_triton("{0} + {1} % {2}") == "({0} + ({1} % {2}))"
     assert to_triton("{0} > 1 || {0} != {0} ? -{0} * 2.5f : {1} < 0 ? 0 : (float){2}") == (
         "tl.where((({0} > 1) | ({0} != {0})), (({0} * -1) * 2.5), tl.where(({1} < 0), 0, "
         "tl.cast({2}, tl.float32)))"

@@ -14,7 +14,7 @@ _LEVELS = (
     ("==", "!="),
     ("<", ">", "<=", ">="),
     ("+", "-"),
-    ("*", "/"),
+    ("*", "/", "%"),
 )
 _CASTS = {"float": "tl.float32", "i64": "tl.int64", "int32_t": "tl.int32", "uint8_t": "tl.int1"}
 _CONSTANTS = {"INFINITY": 'float("inf")', "NAN": 'float("nan")', "total": "total"}

@@ -112,6 +112,15 @@ def _divide(c: Context) -> Value:
     return float_rule("{0} / {1}", "other")(c)
 
 
+def _remainder(c: Context) -> Value:
+    """A divisor in a tensor could be zero, which stops a processor."""
+    divisor = c["other"]
+    require(
+        isinstance(divisor, int) and 0 < divisor < 2**31, "it takes remainders only by a positive integer"
+    )
+    return float_rule("{0} % {1} + ({0} % {1} < 0 ? {1} : 0)", "other", only=(torch.int64, torch.int32))(c)
+
+
 def _power(c: Context) -> Value:
     exponent = c["exponent"]
     known = isinstance(exponent, int | float) and exponent in _POWERS
@@ -176,6 +185,7 @@ RULES = named(
         "rsub": _scaled("{1} - {0}", "{1} - {2} * {0}"),
         "mul": lambda c: (_bitwise("&") if c.result.dtype == BOOL else _arithmetic("{0} * {1}", "other"))(c),
         "div": _divide,
+        "remainder": _remainder,
         "pow": _power,
         "neg": _arithmetic("-{0}"),
         "abs": lambda c: _arithmetic("fabsf({0})" if c.result.dtype == FLOAT else "{0} < 0 ? -{0} : {0}")(c),
