@@ -36,7 +36,10 @@ SWEEPS = {
         torch.int64: "x == y; x != 1; x * y; x.any(-1); x.int()",
         torch.bool: "x + y; (x + y).long(); (~x).float(); x.sum(-1)",
     },
-    "native": {torch.int32: "(x + y) > x; x.abs() < 0; (x * y).float(); x > 2**32 + 1"},
+    "native": {
+        torch.int32: "(x + y) > x; x.abs() < 0; (x * y).float(); x > 2**32 + 1; x % 7; x.sum(-1)",
+        torch.int64: "x % 7; x.prod(-1); x.amax(-1); x.argmax(-1)",
+    },
     "onnxruntime": {torch.int64: "x.sum(-1); x.prod(-1); x.div(7, rounding_mode='trunc'); x + y"},
     "executorch": {torch.int64: "x ** 2; x % 7; x.fmod(7); x + y"},
     "inductor": {torch.int32: "(x + y) > x; x + y", torch.int8: "x.abs() < 0; x.argmax(-1)"},

@@ -1,5 +1,6 @@
 """Operators that copy their operands into new places."""
 
+import itertools
 from collections.abc import Sequence
 
 from intarsia.graph.sizes import Size, call, quotient
@@ -54,19 +55,24 @@ def _pad(c: Context) -> Value:
     amounts = list(zip(given[::2], given[1::2], strict=True))
     if mode in (None, "constant"):
         return with_borders(builder, value, c.result.shape, amounts, operand(c, c["value"] or 0, value.dtype))
+    source, parts_by_axis = builder.settle(value), []
     for number, (before, after) in enumerate(amounts):
-        source, axis = builder.settle(value), len(value.shape) - 1 - number
-        size = source.shape[axis]
+        size = source.shape[axis := len(source.shape) - 1 - number]
         first, last, step = {
             "reflect": (before, size - 2, -1),
             "replicate": (0, size - 1, 0),
             "circular": (size - before, 0, 1),
         }[mode]
-        value = builder.new_like(source, (*source.shape[:axis], *c.result.shape[axis:]))
-        builder.write(source, value.narrow(axis, before, size))
-        builder.write(source.narrow(axis, first, before, step), value.narrow(axis, 0, before))
-        builder.write(source.narrow(axis, last, after, step), value.narrow(axis, before + size, after))
-    return value
+        parts = (0, size, 1, before), (first, before, step, 0), (last, after, step, before + size)
+        parts_by_axis.append([(axis, *part) for part in parts if part[1] != 0])
+    padded = builder.new_like(source, c.result.shape)
+    # The inside, each edge and each corner come straight from the source, so it all takes one pass.
+    for region in itertools.product(*parts_by_axis):
+        piece, into = source, padded
+        for axis, start, length, step, place in region:
+            piece, into = piece.narrow(axis, start, length, step), into.narrow(axis, place, length)
+        builder.write(piece, into)
+    return padded
 
 
 def _repeat(c: Context) -> Value:

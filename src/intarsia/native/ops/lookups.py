@@ -59,6 +59,7 @@ def _gather(c: Context) -> Value:
 def _embedding_bag(c: Context) -> Value:
     b, table, mode = c.builder, c.builder.stored(c.floats("weight")), c["mode"]
     (bags, width), (count,) = c.result.shape, c["indices"].shape
+    b.limit_plain_work(count * width)
     rows, span = _bags(b, c["offsets"], bags, count, c["include_last_offset"])
 
     def by_bag(flat: Value) -> Value:

@@ -118,6 +118,12 @@ def _folding(fold: Fold) -> Reduce:
     return lambda c, b, value, axes: b.fold(fold, _as(value, c.result.dtype), axes)
 
 
+def _product(c: Context, b: NestBuilder, value: Value, axes: Sequence[int]) -> Value:
+    # Only sums and extremes have tiles of registers.
+    b.limit_plain_work(4 * product(value.shape))
+    return b.fold("product", _as(value, c.result.dtype), axes)
+
+
 def _mean(c: Context, b: NestBuilder, _: Value, axes: Sequence[int]) -> Value:
     return mean_of(b, c.floats("self"), axes)
 
@@ -193,7 +199,7 @@ def _scanning(fold: Fold) -> Rule:
 RULES = named(
     {
         "sum": tuned(_sum, _over_dims(_folding("sum")), _is_of_floats),
-        "prod": _over_dims(_folding("product")),
+        "prod": _over_dims(_product),
         "amax": _over_dims(_folding("max")),
         "amin": _over_dims(_folding("min")),
         "mean": tuned(_sum, _over_dims(_mean), _is_of_floats),
