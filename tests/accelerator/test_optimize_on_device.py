@@ -241,7 +241,7 @@ def test_a_plan_from_a_cpu_runs_on_the_device(device, tmp_path):
 
 
 def test_a_backend_for_the_cpu_is_refused(device):
-    with pytest.raises(intarsia.IntarsiaError, match=f"native doesn't run on {device}"):
+    with pytest.raises(intarsia.IntarsiaError, match=f"no backend 'native' for {device}"):
         optimize(mlp().to(device), (torch.randn(2, 16, device=device),), backends=["native"])
 
 

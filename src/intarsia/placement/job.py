@@ -190,7 +190,7 @@ def make_goal(
         if device is not None and not backends.runs_on(name, device):
             others = f"Move the model, or choose from {', '.join(backends.names(device))}."
             raise InputError(
-                f"The backend {name} doesn't run on {device}. {backends.remedy(name, device, others)}"
+                f"There is no backend {name!r} for {device}. {backends.remedy(name, device, others)}"
             )
         try:
             found[name] = backends.find(name)
