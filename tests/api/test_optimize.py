@@ -198,13 +198,39 @@ def test_the_model_as_it_is_wins_if_nothing_is_faster_unless_eager_is_excluded(t
         fast = optimize(model, (x,), backends=["eager", "native"], clock=quick)
         assert fast.plan.runs_original and "Nothing was faster" in str(fast.plan)
         assert fast.plan.latency_ms == fast.plan.baselines_ms["eager"] and "int16" in precisions(fast)
-    for module in (fast, reloaded(fast, tmp_path, model=model)):
-        assert torch.equal(module(x), model(x))
-        assert module.stats == {"optimized_calls": 1, "fallbacks": 0}
-    if not in_parts:
-        assert 1e-5 < relative_error(reloaded(fast, tmp_path)(x), model(x)) < 1e-3
+    assert torch.equal(fast(x), model(x))
+    assert fast.stats == {"optimized_calls": 1, "fallbacks": 0}
+    if in_parts:
+        assert torch.equal(reloaded(fast, tmp_path, model=model)(x), model(x))
+    else:
+        other = copy.deepcopy(model)
+        other.register_forward_hook(lambda module, args, y: 2 * y)
+        assert 1e-5 < relative_error(reloaded(fast, tmp_path, model=other)(x), model(x)) < 1e-3
     for options in ({"clock": quick}, {"backends": ["eager", "native"]}):
         assert 1e-5 < relative_error(optimize(model, (x,), **options)(x), model(x)) < 1e-3
+
+
+def through_an_attribute(m, x):
+    m.hidden = m.layer(x)
+    return m.hidden.relu() + m.hidden
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (through_an_attribute, "sets its attribute"),
+        (lambda m, x: (m.layer(x), x.view(-1)), "view of its input"),
+        (lambda m, x: (m.layer(x), m.layer.bias), "returns a weight"),
+        (lambda m, x: (m.layer(x),) * 2, "one tensor twice"),
+        (lambda m, x: m.layer(x), "hooks"),
+    ],
+)
+def test_a_faster_model_does_not_win_if_its_calls_would_break_a_promise(function, cause):
+    model = Function(function, layer=nn.Linear(16, 16))
+    if cause == "hooks":
+        model.layer.register_forward_hook(lambda module, args, y: 2 * y)
+    plan = optimize(model, (torch.randn(2, 16),), on="eager", clock=Priced(original_ms=1)).plan
+    assert not plan.runs_original and cause in plan.trials[0].outcome
 
 
 def test_a_faster_model_that_is_too_inexact_itself_does_not_win():

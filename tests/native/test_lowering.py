@@ -18,6 +18,7 @@ from intarsia.native.lowering import lower
 from intarsia.native.program import Program
 
 CASES = {
+    "lerp to its very end": lambda m, x, i: (torch.lerp(x * 1e9, x, 1.0), torch.lerp(x, -x, x.sigmoid())),
     "arithmetic": lambda m, x, i: (
         x + 1,
         2 - x,

@@ -123,6 +123,9 @@ def _assemble(
         else:
             entry_points[name] = EntryPoint(entry, run, stands_for, tally)
     join_graphs(entry_points)
+    # Never after `load`, whose model is not the one that was verified.
+    if plan.runs_original and isinstance(first := entry_points[WHOLE], EntryPoint):
+        first.prefer_original()
     return job.conventions.module(plan, model_identity, entry_points, model, tally)
 
 
@@ -173,8 +176,9 @@ def _place_whole(
     except InputError as error:
         cause = summarize(error.__cause__ or error)
         notes.append(_NO_GENERATION.format(f"it doesn't run on a plain key-value cache ({cause})"))
-    # The example's graph keeps a whole share, and all the others have one between them.
-    shares = 1 + bool(others) + sweeps + (1.5 if steps else 0)
+    # The example's graph keeps a whole share, and all the others have one between them. A split needs
+    # its time more than the steps do.
+    shares = 1 + bool(others) + sweeps + (0 if not steps else 0.5 if team else 1.5)
     placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares), search)}
     plan, goal = placed[WHOLE].plan, replace(goal, accuracy=placed[WHOLE].accuracy)
     if sweeps:
@@ -189,6 +193,8 @@ def _place_whole(
             generating = steps.place(placed[WHOLE], goal)
         except (CaptureError, NotCoveredError, ToleranceError) as error:
             notes.append(_NO_GENERATION.format(error))
+        except (MemoryError, torch.OutOfMemoryError):
+            notes.append(_NO_GENERATION.format("there is too little memory for its steps"))
         else:
             placed |= generating.placed
             plan, notes = replace(plan, generation=generating.summary), [*notes, *generating.notes]

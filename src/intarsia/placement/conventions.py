@@ -7,6 +7,7 @@ from torch import nn
 
 from intarsia.generate.stepper import CausalModel
 from intarsia.graph.signature import Call
+from intarsia.placement.verification.user_model import has_hooks
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally
 from intarsia.runtime.identity import Identity
 from intarsia.runtime.module import OptimizedModule
@@ -23,7 +24,7 @@ class Conventions:
 
     def prepare(self, model: nn.Module) -> list[str]:
         """Change the model so that it returns only what a graph can. The result is notes for the plan."""
-        if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+        if has_hooks(model):
             return [
                 "The model has hooks. What they compute is in the graph, but optimized calls don't run them."
             ]

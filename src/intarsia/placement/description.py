@@ -58,7 +58,7 @@ def describe(name: str, field: Field, winner: Contender) -> Plan:
     if original.outcome == CHOSEN:
         assert original.score is not None
         fastest, score = original, replace(score, error=max(score.error, original.score.error))
-        pieces = [replace(piece, reason="the fastest where the model is not at hand") for piece in pieces]
+        pieces = [replace(piece, reason="the fastest once the plan is loaded") for piece in pieces]
     if winner.guard_cost is not None:
         notes.append(f"Obeying the contracts changes the time by {winner.guard_cost:+.1%}.")
     assert fastest.latency is not None

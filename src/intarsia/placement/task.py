@@ -12,7 +12,7 @@ from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.placement.verification.evidence import Evidence
 from intarsia.placement.verification.user_model import UserModel
 from intarsia.runtime.executable import Executable
-from intarsia.runtime.plan import CHOSEN, Plan
+from intarsia.runtime.plan import CHOSEN, RUNNER_UP, Plan
 from intarsia.timing import Deadline
 
 
@@ -69,7 +69,9 @@ class Placed:
 
     @property
     def winner(self) -> str:
-        return next((trial.name for trial in self.plan.trials if trial.outcome == CHOSEN), "")
+        """Among the contenders that are made of pieces."""
+        outcome = RUNNER_UP if self.plan.runs_original else CHOSEN
+        return next((trial.name for trial in self.plan.trials if trial.outcome == outcome), "")
 
 
 Search: TypeAlias = Callable[[Task], Placed]

@@ -197,7 +197,7 @@ class EntryPoint(BaseEntryPoint):
             other._own_state = self._own_state
 
     def prefer_original(self) -> None:
-        """The model as it is won the race. The pieces run where it is not at hand, or to skip padding."""
+        """The model as it is won the race. The pieces then run only to skip padding."""
         self._runs_original = self._original is not None
 
     def skip_padding(self, caller_ignores_it: bool) -> None:

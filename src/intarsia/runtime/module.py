@@ -16,7 +16,7 @@ from intarsia import files
 from intarsia.errors import InputError
 from intarsia.graph.signature import Signature
 from intarsia.runtime import writer
-from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, settled
+from intarsia.runtime.entrypoint import BaseEntryPoint, Tally, settled
 from intarsia.runtime.identity import Identity
 from intarsia.runtime.padding import ignoring_padding
 from intarsia.runtime.plan import WHOLE, Plan
@@ -43,8 +43,6 @@ class OptimizedModule(nn.Module):
         if WHOLE in entry_points:
             self._run: Callable[..., Any] = entry_points[WHOLE]
             signature = entry_points[WHOLE].entry.signature
-            if plan.runs_original and isinstance(self._run, EntryPoint):
-                self._run.prefer_original()
         else:
             assert model is not None
             for name, entry_point in () if plan.runs_original else entry_points.items():

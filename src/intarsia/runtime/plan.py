@@ -13,6 +13,7 @@ WHOLE = "forward"
 PREFILL, DECODE = "prefill", "decode"
 """Those of a causal language model: a prompt, and then one token at a time."""
 CHOSEN = "chosen"
+RUNNER_UP = "slower, and runs once the plan is loaded"
 """The outcome of the trial that won."""
 _MOST_ROWS = 32
 
@@ -126,11 +127,11 @@ class Plan:
             error += f"; top-1 agreement {self.top1_agreement:.1%}"
         if self.eager_error is not None:
             error += f"; eager's own error is {self.eager_error:.1e}"
+        original = "Nothing was faster than the model as it is, so calls run that"
+        if not self.needs_model:
+            original += ". Loaded from a file, it runs the pieces"
         rows = [
-            (
-                "Plan",
-                "Nothing was faster than the model as it is, so calls run that" if self.runs_original else "",
-            ),
+            ("Plan", original if self.runs_original else ""),
             ("Latency", f"{speed} ({self.figures} on {self.machine})"),
             ("Throughput", f"{self.throughput_per_s:,.1f} calls a second" if self.throughput_per_s else ""),
             ("Elsewhere", "; ".join(f"{format_ms(ms)} at {at}" for at, ms in self.range_latency_ms.items())),

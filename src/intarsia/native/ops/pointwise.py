@@ -208,7 +208,9 @@ RULES = named(
         "sign sgn": float_rule("(float)({0} > 0) - (float)({0} < 0)"),
         "frac": float_rule("{0} - truncf({0})"),
         "round": _round,
-        "lerp": float_rule("{0} + {2} * ({1} - {0})", "end", "weight"),
+        "lerp": float_rule(
+            "fabsf({2}) < 0.5f ? {0} + {2} * ({1} - {0}) : {1} - ({1} - {0}) * (1.0f - {2})", "end", "weight"
+        ),
         "addcmul": float_rule("{0} + {3} * {1} * {2}", "tensor1", "tensor2", "value"),
         "addcdiv": float_rule("{0} + {3} * {1} / {2}", "tensor1", "tensor2", "value"),
         "xlogy": float_rule("either(({0} == 0) & ({1} == {1}), 0, {0} * logarithm({1}))", "other"),

@@ -14,7 +14,7 @@ from intarsia.placement.search.contenders import (
 )
 from intarsia.placement.search.field import LARGE_BYTES, OUT_OF_TIME, QUICK_S, Field
 from intarsia.runtime.executable import EAGER, Cover, obey, probe
-from intarsia.runtime.plan import CHOSEN
+from intarsia.runtime.plan import CHOSEN, RUNNER_UP
 
 _FINALISTS_AT_ENDS = 3
 # A contender this much slower on the example is not raced at the ends of the ranges.
@@ -34,9 +34,12 @@ def decide(field: Field) -> Contender:
     if original.rank > winner.rank if are_at_ends else original.relative > winner.relative:
         original.outcome = REFERENCE
         return winner
+    if objection := original.model.objection():
+        original.outcome = f"ruled out: {objection}"
+        return winner
     original.score = Score(original.model.error_on(evidence.cases))
     if evidence.accuracy.allows(original.score.error):
-        original.outcome, winner.outcome = CHOSEN, "slower, and runs where the model is not at hand"
+        original.outcome, winner.outcome = CHOSEN, RUNNER_UP
     else:
         original.outcome = "too inexact"
     return winner

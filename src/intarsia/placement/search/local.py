@@ -92,7 +92,7 @@ def _recall(key: str, task: Task) -> Placed | None:
         return None
     score, holds = evidence.verify(executable)
     worst = max(score.error, task.model.error_on(evidence.cases)) if plan.runs_original else score.error
-    if not (holds and evidence.accuracy.allows(worst)):
+    if not (holds and evidence.accuracy.allows(worst)) or (plan.runs_original and task.model.objection()):
         return None
     note = "The times were measured by an earlier run, and come from the cache. The error was measured again."
     plan = replace(plan, error=worst, top1_agreement=score.top1_agreement, notes=[*plan.notes, note])
