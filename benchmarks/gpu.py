@@ -146,7 +146,7 @@ def contenders(options: argparse.Namespace) -> dict[str, tuple[torch.dtype, Call
 
 def prepare(case: str, dtype: torch.dtype, build: Callable[..., Run]) -> tuple[Any, dict[str, Any]]:
     """One contender's call, and how far its answers are from those of the same weights in true fp32."""
-    work, device, error = load(case, dtype), choose_device(None), 0.0
+    work, device = load(case, dtype), choose_device(None)
     with fp32_products(device):
         exact = load(case, dtype).model.float()
         answers = [dict(exact(**_floats_in(torch.float32, inputs))) for inputs in work.unseen]
@@ -154,18 +154,27 @@ def prepare(case: str, dtype: torch.dtype, build: Callable[..., Run]) -> tuple[A
     started = time.monotonic()
     run = build(work)
     unseen = [_floats_in(next(work.model.parameters()).dtype, inputs) for inputs in work.unseen]
+    error = _worst_error(run, unseen, answers)
+    facts: dict[str, Any] = {"error": error, "build_s": time.monotonic() - started}
+    if hasattr(run, "plan"):
+        winner = next(trial.name for trial in run.plan.trials if trial.outcome == "chosen")
+        facts |= {"plan": winner, "tolerance": run.plan.tolerance}
+        if dtype != torch.float32:
+            # It is allowed the model's own error and a tenth, which differs from one input to the next.
+            facts["tolerance"] = max(run.plan.tolerance, 1.1 * _worst_error(work.model, unseen, answers))
+    torch.accelerator.empty_cache()
+    return finished(partial(run, **unseen[0]), device), facts
+
+
+def _worst_error(run: Run, unseen: list[workloads.Inputs], answers: list[workloads.Inputs]) -> float:
+    error = 0.0
     for inputs, wanted in zip(unseen, answers, strict=True):
         for name, got in dict(run(**inputs)).items():
             got, want = got.double(), wanted[name].double()
             if name == "logits":
                 got, want = got - got.mean(-1, keepdim=True), want - want.mean(-1, keepdim=True)
             error = max(error, float(((got - want).norm() / want.norm()).nan_to_num(1, 1)))
-    facts: dict[str, Any] = {"error": error, "build_s": time.monotonic() - started}
-    if hasattr(run, "plan"):
-        winner = next(trial.name for trial in run.plan.trials if trial.outcome == "chosen")
-        facts |= {"plan": winner, "tolerance": run.plan.tolerance}
-    torch.accelerator.empty_cache()
-    return finished(partial(run, **unseen[0]), device), facts
+    return error
 
 
 def _floats_in(dtype: torch.dtype, inputs: workloads.Inputs) -> workloads.Inputs:
