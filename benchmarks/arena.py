@@ -18,8 +18,8 @@ from intarsia.timing import Race, alternate, take_turn
 SOURCE = Path(__file__).resolve().parents[1] / "src"
 # Idle thread pools spin for up to this long.
 _SPINNING_S = 0.25
-Prepare = Callable[[], tuple[Callable[[], object], dict[str, Any]]]
-"""Runs in the contender's process. It gives the call to time, and facts to report."""
+Prepare = Callable[[], tuple[Callable[[], object] | None, dict[str, Any]]]
+"""Runs in the contender's process. It gives the call to time, if there is one, and facts to report."""
 
 
 class Arena:
@@ -85,6 +85,18 @@ class Arena:
         return alternate({name: partial(_ask, pipe) for name, pipe in self._pipes.items()}, rounds)
 
 
+class ForkedArena(Arena):
+    """Its contenders inherit this process's imports. So this process must not have started any threads."""
+
+    def _start(self, name: str, prepare: Prepare, python: str, source: Path) -> Connection:
+        context = multiprocessing.get_context("fork")
+        pipe, theirs = context.Pipe()
+        self._processes.append(context.Process(target=_serve, args=(prepare, self._turn_s, theirs)))
+        self._processes[-1].start()
+        theirs.close()
+        return pipe
+
+
 def _serve(prepare: Prepare, turn_s: float | None, pipe: Connection) -> None:
     import torch
 
@@ -97,7 +109,7 @@ def _serve(prepare: Prepare, turn_s: float | None, pipe: Connection) -> None:
         pipe.send(f"{type(failure).__name__}: {' '.join(str(failure).split())[:200]}")
         return
     pipe.send(facts)
-    while pipe.recv():
+    while call and pipe.recv():
         if turn_s is None:
             times = call()
             time.sleep(_SPINNING_S)

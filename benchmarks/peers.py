@@ -8,6 +8,7 @@ from typing import Any
 
 from workloads import Inputs, Workload  # isort: skip
 import torch
+from torch.utils._pytree import tree_leaves
 
 Runner = Callable[[Inputs], Callable[[], Any]]
 """Given inputs, a call with nothing left to prepare. It returns the model's outputs in order."""
@@ -15,14 +16,18 @@ Runner = Callable[[Inputs], Callable[[], Any]]
 _FUSIONS = {"bert": "bert", "gpt2": "gpt2", "dinov2": "vit", "whisper": "bart"}
 
 
-class _Positional(torch.nn.Module):
+def tensors_in(result: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+
+
+class Positional(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
         super().__init__()
         self.model, self.names = model, names
         self.eval()
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        return self.model(**dict(zip(self.names, tensors, strict=True))).to_tuple()
+        return tensors_in(self.model(**dict(zip(self.names, tensors, strict=True))))
 
 
 def called(model: Any) -> Runner:
@@ -41,7 +46,6 @@ def inductor(work: Workload, dynamic: bool, **settings: bool) -> Runner:
 
 def onnxruntime(work: Workload, fused: bool = False, int8: bool = False) -> Runner:
     import onnx
-    import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
@@ -50,7 +54,7 @@ def onnxruntime(work: Workload, fused: bool = False, int8: bool = False) -> Runn
         raise ValueError("its optimizer has no fusions for this family")
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "model.onnx"))
-        module, tensors = _Positional(work.model, list(example)), tuple(example.values())
+        module, tensors = Positional(work.model, list(example)), tuple(example.values())
         torch.onnx.export(module, tensors, path, input_names=list(example), verbose=False)
         if fused:
             family = _FUSIONS[config.model_type]
@@ -62,10 +66,17 @@ def onnxruntime(work: Workload, fused: bool = False, int8: bool = False) -> Runn
             model = onnx.load(path)
             model.graph.ClearField("value_info")
             quantize_dynamic(model, path := str(Path(folder, "int8.onnx")), per_channel=True)
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads = torch.get_num_threads()
-        session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-    return lambda inputs: partial(session.run, None, {name: x.numpy() for name, x in inputs.items()})
+        return on_onnxruntime(path)
+
+
+def on_onnxruntime(path: str) -> Runner:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    names = [given.name for given in session.get_inputs()]
+    return lambda inputs: partial(session.run, None, {name: inputs[name].numpy() for name in names})
 
 
 def openvino(work: Workload, precision: str | None) -> Runner:
@@ -73,20 +84,31 @@ def openvino(work: Workload, precision: str | None) -> Runner:
 
     tensors = tuple(work.samples[0].values())
     converted = openvino.convert_model(
-        _Positional(work.model, list(work.samples[0])),
+        Positional(work.model, list(work.samples[0])),
         example_input=tensors,
         input=[t.shape for t in tensors],
     )
+    for given, name in zip(converted.inputs, work.samples[0], strict=True):
+        given.get_tensor().set_names({name})
+    return on_openvino(converted, precision)
+
+
+def on_openvino(model: Any, precision: str | None = "f32") -> Runner:
+    """`model` is one of OpenVINO's, or the path of an ONNX file."""
+    import openvino
+
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         **({"INFERENCE_PRECISION_HINT": precision} if precision else {}),
     }
-    request = openvino.Core().compile_model(converted, "CPU", settings).create_infer_request()
+    compiled = openvino.Core().compile_model(model, "CPU", settings)
+    request = compiled.create_infer_request()
+    ports = [given.get_names() for given in compiled.inputs]
 
     def call(arrays: list[Any]) -> Any:
         return request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
 
-    return lambda inputs: partial(call, [tensor.numpy() for tensor in inputs.values()])
+    return lambda inputs: partial(call, [inputs[min(names & inputs.keys())].numpy() for names in ports])
 
 
 PEERS: dict[str, Callable[[Workload], Runner]] = {
