@@ -6,6 +6,7 @@ import struct
 import sys
 import wave
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ QUICK = ("--backends", "eager", "--budget", 1000)
 
 
 def picture(path):
-    (item,) = read_argument(str(path))
+    (item,) = read_path(Path(path))
     assert item.content.mode == "RGB"
     return np.asarray(item.content).astype(int)
 
@@ -202,7 +203,7 @@ def test_sounds_and_tensors_come_through_the_pipe(tmp_path, monkeypatch):
     # A program that writes to a pipe can't know the length beforehand.
     raw = (tmp_path / "a.wav").read_bytes()
     pipe(monkeypatch, raw[:40] + b"\xff" * 4 + raw[44:])
-    np.testing.assert_allclose(read_argument("-")[0].content.samples, noise(0.01), atol=1e-4)
+    np.testing.assert_allclose(next(read_argument("-")).content.samples, noise(0.01), atol=1e-4)
     x = torch.arange(3.0)
     np.save(tmp_path / "x.npy", x.numpy())
     np.savez(tmp_path / "x.npz", x.numpy())
@@ -210,7 +211,7 @@ def test_sounds_and_tensors_come_through_the_pipe(tmp_path, monkeypatch):
     safetensors.torch.save_file({"arr_0": x}, tmp_path / "x.safetensors")
     for path in tmp_path.glob("x.*"):
         pipe(monkeypatch, path.read_bytes())
-        assert_same(read_argument("-")[0].content, (x,))
+        assert_same(next(read_argument("-")).content, (x,))
 
 
 def test_a_pipe_with_no_inputs_is_refused(monkeypatch):
@@ -220,7 +221,7 @@ def test_a_pipe_with_no_inputs_is_refused(monkeypatch):
     ):
         pipe(monkeypatch, content)
         with pytest.raises(IntarsiaError, match=message):
-            read_argument("-")
+            read_path(Path("-"))
     keyboard, terminal = os.openpty()
     with (
         os.fdopen(keyboard),

@@ -25,12 +25,15 @@ def test_wav_of_any_width_is_read_and_resampled(tmp_path, width, channels):
         file.writeframes(levels.repeat(channels).view(np.uint8).reshape(-1, 8)[:, :width].tobytes())
     (item,) = read_path(tmp_path / "tone.WAV")
     expected = 0.5 * np.sin(2 * np.pi * 440 * np.arange(1600) / 16_000)
-    np.testing.assert_allclose(item.content.at_rate(16_000), expected, atol=1e-2 if width == 1 else 1e-4)
+    actual = item.content.at_rate(16_000)
+    # Near its ends, the filter also hears the tone start and stop.
+    np.testing.assert_allclose(actual[64:-64], expected[64:-64], atol=1e-2 if width == 1 else 1e-4)
 
 
 def test_float_wav_with_an_extensible_header_and_an_odd_chunk(tmp_path):
-    header = struct.pack("<HHIIHHHHIH14x", 0xFFFE, 1, 44_100, 176_400, 4, 32, 22, 32, 4, 3)
-    chunks = [(b"fmt ", header), (b"LIST", b"odd"), (b"data", TONE.astype("<f4").tobytes())]
+    header = struct.pack("<HHIIHHHHIH", 0xFFFE, 1, 44_100, 176_400, 4, 32, 22, 32, 4, 3)
+    header += bytes.fromhex("000000001000800000aa00389b71")
+    chunks = [(b"fmt ", header), (b"LIST", b"INFOodd"), (b"data", TONE.astype("<f4").tobytes())]
     body = b"".join(
         name + struct.pack("<I", len(data)) + data + b"\0" * (len(data) % 2) for name, data in chunks
     )

@@ -94,7 +94,7 @@ def _inputs(module: OptimizedModule, items: Sequence[Item]) -> tuple[Tensors, st
     source = "" if items else "the built-in sample "
     items = items or builtin.samples(processor.modality if processor else "text")
     item = sorted(items, key=lambda item: len(item.label))[len(items) // 2]
-    tensors = entry.signature.flatten(call_for(item, processor, entry))
+    tensors = entry.signature.flatten(call_for([item], processor, entry))
     entry.sizes_for(tensors)
     return [widen(tensor).contiguous() for tensor in tensors], f"{source}{item.label[:60]!r}"
 

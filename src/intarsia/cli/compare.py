@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from intarsia.cli.options import Device, Report, Samples, check_report, check_seconds
+from intarsia.cli.options import Columns, Device, Report, Samples, check_report, check_seconds
 from intarsia.cli.output import Json, emit, warn, working
 from intarsia.errors import InputError, suggest
 from intarsia.units import plural
@@ -51,6 +51,7 @@ def compare(
     ] = None,
     report: Report = None,
     samples: Samples = None,
+    columns: Columns = None,
     plan: Annotated[bool, typer.Option(help="Race Intarsia's own plan too.")] = True,
     tolerance: Annotated[
         float, typer.Option(metavar="X", help="A cell with a larger error can't win.")
@@ -88,7 +89,7 @@ def compare(
 
             check_limits(tolerance, budget)
             named = None if backends is None else _words("--backends", backends)
-            items = [item for path in samples or () for item in read_path(path)]
+            items = [item for path in samples or () for item in read_path(path, columns or ())]
             names = runner.contestants(named, plan)
             machine = find_machine(device, names, are_named=named is not None, timeout_s=timeout)
             plan_backends = [name for name in named or () if name != PLAN] or None

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from intarsia import files, progress
-from intarsia.cli.options import Model, Samples, check_finite
+from intarsia.cli.options import Columns, Model, Samples, check_finite
 from intarsia.cli.output import Json, emit, working
 from intarsia.units import format_bytes, format_ranges
 
@@ -21,6 +21,7 @@ def export(
         typer.Option("--output", "-o", metavar="FILE", help="A .pte file for ExecuTorch, or a .onnx file."),
     ],
     samples: Samples = None,
+    columns: Columns = None,
     int8: Annotated[bool, typer.Option("--int8", help="Store and compute the heavy layers in int8.")] = False,
     tolerance: Annotated[
         float | None,
@@ -43,7 +44,7 @@ def export(
         from intarsia.inputs.items import read_path
 
         find_format(output)
-        items = [item for path in samples or () for item in read_path(path)]
+        items = [item for path in samples or () for item in read_path(path, columns or ())]
         if tolerance is None:
             tolerance = _INT8_TOLERANCE if int8 else _TOLERANCE
         job = job_from_source(load_source(model), items).on(torch.device("cpu"))

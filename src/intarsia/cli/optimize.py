@@ -15,6 +15,7 @@ from intarsia import files, progress
 from intarsia.cli.options import (
     Backends,
     Catalogs,
+    Columns,
     Device,
     Model,
     Report,
@@ -43,6 +44,7 @@ def optimize(
         ),
     ] = None,
     samples: Samples = None,
+    columns: Columns = None,
     tolerance: Annotated[
         float | None,
         typer.Option(
@@ -99,7 +101,15 @@ def optimize(
         if (tolerance, budget, timeout) != (None, _BUDGET_S, _TIMEOUT_S):
             warn("--what-if measures nothing, so --tolerance, --budget and --timeout have no effect.")
         plan = _estimate(
-            model, samples or [], devices, objective or "throughput", memory, source, catalog or [], backends
+            model,
+            samples or [],
+            columns,
+            devices,
+            objective or "throughput",
+            memory,
+            source,
+            catalog or [],
+            backends,
         )
         _write_report(model, plan, report)
         emit(plan.to_dict(), str(plan), as_json)
@@ -132,7 +142,7 @@ def optimize(
             budget,
             chosen,
         )
-        items = [item for path in samples or () for item in read_path(path)]
+        items = [item for path in samples or () for item in read_path(path, columns or ())]
         job = job_from_source(load_source(model), items)
         if chosen:
             progress.say(f"Optimizing for {describe_device(chosen)}")
@@ -188,6 +198,7 @@ def _claim(path: Path) -> bool:
 def _estimate(
     model: str,
     samples: list[Path],
+    columns: list[str] | None,
     devices: str,
     objective: str,
     memory: str | None,
@@ -204,7 +215,9 @@ def _estimate(
 
         sheets, simulated = find_sheets(devices, load_catalog(catalogs)), find_simulated(backend)
         progress.say(f"Loading {model}")
-        job = job_from_source(load_source(model), [item for path in samples for item in read_path(path)])
+        job = job_from_source(
+            load_source(model), [item for path in samples for item in read_path(path, columns or ())]
+        )
         return what_if(job, sheets, objective, split_settings(memory), source, simulated)
 
 

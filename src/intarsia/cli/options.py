@@ -22,7 +22,26 @@ Samples = Annotated[
     typer.Option(
         "--samples",
         metavar="PATH",
-        help="Real inputs: a file or folder of text lines, images, WAV or tensors.",
+        help="Real inputs: a file or folder of texts, images, sounds or tensors.",
+    ),
+]
+
+
+def _at_most_a_pair(columns: list[str] | None) -> list[str] | None:
+    if columns and len(columns) > 2:
+        raise InputError(
+            f"--column is given {len(columns)} times. Give it once, or twice for pairs of texts."
+        )
+    return columns
+
+
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="NAME",
+        callback=_at_most_a_pair,
+        help="The column of a table, or the key of JSON Lines, that holds the text. Twice for pairs.",
     ),
 ]
 Report = Annotated[

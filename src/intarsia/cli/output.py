@@ -13,9 +13,13 @@ from typing import Annotated, Any, NoReturn, TextIO
 import typer
 
 from intarsia import progress
-from intarsia.errors import FallbackWarning, IntarsiaError
+from intarsia.errors import FallbackWarning, InputError, IntarsiaError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+class ReportedError(InputError):
+    """The command's JSON object is printed already, and has this for its `error`."""
 
 
 @contextlib.contextmanager
@@ -51,7 +55,7 @@ def announce(data: dict[str, Any], text: str, as_json: bool, stdout: TextIO | No
 
 def fail(error: IntarsiaError, as_json: bool) -> NoReturn:
     print(f"error: {error}", file=sys.stderr)
-    if as_json:
+    if as_json and not isinstance(error, ReportedError):
         print(json.dumps({"error": str(error)}))
     sys.exit(error.exit_status)
 

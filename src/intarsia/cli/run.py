@@ -1,18 +1,31 @@
 """`intarsia run`."""
 
+import contextlib
+import itertools
+import json
+import shutil
 import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from intarsia import files, progress
-from intarsia.cli.options import Artifact
-from intarsia.cli.output import Json, emit, warn, working
+from intarsia.cli.options import Artifact, Columns
+from intarsia.cli.output import Json, ReportedError, warn, working
+from intarsia.errors import InputError
+
+if TYPE_CHECKING:
+    from intarsia.api.predictions import Outcome, Prediction
 
 _SHOWN_VALUES = 6
+# Of the results that go to a file, a terminal shows so many.
+_SHOWN_RESULTS = 20
 
 
 def run(
@@ -21,15 +34,19 @@ def run(
         list[str],
         typer.Argument(
             metavar="INPUT...",
-            help="Texts, or files or folders of text lines, images, WAV or tensors. - is standard input.",
+            help="Texts, or files or folders of texts, images, sounds or tensors. - is standard input.",
         ),
     ],
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", metavar="FILE", help="Write the tensors: .npy, .npz, .safetensors or .pt."
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Write each result to .jsonl, or the tensors to .npy, .npz, .safetensors or .pt.",
         ),
     ] = None,
+    columns: Columns = None,
     max_new_tokens: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most tokens to generate.")
     ] = 128,
@@ -53,56 +70,138 @@ def run(
 ) -> None:
     """Run an artifact on inputs, through the model's own tokenizer or processor.
 
+    Files of any length are streamed, in batches. An input that fails is reported, and the rest still run.
     A causal language model streams its continuation of each text, unless -o asks for its logits.
     """
-    stdout = sys.stdout
+    stdout, tally = sys.stdout, _Tally()
     if output:
         files.check_writable(output)
-    with working():
+    with working(), tempfile.TemporaryFile("w+") if as_json else contextlib.nullcontext() as listed:
+        from intarsia.api import results
         from intarsia.api.loader import load
-        from intarsia.api.predictions import predict
-        from intarsia.inputs import tensor_files
-        from intarsia.inputs.items import read_argument
+        from intarsia.api.predictions import converse, predict
+        from intarsia.inputs.items import Failure, read_argument
 
-        if output:
-            tensor_files.check_suffix(output)
-        items = [item for argument in inputs for item in read_argument(argument)]
-        module, answers = load(file, device=device, devices=devices), []
+        write = results.writer_for(output, inputs) if output else None
+        items = itertools.chain(*(read_argument(argument, columns or ()) for argument in inputs))
+        # A wrong column or a damaged file shows before the model is loaded.
+        opening = list(itertools.islice(items, 2))
+        if len(opening) == 1 and isinstance(opening[0], Failure):
+            raise InputError(opening[0].message)
+        items = itertools.chain(opening, items)
+        module = load(file, device=device, devices=devices)
         if not module.plan.spread:
             progress.say(f"Running on {module.device}")
-        if module.plan.generation and not output and all(item.modality == "text" for item in items):
-            from intarsia.hf.chat import continue_texts
+        to_lines = write is results.write_lines
+        streams = bool(module.plan.generation) and not (output or as_json)
+        if module.plan.generation and (to_lines or not output):
+            from intarsia.hf.chat import Chat
 
-            write = (lambda _: None) if as_json else partial(print, end="", file=stdout, flush=True)
-            answers = continue_texts(module, items, write, max_new_tokens, temperature, raw)
-            if not as_json:
-                return
-        elif raw or temperature is not None:
-            warn("--temperature and --raw have no effect, since this run generates no text.")
-        predictions = list(predict(module, items, truncate))
-        if cut := sum(prediction.was_cut for prediction in predictions):
-            kind = "sounds" if any(item.modality == "audio" for item in items) else "texts"
-            warn(f"{cut} of {len(items)} {kind} are longer than the model's limit, and were cut to it.")
-        if output:
-            tensor_files.write_tensors(output, [prediction.tensors for prediction in predictions])
-    results, lines = [], []
-    for item, prediction, answer in zip_longest(items, predictions, answers):
-        shapes = {name: list(tensor.shape) for name, tensor in prediction.tensors.items()}
-        result = {"input": item.label, **(answer or {}), **prediction.reading, "shapes": shapes}
-        if "embedding" in shapes:
-            result["embedding"] = prediction.tensors["embedding"][0].tolist()
-        results.append(result)
-        lines.append(repr(item.label if len(item.label) <= 80 else f"{item.label[:77]}..."))
-        lines += _reading_lines(prediction.reading) or [
-            _tensor_line(*named) for named in prediction.tensors.items()
-        ]
-    if output:
-        lines.append(f"Wrote {output}.")
-    emit(
-        {"results": results, "output": output and str(output), "device": str(module.device)},
-        "\n".join(lines),
-        as_json,
-    )
+            show = partial(print, end="", file=stdout, flush=True) if streams else lambda _: None
+            outcomes = converse(module, items, Chat(module, show, max_new_tokens, temperature, raw), streams)
+        else:
+            if raw or temperature is not None:
+                warn("--temperature and --raw have no effect, since this run generates no text.")
+            outcomes = predict(module, items, truncate)
+        outcomes = tally.counted(outcomes)
+        if not to_lines:
+            most = _SHOWN_RESULTS if output and stdout.isatty() else None
+            outcomes = _listed(outcomes, listed) if listed else _printed(outcomes, stdout, most)
+        if output and write:
+            output = write(output, outcomes)
+        else:
+            deque(outcomes, maxlen=0)
+        error = tally.conclude(output)
+        if listed:
+            facts: dict[str, Any] = {"output": output and str(output), "device": str(module.device)}
+            facts |= {"inputs": tally.inputs, "failed": tally.failed} | ({"error": error} if error else {})
+            _print_object(facts, None if to_lines else listed, stdout)
+        elif output:
+            print(f"Wrote {output}.", file=stdout)
+    if error:
+        raise ReportedError(error)
+
+
+@dataclass
+class _Tally:
+    inputs: int = 0
+    failed: int = 0
+    cut: int = 0
+    cut_kind: str = "texts"
+    first_error: str = ""
+
+    def counted(self, outcomes: Iterable["Outcome"]) -> Iterator["Outcome"]:
+        """Reports each failure. If nothing else came, it raises, so that no earlier output is replaced."""
+        from intarsia.inputs.items import Failure
+
+        for outcome in outcomes:
+            self.inputs += 1
+            if isinstance(outcome, Failure):
+                self.failed += 1
+                self.first_error = self.first_error or outcome.message
+            elif outcome.was_cut:
+                self.cut += 1
+                self.cut_kind = "sounds" if outcome.item.modality == "audio" else "texts"
+            # The failure of a lone input is the command's one message.
+            if self.inputs == 2 and self.failed > isinstance(outcome, Failure):
+                print(f"error: {self.first_error}", file=sys.stderr)
+            if self.inputs > 1 and isinstance(outcome, Failure):
+                print(f"error: {outcome.message}", file=sys.stderr)
+            yield outcome
+        if self.failed == self.inputs:
+            count = f"All {self.inputs:,} inputs failed. The first: " if self.inputs > 1 else ""
+            raise InputError(count + self.first_error)
+
+    def conclude(self, output: Path | None) -> str:
+        """Warns of cuts, and returns the error if there is one."""
+        if self.cut:
+            warn(
+                f"{self.cut:,} of {self.inputs:,} {self.cut_kind} are longer than the model's limit, "
+                "and were cut to it."
+            )
+        if not self.failed:
+            return ""
+        others = f", and the others' results are in {output}" if output else ""
+        return f"{self.failed:,} of {self.inputs:,} inputs failed{others}. The first: {self.first_error}"
+
+
+def _listed(outcomes: Iterable["Outcome"], listed: IO[str]) -> Iterator["Outcome"]:
+    """The results wait on disk, so that stdout gets one whole object whatever happens."""
+    from intarsia.api.results import json_line
+
+    for number, outcome in enumerate(outcomes):
+        listed.write(f"{',' if number else ''}\n    {json_line(outcome, with_outputs=False).decode()}")
+        yield outcome
+
+
+def _print_object(facts: dict[str, Any], listed: IO[str] | None, stdout: IO[str]) -> None:
+    stdout.write("{")
+    if listed:
+        stdout.write('\n  "results": [')
+        listed.seek(0)
+        shutil.copyfileobj(listed, stdout)
+        stdout.write("\n  ],")
+    print(json.dumps(facts, indent=2).removeprefix("{"), file=stdout)
+
+
+def _printed(outcomes: Iterable["Outcome"], stdout: IO[str], most: int | None) -> Iterator["Outcome"]:
+    from intarsia.api.predictions import Prediction
+
+    for number, outcome in enumerate(outcomes):
+        if number == most:
+            print("...", file=stdout)
+        # A streamed answer has no tensors, and is printed already.
+        elif isinstance(outcome, Prediction) and outcome.tensors and (most is None or number < most):
+            print(*_lines(outcome), sep="\n", file=stdout)
+        yield outcome
+
+
+def _lines(prediction: "Prediction") -> list[str]:
+    label = prediction.item.label
+    body = _reading_lines(prediction.reading) or [
+        _tensor_line(*named) for named in prediction.tensors.items()
+    ]
+    return [repr(label if len(label) <= 80 else f"{label[:77]}..."), *body]
 
 
 def _reading_lines(reading: dict[str, Any]) -> list[str]:

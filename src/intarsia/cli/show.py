@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from intarsia.cli.options import Artifact, Report, Samples, check_report
+from intarsia.cli.options import Artifact, Columns, Report, Samples, check_report
 from intarsia.cli.output import Json, emit, working
 from intarsia.errors import InputError
 from intarsia.units import format_bytes, format_ms, format_table, printable
@@ -18,6 +18,7 @@ def show(
         bool, typer.Option("--profile", help="Run it here, and show each piece's time and error.")
     ] = False,
     samples: Samples = None,
+    columns: Columns = None,
     report: Report = None,
     as_json: Json = False,
 ) -> None:
@@ -33,7 +34,7 @@ def show(
     facts = {"artifact": str(file), "artifact_bytes": size, "format_version": version, "model": model}
     text = f"{file}: {model!r}, {format_bytes(size)}, format version {version}\n\n{plan}"
     if profile:
-        facts |= (measured := _profile(file, samples or []))
+        facts |= (measured := _profile(file, samples or [], columns))
         text += f"\n\n{_profile_text(measured)}"
     if report:
         from intarsia.report import plans
@@ -42,13 +43,13 @@ def show(
     emit({**plan.to_dict(), **facts}, text, as_json)
 
 
-def _profile(file: Path, samples: list[Path]) -> dict[str, Any]:
+def _profile(file: Path, samples: list[Path], columns: list[str] | None) -> dict[str, Any]:
     with working():
         from intarsia.api.loader import load
         from intarsia.api.profile import profile
         from intarsia.inputs.items import read_path
 
-        items = [item for path in samples for item in read_path(path)]
+        items = [item for path in samples for item in read_path(path, columns or ())]
         rows, source = profile(load(file), items)
     return {"profile": list(map(asdict, rows)), "profile_input": source}
 

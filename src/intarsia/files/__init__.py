@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import io
+import itertools
 import json
 import math
 import os
@@ -11,9 +12,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import charset_normalizer
+import charset_normalizer.utils
 import filelock
 import platformdirs
 
@@ -26,9 +27,7 @@ MAX_TEXT_BYTES = 64 * 2**20
 UNFINISHED = ".unfinished"
 MARKDOWN_FENCE = re.compile(r"\s*(`{3,}|~{3,})\w*[\s,;|]*")
 _CACHE_VERSION = "v1"
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-# Among more code pages, a guess is often wrong.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_CHAOS = 0.2
 _SAMPLE_BYTES = 2**20
 
@@ -106,19 +105,40 @@ def disk_error(what: str, error: OSError, advice: str = "") -> IntarsiaError:
     return (CapacityError if is_full else InputError)(f"{what}: {error.strerror or error}.{advice}")
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """As `read_text`, for a file of any size."""
-    try:
-        with io.BufferedReader(io.FileIO(path), _SAMPLE_BYTES) as raw:
-            if len(sample := raw.peek()) != path.stat().st_size:
-                # In each encoding, a character starts at two such bytes.
-                starts = (at for at in range(0, len(sample) - 1, 4)[::-1] if sample[at : at + 2].isascii())
-                sample = sample[: next(starts, 0)]
-            lines = io.TextIOWrapper(raw, _encoding(sample), errors="surrogateescape")
-            for number, line in enumerate(iter(lambda: lines.readline(MAX_TEXT_BYTES), ""), 1):
-                if _NOT_TEXT.search(line):
-                    raise InputError(f"{path}, line {number}: this is not Unicode text. Save it as UTF-8.")
+def decode_lines(stream: IO[bytes], longest: int = -1) -> Iterator[str]:
+    """The lines of a stream in UTF-8, UTF-16, UTF-32 or Windows-1252, with their ends made `\\n`.
+
+    A line that is valid UTF-8 is read as that. Bytes that are no text are kept for `fault_in_text` to find.
+    """
+    raw = io.BufferedReader(stream)  # type: ignore[type-var]
+    marked, _ = charset_normalizer.utils.identify_sig_or_bom(raw.peek())
+    encoding = marked if marked in ("utf_16", "utf_32") else "utf_8_sig"
+    with io.TextIOWrapper(raw, encoding, "surrogateescape") as text:
+        # Nothing is known, and nothing has to be, until the first line that isn't ASCII.
+        while (line := text.readline(longest)) and line.isascii():
+            yield line
+        ahead = [line, *text.readlines(_SAMPLE_BYTES)] if line else []
+        is_windows = not marked and _is_windows_1252("".join(ahead))
+        for line in itertools.chain(ahead, iter(lambda: text.readline(longest), "")):
+            if is_windows and _SURROGATE.search(line):
+                yield line.encode(errors="surrogateescape").decode("cp1252", "surrogateescape")
+            else:
                 yield line
+
+
+def fault_in_text(text: str) -> str:
+    if "\0" in text:
+        return "this holds NUL bytes, so it is not text. Save it as UTF-8"
+    return "this is not Unicode text. Save it as UTF-8" if _SURROGATE.search(text) else ""
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """As `decode_lines`, for a file that must be text throughout."""
+    try:
+        for number, line in enumerate(decode_lines(path.open("rb"), MAX_TEXT_BYTES), 1):
+            if fault := fault_in_text(line):
+                raise InputError(f"{path}, line {number}: {fault}.")
+            yield line
     except UnicodeError as error:
         raise InputError(f"{path} is not Unicode text. Save it as UTF-8.") from error
     except OSError as error:
@@ -126,22 +146,13 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with its line ends made `\\n`."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}.") from error
-    if len(raw) > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over {format_bytes(MAX_TEXT_BYTES)}, the limit for text. Split it.")
-    try:
-        text = raw.decode(_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not Unicode text. Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is not text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """All of `read_lines`, up to a limit."""
+    text = io.StringIO()
+    for line in read_lines(path):
+        text.write(line)
+        if text.tell() > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is over {format_bytes(MAX_TEXT_BYTES)}, the limit for text. Split it.")
+    return text.getvalue()
 
 
 def digest(*parts: object) -> str:
@@ -212,16 +223,18 @@ def write_entry(path: Path, value: Any) -> None:
         scratch.write_text(json.dumps({"digest": digest(value), "value": value}))
 
 
-def _encoding(raw: bytes) -> str:
+def _is_windows_1252(sample: str) -> bool:
+    """`sample` was read as UTF-8. Among more code pages, a guess is often wrong."""
+    invalid = len(_SURROGATE.findall(sample))
+    valid = len(sample) - len(sample.encode("ascii", "ignore")) - invalid
+    # A code page makes few valid sequences, and only by chance. With more, this is UTF-8 with damage.
+    if invalid <= 10 * valid:
+        return False
+    raw = sample.encode(errors="surrogateescape")
     matches = charset_normalizer.from_bytes(
-        raw, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        raw, threshold=math.inf, cp_isolation=["cp1252"], preemptive_behaviour=False
     )
-    # Not its `best()`, which takes valid UTF-8 with many symbols for Windows-1252.
-    names = {match.encoding for match in matches if match.encoding != "cp1252" or match.chaos < _MOST_CHAOS}
-    # Nor is UTF-8 with a damaged byte.
-    if names == {"cp1252"} and not raw.decode(errors="ignore").isascii():
-        names.clear()
-    return min(names, key=_ENCODINGS.index, default="utf_8").replace("utf_8", "utf_8_sig")
+    return any(match.chaos < _MOST_CHAOS for match in matches)
 
 
 def _checksum(path: Path) -> bytes:

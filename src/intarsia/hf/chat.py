@@ -1,7 +1,7 @@
 """Continuing a prompt with a loaded artifact, through its own tokenizer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from transformers import TextStreamer
@@ -25,48 +25,49 @@ class _Stream(TextStreamer):  # type: ignore[misc]
         self._write("\t".join(map(printable, text.split("\t"))) + ("\n" if stream_end else ""))
 
 
-def continue_texts(
-    module: OptimizedModule,
-    items: Sequence[Item],
-    write: Callable[[str], None],
-    most_tokens: int,
-    temperature: float | None,
-    raw: bool,
-) -> list[dict[str, Any]]:
+class Chat:
     """A model with a chat template gets each prompt as a user's message, unless it is to be `raw`."""
-    if not module._identity.processor_files:
-        raise InputError(
-            "This artifact has no tokenizer. Write it with `intarsia optimize`, or give a tensor file."
-        )
-    processor, answers = Processor.from_files(module._identity.processor_files), []
-    settings: dict[str, Any] = {"num_beams": 1}
-    if temperature is not None:
-        if not math.isfinite(temperature):
-            raise InputError(f"The temperature must be a number such as 0.7, not {temperature}.")
-        samples = temperature >= _COLDEST
-        settings |= {"do_sample": samples} | ({"temperature": temperature} if samples else {})
-    # A prompt that can't be taken is refused before any answer is streamed.
-    for ids in [_encode(processor, item, raw).to(module.device) for item in items]:
+
+    def __init__(
+        self,
+        module: OptimizedModule,
+        write: Callable[[str], None],
+        most_tokens: int,
+        temperature: float | None,
+        raw: bool,
+    ) -> None:
+        self._module, self._write, self._most_tokens, self._raw = module, write, most_tokens, raw
+        self._settings: dict[str, Any] = {"num_beams": 1}
+        if temperature is not None:
+            if not math.isfinite(temperature):
+                raise InputError(f"The temperature must be a number such as 0.7, not {temperature}.")
+            samples = temperature >= _COLDEST
+            self._settings |= {"do_sample": samples} | ({"temperature": temperature} if samples else {})
+
+    def answer(self, processor: Processor | None, item: Item) -> dict[str, Any]:
+        if processor is None:
+            raise InputError(
+                "This artifact has no tokenizer. Write it with `intarsia optimize`, or give a tensor file."
+            )
+        if not isinstance(item.content, str):
+            raise InputError(f"{item.name} is a pair, and a prompt is one text. Give --column once.")
+        ids = _encode(processor, item, self._raw).to(self._module.device)
         room = (processor.settings["max_length"] or math.inf) - ids.shape[1]
         if room <= 0:
             raise InputError(
                 f"The prompt has {ids.shape[1]} tokens, which leaves the model no room to answer. Shorten it."
             )
-        stream = _Stream(processor.tokenizer, write)
-        output = module.generate(
+        output = self._module.generate(
             ids,
             attention_mask=ids.new_ones(ids.shape),
-            max_new_tokens=min(most_tokens, room),
-            streamer=stream,
-            **settings,
+            max_new_tokens=min(self._most_tokens, room),
+            streamer=_Stream(processor.tokenizer, self._write),
+            **self._settings,
         )
         new = output[0, ids.shape[1] :]
-        if len(new) == room < most_tokens:
+        if len(new) == room < self._most_tokens:
             warn_of_fallback(f"The answer stops after {room} tokens, at the model's limit.")
-        answers.append(
-            {"text": processor.tokenizer.decode(new, skip_special_tokens=True), "new_tokens": len(new)}
-        )
-    return answers
+        return {"text": processor.tokenizer.decode(new, skip_special_tokens=True), "new_tokens": len(new)}
 
 
 def _encode(processor: Processor, item: Item, raw: bool) -> Any:

@@ -1,9 +1,11 @@
 """A model's own tokenizer or processor, and the reading of its outputs. An artifact keeps both."""
 
+import functools
 import json
+import math
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -117,8 +119,8 @@ class Processor:
             return model(**{name: placed(value, model) for name, value in inputs.items()})
 
         try:
-            expected = embed(encoder, self._content(item)).to("cpu", torch.float32)
-            actual = self.embedder.embed(self._content(item), run)
+            expected = embed(encoder, [self._content(item)]).to("cpu", torch.float32)
+            actual = self.embeddings([item], run)
         except Exception as error:
             raise InputError(f"The model fails on {item.name} with {summarize(error)}") from error
         limit = max(1e-4, 8 * torch.finfo(model.dtype).eps) * expected.norm()
@@ -164,16 +166,34 @@ class Processor:
         if self.embedder:
             return self.embedder.is_cut(content)
         limit = self.settings["max_length"]
-        return bool(limit) and len(self.encoder(content, verbose=False)["input_ids"]) > limit
+        return bool(limit) and len(self.encoder([content], verbose=False)["input_ids"][0]) > limit
 
     @property
     def most_samples(self) -> int | None:
         """The window of a processor of sounds, if it states one. Some take several windows."""
         return getattr(self.encoder, "n_samples", None) or getattr(self.encoder, "nb_max_samples", None)
 
-    def embedding(self, item: Item, output: Any) -> torch.Tensor | None:
-        """What the library's `encode` makes of the transformer's output, if this is such a model."""
-        return self.embedder.embed(self._content(item), lambda **_: output) if self.embedder else None
+    @functools.cached_property
+    def most_tokens(self) -> float:
+        """The length that texts are cut to. Found by trying, since a model's modules may set their own."""
+        if not (limit := self.settings["max_length"]):
+            return math.inf
+        return self.encode([Item("", "text", "x " * 2 * limit)])["input_ids"].shape[1]
+
+    @property
+    def pads(self) -> bool:
+        """Whether texts get their padding after them, where only the model reads it."""
+        return (
+            self.modality == "text"
+            and self.tokenizer.pad_token is not None
+            and self.tokenizer.padding_side == "right"
+            and (self.embedder is None or self.embedder.only_pools)
+        )
+
+    def embeddings(self, items: Sequence[Item], model: Callable[..., Any]) -> torch.Tensor:
+        """What the library's `encode` gives for one batch, with `model` as its transformer."""
+        assert self.embedder is not None
+        return self.embedder.embed([self._content(item) for item in items], model)
 
     def _content(self, item: Item) -> Any:
         if item.modality != self.modality:

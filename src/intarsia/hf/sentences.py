@@ -155,6 +155,7 @@ class Embedder:
         )
         self._prompt = settings["prompt"] or None
         self.processor, self.tokenizer = modules[0].processor, modules[0].tokenizer
+        self.only_pools = only_pools(self._encoder)
 
     def preprocess(self, contents: Sequence[Any]) -> Mapping[str, Any]:
         return self._encoder.preprocess(contents, prompt=self._prompt)
@@ -164,15 +165,19 @@ class Embedder:
         whole = self._encoder.preprocess([text], prompt=self._prompt, processing_kwargs=options)
         return whole["input_ids"].numel() > self.preprocess([text])["input_ids"].numel()
 
-    def embed(self, content: Any, model: Callable[..., Any]) -> Tensor:
-        """A batch of one, with `model` in the gap."""
+    def embed(self, contents: Sequence[Any], model: Callable[..., Any]) -> Tensor:
+        """One batch, with `model` in the gap."""
         vars(self._gap)["model"] = model
-        return embed(self._encoder, content, self._prompt)
+        return embed(self._encoder, contents, self._prompt)
 
 
-def embed(encoder: Any, content: Any, prompt: str | None = None) -> Tensor:
+def embed(encoder: Any, contents: Sequence[Any], prompt: str | None = None) -> Tensor:
     return encoder.encode(
-        [content], prompt=prompt, convert_to_tensor=True, show_progress_bar=False
+        list(contents),
+        prompt=prompt,
+        batch_size=len(contents),
+        convert_to_tensor=True,
+        show_progress_bar=False,
     ).to_dense()
 
 

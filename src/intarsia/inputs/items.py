@@ -2,53 +2,68 @@
 
 import io
 import re
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from PIL import Image
 
 from intarsia import files
 from intarsia.errors import InputError, IntarsiaError, summarize, warn_of_fallback
+from intarsia.inputs import texts
 from intarsia.inputs.pictures import read_picture
-from intarsia.inputs.sounds import Sound, read_wav
+from intarsia.inputs.sounds import Sound, read_sound
 from intarsia.inputs.tensor_files import read_tensors
-from intarsia.units import format_bytes
 
 Modality = Literal["text", "image", "audio", "tensors"]
 _SUFFIXES: dict[Modality, tuple[str, ...]] = {
-    "text": (".txt", ".text", ".md"),
+    "text": (".txt", ".text", ".md", *texts.TABLES, *texts.JSON),
     "image": (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff"),
-    "audio": (".wav",),
+    "audio": (
+        ".wav",
+        ".mp3",
+        ".flac",
+        ".ogg",
+        ".oga",
+        ".opus",
+        ".m4a",
+        ".aac",
+        ".aif",
+        ".aiff",
+        ".wma",
+        ".amr",
+    ),
     "tensors": (".npy", ".npz", ".safetensors", ".pt", ".pth"),
 }
 _MODALITY_OF = {suffix: modality for modality, suffixes in _SUFFIXES.items() for suffix in suffixes}
-_OTHER_FILES = (".csv", ".tsv", ".json", ".jsonl", ".pdf")
+_TABLES = (*texts.TABLES, *texts.JSON)
+_OTHER_FILES = (".pdf", ".xlsx", ".xls", ".ods", ".parquet", ".gz")
 _OTHER_MEDIA = (
-    *(".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".wma", ".amr"),
     *(".heic", ".heif", ".jxl", ".jp2", ".svg", ".ppm", ".pgm", ".pbm", ".tga", ".exr", ".dng", ".dcm"),
     *(".mp4", ".mov", ".avi", ".mkv", ".webm"),
 )
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
-# How to read what comes through a pipe, if it is no text. Pillow tells images apart by itself.
+# How to read what comes through a pipe, if it is no text. Pillow and FFmpeg tell their formats apart.
 _STARTS = {
-    rb"RIFF....WAVE": ".wav",
+    rb"R(IFF|F64)....WAVE|FORM....AIF|fLaC[\0\x80]|OggS\0|\0...ftyp(M4A|mp4|iso)": ".wav",
+    rb"ID3[\2-\4]\0|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]": ".mp3",
     rb"\x93NUMPY": ".npy",
     rb"PK\x03\x04.{26}[^/\0]+/data\.pkl": ".pt",
     rb"PK\x03\x04": ".npz",
     rb"....\0\0\0\0\{": ".safetensors",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|\0...ftypavi": ".png",
 }
-_MOST_PIPED_BYTES = 256 * 2**20
+_MOST_SAMPLES = 4096
 
 
 @dataclass(frozen=True)
 class Item:
-    """`content` is a string, a PIL image, a `Sound`, or tensors in a tuple or a dict.
+    """`content` is a string or a pair of them, a PIL image, a `Sound`, or tensors in a tuple or a dict.
 
     `place` is the file and the line that a text came from.
     """
@@ -65,6 +80,14 @@ class Item:
         return f"{shown} ({self.place})" if self.place else shown
 
 
+@dataclass(frozen=True)
+class Failure:
+    """Stands in the place of an input that can't be read or run. The `message` says where that is."""
+
+    label: str
+    message: str
+
+
 def trial_item(modality: Modality) -> Item:
     """An input to try a model on, where its answer doesn't matter."""
     random = np.random.default_rng(0)
@@ -79,13 +102,13 @@ def trial_item(modality: Modality) -> Item:
     return Item(text := "One Text, to try the Model on.", "text", text)
 
 
-def read_argument(argument: str) -> list[Item]:
+def read_argument(argument: str, columns: Sequence[str] = ()) -> Iterator[Item | Failure]:
     """The items in the file or folder that the argument names, or in the pipe. Anything else is a text.
 
-    Each line of a text file is an item, even a blank one, so that results line up with the file.
+    They are read as they are asked for, but a wrong path is refused at once.
     """
     if argument == "-":
-        return _read_pipe()
+        return _read_pipe(columns)
     path = Path(argument)
     try:
         exists = bool(argument) and path.exists()
@@ -96,39 +119,59 @@ def read_argument(argument: str) -> list[Item]:
     )
     # A word may happen to be the name of a folder.
     is_word = exists and not path.suffix and "/" not in argument
-    return (
-        _read_path(path)
-        if looks_like_file or (exists and not is_word)
-        else [Item(argument, "text", argument)]
-    )
+    if looks_like_file or (exists and not is_word):
+        return _read_path(path, columns)
+    return iter([Item(argument, "text", argument)])
 
 
-def read_path(path: Path) -> list[Item]:
-    """Samples: as `read_argument` for a file, a folder or the pipe, less the blank lines."""
-    items = _read_pipe() if str(path) == "-" and not path.exists() else _read_path(path)
-    return [item for item in items if item.label]
+def read_path(path: Path, columns: Sequence[str] = ()) -> list[Item]:
+    """Samples: as `read_argument`, less the blank lines. Of very many, some are kept from all over."""
+    is_pipe = str(path) == "-" and not path.exists()
+    items = _read_pipe(columns) if is_pipe else _read_path(path, columns)
+    kept: list[Item] = []
+    step = 1
+    for count, item in enumerate(item for item in items if not _is_blank(item)):
+        if isinstance(item, Failure):
+            raise InputError(item.message)
+        if count % step == 0:
+            kept.append(item)
+        if len(kept) > _MOST_SAMPLES:
+            kept, step = kept[::2], 2 * step
+    return kept
 
 
-def _read_path(path: Path) -> list[Item]:
+def _read_path(path: Path, columns: Sequence[str]) -> Iterator[Item | Failure]:
     if not path.exists():
         raise InputError(f"There is no file or folder {path}. Check the path.")
-    paths = _inputs_in(path) if path.is_dir() else [path]
-    return _some([item for file in paths for item in _read_file(file, str(file))], str(path))
+    paths = _inputs_in(path, columns) if path.is_dir() else [path]
+    return _some((item for file in paths for item in _read_file(file, columns)), str(path))
 
 
-def _some(items: list[Item], source: str) -> list[Item]:
-    if not any(item.label for item in items):
-        raise InputError(f"{source} holds no inputs. Intarsia reads {', '.join(_MODALITY_OF)}.")
-    return items
+def _is_blank(item: Item | Failure) -> bool:
+    return isinstance(item, Item) and not item.label.strip()
 
 
-def _inputs_in(folder: Path) -> list[Path]:
+def _some(items: Iterator[Item | Failure], source: str) -> Iterator[Item | Failure]:
+    opening = []
+    for item in items:
+        opening.append(item)
+        if not _is_blank(item):
+            yield from opening
+            yield from items
+            return
+    known = ", ".join(suffix for suffix in _MODALITY_OF if suffix not in _TABLES)
+    yield Failure(source, f"{source} holds no inputs. Intarsia reads {known}, and tables with --column.")
+
+
+def _inputs_in(folder: Path, columns: Sequence[str]) -> list[Path]:
     """Notes and tables may lie beside the inputs. A picture or a sound is an input, in any format."""
+    wanted = set(_TABLES) if columns else {*_MODALITY_OF, *_OTHER_MEDIA}.difference(_TABLES)
     paths = list(_walk(folder, frozenset()))
-    inputs = [path for path in paths if path.suffix.lower() in (*_MODALITY_OF, *_OTHER_MEDIA)]
+    inputs = [path for path in paths if path.suffix.lower() in wanted]
     if inputs and (others := sorted(set(paths).difference(inputs))):
+        kind = "no tables" if columns else "tables or of no type that Intarsia reads"
         warn_of_fallback(
-            f"{len(others)} of the {len(paths)} files in {folder} are of no type that Intarsia reads, and "
+            f"{len(others)} of the {len(paths)} files in {folder} are {kind}, and "
             f"are left out: {', '.join(str(path.relative_to(folder)) for path in others[:5])}"
             f"{', ...' if len(others) > 5 else '.'}"
         )
@@ -147,44 +190,60 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         raise InputError(f"Can't read the folder {folder}: {error.strerror}.") from error
 
 
-def _read_pipe() -> list[Item]:
+def _read_pipe(columns: Sequence[str]) -> Iterator[Item | Failure]:
     source = "standard input"
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("- stands for standard input, but nothing is piped in. Pipe a file in, or name it.")
-    raw = sys.stdin.buffer.read(_MOST_PIPED_BYTES + 1)
-    if not raw:
+    pipe = io.BufferedReader(sys.stdin.buffer) if not sys.stdin.closed else None  # type: ignore[type-var]
+    if pipe is None or not (start := pipe.peek()):
         raise InputError("standard input holds no inputs, since the pipe was empty.")
-    if len(raw) > _MOST_PIPED_BYTES:
-        raise InputError(
-            f"Over {format_bytes(_MOST_PIPED_BYTES)} were piped in, which is the limit. Name a file."
-        )
-    suffix = next((suffix for start, suffix in _STARTS.items() if re.match(start, raw, re.DOTALL)), ".txt")
-    with tempfile.NamedTemporaryFile(suffix=suffix) as file:
-        file.write(raw)
+    suffix = next((suffix for mark, suffix in _STARTS.items() if re.match(mark, start, re.DOTALL)), None)
+    if suffix is None:
+        return _some(_caught(_read_texts(pipe, source, "", columns), source, "text"), source)
+    with pipe, tempfile.NamedTemporaryFile(suffix=suffix) as file:
+        shutil.copyfileobj(pipe, file)
         file.flush()
-        try:
-            return _some(list(_read_file(Path(file.name), source)), source)
-        except InputError as error:
-            raise InputError(str(error).replace(file.name, source)) from error
+        (item,) = _read_file(Path(file.name), columns)
+    if isinstance(item, Failure):
+        return iter([Failure(source, item.message.replace(file.name, source))])
+    return iter([Item(source, item.modality, item.content)])
 
 
-def _read_file(path: Path, source: str) -> Iterator[Item]:
-    modality = _MODALITY_OF.get(path.suffix.lower() or ".txt")
-    if modality is None:
-        raise InputError(
-            f"Can't read {path}: its type is unknown. Convert it to one of {', '.join(_MODALITY_OF)}."
-        )
-    try:
+def _read_file(path: Path, columns: Sequence[str]) -> Iterator[Item | Failure]:
+    suffix, source = path.suffix.lower() or ".txt", str(path)
+    modality = _MODALITY_OF.get(suffix)
+
+    def read() -> Iterator[Item | Failure]:
+        if modality is None:
+            raise InputError(
+                f"Can't read {path}: its type is unknown. Convert it to one of {', '.join(_MODALITY_OF)}."
+            )
         if modality == "text":
-            # Only a line feed ends a line, whereas `splitlines` also cuts at a form feed and the like.
-            for number, line in enumerate(map(str.strip, io.StringIO(files.read_text(path))), 1):
-                yield Item(line, "text", line, f"{source}, line {number}")
+            with path.open("rb") as file:
+                yield from _read_texts(file, source, suffix, columns)
         else:
-            reader = {"image": read_picture, "audio": read_wav, "tensors": read_tensors}[modality]
+            reader = {"image": read_picture, "audio": read_sound, "tensors": read_tensors}[modality]
             yield Item(source, modality, reader(path))
-    except IntarsiaError:
-        raise
+
+    return _caught(read(), source, modality)
+
+
+def _read_texts(
+    stream: IO[bytes], source: str, suffix: str, columns: Sequence[str]
+) -> Iterator[Item | Failure]:
+    for row in texts.read_rows(files.decode_lines(stream), source, suffix, columns):
+        label, place = "\t".join(row.texts), f"{source}, {row.place}"
+        if row.problem:
+            yield Failure(label, f"{place}: {row.problem}.")
+        else:
+            yield Item(label, "text", tuple(row.texts) if len(row.texts) > 1 else label, place)
+
+
+def _caught(items: Iterable[Item | Failure], source: str, modality: str | None) -> Iterator[Item | Failure]:
+    """A file that can't be read, or read further, loses no other file."""
+    try:
+        yield from items
+    except IntarsiaError as error:
+        yield Failure(source, str(error))
     except Exception as error:
-        raise InputError(
-            f"Can't read {path} as {modality} ({summarize(error)}). Check or convert the file."
-        ) from error
+        yield Failure(source, f"Can't read {source} as {modality} ({summarize(error)}). Check or convert it.")

@@ -1,0 +1,77 @@
+"""Writing outcomes to a file as they come. An earlier file stays until the new one is whole."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import torch
+
+from intarsia import files
+from intarsia.api.predictions import Outcome
+from intarsia.errors import InputError
+from intarsia.inputs import tensor_files
+from intarsia.inputs.items import Failure
+
+Writer = Callable[[Path, Iterable[Outcome]], Path]
+"""Returns the file that it wrote."""
+
+
+def writer_for(path: Path, arguments: Sequence[str]) -> Writer:
+    if path.suffix not in _WRITERS:
+        raise InputError(f"Can't write results to {path}: its name must end in one of {', '.join(_WRITERS)}.")
+    is_input = path.exists() and any(os.path.isfile(name) and path.samefile(name) for name in arguments)  # noqa: PTH113
+    if is_input and path.suffix not in tensor_files.SUFFIXES:
+        raise InputError(f"{path} is an input, and the results would replace it. Name another file with -o.")
+    return _WRITERS[path.suffix]
+
+
+def write_lines(path: Path, outcomes: Iterable[Outcome]) -> Path:
+    with files.atomic_path(path) as scratch, scratch.open("wb") as file:
+        file.writelines(json_line(outcome, with_outputs=True) + b"\n" for outcome in outcomes)
+    return path
+
+
+def json_line(outcome: Outcome, with_outputs: bool) -> bytes:
+    """In ASCII, since some readers end a line at U+2028, and a terminal may lack characters.
+
+    `with_outputs` adds the values of outputs that have no other reading.
+    """
+    if isinstance(outcome, Failure):
+        return json.dumps({"input": outcome.label, "error": outcome.message}).encode()
+    item, tensors = outcome.item, outcome.tensors
+    result = {
+        "input": _in_ascii(item.content if item.modality == "text" else item.label),
+        # The round trip turns NaN, which JSON lacks, into null.
+        **{key: _in_ascii(orjson.loads(orjson.dumps(value))) for key, value in outcome.reading.items()},
+        "shapes": _in_ascii({name: tensor.shape for name, tensor in tensors.items()}),
+    }
+    arrays: dict[str, Any] = {}
+    if "embedding" in tensors:
+        arrays["embedding"] = _array(tensors["embedding"][0])
+    elif with_outputs and not outcome.reading:
+        arrays["outputs"] = {name: _array(tensor) for name, tensor in tensors.items()}
+    return orjson.dumps(result | arrays, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _in_ascii(value: Any) -> orjson.Fragment:
+    return orjson.Fragment(json.dumps(value, separators=(",", ":")))
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray | float:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    if tensor.is_floating_point() and tensor.element_size() < 4:
+        tensor = tensor.float()
+    return tensor.contiguous().numpy() if tensor.dim() else tensor.item()
+
+
+def _write_tensors(path: Path, outcomes: Iterable[Outcome]) -> Path:
+    tensors = (None if isinstance(outcome, Failure) else outcome.tensors for outcome in outcomes)
+    return tensor_files.write_tensors(path, tensors)
+
+
+_WRITERS: dict[str, Writer] = {".jsonl": write_lines, **dict.fromkeys(tensor_files.SUFFIXES, _write_tensors)}

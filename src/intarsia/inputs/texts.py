@@ -1,0 +1,219 @@
+"""The texts in a stream of lines: one a line, or from the columns of a table or of JSON Lines."""
+
+import csv
+import itertools
+import json
+import re
+import unicodedata
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from intarsia import files
+from intarsia.errors import InputError, suggest
+
+TABLES = (".csv", ".tsv")
+JSON = (".jsonl", ".ndjson", ".json")
+_SEPARATORS = ",\t;|"
+# For a table of one column, in which a spreadsheet leaves other countries' separators unquoted.
+_NO_SEPARATOR = "\0"
+_OPENING_LINES = 30
+# How far a quotation mark that is never closed is followed.
+_MOST_CELL_CHARACTERS = 2**24
+_MARKDOWN_RULE = re.compile(r"[|\s:]*-[-|\s:]*")
+_Line = tuple[int, str]
+
+
+class Row(NamedTuple):
+    """A row with a `problem` has its raw line for a text."""
+
+    place: str
+    texts: Sequence[str]
+    problem: str = ""
+
+
+def read_rows(lines: Iterable[str], source: str, suffix: str, columns: Sequence[str]) -> Iterator[Row]:
+    """Raises if the whole is unusable. Each plain line is a row, even a blank one."""
+    # Files that were joined have a byte-order mark each.
+    numbered = enumerate((line.removeprefix("\ufeff") for line in lines), 1)
+    if not columns and suffix not in (*TABLES, *JSON):
+        rows: Iterator[Row] = (Row(f"line {number}", [line.strip()]) for number, line in numbered)
+    else:
+        numbered = itertools.dropwhile(lambda line: _is_filler(line[1]), numbered)  # type: ignore[assignment]
+        if not (opening := list(itertools.islice(numbered, _OPENING_LINES))):
+            return
+        whole = itertools.chain(opening, numbered)
+        if suffix in JSON or (suffix not in TABLES and opening[0][1].lstrip().startswith(("{", "["))):
+            rows = _json_rows(whole, source, columns)
+        else:
+            rows = _table_rows(whole, _find_header(opening, source, columns))
+    for row in rows:
+        problem = next(filter(None, map(files.fault_in_text, row.texts)), "")
+        yield row._replace(problem=problem) if problem else row
+
+
+def _is_filler(line: str) -> bool:
+    return not line.strip() or bool(files.MARKDOWN_FENCE.fullmatch(line))
+
+
+def _matches(column: str, names: Sequence[str]) -> list[int]:
+    """Case and spaces tell names apart only where they have to."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\s_*-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+    exact = [index for index, name in enumerate(names) if name.strip() == column]
+    return exact or [index for index, name in enumerate(names) if plain(name) == plain(column)]
+
+
+def _lacks_column(source: str, columns: Sequence[str], names: Sequence[str]) -> InputError:
+    known = [name.strip()[:60] for name in names if name.strip()]
+    if not columns:
+        return InputError(
+            f"{source} has the columns {', '.join(map(repr, known))}. Name the text's with --column NAME."
+        )
+    column = next((column for column in columns if not _matches(column, names)), columns[0])
+    return InputError(f"{source} has no column {column!r}. {suggest(column, known)}")
+
+
+def _json_rows(lines: Iterator[_Line], source: str, columns: Sequence[str]) -> Iterator[Row]:
+    records = ((number, line) for number, line in lines if not _is_filler(line))
+    first = next(records)
+    records = itertools.chain([first], records)  # type: ignore[assignment]
+    values: Iterator[tuple[str, str, Any]]
+    if first[1].lstrip().startswith("["):
+        if isinstance(array := _parse("".join(line for _, line in records)), Exception):
+            raise InputError(f"{source} is neither one JSON array nor an object on each line: {array}.")
+        values = ((f"item {number}", "", value) for number, value in enumerate(array, 1))
+    else:
+        values = ((f"line {number}", line.strip(), _parse(line)) for number, line in records)
+    opening = list(itertools.islice(values, _OPENING_LINES))
+    keys = list(dict.fromkeys(key for *_, value in opening if isinstance(value, dict) for key in value))
+    columns = columns or (keys if len(keys) == 1 else ())
+    if keys and not (columns and all(_matches(column, keys) for column in columns)):
+        # A key may first appear later, but then every row so far is lost: more likely, the name is wrong.
+        raise _lacks_column(source, columns, keys)
+    for place, line, value in itertools.chain(opening, values):
+        try:
+            yield Row(place, [_field(value, column) for column in columns] or [_string(value, "this")])
+        except ValueError as error:
+            yield Row(place, [line], str(error))
+
+
+def _parse(text: str) -> Any:
+    """The value, or the error."""
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        return ValueError(error.msg.removesuffix(" at"))
+    except (ValueError, RecursionError):
+        return ValueError("it is too deep or too long")
+
+
+def _field(record: Any, column: str) -> str:
+    if not isinstance(record, Mapping):
+        _string(record, "this", wanted=f"an object with the key {column!r}")
+        raise ValueError(f"this is a string, and must be an object with the key {column!r}")
+    if column not in record:
+        if len(found := _matches(column, keys := list(record))) != 1:
+            raise ValueError(f"this object has no key {column!r}. Add it, or remove the row")
+        column = keys[found[0]]
+    return _string(record[column], repr(column))
+
+
+def _string(value: Any, name: str, wanted: str = "a string") -> str:
+    if isinstance(value, Exception):
+        raise ValueError(f"this is not JSON on one line: {value}")
+    if not isinstance(value, str):
+        raise ValueError(f"{name} is {json.dumps(value)[:40]}, and must be {wanted}")
+    return value
+
+
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+    positions: list[int]
+
+
+def _find_header(opening: Sequence[_Line], source: str, columns: Sequence[str]) -> _Header:
+    """The first line that names the columns. A title may stand above it."""
+    split = [
+        {separator: _cells(line[: 2**16], separator) for separator in (_NO_SEPARATOR, *_SEPARATORS)}
+        for _, line in opening
+    ]
+    for (number, _), ways in zip(opening, split, strict=True):
+        fits = [way for way in ways.items() if columns and all(_matches(name, way[1]) for name in columns)]
+        if fits:
+            separator, names = max(fits, key=lambda way: len(way[1]))
+            for column in columns:
+                if len(_matches(column, names)) > 1:
+                    raise InputError(f"{source} has two columns named {column!r}. Rename one.")
+            return _Header(number, separator, names, [_matches(column, names)[0] for column in columns])
+    if problem := files.fault_in_text(opening[0][1]):
+        raise InputError(f"{source}, line {opening[0][0]}: {problem}.")
+    # The likeliest header is the first row of the usual width.
+    shapes = Counter((separator, len(cells)) for ways in split for separator, cells in ways.items())
+    usual = [shape for shape, count in shapes.items() if shape[1] > 1 and 2 * count > len(split)]
+    separator, width = max(usual, key=shapes.__getitem__, default=(_NO_SEPARATOR, 1))
+    names = next((ways[separator] for ways in split if len(ways[separator]) == width), [])
+    raise _lacks_column(source, columns, names)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+def _table_rows(lines: Iterator[_Line], header: _Header) -> Iterator[Row]:
+    width = max(at for at, name in enumerate(header.names) if name) + 1
+    body = itertools.dropwhile(lambda line: line[0] <= header.line, lines)
+    for number, line, cells in _records(body, header.separator):
+        place, problem = f"line {number}", ""
+        if cells is None:
+            problem = (
+                'its quotation marks don\'t pair up. Put the cell in quotes, and write each " in it as ""'
+            )
+        elif not line.strip() or (len(header.names) > 1 and _is_no_row(line, cells, header)):
+            continue
+        elif any(cells[width:]):
+            problem = f"it has more cells than the header. Put quotes around any with a {header.separator!r}"
+        elif len(cells) <= (last := max(header.positions)):
+            problem = f"it ends before the column {header.names[last]!r}. Complete the row, or remove it"
+        else:
+            yield Row(place, [cells[at] for at in header.positions])
+        if problem:
+            yield Row(place, [line.strip()], problem)
+
+
+def _is_no_row(line: str, cells: list[str], header: _Header) -> bool:
+    """Empty cells, the header of a second file, or what Markdown draws around a table."""
+    is_rule = header.separator == "|" and bool(_MARKDOWN_RULE.fullmatch(line))
+    return not any(cells) or cells == header.names or is_rule or _is_filler(line)
+
+
+def _records(lines: Iterator[_Line], separator: str) -> Iterator[tuple[int, str, list[str] | None]]:
+    """Each record's first line, and its cells. A stray quotation mark spoils only its own line."""
+    waiting = deque[_Line]()
+
+    def take() -> _Line | None:
+        return waiting.popleft() if waiting else next(lines, None)
+
+    def feed(taken: list[_Line]) -> Iterator[str]:
+        yield taken[0][1]
+        while line := take():
+            taken.append(line)
+            yield line[1]
+
+    while first := take():
+        taken, cells = [first], None
+        usual_limit = csv.field_size_limit(_MOST_CELL_CHARACTERS + len(first[1]))
+        try:
+            cells = next(csv.reader(feed(taken), delimiter=separator, skipinitialspace=True, strict=True))
+        except csv.Error:
+            waiting.extendleft(reversed(taken[1:]))
+            # Many programs write tabs between cells and quote nothing.
+            if separator == "\t":
+                cells = first[1].split(separator)
+        finally:
+            csv.field_size_limit(usual_limit)
+        yield *first, None if cells is None else [cell.strip() for cell in cells]
