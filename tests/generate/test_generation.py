@@ -237,6 +237,15 @@ def test_run_streams_the_answer_to_a_chat_message(chat):
     assert raw["results"][0]["text"] == continuation(model, tokenizer, "Why?")
 
 
+def test_run_writes_an_answer_for_each_prompt_that_fits(chat, tmp_path):
+    model, tokenizer, artifact = chat
+    prompts, output = ["Why?", "Why not? " * 2000, "How?"], tmp_path / "out.jsonl"
+    with pytest.raises(intarsia.IntarsiaError, match=r"1 of 3 inputs failed.*no room to answer"):
+        in_process("run", artifact, *prompts, "--max-new-tokens", 9, "--raw", "-o", output)
+    first, last = (continuation(model, tokenizer, prompt) for prompt in prompts[::2])
+    assert [json.loads(line).get("text") for line in output.read_text().splitlines()] == [first, None, last]
+
+
 def test_a_pipeline_generates_with_a_loaded_module(chat):
     model, tokenizer, artifact = chat
     loaded = intarsia.load(artifact)

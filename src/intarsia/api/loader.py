@@ -196,19 +196,26 @@ def _mapped(member: IO[bytes]) -> dict[str, torch.Tensor]:
 def _with_saved_weights(
     model: nn.Module, identity: Identity, manifest: Mapping[str, Any], tensors: dict[str, torch.Tensor]
 ) -> nn.Module:
-    """A copy of the model that holds the file's tensors. `tensors` then refers to the copy's."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, but is of type {type(model).__name__}.")
+    present = named_tensors(model)
+    graphs = [data for name, data in manifest["entries"].items() if is_whole(name)]
+    # A graph also has constants that the model makes on the fly.
+    saved = manifest["model_tensors"] or {
+        n: key for data in graphs for n, key in (data["weights"] | data["state"]).items() if n in present
+    }
+    return with_weights(model, identity, saved, tensors)
+
+
+def with_weights(
+    model: nn.Module, identity: Identity, saved: Mapping[str, str], tensors: dict[str, torch.Tensor]
+) -> nn.Module:
+    """A copy of the model that holds the tensors whose keys `saved` gives. `tensors` then has the copy's."""
     is_spread = len({parameter.device for parameter in model.parameters()}) > 1
     (model := snapshot(model, None if is_spread else identity.device)).eval()
     drop_cache(model)
     restore_merges(model, identity.merges)
     copied = named_tensors(model)
-    graphs = [data for name, data in manifest["entries"].items() if is_whole(name)]
-    # A graph also has constants that the model makes on the fly.
-    saved = manifest["model_tensors"] or {
-        n: key for data in graphs for n, key in (data["weights"] | data["state"]).items() if n in copied
-    }
     for name, key in saved.items():
         if name not in copied or copied[name].shape != tensors[key].shape:
             found = f"has the shape {tuple(copied[name].shape)}" if name in copied else "is missing"

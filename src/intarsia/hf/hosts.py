@@ -13,6 +13,7 @@ from intarsia.errors import InputError, summarize
 from intarsia.hf.causal import is_causal_lm
 from intarsia.hf.models import is_transformers_model
 from intarsia.hf.processor import Processor, modality_of
+from intarsia.runtime.pickling import Deferred
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,7 @@ class Host:
     def around(self, fast: Any) -> Any:
         """A copy of the owner that runs an optimized module, and offers its `plan`, `stats` and `save`."""
         owner = self.holding(fast)
-        offered = {"plan": fast.plan, "stats": property(lambda _: fast.stats), "save": fast.save}
-        offered |= {"close": fast.close, "__enter__": lambda self: self, "__exit__": fast.__exit__}
-        if isinstance(owner, nn.Sequential):
-            offered["encode"] = _skipping_padding(type(owner).encode, fast._allow_skipping())  # type: ignore[attr-defined]
-        owner.__class__ = type(
-            type(owner).__name__, (type(owner),), offered | {"__module__": type(owner).__module__}
-        )
+        owner.__class__ = _class_around(type(owner), fast)
         if isinstance(owner, nn.Module):
             owner.eval()
         else:
@@ -104,6 +99,33 @@ def find_host(owner: object) -> Host | None:
 def _feed_prompt(pipeline: Any, prompt: str) -> object:
     inputs = pipeline.tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     return pipeline.model(**inputs.to(pipeline.model.device))
+
+
+def _class_around(base: type, fast: Any) -> type:
+    def reduce(owner: Any, _protocol: int) -> Any:
+        """The class has no name to be found by, so it is made again. The module carries its submodules."""
+        inside = dict(fast._model.named_children()) if fast.plan.needs_model else {}
+        state = owner.__getstate__() | {
+            name: Deferred(getattr, Deferred(getattr, fast, "_model"), name)
+            for name, part in inside.items()
+            if vars(owner).get(name) is part
+        }
+        return _new_around, (base, fast), state
+
+    def shallow_copy(owner: Any) -> Any:
+        vars(other := object.__new__(type(owner))).update(vars(owner))
+        return other
+
+    offered = {"plan": fast.plan, "stats": property(lambda _: fast.stats), "save": fast.save}
+    offered |= {"close": fast.close, "__enter__": lambda self: self, "__exit__": fast.__exit__}
+    offered |= {"__reduce_ex__": reduce, "__copy__": shallow_copy, "__module__": base.__module__}
+    if issubclass(base, nn.Sequential) and hasattr(base, "encode"):
+        offered["encode"] = _skipping_padding(base.encode, fast._allow_skipping())
+    return type(base.__name__, (base,), offered)
+
+
+def _new_around(base: type, fast: Any) -> Any:
+    return object.__new__(_class_around(base, fast))
 
 
 def _skipping_padding(encode: Callable[..., Any], ignoring_padding: Callable[[], Any]) -> Callable[..., Any]:

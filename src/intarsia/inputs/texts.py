@@ -6,7 +6,7 @@ import json
 import re
 import unicodedata
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from intarsia import files
@@ -154,7 +154,11 @@ def _find_header(opening: Sequence[_Line], source: str, columns: Sequence[str]) 
         raise InputError(f"{source}, line {opening[0][0]}: {problem}.")
     # The likeliest header is the first row of the usual width.
     shapes = Counter((separator, len(cells)) for ways in split for separator, cells in ways.items())
-    usual = [shape for shape, count in shapes.items() if shape[1] > 1 and 2 * count > len(split)]
+    usual = [
+        shape
+        for shape, count in shapes.items()
+        if shape[1] > 1 and (2 * count > len(split) or len(split[0][shape[0]]) == shape[1])
+    ]
     separator, width = max(usual, key=shapes.__getitem__, default=(_NO_SEPARATOR, 1))
     names = next((ways[separator] for ways in split if len(ways[separator]) == width), [])
     raise _lacks_column(source, columns, names)
@@ -194,26 +198,33 @@ def _is_no_row(line: str, cells: list[str], header: _Header) -> bool:
 def _records(lines: Iterator[_Line], separator: str) -> Iterator[tuple[int, str, list[str] | None]]:
     """Each record's first line, and its cells. A stray quotation mark spoils only its own line."""
     waiting = deque[_Line]()
+    padding = re.compile(f'(?<=") +(?=[{separator}]|$)')
 
     def take() -> _Line | None:
         return waiting.popleft() if waiting else next(lines, None)
 
-    def feed(taken: list[_Line]) -> Iterator[str]:
-        yield taken[0][1]
-        while line := take():
-            taken.append(line)
-            yield line[1]
+    def parse(first: _Line, tidy: Callable[[str], str]) -> list[str] | None:
+        taken: list[_Line] = []
 
-    while first := take():
-        taken, cells = [first], None
+        def record() -> Iterator[str]:
+            yield tidy(first[1])
+            for line in iter(take, None):
+                taken.append(line)
+                yield tidy(line[1])
+
         usual_limit = csv.field_size_limit(_MOST_CELL_CHARACTERS + len(first[1]))
         try:
-            cells = next(csv.reader(feed(taken), delimiter=separator, skipinitialspace=True, strict=True))
+            return next(csv.reader(record(), delimiter=separator, skipinitialspace=True, strict=True))
         except csv.Error:
-            waiting.extendleft(reversed(taken[1:]))
-            # Many programs write tabs between cells and quote nothing.
-            if separator == "\t":
-                cells = first[1].split(separator)
+            waiting.extendleft(reversed(taken))
+            return None
         finally:
             csv.field_size_limit(usual_limit)
+
+    for first in iter(take, None):
+        if (cells := parse(first, str)) is None:
+            cells = parse(first, lambda line: padding.sub("", line))
+        # Many programs write tabs between cells and quote nothing.
+        if cells is None and separator == "\t":
+            cells = first[1].split(separator)
         yield *first, None if cells is None else [cell.strip() for cell in cells]

@@ -1,0 +1,143 @@
+"""`intarsia run` on many inputs: each gets the answer that it has alone, in its own place."""
+
+import contextlib
+import io
+import json
+import logging
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, in_process, tiny_bert, word_tokenizer
+
+import intarsia
+from intarsia import IntarsiaError, cli
+from intarsia.api import predictions
+from intarsia.inputs.items import Item
+from intarsia.inputs.tensor_files import read_tensors, write_tensors
+
+WORDS = np.array(["one", "two", "three"])
+TEXTS = [" ".join(np.random.default_rng(n).choice(WORDS, 1 + n * 7 % 11)) for n in range(100)]
+QUICK = ("--backends", "eager", "--budget", 1000)
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    """It has an output for each token, and fails on the word "query", which lies beyond its table."""
+    folder = tmp_path_factory.mktemp("bert")
+    model, tokenizer = tiny_bert(layers=1, vocab_size=8, initializer_range=0.3), word_tokenizer()
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
+    (folder / "pairs.csv").write_text("a,b\none,two three\ntwo two,one\nthree,one\n")
+    samples = "--samples", folder / "pairs.csv", "--column", "a", "--column", "b"
+    in_process("optimize", folder, "-o", folder / "m", *samples, *QUICK)
+    return folder / "m", lambda *texts: dict(model(**tokenizer(*texts, return_tensors="pt")))
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def outputs_of(result):
+    return {name: torch.tensor(values) for name, values in result["outputs"].items()}
+
+
+@pytest.mark.parametrize("pads", [True, False])
+def test_inputs_run_in_batches_and_are_read_only_a_window_ahead(bert, monkeypatch, pads):
+    monkeypatch.setattr(predictions, "_WINDOW_ITEMS", 64)
+    monkeypatch.setattr(predictions.Processor, "pads", pads)
+    fast, items = intarsia.load(bert[0]), iter([Item(text, "text", text) for text in TEXTS])
+    for count, (text, prediction) in enumerate(zip(TEXTS, predictions.predict(fast, items), strict=True)):
+        assert_same(prediction.tensors, bert[1](text), 1e-5)
+        assert len(TEXTS) - items.__length_hint__() <= count + 64
+    assert fast.stats["optimized_calls"] <= (5 if pads else 23)
+
+
+def test_large_results_make_the_window_small(bert, monkeypatch):
+    monkeypatch.setattr(predictions, "_WINDOW_BYTES", 10_000)
+    items = iter([Item(text, "text", text) for text in TEXTS])
+    for count, _ in enumerate(predictions.predict(intarsia.load(bert[0]), items)):
+        assert len(TEXTS) - items.__length_hint__() <= count + 12
+
+
+def test_pairs_from_the_pipe_become_json_lines(bert, tmp_path, monkeypatch):
+    pairs = [*zip(TEXTS[:9], TEXTS[9:], strict=False), ("one\u2028", "two " * 99)]
+    piped = "\n".join(json.dumps({"b": second, "a": first}) for first, second in pairs)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))
+    report = in_process("run", bert[0], "-", "--column", "a", "--column", "b", "-o", tmp_path / "out.jsonl")
+    results = lines_of(tmp_path / "out.jsonl")
+    assert (report["inputs"], [tuple(result["input"]) for result in results]) == (10, pairs)
+    assert_same(list(map(outputs_of, results[:9])), [bert[1](*pair) for pair in pairs[:9]], 1e-5)
+    assert results[9]["shapes"]["last_hidden_state"] == [1, 64, 32]
+
+
+def test_bad_rows_are_named_and_lose_no_other(bert, tmp_path, monkeypatch, capsys):
+    lines = [json.dumps({"text": text}) for text in TEXTS[:40]]
+    lines[0], lines[17] = "{broken", json.dumps({"text": "one query"})
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    good = [number for number in range(40) if number not in (0, 17)]
+    expected = [bert[1](TEXTS[number]) for number in good]
+
+    with pytest.raises(IntarsiaError, match=r"2 of 40 inputs failed.*out\.jsonl.*line 1: this is not JSON"):
+        in_process("run", bert[0], source, "-o", tmp_path / "out.jsonl")
+    results, said = lines_of(tmp_path / "out.jsonl"), capsys.readouterr().err
+    assert [number for number, result in enumerate(results) if "error" not in result] == good
+    assert_same([outputs_of(results[number]) for number in good], expected, 1e-5)
+    assert "line 18" in results[17]["error"] and all(results[n]["error"] in said for n in (0, 17))
+
+    arguments = "run", bert[0], source, "-o", tmp_path / "out.npz", "--json"
+    monkeypatch.setattr(sys, "argv", ["intarsia", *map(str, arguments)])
+    with pytest.raises(SystemExit, match="2"):
+        cli.main()
+    logging.disable(logging.NOTSET)
+    report, arrays = json.loads(capsys.readouterr().out), read_tensors(tmp_path / "out.partial.npz")
+    assert (len(report["results"]), report["failed"], (tmp_path / "out.npz").exists()) == (40, 2, False)
+    assert arrays["pooler_output"][[0, 17]].isnan().all() and "last_hidden_state.17" not in arrays
+    assert_same(arrays["pooler_output"][good], torch.cat([row["pooler_output"] for row in expected]), 1e-5)
+    assert_same(arrays["last_hidden_state.39"], expected[-1]["last_hidden_state"], 1e-5)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.npz"])
+def test_an_earlier_output_outlives_a_run_that_is_interrupted_or_fails_whole(
+    bert, tmp_path, monkeypatch, name
+):
+    (output := tmp_path / name).write_text("earlier")
+    with pytest.raises(IntarsiaError, match="All 2 inputs failed"):
+        in_process("run", bert[0], "query", "query one", "-o", output)
+    predict = predictions.predict
+
+    def interrupted(*arguments):
+        yield from predict(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(predictions, "predict", interrupted)
+    with contextlib.suppress(json.JSONDecodeError, KeyboardInterrupt):
+        in_process("run", bert[0], "one", "two", "-o", output)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "earlier")]
+
+
+def test_results_never_replace_their_inputs(bert, tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('"one"')
+    with pytest.raises(IntarsiaError, match="is an input"):
+        in_process("run", bert[0], path, "-o", path)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".pt"])
+def test_streamed_tensors_are_what_the_libraries_read(tmp_path, suffix):
+    def result(n):
+        flags, halves = torch.full((n, 3), n % 2 == 0), torch.arange(2.0 * n).view(2, n).T.bfloat16()
+        return {"flags": flags, "halves": halves, "count": torch.tensor(n), "none": torch.ones(n, 0)}
+
+    results = [result(n) for n in (1, 300_000, 2)]
+    expected = {name: torch.cat([torch.atleast_1d(row[name]) for row in results]) for name in results[0]}
+    if suffix in (".npy", ".npz"):
+        expected["halves"] = expected["halves"].float()
+    found = read_tensors(write_tensors(tmp_path / f"out{suffix}", iter(results)))
+    assert_same(
+        *(
+            (found, (expected["flags"],))
+            if suffix == ".npy"
+            else (sorted(found.items()), sorted(expected.items()))
+        )
+    )
