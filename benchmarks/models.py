@@ -80,6 +80,9 @@ def export(name: str, folder: Path) -> Prepared:
     """Both peers' fusions were written for the tracing exporter, but that can't take every model."""
     torch.set_num_threads(1)
     model, example = MODELS[name]()
+    if hasattr(model, "set_experts_implementation"):
+        # ONNX has no grouped product. Traced as a loop, each expert still gets only its own rows.
+        model.set_experts_implementation("eager")
     module, tensors = peers.Positional(model, list(example)), tuple(example.values())
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         path = onnx_path(Path(scratch), name)

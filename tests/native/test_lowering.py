@@ -229,14 +229,12 @@ def test_a_small_recurrent_layer_runs_at_any_batch(layer):
 
 
 @pytest.mark.parametrize(
-    "layer",
-    [nn.ConvTranspose1d(8, 8, 3), nn.GRU(8, 8), Function(lambda _, x: x.atan())],
-    ids=["window", "steps", "libm"],
+    "layer", [nn.ConvTranspose1d(8, 8, 3), Function(lambda _, x: x.atan())], ids=["window", "libm"]
 )
 def test_work_that_pytorch_does_faster_is_refused_by_its_size(layer):
     def refusals(batch, **limit):
-        shapes = {"0": {1 if isinstance(layer, nn.GRU) else 0: Dim("batch", **limit)}}
-        x = torch.randn((8, batch, 8) if isinstance(layer, nn.GRU) else (batch, 8, 8))
+        shapes = {"0": {0: Dim("batch", **limit)}}
+        x = torch.randn(batch, 8, 8)
         graph = graph_of(Function(lambda m, x: m.layer(x), layer=layer), x, dynamic_shapes=shapes)
         return {Native().refusal(node, graph) for node in graph.nodes} - {None}
 

@@ -40,6 +40,8 @@ class Backend(ABC):
     """Whether one region may hold nodes of several precisions. If not, it is cut where they change."""
     runs_single_nodes = True
     """Whether it takes any part of a region too. If not, it is neither probed by the operator nor cut up."""
+    needs_export = True
+    """Whether its regions go through `torch.export` again, which can't carry all that a graph may hold."""
 
     @abstractmethod
     def version(self) -> str:
@@ -67,9 +69,7 @@ class Backend(ABC):
             return "it depends on the values in a tensor, not only on shapes"
         if node.kind.startswith("aten.as_strided"):
             return "it depends on PyTorch's memory layout"
-        if any(graph.types[name].dtype.is_complex for name in (*node.inputs, *node.outputs)):
-            return "it has no complex numbers"
-        return None
+        return _export_refusal(node, graph) if self.needs_export else None
 
     def precisions(self, node: Node, graph: Graph) -> Sequence[str]:
         """The precisions at which it can run a node that it doesn't refuse, the most exact first."""
@@ -93,6 +93,17 @@ class Backend(ABC):
     def compile_seconds(self, region: Graph) -> float:
         """A guess for two modern cores. It decides the order of trials, and which fit the budget."""
         return 1 + 0.01 * len(region.nodes)
+
+
+def _export_refusal(node: Node, graph: Graph) -> str | None:
+    if any(graph.types[name].dtype.is_complex for name in (*node.inputs, *node.outputs)):
+        return "it has no complex numbers"
+    if node.kind == operators.EXPERTS:
+        return "it has no grouped products"
+    is_recurrent = node.kind in operators.RECURRENT and node["input"]
+    if is_recurrent and not isinstance(graph.types[node["input"].name].shape[node["batch_first"]], int):
+        return "it takes a recurrent layer only at a fixed length"
+    return None
 
 
 def has_weights_to_round(node: Node, graph: Graph, kinds: Iterable[str]) -> bool:

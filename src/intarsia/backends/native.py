@@ -14,6 +14,7 @@ from intarsia.native.program import Program
 
 class Native(Backend):
     checks_indices = True
+    needs_export = False
 
     def operand_error(self, precision: str) -> float:
         # Rounding moves each operand's block of 256 by at most 8 steps, or 10 for weights, against a norm of

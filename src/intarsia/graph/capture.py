@@ -13,6 +13,7 @@ from intarsia.graph.copies import borrow, widen
 from intarsia.graph.dimensions import Axis, Dimension, close_ranges, find_dimensions, resize
 from intarsia.graph.entry import Entry
 from intarsia.graph.half_weights import absorb_widening, widened
+from intarsia.graph.placeholders import Placeholders
 from intarsia.graph.quiet import quietly
 from intarsia.graph.ranges import confirm_ranges
 from intarsia.graph.reach import preserved
@@ -159,7 +160,7 @@ class _Flat(nn.Module):
         args, kwargs = self.signature.unname(self.signature.unflatten(tensors))
         results: Tensors = []
         buffers = [(module, *named) for module in self.model.modules() for named in module._buffers.items()]
-        with PoolingOfAnyLength():
+        with PoolingOfAnyLength(), Placeholders():
             self.record(flatten(self.model(*args, **kwargs), results))
         replaced = [(module, name, old) for module, name, old in buffers if module._buffers[name] is not old]
         if replaced:

@@ -17,6 +17,8 @@ from intarsia.graph.ir import Envelope, Graph, Node
 from intarsia.graph.reference import repeatable
 
 _ATTENDED = ("query", "key", "value")
+# What these operators round, each against several matrices.
+_SOLE_OPERANDS = {**dict.fromkeys(operators.RECURRENT, "input"), operators.EXPERTS: "self"}
 # A row's norm may pass the largest that was seen by this factor. The error grows about as much.
 _ROOM = 1.5
 # Behind a first convolution, features swing with what a picture shows, and the outputs swing along.
@@ -71,7 +73,8 @@ def envelopes(
 
 def _key(node: Node, argument: str) -> str:
     """A weight's name is the same in all the graphs of one model."""
-    return f"{node.name}.{argument}" if argument in _ATTENDED else node[argument].name
+    is_weight = argument not in _ATTENDED and node.kind not in _SOLE_OPERANDS
+    return node[argument].name if is_weight else f"{node.name}.{argument}"
 
 
 def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
@@ -85,6 +88,10 @@ def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
             for argument in _ATTENDED:
                 name = node[argument].name
                 yield name, _Operand(_key(node, argument), is_raw=name in raw)
+        elif (argument := _SOLE_OPERANDS.get(node.kind, "")) and node[argument]:
+            name = node[argument].name
+            room = _ROOM_FOR_FEATURES if name in features else _ROOM
+            yield name, _Operand(_key(node, argument), room=room, is_raw=name in raw)
         elif node.kind in OPERANDS and not node["transposed"]:
             given, weight, _ = OPERANDS[node.kind]
             if (matrix := graph.weights.get(node[weight].name)) is not None and matrix.dim() > 1:

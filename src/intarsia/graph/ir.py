@@ -177,6 +177,10 @@ class Graph:
             return 2 * (product(shape("input")) if transposed else results) * product(shape("weight")[1:])
         if node.kind == "aten.scaled_dot_product_attention":
             return 2 * shape("key")[-2] * (product(shape("query")) + results)
+        if node.kind == operators.EXPERTS:
+            return 2 * results * shape("self")[-1]
+        if node.kind in operators.RECURRENT and node["input"]:
+            return 2 * product(shape("input")[:-1]) * sum(self.types[w.name].numel for w in node["params"])
         return results
 
 

@@ -34,6 +34,9 @@ PRODUCTS = {
     "aten.matmul": "self",
     "aten.mm": "self",
 }
+RECURRENT = aten("gru lstm rnn_relu rnn_tanh")
+# Rows in groups, each of which meets one matrix of a stack: how mixtures of experts are written.
+EXPERTS = "aten._grouped_mm"
 RANDOM = aten("""
     bernoulli exponential multinomial native_dropout normal normal_functional poisson rand rand_like randint
     randint_like randn randn_like randperm uniform
@@ -64,9 +67,9 @@ _LAYERS = aten("""
     _pdist_forward _trilinear _upsample_bicubic2d_aa _upsample_bilinear2d_aa _weight_norm
     _weight_norm_interface adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d
     adaptive_max_pool3d avg_pool1d avg_pool2d avg_pool3d col2im grid_sampler grid_sampler_2d
-    grid_sampler_3d group_norm gru im2col layer_norm lstm max_pool1d max_pool2d max_pool2d_with_indices
+    grid_sampler_3d group_norm im2col layer_norm max_pool1d max_pool2d max_pool2d_with_indices
     max_pool3d max_pool3d_with_indices native_group_norm native_layer_norm pixel_shuffle pixel_unshuffle
-    rms_norm rnn_relu rnn_tanh scaled_dot_product_attention upsample_bicubic2d upsample_bilinear2d
+    rms_norm scaled_dot_product_attention upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """)
 _ALGEBRA = aten("""
@@ -91,7 +94,7 @@ _FACTORIES = aten("""
 _SCALARS = aten("_local_scalar_dense is_nonzero item sym_numel sym_size")
 
 ALLOWED = frozenset().union(
-    *(VIEWS, LOOKUPS, CONVOLUTIONS, PRODUCTS, RANDOM, ASSERTIONS),
+    *(VIEWS, LOOKUPS, CONVOLUTIONS, PRODUCTS, RECURRENT, [EXPERTS], RANDOM, ASSERTIONS),
     *(_POINTWISE, _REDUCTIONS, _LAYERS, _ALGEBRA, _REARRANGEMENTS, _FACTORIES, _SCALARS),
 )
 

@@ -126,7 +126,7 @@ class _Coverer:
                 raise self._uncovered(
                     point,
                     f"each graph takes only one size of {size.name}. Export fixes a size that the model "
-                    "reads with len(x), where x.shape[0] stays free, or loops over, as recurrent layers do",
+                    "reads with len(x), where x.shape[0] stays free, or that it loops over in Python",
                 )
         if len(self.captures) == MOST_GRAPHS:
             raise self._uncovered(point, f"it would take more than {MOST_GRAPHS} graphs")

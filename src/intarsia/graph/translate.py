@@ -16,6 +16,7 @@ from intarsia.graph import operators, sizes
 from intarsia.graph.copies import identity
 from intarsia.graph.dimensions import Axis, Dimension
 from intarsia.graph.ir import Graph, Node, Ref, TensorType, leaves, map_leaves
+from intarsia.graph.placeholders import REAL_OPERATORS
 from intarsia.graph.sizes import Guard, Range, Size
 
 # Checks of what the types already say, and hints for export's own solver.
@@ -84,7 +85,7 @@ def _devices_of(node: torch.fx.Node) -> set[torch.device]:
 
 def _name_of(target: Any) -> str:
     name = f"python.{getattr(target, '__name__', '')}"
-    return name if operators.PYTHON.get(name) is target else str(target)
+    return name if operators.PYTHON.get(name) is target else REAL_OPERATORS.get(str(target), str(target))
 
 
 def _is_kept(target: Any) -> bool:
@@ -239,7 +240,8 @@ class _Translator:
     def _arguments(self, node: torch.fx.Node) -> dict[str, Any]:
         if not isinstance(node.target, torch._ops.OpOverload):
             return {"operands": self._argument(node.args)}
-        names = (argument.name for argument in node.target._schema.arguments)
+        real = REAL_OPERATORS.get(str(node.target))
+        names = operators.defaults(real) if real else (a.name for a in node.target._schema.arguments)
         return self._argument({**dict(zip(names, node.args, strict=False)), **node.kwargs})
 
     def _argument(self, argument: Any) -> Any:

@@ -11,7 +11,7 @@ from intarsia.generate.stepper import CausalModel
 from intarsia.graph.reference import is_filled_with
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
 from intarsia.hf.causal import Decode, Prefill, causal_model
-from intarsia.hf.models import drop_cache, is_transformers_model, position_limit
+from intarsia.hf.models import drop_cache, group_experts, is_transformers_model, position_limit
 from intarsia.hf.module import PretrainedModule, with_settings, without_neutral_options
 from intarsia.placement.conventions import Conventions, Shapes
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally
@@ -28,6 +28,7 @@ class _Transformers(Conventions):
     provenance = ("name_or_path", "_commit_hash", "transformers_version", "_is_hf_initialized")
 
     def prepare(self, model: Any) -> list[str]:
+        group_experts(model)
         had_cache = drop_cache(model)
         if not is_transformers_model(model):
             return super().prepare(model)

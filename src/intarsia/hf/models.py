@@ -48,6 +48,18 @@ def drop_cache(model: nn.Module) -> bool:
     return bool(caching)
 
 
+def group_experts(model: nn.Module) -> None:
+    """Have mixtures of experts use grouped products, where the other ways loop over data or copy weights."""
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        way = getattr(config, "_experts_implementation", None)
+        if hasattr(module, "_apply_gate") and way in ("eager", "batched_mm"):
+            # PyTorch's grouped product takes only rows of whole multiples of 16 bytes.
+            rows = (size * x.itemsize for x in module.parameters() if x.dim() == 3 for size in x.shape[1:])
+            if all(nbytes % 16 == 0 for nbytes in rows):
+                config._experts_implementation_internal = "grouped_mm"
+
+
 def position_limit(config: Any) -> int | None:
     limit = getattr(config, "max_position_embeddings", None)
     return limit if isinstance(limit, int) and limit > 1 else None

@@ -10,7 +10,7 @@ from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
 from intarsia.native.ir.nests import Loops
 from intarsia.native.ir.steps import Format, Lowered, Weights
 from intarsia.native.ir.values import C_TYPES, Buffer, UnsupportedError, Value, dense, terms
-from intarsia.native.ops import MAY_ROUND, RULES, patterns
+from intarsia.native.ops import MAY_ROUND, RULES, complex_numbers, patterns
 from intarsia.native.ops.context import Context
 from intarsia.native.targets import Target
 
@@ -20,7 +20,7 @@ _MOST_TERMS = 48
 
 def lower(region: Graph, precisions: Mapping[str, str], target: Target) -> Lowered:
     """`precisions` maps a node's name to its precision. Raises `UnsupportedError` with the reason."""
-    builder = NestBuilder(target, region.ranges)
+    builder, region = NestBuilder(target, region.ranges), complex_numbers.split(region)
     _check(builder, region)
     return _apply_rules(builder, patterns.fuse(region), region.inputs, precisions)
 

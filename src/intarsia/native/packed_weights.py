@@ -80,7 +80,7 @@ def pack(matrices: Sequence[Weights], library: ctypes.CDLL, target: Target) -> d
 
 def _key(weights: Weights, target: Target) -> object:
     factors = (factor is not None and factor.numpy().tobytes() for factor in (weights.gain, weights.balance))
-    return identity(weights.matrix), weights.blocking, weights.winograd, target, *factors
+    return identity(weights.matrix), weights.blocking, weights.winograd, weights.stacked, target, *factors
 
 
 def _likely_format(weights: Weights) -> Format:
@@ -100,13 +100,17 @@ class _Packer:
     target: Target
 
     @property
+    def taps_are_groups(self) -> bool:
+        return self.weights.winograd or self.weights.stacked
+
+    @property
     def columns(self) -> int:
         """Of one group."""
-        return len(self.weights.matrix) // (1 if self.weights.winograd else self.weights.blocking.groups)
+        return len(self.weights.matrix) // (1 if self.taps_are_groups else self.weights.blocking.groups)
 
     @property
     def panel_bytes(self) -> int:
-        blocking, taps = self.weights.blocking, 1 if self.weights.winograd else self.weights.matrix.shape[1]
+        blocking, taps = self.weights.blocking, 1 if self.taps_are_groups else self.weights.matrix.shape[1]
         words = self.library.block_words(ctypes.c_int64(self.format), ctypes.c_int64(blocking.block_size))
         return 4 * taps * blocking.blocks * words
 
@@ -139,7 +143,9 @@ class _Packer:
                 values = values if weights.balance is None else values / weights.balance
                 if weights.winograd:
                     transform = torch.tensor(_WINOGRAD, dtype=torch.float64, device="cpu")
-                    for tap, part in enumerate((transform.kron(transform) @ values.double()).unbind(1)):
+                    values = transform.kron(transform) @ values.double()
+                if self.taps_are_groups:
+                    for tap, part in enumerate(values.unbind(1)):
                         yield tap, first, part.float()[:, None].contiguous()
                 else:
                     yield group, first, values.contiguous()

@@ -63,6 +63,10 @@ class Program:
         self._links, self._steps = link(self.image, target), lowered.steps
         self._host, self._parallel_for = host(), address(host(), "pytorch_parallel_for")
         self._work = sum(map(region.flops, region.nodes))
+        self._complex_outputs = [
+            n for n, name in enumerate(region.outputs) if region.types[name].dtype.is_complex
+        ]
+        self._takes_complex = any(region.types[name].dtype.is_complex for name in region.inputs)
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._idle_scratch: list[torch.Tensor] = []
 
@@ -81,6 +85,8 @@ class Program:
         self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int], clock: int | None
     ) -> list[torch.Tensor]:
         image = self.image
+        if self._takes_complex:
+            inputs = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in inputs]
         key = (torch.get_num_threads(), *[sizes[name] for name in image.symbols])
         binding = self._bindings.get(key) or self._bind(key)
         for tensor, (dtype, _), shape in zip(inputs, image.inputs, binding.input_shapes, strict=True):
@@ -109,6 +115,8 @@ class Program:
         self._idle_scratch.append(scratch)
         if status:
             raise _failure(status, sizes)
+        for place in self._complex_outputs:
+            outputs[place] = torch.view_as_complex(outputs[place])
         return outputs
 
     def _take_scratch(self, nbytes: int) -> torch.Tensor:

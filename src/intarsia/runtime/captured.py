@@ -21,7 +21,7 @@ _MOST_SHAPES = 128
 _MOST_MEMORY = 0.1
 # These copy to the host, or from it, whatever the shapes.
 _WAITING = operators.aten("""
-    _linalg_eigh _linalg_svd histc istft linalg_eig linalg_lstsq linalg_matrix_exp linalg_pinv
+    _grouped_mm _linalg_eigh _linalg_svd histc istft linalg_eig linalg_lstsq linalg_matrix_exp linalg_pinv
 """)
 
 

@@ -13,7 +13,7 @@ from intarsia.graph.precisions import BF16, BF16X3, FP16, FP32, KNOWN, TF32, Pre
 
 ATTENTION = "aten.scaled_dot_product_attention"
 BILINEAR = operators.CONVOLUTIONS.union(operators.PRODUCTS)
-MULTIPLYING = BILINEAR | {ATTENTION} | operators.aten("gru lstm rnn_relu rnn_tanh")
+MULTIPLYING = BILINEAR | {ATTENTION} | operators.RECURRENT
 IN_8_BITS = [precision for precision in KNOWN if precision.operands.itemsize == 1]
 _MULTIPLE_FOR_8_BITS = 16
 

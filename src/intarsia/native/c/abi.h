@@ -41,7 +41,7 @@ typedef struct { i64 threads, scratch_bytes, sizes[]; } Binding;
 // ---- Its host.
 
 // Calls `task` for each index below `count`, on any threads and in any order, and does so `rounds` times. A round
-// starts when the last has ended. No task waits for another, so two plain loops are a valid host.
+// starts when the last has ended. No task waits for one that hasn't started, so two plain loops are a valid host.
 typedef void Task(void *data, i64 round, i64 index);
 typedef void ParallelFor(Task *task, void *data, i64 rounds, i64 count);
 
@@ -100,6 +100,44 @@ typedef struct {
     Formula epilogue;
 } Linear;
 void linear(const Linear *, Team *);
+
+// The weights are a stack of matrices, [column][expert][depth]. An expert's rows end where `ends` says.
+typedef struct { const int32_t *ends; i64 experts; Linear linear; } Experts;
+void experts(const Experts *, Team *);
+
+enum { LSTM, GRU, RNN_TANH, RNN_RELU };
+
+// A product inside a recurrent step, with a stack of matrices. Without `columns`, there is none.
+typedef struct { Blocking blocking; Envelope envelope; i64 columns; Weights weights; const float *bias; } StateProduct;
+
+// `given` is the inputs' share of the gates. Only an LSTM has a `memory`, and only a projection reads `shown`.
+typedef struct { StateProduct gates, projection; const float *given, *first_state, *first_memory; float *out, *memory, *shown; } Direction;
+
+// The second direction runs backwards.
+typedef struct { i64 cell, ways, steps, batch, given_step, given_row, out_step, out_row; Direction directions[2]; } Recurrent;
+void recurrent(const Recurrent *, Team *);
+
+enum { BAG_SUM, BAG_MEAN, BAG_MAX };
+
+// A bag ends at the next offset, or else with the indices. The row `padding` counts as absent.
+typedef struct {
+    const float *table, *factors;
+    const i64 *indices, *offsets;
+    i64 table_rows, table_row, width, count, offset_count, bags, mode, padding;
+    float *out;
+} Bags;
+void bags(const Bags *, Team *);
+
+// Rows of `given` points are padded with zeros to `length`, and the first `kept` results are multiplied by
+// length^-shrinking. With no `im` the signal is real. With no `out_im` the result is, and its spectrum has one side.
+typedef struct {
+    const float *re, *im;
+    i64 re_row, im_row, rows, given, length, kept, inverse;
+    double shrinking;
+    float *out_re, *out_im, *scratch;
+    i64 slots, slot_size;
+} Fourier;
+void fourier(const Fourier *, Team *);
 
 typedef struct { i64 size, outputs, taps, stride, padding, dilation; } Slide;
 typedef struct { i64 batches; Slide y, x; } Window;

@@ -4,7 +4,8 @@
 #include "abi.h"
 #include "words.h"
 
-typedef struct { _Alignas(64) atomic_llong taken; } Queue;
+// Only a kernel whose tasks depend on each other counts those that are `finished`.
+typedef struct { _Alignas(64) atomic_llong taken; atomic_llong finished; } Queue;
 
 // What any thread may find out during a run: an index out of range, or values that can't be quantized.
 typedef struct { volatile int bad_index, irregular; } Findings;

@@ -72,6 +72,7 @@ class Weights:
     """[columns, taps, depth], packed when the region is built. It stands for the struct in `abi.h`.
 
     Each column is multiplied by its `gain`, and each channel of the depth is divided by its `balance`.
+    If `stacked`, each tap is a matrix of its own, and is packed as a group.
     """
 
     matrix: torch.Tensor
@@ -79,6 +80,7 @@ class Weights:
     gain: torch.Tensor | None = None
     balance: torch.Tensor | None = None
     winograd: bool = False
+    stacked: bool = False
 
 
 Argument: TypeAlias = Size | float | Pointer | Function | Weights

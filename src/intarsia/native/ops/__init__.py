@@ -3,8 +3,12 @@
 from intarsia.native.ops import (
     activations,
     attention,
+    bags,
+    complex_numbers,
     convolution,
     copies,
+    experts,
+    fourier,
     lookups,
     norms,
     pointwise,
@@ -16,10 +20,22 @@ from intarsia.native.ops import (
 )
 from intarsia.native.ops.context import Rule
 
-MAY_ROUND = {**attention.RULES, **convolution.RULES, **products.RULES}
+MAY_ROUND = {**attention.RULES, **convolution.RULES, **experts.RULES, **products.RULES, **recurrent.RULES}
 """The families that have integer kernels."""
 RULES: dict[str, Rule] = MAY_ROUND | {
     kind: rule
-    for family in (activations, copies, lookups, norms, pointwise, pooling, recurrent, reductions, views)
+    for family in (
+        activations,
+        bags,
+        complex_numbers,
+        copies,
+        fourier,
+        lookups,
+        norms,
+        pointwise,
+        pooling,
+        reductions,
+        views,
+    )
     for kind, rule in family.RULES.items()
 }

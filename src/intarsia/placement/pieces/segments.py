@@ -6,7 +6,13 @@ from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.sizes import evaluate
 
-_HEAVY = {*operators.PRODUCTS, *operators.CONVOLUTIONS, "aten.scaled_dot_product_attention"}
+_HEAVY = {
+    *operators.PRODUCTS,
+    *operators.CONVOLUTIONS,
+    *operators.RECURRENT,
+    operators.EXPERTS,
+    "aten.scaled_dot_product_attention",
+}
 # A value that so many layers read, such as a mask or a rotary table, crosses every cut alike.
 _WIDELY_READ = 5
 

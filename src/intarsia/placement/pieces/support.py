@@ -7,6 +7,7 @@ from intarsia.backends import Backend
 from intarsia.backends.base import FULL_PRECISION
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.operators import EXPERTS
 from intarsia.runtime.executable import EAGER, Choice, Cover
 from intarsia.runtime.plan import Refusal
 
@@ -79,9 +80,15 @@ class Support:
 
 
 def exact_nodes(graph: Graph, entry: Entry) -> set[Node]:
-    """Integer results must be equal, and an error in the state would grow from call to call."""
+    """Integer results must be equal, and an error in the state would grow from call to call.
+
+    A rounded router would now and then choose another expert, which no sample need show. On an accelerator
+    such a model comes in half precision, and has that error itself.
+    """
     results, updates = graph.outputs[: len(entry.result_dtypes)], graph.outputs[len(entry.result_dtypes) :]
     discrete = [name for name in results if name not in graph.types or not _is_inexact(graph, name)]
+    if graph.device.type == "cpu":
+        discrete += [node["offs"].name for node in graph.nodes if node.kind == EXPERTS and node["offs"]]
     return set(graph.ancestors([*discrete, *updates]))
 
 
