@@ -68,9 +68,16 @@ class Dlrm(nn.Module):
 
     def forward(self, counts: torch.Tensor, categories: torch.Tensor) -> torch.Tensor:
         dense = self.bottom(counts)
-        features = torch.stack([dense, *(table(categories[n]) for n, table in enumerate(self.tables))], 1)
+        features = torch.stack([dense, *map(_bag, self.tables, categories.unbind())], 1)
         products = (features @ features.mT)[:, self.pairs[0], self.pairs[1]]
         return self.top(torch.cat([dense, products], 1)).sigmoid()
+
+
+def _bag(table: nn.EmbeddingBag, indices: torch.Tensor) -> torch.Tensor:
+    """The exporter writes a bag as a loop, which is far from the best that the peers can do."""
+    if torch.onnx.is_in_onnx_export():
+        return nn.functional.embedding(indices, table.weight).sum(1)
+    return table(indices)
 
 
 def _perceptron(*widths: int) -> nn.Sequential:
