@@ -38,4 +38,6 @@ $(BIN)/python:
 .venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv, which takes a minute or two"
 	$(INSTALL) ".[all,dev]"
+	@# Apart from the rest, since PyPI's torchvision doesn't import beside a torch for the CPU alone.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/timm timm torchvision
 	@touch $@ .venv/demo-installed

@@ -53,7 +53,7 @@ def assert_embeds_as_its_library(folder, kind=SentenceTransformer):
     source = load_source(str(folder))
     processor = Processor.from_files(source.processor.to_files())
     items = [Item(text, "text", text) for text in TEXTS]
-    actual = [processor.embedding(item, source.model(**processor.encode([item]))) for item in items]
+    actual = [processor.embeddings([item], source.model) for item in items]
     expected = kind(str(folder), local_files_only=True).encode(TEXTS, convert_to_tensor=True).to_dense()
     assert_same(torch.cat(actual), expected, 1e-5)
     return source
@@ -180,9 +180,20 @@ def test_modules_that_cannot_run_as_saved_are_refused(tmp_path):
     edit(folder / "2_Dense" / "config.json", activation_function="mine.Swish")
     with pytest.raises(intarsia.IntarsiaError, match=r"mine\.Swish"):
         load_source(str(folder))
+    edit(folder / "config_sentence_transformers.json", model_type="MultiVectorEncoder")
+    with pytest.raises(intarsia.IntarsiaError, match="MultiVectorEncoder"):
+        load_source(str(folder))
+
+
+def test_a_reranker_with_modules_of_its_own(tmp_path):
     score = modules.Dense(32, 1, module_output_name="scores")
-    with pytest.raises(intarsia.IntarsiaError, match="CrossEncoder"):
-        load_source(str(encoder_folder(tmp_path / "b", modules.Pooling(32), score, kind=CrossEncoder)))
+    folder = encoder_folder(tmp_path, modules.Pooling(32), score, kind=CrossEncoder)
+    source, pairs = load_source(str(folder)), [Item(text, "text", text).after("query") for text in TEXTS]
+    expected = CrossEncoder(str(folder), local_files_only=True).predict([item.content for item in pairs])
+    assert_same(source.processor.embeddings(pairs, source.model)[:, 0], torch.tensor(expected), 1e-5)
+    edit(folder / "config_sentence_transformers.json", activation_fn="torch.utils.collect_env.main")
+    with pytest.raises(intarsia.IntarsiaError, match="never run"):
+        load_source(str(folder))
 
 
 def test_a_live_encoder_that_its_library_cannot_save_gets_no_processor(tmp_path):

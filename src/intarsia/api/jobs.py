@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from intarsia.graph.signature import Call, Signature
 from intarsia.hf.conventions import TRANSFORMERS, usual_shapes
 from intarsia.hf.hosts import Host
 from intarsia.hf.models import is_transformers_model
-from intarsia.hf.processor import modality_of
+from intarsia.hf.processor import Processor
+from intarsia.hf.samples import built_in_note, samples_for
 from intarsia.hf.sources import Source
 from intarsia.inputs import builtin
 from intarsia.inputs.items import Item
@@ -35,12 +37,13 @@ def job_from_call(model: nn.Module, args: Any, kwargs: Any, samples: Any, dynami
 
 def job_from_source(source: Source, items: Sequence[Item]) -> Job:
     """The job behind a command. Batch and length are dynamic wherever the model allows."""
-    model, processor, notes = source.model, source.processor, []
+    model, processor = source.model, source.processor
     check_model(model)
-    if processor and not items:
-        items = builtin.samples(processor.modality)
-        notes.append(_built_in_note(len(items), processor.modality))
-    items = spread(items, _MOST_SAMPLES)
+    kinds = dict.fromkeys(item.modality for item in items)
+    items = [
+        item for kind in kinds for item in spread([x for x in items if x.modality == kind], _MOST_SAMPLES)
+    ]
+    items, notes = samples_for(processor, items) if processor else (items, [])
     samples = [inputs_for([item], processor, Signature.of(model)) for item in items]
     if source.example:
         calls = name_calls(model, *source.example, samples)
@@ -49,38 +52,59 @@ def job_from_source(source: Source, items: Sequence[Item]) -> Job:
     else:
         raise InputError("The model has no tokenizer or processor. Give it tensor files with --samples.")
     calls = [_cast_like(call, calls[0] if source.example else {}, model) for call in calls]
-    files = processor.to_files() if processor else {}
-    return Job(model, calls, _usual_shapes(model, calls[0]), True, files, notes, conventions=TRANSFORMERS)
+    return _with_usual_shapes(model, calls, processor, notes)
 
 
 def job_from_host(host: Host, items: Sequence[Any], dynamic_shapes: Any) -> Job:
-    notes = []
-    if not items:
-        if modality_of(host.model) not in ("text", "image"):
-            raise InputError(f"Give the {type(host.owner).__name__} some of its inputs as samples.")
-        items = [item.content for item in builtin.samples(modality_of(host.model))]
-        notes.append(_built_in_note(len(items), modality_of(host.model)))
-    model = host.model
+    model, notes = host.model, []
+    try:
+        processor = host.processor()
+    except InputError as error:
+        processor = None
+        notes.append(f"`intarsia run` will take only tensors for this model: {error}")
+    given, items = items, spread(items, _MOST_SAMPLES)
+    any_picture = processor is not None and processor.keeps_proportions and not dynamic_shapes
+    for kind in _lacking(host, items):
+        made = builtin.pairs() if kind == "pairs" else builtin.samples(kind)  # type: ignore[arg-type]
+        items += [item.content for item in (builtin.in_all_proportions(made) if any_picture else made)]
+        notes.append(built_in_note(len(made), made[0].modality))
+    if given and any_picture:
+        items += [item.content for item in builtin.in_all_proportions(builtin.samples("image")[:1])]
     with preserved(model):
         (recorder := borrow(model)).eval()
-        recorded = host.record(recorder, spread(items, _MOST_SAMPLES))
+        recorded = host.record(recorder, items)
     calls = _typical_first(name_calls(model, recorded[0], None, recorded[1:]))
-    try:
-        files = processor.to_files() if (processor := host.processor()) else {}
-    except InputError as error:
-        files = {}
-        notes.append(f"`intarsia run` will take only tensors for this model: {error}")
-    shapes = (
-        name_shapes(model, calls[0], dynamic_shapes) if dynamic_shapes else _usual_shapes(model, calls[0])
-    )
-    return Job(model, calls, shapes, not dynamic_shapes, files, notes, conventions=TRANSFORMERS)
+    job = _with_usual_shapes(model, calls, processor, notes)
+    if not dynamic_shapes:
+        return job
+    return replace(job, dynamic_shapes=name_shapes(model, calls[0], dynamic_shapes), shapes_are_guessed=False)
 
 
-def _built_in_note(count: int, modality: str) -> str:
-    made = "" if modality == "text" else "synthetic "
-    return (
-        f"No samples were given, so the error was measured on {count} built-in {made}{modality} samples. "
-        "Your own inputs are better evidence."
+def _lacking(host: Host, items: Sequence[Any]) -> list[str]:
+    """The kinds of input for which built-in samples must stand in."""
+    if len(host.takes) > 1:
+        given = {"text" if isinstance(item, str) else "image" for item in items}
+        return [kind for kind in host.takes if kind not in given]
+    if not items and host.takes[0] not in ("text", "pairs", "image"):
+        raise InputError(f"Give the {type(host.owner).__name__} some of its inputs as samples.")
+    return [] if items else list(host.takes)
+
+
+def _with_usual_shapes(
+    model: nn.Module, calls: Sequence[Call], processor: Processor | None, notes: Sequence[str]
+) -> Job:
+    any_picture = processor is not None and processor.keeps_proportions
+    return Job(
+        model,
+        calls,
+        _usual_shapes(model, calls[0], any_picture),
+        shapes_are_guessed=True,
+        processor_files=processor.to_files() if processor else {},
+        notes=notes,
+        # A language model may be a reranker.
+        generates=processor is None or processor.embedder is None,
+        covers_samples=any_picture,
+        conventions=TRANSFORMERS,
     )
 
 
@@ -104,12 +128,12 @@ def _cast_like(call: Call, example: Call, model: nn.Module) -> Call:
     }
 
 
-def _usual_shapes(model: nn.Module, example: Call) -> dict[str, Any]:
+def _usual_shapes(model: nn.Module, example: Call, any_picture: bool) -> dict[str, Any]:
     tensors = {
         name: value for name, value in example.items() if isinstance(value, torch.Tensor) and value.dim()
     }
     if is_transformers_model(model):
-        return usual_shapes(model, tensors)
+        return usual_shapes(model, tensors, any_picture)
     # Export fixes whichever of these the model needs fixed.
     return {
         name: dict.fromkeys(

@@ -8,10 +8,12 @@ from typing import Any
 from torch import nn
 
 from intarsia import progress
+from intarsia.api.diffusion import optimize_pipeline
 from intarsia.api.jobs import job_from_call, job_from_host
 from intarsia.backends import FALLBACK
+from intarsia.errors import InputError
 from intarsia.graph.reference import device_of
-from intarsia.hf.hosts import find_host
+from intarsia.hf.hosts import DiffusionHost, find_host
 from intarsia.placement.assembly import assemble
 from intarsia.placement.job import UNSTATED, make_goal
 from intarsia.placement.split.team import TIMEOUT_S, make_team
@@ -38,8 +40,9 @@ def optimize(
     """Return a faster module with the same answers. The model itself is left as it is.
 
     Args:
-        model: A module in eval mode. Or a `SentenceTransformer` or a pipeline, whose samples are texts;
-            the result is then a copy of it that holds the optimized module. It runs on the model's device.
+        model: A module in eval mode. Or a model of sentence-transformers, or a pipeline of transformers or
+            diffusers, whose samples are its usual inputs; the result is then a copy of it that holds the
+            optimized module. It runs on the model's device.
         args, kwargs: An example call, for which the speed is tuned.
         samples: More real inputs, each a tuple of positional arguments or a dict of keyword arguments.
             Dimensions that differ between them become dynamic.
@@ -61,23 +64,21 @@ def optimize(
     """
     with progress.shown(sys.stderr is not None and sys.stderr.isatty()):
         team = make_team(devices, objective, backends, memory, source, timeout_s)
-        host = find_host(model)
+        host = find_host(model, kwargs)
         inner = host.model if host else model
         device = device_of(inner, {"args": args, "kwargs": kwargs}) if isinstance(inner, nn.Module) else None
         goal, missing = make_goal(tolerance, metric, [FALLBACK] if team else backends, budget_s, device)
+        if isinstance(host, DiffusionHost):
+            if team or dynamic_shapes:
+                raise InputError(
+                    "A diffusers pipeline takes neither devices nor dynamic_shapes. It runs on its own "
+                    "device, with any batch, and with the sizes from its smallest sample to its largest."
+                )
+            return host.around(optimize_pipeline(host, args, kwargs, samples, goal, missing))
         if host:
-            job = job_from_host(host, [*_items(args), *_items(samples)], dynamic_shapes)
+            job = job_from_host(host, [*host.inputs_in(args), *host.inputs_in(samples)], dynamic_shapes)
         else:
             job = job_from_call(model, args, kwargs, samples, dynamic_shapes)
         job = replace(job, notes=[*job.notes, *missing])
         fast = assemble(job, goal, team)
     return host.around(fast) if host else fast
-
-
-def _items(given: Any) -> list[Any]:
-    """A host's inputs, from one input or from several. A tuple of one argument stands for that argument."""
-    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
-    items = [
-        item[0] if isinstance(item, tuple) and len(item) == 1 else item for item in items if item is not None
-    ]
-    return [part for item in items for part in (item if isinstance(item, list) else [item])]

@@ -15,8 +15,10 @@ from intarsia.graph.entry import Entry
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.sizes import symbol
 from intarsia.graph.structure import flatten
+from intarsia.hf.answers import find_answer
 from intarsia.hf.processor import Processor
-from intarsia.hf.readout import read_out
+from intarsia.hf.readout import read_out, read_scores
+from intarsia.hf.scenes import SCENE_TASKS, read_scene
 from intarsia.inputs.items import Failure, Item
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.padding import row_lengths
@@ -45,10 +47,13 @@ Outcome = Prediction | Failure
 
 
 def predict(
-    module: OptimizedModule, items: Iterable[Item | Failure], truncate: bool = False
+    module: OptimizedModule,
+    items: Iterable[Item | Failure],
+    truncate: bool = False,
+    threshold: float | None = None,
 ) -> Iterator[Outcome]:
     """One outcome for each item, in order and in steady memory. Only `truncate` lets a sound be cut."""
-    predictor, items = Predictor(module, truncate), iter(items)
+    predictor, items = Predictor(module, truncate, threshold), iter(items)
     meter = progress.Meter("inputs")
     while window := predictor.take_window(items):
         yield from predictor.run_window(window, meter)
@@ -88,9 +93,17 @@ class _Row:
 
 
 class Predictor:
-    def __init__(self, module: OptimizedModule, truncate: bool) -> None:
-        self._module, self._truncate = module, truncate
-        self._entry = module._entry_points[WHOLE].entry
+    """`threshold` is the score that a box or a segment needs. A `method` other than `forward` is a tower."""
+
+    def __init__(
+        self,
+        module: OptimizedModule,
+        truncate: bool = False,
+        threshold: float | None = None,
+        method: str = WHOLE,
+    ) -> None:
+        self._module, self._truncate, self._threshold, self._method = module, truncate, threshold, method
+        self._entry = module._entry_points[method].entry
         self._most_rows = _most_rows(self._entry)
         self._ignoring_padding = module._allow_skipping()
         self._processor: Processor | None = None
@@ -178,21 +191,42 @@ class Predictor:
             embeddings = processor.embeddings(items, model).split(1)
             for row, embedding in zip(rows, embeddings, strict=True):
                 was_cut = row.was_cut or _is_text_cut(row.item, processor, calls[0])
-                yield Prediction(row.item, {"embedding": embedding}, {}, was_cut)
+                if processor.takes_pairs:
+                    reading = read_scores(embedding[0], self._module.config)
+                    yield Prediction(row.item, {"scores": embedding}, reading, was_cut)
+                else:
+                    yield Prediction(row.item, {"embedding": embedding}, {}, was_cut)
         else:
             call = call_for(items, processor, self._entry) if is_padded else _joined(rows)
             outputs = _named(self._call(call, is_padded))
             for row, (inputs, tensors) in zip(rows, self._apart(call, outputs, rows), strict=True):
-                reading = read_out(processor, self._module.config, inputs, tensors)
                 was_cut = row.was_cut or _is_text_cut(row.item, processor, inputs)
-                yield Prediction(row.item, tensors, reading, was_cut)
+                yield self._read(processor, Prediction(row.item, tensors, {}, was_cut), inputs)
+
+    def _read(self, processor: Processor, raw: Prediction, inputs: Call) -> Prediction:
+        config, task = getattr(self._module, "config", None), processor.settings["class_name"]
+        if self._method != WHOLE:
+            return replace(raw, tensors={"embedding": raw.tensors["pooler_output"]})
+        if processor.answers_questions:
+
+            def model(**window: Any) -> dict[str, torch.Tensor]:
+                return _named(self._call(_fitted(window, self._entry), is_padded=False))
+
+            limit = processor.settings["max_length"]
+            answer = find_answer(processor.tokenizer, limit, raw.item.content, raw.tensors, model)
+            return replace(raw, reading=answer, was_cut=False)
+        if raw.item.modality == "image" and task.endswith(SCENE_TASKS):
+            picture, least = raw.item.content, self._threshold
+            reading, maps = read_scene(task, processor.encoder, config, picture, raw.tensors, least)
+            return replace(raw, tensors={**raw.tensors, **maps}, reading=reading)
+        return replace(raw, reading=read_out(processor, config, inputs, raw.tensors))
 
     def _call(self, call: Call, is_padded: bool) -> Any:
         if is_padded and not self._mask(call).any(1).all():
             raise InputError("A text has no tokens, and this model can't run on none. Give it some words.")
         args, kwargs = self._entry.signature.unname(call)
         with self._ignoring_padding() if is_padded else contextlib.nullcontext():
-            return self._module(*args, **kwargs)
+            return getattr(self._module, self._method)(*args, **kwargs)
 
     def _mask(self, call: Call) -> torch.Tensor:
         assert self._entry.padding_mask is not None

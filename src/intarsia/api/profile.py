@@ -22,7 +22,7 @@ from intarsia.graph.ir import Graph
 from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.sizes import evaluate
 from intarsia.hf.processor import Processor
-from intarsia.inputs import builtin
+from intarsia.hf.samples import samples_for
 from intarsia.inputs.items import Item
 from intarsia.placement.description import module_span
 from intarsia.placement.pieces import segments
@@ -92,7 +92,7 @@ def _inputs(module: OptimizedModule, items: Sequence[Item]) -> tuple[Tensors, st
             x.to(module.device, kind.dtype) for x, kind in zip(made, entry.input_types, strict=True)
         ], source
     source = "" if items else "the built-in sample "
-    items = items or builtin.samples(processor.modality if processor else "text")
+    items = samples_for(processor, items)[0] if processor else items
     item = sorted(items, key=lambda item: len(item.label))[len(items) // 2]
     tensors = entry.signature.flatten(call_for([item], processor, entry))
     entry.sizes_for(tensors)

@@ -11,6 +11,7 @@ import orjson
 import torch
 
 from intarsia import files
+from intarsia.api import drawings
 from intarsia.api.predictions import Outcome
 from intarsia.errors import InputError
 from intarsia.inputs import tensor_files
@@ -26,6 +27,8 @@ def writer_for(path: Path, arguments: Sequence[str]) -> Writer:
     is_input = path.exists() and any(os.path.isfile(name) and path.samefile(name) for name in arguments)  # noqa: PTH113
     if is_input and path.suffix not in tensor_files.SUFFIXES:
         raise InputError(f"{path} is an input, and the results would replace it. Name another file with -o.")
+    if path.suffix == ".png":
+        drawings.check_spares(path, arguments)
     return _WRITERS[path.suffix]
 
 
@@ -74,4 +77,8 @@ def _write_tensors(path: Path, outcomes: Iterable[Outcome]) -> Path:
     return tensor_files.write_tensors(path, tensors)
 
 
-_WRITERS: dict[str, Writer] = {".jsonl": write_lines, **dict.fromkeys(tensor_files.SUFFIXES, _write_tensors)}
+_WRITERS: dict[str, Writer] = {
+    ".jsonl": write_lines,
+    ".png": drawings.write_drawings,
+    **dict.fromkeys(tensor_files.SUFFIXES, _write_tensors),
+}

@@ -16,14 +16,14 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 import typer
 
 from intarsia import files, progress
-from intarsia.cli.options import Artifact, Columns
+from intarsia.cli.options import Artifact, Columns, check_finite
 from intarsia.cli.output import Json, ReportedError, warn, working
+from intarsia.cli.readings import lines_for
 from intarsia.errors import InputError
 
 if TYPE_CHECKING:
-    from intarsia.api.predictions import Outcome, Prediction
+    from intarsia.api.predictions import Outcome
 
-_SHOWN_VALUES = 6
 # Of the results that go to a file, a terminal shows so many.
 _SHOWN_RESULTS = 20
 
@@ -43,10 +43,21 @@ def run(
             "--output",
             "-o",
             metavar="FILE",
-            help="Write each result to .jsonl, or the tensors to .npy, .npz, .safetensors or .pt.",
+            help="Write each result to .jsonl, draw it on its picture in .png, or write the tensors to .npy, "
+            ".npz, .safetensors or .pt.",
         ),
     ] = None,
     columns: Columns = None,
+    pair: Annotated[
+        bool,
+        typer.Option("--pair", help="Pair the first text with each other one, as a reranker does by itself."),
+    ] = False,
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1, metavar="X", help="The least score of a box or a segment. [default: 0.5; 0.9]"
+        ),
+    ] = None,
     max_new_tokens: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most tokens to generate.")
     ] = 128,
@@ -74,13 +85,15 @@ def run(
     A causal language model streams its continuation of each text, unless -o asks for its logits.
     """
     stdout, tally = sys.stdout, _Tally()
+    check_finite("--threshold", threshold)
     if output:
         files.check_writable(output)
     with working(), tempfile.TemporaryFile("w+") if as_json else contextlib.nullcontext() as listed:
         from intarsia.api import results
+        from intarsia.api.combinations import predict_together
         from intarsia.api.loader import load
-        from intarsia.api.predictions import converse, predict
-        from intarsia.inputs.items import Failure, read_argument
+        from intarsia.api.predictions import converse
+        from intarsia.inputs.items import Failure, read_argument, read_texts_among
 
         write = results.writer_for(output, inputs) if output else None
         items = itertools.chain(*(read_argument(argument, columns or ()) for argument in inputs))
@@ -93,8 +106,9 @@ def run(
         if not module.plan.spread:
             progress.say(f"Running on {module.device}")
         to_lines = write is results.write_lines
-        streams = bool(module.plan.generation) and not (output or as_json)
-        if module.plan.generation and (to_lines or not output):
+        generates = bool(module.plan.generation) and not pair
+        streams = generates and not (output or as_json)
+        if generates and (to_lines or not output):
             from intarsia.hf.chat import Chat
 
             show = partial(print, end="", file=stdout, flush=True) if streams else lambda _: None
@@ -102,7 +116,8 @@ def run(
         else:
             if raw or temperature is not None:
                 warn("--temperature and --raw have no effect, since this run generates no text.")
-            outcomes = predict(module, items, truncate)
+            texts = partial(read_texts_among, inputs, columns or ())
+            outcomes = predict_together(module, items, texts, truncate, pair, threshold)
         outcomes = tally.counted(outcomes)
         if not to_lines:
             most = _SHOWN_RESULTS if output and stdout.isatty() else None
@@ -192,32 +207,5 @@ def _printed(outcomes: Iterable["Outcome"], stdout: IO[str], most: int | None) -
             print("...", file=stdout)
         # A streamed answer has no tensors, and is printed already.
         elif isinstance(outcome, Prediction) and outcome.tensors and (most is None or number < most):
-            print(*_lines(outcome), sep="\n", file=stdout)
+            print(*lines_for(outcome), sep="\n", file=stdout)
         yield outcome
-
-
-def _lines(prediction: "Prediction") -> list[str]:
-    label = prediction.item.label
-    body = _reading_lines(prediction.reading) or [
-        _tensor_line(*named) for named in prediction.tensors.items()
-    ]
-    return [repr(label if len(label) <= 80 else f"{label[:77]}..."), *body]
-
-
-def _reading_lines(reading: dict[str, Any]) -> list[str]:
-    lines = []
-    for kind, found in reading.items():
-        if isinstance(found, str):
-            lines.append(f"  {found}")
-            continue
-        for row in found:
-            label = repr(row["label"]) if kind.endswith("tokens") else row["label"]
-            lines.append(f"  {row['score']:.4f}  {label}" + (f"  {row['text']!r}" if "text" in row else ""))
-        if not found:
-            lines.append(f"  no {kind}")
-    return lines
-
-
-def _tensor_line(name: str, tensor: Any) -> str:
-    values = ", ".join(f"{value:.4g}" for value in tensor.flatten()[:_SHOWN_VALUES].tolist())
-    return f"  {name} {list(tensor.shape)}: {values}{', ...' if tensor.numel() > _SHOWN_VALUES else ''}"

@@ -34,6 +34,20 @@ def cover_ranges(
     return _Coverer(model, traced).run()
 
 
+def cover_samples(
+    model: nn.Module, signature: Signature, calls: Sequence[Call], dynamic_shapes: Any, bounded: bool = False
+) -> list[Capture]:
+    """As `cover_ranges`, but a further graph is made only for a sample that none takes."""
+    traced = trace(model, signature, calls, dynamic_shapes, bounded)
+    captures, strays = [_confirm_for_some(traced)], traced.samples
+    while strays := [sample for sample in strays if not _takes(captures[-1].entry, sample)]:
+        if len(captures) == _MOST_FIXED:
+            raise CaptureError(f"its samples take more than {_MOST_FIXED} graphs")
+        progress.say(f"Capturing another graph, for the shape {list(strays[0][0].shape)}")
+        captures.append(_confirm_for_some(retrace(model, traced.reference, strays, traced.dimensions)))
+    return captures
+
+
 class _Coverer:
     def __init__(self, model: nn.Module, traced: Trace) -> None:
         self.model, self.traced = model, traced

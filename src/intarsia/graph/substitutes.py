@@ -1,12 +1,16 @@
 """Stand-ins, during export, for the parts of PyTorch that export gets wrong."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from intarsia.graph.authorship import is_from_library
 
 
 class PoolingOfAnyLength(TorchFunctionMode):
@@ -40,6 +44,38 @@ def _max_pool1d(
     settings = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
     pairs: list[Any] = [(across, along if isinstance(along, int) else along[0]) for across, along in settings]
     return torch.max_pool2d(x.unsqueeze(-2), *[*pairs, ceil_mode]).squeeze(-2)
+
+
+class _LikeInt(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return args[0] if args and isinstance(args[0], torch.SymInt) else int(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, int)
+
+    def __eq__(cls, other: object) -> bool:
+        return other in (int,) or other is cls
+
+    def __hash__(cls) -> int:
+        return hash(int)
+
+
+class _Int(int, metaclass=_LikeInt):
+    """Does what `int` does, but leaves a size free."""
+
+
+@contextlib.contextmanager
+def free_sizes(model: nn.Module) -> Iterator[None]:
+    """Libraries' models write `int(height * 14)`, for which export would fix the height."""
+    names = {kind.__module__ for kind in map(type, model.modules()) if is_from_library(kind)}
+    scopes = [scope for name in names if "int" not in (scope := vars(sys.modules[name]))]
+    for scope in scopes:
+        scope["int"] = _Int
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            del scope["int"]
 
 
 def imitate_nested_tensors(model: nn.Module) -> None:

@@ -11,8 +11,10 @@ from intarsia.generate.stepper import CausalModel
 from intarsia.graph.reference import is_filled_with
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
 from intarsia.hf.causal import Decode, Prefill, causal_model
+from intarsia.hf.diffusion import PROVENANCE
 from intarsia.hf.models import drop_cache, group_experts, is_transformers_model, position_limit
 from intarsia.hf.module import PretrainedModule, with_settings, without_neutral_options
+from intarsia.hf.towers import TOWERS, Tower, has_towers
 from intarsia.placement.conventions import Conventions, Shapes
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally
 from intarsia.runtime.identity import Identity
@@ -25,7 +27,7 @@ _SEQUENCES = ("input_ids", "input_values", "attention_mask", "token_type_ids", "
 class _Transformers(Conventions):
     """For any module, since a plain one may hold a transformers model."""
 
-    provenance = ("name_or_path", "_commit_hash", "transformers_version", "_is_hf_initialized")
+    provenance = ("name_or_path", "_commit_hash", "transformers_version", "_is_hf_initialized", *PROVENANCE)
 
     def prepare(self, model: Any) -> list[str]:
         group_experts(model)
@@ -66,7 +68,12 @@ class _Transformers(Conventions):
     def causal_model(self, model: Any) -> CausalModel | None:
         return causal_model(model) if is_transformers_model(model) and model.can_generate() else None
 
+    def other_methods(self, model: nn.Module, example: Call) -> Sequence[str]:
+        return list(TOWERS.values()) if has_towers(model) and "pixel_values" in example else ()
+
     def original_for(self, name: str, model: nn.Module) -> nn.Module:
+        if name in TOWERS.values():
+            return Tower(model, name)
         if name in (PREFILL, DECODE):
             return Prefill(model) if name == PREFILL else Decode(model)
         return super().original_for(name, model)
@@ -87,14 +94,19 @@ class _Transformers(Conventions):
 TRANSFORMERS = _Transformers()
 
 
-def usual_shapes(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """The dimensions of a transformers model's inputs that vary."""
+def usual_shapes(model: Any, tensors: Mapping[str, torch.Tensor], any_picture: bool) -> dict[str, Any]:
+    """The dimensions of a transformers model's inputs that vary. With `any_picture`, height and width do."""
     batch = Dim("batch")
     length = Dim("length", max=position_limit(model.config) if "input_ids" in tensors else None)
+    rows = Dim("pictures") if has_towers(model) else batch
     sequential = "input_ids" in tensors or "input_values" in tensors
     shapes = {
-        name: {0: batch, 1: length} if name in _SEQUENCES and sequential else {0: batch} for name in tensors
+        name: {0: batch, 1: length} if name in _SEQUENCES and sequential else {0: rows} for name in tensors
     }
+    height, width = Dim("height"), Dim("width")
+    for name in ("pixel_values", "pixel_mask"):
+        if any_picture and name in tensors:
+            shapes[name] |= {tensors[name].dim() - 2: height, tensors[name].dim() - 1: width}
     if "decoder_input_ids" in shapes:
         shapes["decoder_input_ids"][1] = Dim(
             "decoder_length", max=getattr(model.config, "max_target_positions", None)

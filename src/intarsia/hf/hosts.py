@@ -1,26 +1,42 @@
-"""Objects that hold a model and feed it: a `SentenceTransformer`, or a transformers pipeline."""
+"""Objects that hold a model and feed it: a model of sentence-transformers, or a pipeline."""
 
 import copy
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from intarsia.errors import InputError, summarize
+from intarsia.hf import diffusion
 from intarsia.hf.causal import is_causal_lm
 from intarsia.hf.models import is_transformers_model
 from intarsia.hf.processor import Processor, modality_of
+from intarsia.hf.towers import TOWERS, has_towers
+from intarsia.inputs import builtin
 from intarsia.runtime.pickling import Deferred
+
+_TAKING_PAIRS = ("text-classification", "sentiment-analysis")
 
 
 @dataclass(frozen=True)
 class Host:
+    """`takes` names the kinds of input that the owner is fed: text, pairs, image, audio or tensors."""
+
     owner: Any
     model: nn.Module
     feed: Callable[[Any, Any], object]
+    takes: tuple[str, ...]
+
+    def inputs_in(self, given: Any) -> list[Any]:
+        """From one input or from several. A tuple of one argument stands for that argument."""
+        if "pairs" in self.takes:
+            return _pairs_in(given)
+        items = list(given) if _is_collection(given) else [given]
+        items = [x[0] if isinstance(x, tuple) and len(x) == 1 else x for x in items if x is not None]
+        return [part for item in items for part in (item if isinstance(item, list) else [item])]
 
     def holding(self, model: nn.Module) -> Any:
         """A copy of the owner with another model inside."""
@@ -36,21 +52,14 @@ class Host:
         owner.__class__ = _class_around(type(owner), fast)
         if isinstance(owner, nn.Module):
             owner.eval()
-        else:
+        elif "device" in vars(owner):
             owner.device = fast.device  # A pipeline moves its inputs there.
         return owner
 
     def record(self, model: nn.Module, items: Sequence[Any]) -> list[dict[str, Any]]:
         """The keywords that the owner calls its model with for each item. `model` is a copy to run."""
-        calls: list[dict[str, Any]] = []
-        forward = model.forward
-
-        def recording(*args: Any, **kwargs: Any) -> Any:
-            calls.append(dict(zip([model.main_input_name], args, strict=False)) | kwargs)  # type: ignore[arg-type]
-            return forward(*args, **kwargs)
-
-        recording.__wrapped__ = forward  # type: ignore[attr-defined]
-        model.forward = recording
+        calls = _recorded(model, "forward")
+        alone = [_recorded(model, method) for method in TOWERS.values()] if len(self.takes) > 1 else []
         owner = self.holding(model)
         for item in items:
             try:
@@ -60,6 +69,11 @@ class Host:
                 raise InputError(
                     f"The {name} fails on the sample {str(item)[:60]!r}: {summarize(error)}"
                 ) from error
+        if not (calls := calls or [text | picture for text, picture in _side_by_side(*alone or ([], []))]):
+            name = type(self.owner).__name__
+            raise InputError(
+                f"The {name} never calls its model on these samples. Give some for which it does."
+            )
         return calls
 
     def processor(self) -> Processor | None:
@@ -68,6 +82,8 @@ class Host:
             processor.check_against(self.owner)
             return processor
         tokenizer, modality = getattr(self.owner, "tokenizer", None), modality_of(self.model)
+        if has_towers(self.model) and tokenizer and (pictures := self.owner.image_processor):
+            return Processor.for_towers(self.model, tokenizer, pictures)
         attribute = {"text": "tokenizer", "image": "image_processor", "audio": "feature_extractor"}.get(
             modality, ""
         )
@@ -76,7 +92,17 @@ class Host:
         return Processor.for_model(self.model, encoder, tokenizer)
 
 
-def find_host(owner: object) -> Host | None:
+class DiffusionHost(Host):
+    """Its model holds all of the pipeline's."""
+
+    def holding(self, model: Any) -> Any:
+        return diffusion.pipeline_with(self.owner, model._model)
+
+
+def find_host(owner: Any, options: Mapping[str, Any] | None = None) -> Host | None:
+    """A transformers pipeline is called with the `options` beside each input."""
+    if diffusion.is_diffusion_pipeline(owner):
+        return DiffusionHost(owner, diffusion.models_of(owner), lambda pipeline, x: pipeline(x), ("text",))
     pipelines, library = (
         sys.modules.get("transformers.pipelines.base"),
         sys.modules.get("sentence_transformers"),
@@ -87,13 +113,67 @@ def find_host(owner: object) -> Host | None:
                 raise InputError(
                     f"This {owner.task} pipeline generates, and not with a causal language model."
                 )
-            return Host(owner, owner.model, _feed_prompt)
-        return Host(owner, owner.model, lambda pipeline, item: pipeline(item))
-    if library and isinstance(owner, library.SentenceTransformer):
+            return Host(owner, owner.model, _feed_prompt, ("text",))
+        is_zero_shot = (owner.task or "").startswith("zero-shot")
+        options = (
+            {"candidate_labels": list(builtin.LABELS)} | dict(options or {}) if is_zero_shot else options
+        )
+        takes = "image" if is_zero_shot and owner.image_processor else modality_of(owner.model)
+        return Host(owner, owner.model, functools.partial(_feed_pipeline, options or {}), (takes,))
+    if library and isinstance(
+        owner, (library.SentenceTransformer, library.SparseEncoder, library.CrossEncoder)
+    ):
         if (model := next(filter(is_transformers_model, owner.modules()), None)) is None:
-            raise InputError("This SentenceTransformer holds no transformers model to optimize.")
-        return Host(owner, model, lambda encoder, item: encoder.encode(item, show_progress_bar=False))
+            raise InputError(f"This {type(owner).__name__} holds no transformers model to optimize.")
+        if isinstance(owner, library.CrossEncoder):
+            return Host(
+                owner, model, lambda ranker, x: ranker.predict(x, show_progress_bar=False), ("pairs",)
+            )
+        kinds = tuple(TOWERS) if has_towers(model) else (modality_of(model),)
+        return Host(owner, model, lambda encoder, x: encoder.encode(x, show_progress_bar=False), kinds)
     return None
+
+
+def _is_collection(given: Any) -> bool:
+    return isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+
+
+def _pairs_in(given: Any) -> list[Any]:
+    """However they are nested: one pair, a list of them, or that list as a call's only argument."""
+    items = list(given) if _is_collection(given) else [given]
+    if all(map(_is_collection, items)):
+        return [pair for item in items for pair in _pairs_in(item)]
+    if len(items) != 2 or any(map(_is_collection, items)):
+        raise InputError(
+            f"A CrossEncoder takes pairs, but got {str(given)[:80]!r}. Give samples=[(query, document), ...]."
+        )
+    return [tuple(items)]
+
+
+def _recorded(model: Any, name: str) -> list[dict[str, Any]]:
+    """A list that gets the keywords of each call of this method."""
+    calls: list[dict[str, Any]] = []
+    method = getattr(model, name)
+
+    def recording(*args: Any, **kwargs: Any) -> Any:
+        calls.append(dict(zip([model.main_input_name], args, strict=False)) | kwargs)
+        return method(*args, **kwargs)
+
+    recording.__wrapped__ = method  # type: ignore[attr-defined]
+    setattr(model, name, recording)
+    return calls
+
+
+def _side_by_side(first: Sequence[Any], second: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """The shorter is repeated."""
+    count = max(len(first), len(second)) if first and second else 0
+    return [(first[n % len(first)], second[n % len(second)]) for n in range(count)]
+
+
+def _feed_pipeline(options: Mapping[str, Any], pipeline: Any, item: Any) -> object:
+    if isinstance(item, tuple) and len(item) == 2 and pipeline.task in _TAKING_PAIRS:
+        item = {"text": item[0], "text_pair": item[1]}
+    return pipeline(item, **options)
 
 
 def _feed_prompt(pipeline: Any, prompt: str) -> object:
@@ -130,11 +210,11 @@ def _new_around(base: type, fast: Any) -> Any:
 
 def _skipping_padding(encode: Callable[..., Any], ignoring_padding: Callable[[], Any]) -> Callable[..., Any]:
     """`encode`, which skips the padding in those calls that show nobody a token's embedding."""
-    from intarsia.hf.sentences import only_pools, output_value
+    from intarsia.hf.sentences import gives_one_vector, only_pools
 
     @functools.wraps(encode)
     def skipping(*args: Any, **kwargs: Any) -> Any:
-        if output_value(args, kwargs) != "sentence_embedding" or not only_pools(args[0]):
+        if not gives_one_vector(args, kwargs) or not only_pools(args[0]):
             return encode(*args, **kwargs)
         with ignoring_padding():
             return encode(*args, **kwargs)

@@ -61,7 +61,7 @@ def group_experts(model: nn.Module) -> None:
 
 
 def position_limit(config: Any) -> int | None:
-    limit = getattr(config, "max_position_embeddings", None)
+    limit = getattr(getattr(config, "text_config", None) or config, "max_position_embeddings", None)
     return limit if isinstance(limit, int) and limit > 1 else None
 
 

@@ -1,8 +1,10 @@
 """The optimized module of a transformers model, which that library takes for one of its own."""
 
 import functools
+import inspect
 import json
 import os
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -11,9 +13,10 @@ import torch
 
 from intarsia.errors import NotCoveredError
 from intarsia.generate.stepper import Stepper
+from intarsia.hf.towers import TOWERS
 from intarsia.runtime.entrypoint import settled
 from intarsia.runtime.identity import Identity
-from intarsia.runtime.module import OptimizedModule
+from intarsia.runtime.module import OptimizedModule, with_signature
 from intarsia.runtime.plan import DECODE, PREFILL
 
 # Options of a call that default to the config's value.
@@ -130,6 +133,13 @@ class PretrainedModule(OptimizedModule):
     def __getattr__(self, name: str) -> Any:
         if name in _PLAIN_ATTRIBUTES and name in self._identity.attributes:
             return self._identity.attributes[name]
+        if name in TOWERS.values() and name in self._entry_points:
+            point = self._entry_points[name]
+            call = functools.partial(self._with_options, point)
+            return with_signature(call, point.entry.signature.for_inspection())
+        if name in TOWERS.values() and hasattr(self._model, name):
+            method = getattr(self._model, name)
+            return with_signature(functools.partial(self._in_python, method), inspect.signature(method))
         return super().__getattr__(name)
 
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
@@ -139,6 +149,15 @@ class PretrainedModule(OptimizedModule):
         return GenerationMixin._prepare_generation_config(self, *args, **kwargs)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
+        return self._with_options(self._run, *args, **kwargs)
+
+    def _with_options(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         kwargs, as_tuple = without_neutral_options(self._identity, kwargs)
-        result = self._run(*args, **kwargs)
+        result = run(*args, **kwargs)
         return result.to_tuple() if as_tuple else result
+
+    @torch.no_grad()
+    def _in_python(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.plan.needs_model:
+            self._tally.fall_back(f"{method.__name__} was not optimized")
+        return method(*args, **kwargs)

@@ -1,6 +1,7 @@
 """A model's own tokenizer or processor, and the reading of its outputs. An artifact keeps both."""
 
 import functools
+import inspect
 import json
 import math
 import re
@@ -14,7 +15,9 @@ import numpy as np
 import torch
 
 from intarsia.errors import ArtifactError, InputError, summarize
+from intarsia.hf import timm_models
 from intarsia.hf.models import from_pretrained, position_limit, sharing_weights
+from intarsia.hf.towers import scoring_of
 from intarsia.inputs.items import Item, Modality, trial_item
 from intarsia.inputs.sounds import Sound
 
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 _SETTINGS_FILE = "intarsia.json"
 _MODULE_FILE = re.compile(r"\d+_\w+/\w+\.(json|safetensors)")
 _LOADERS = {"text": "AutoTokenizer", "image": "AutoImageProcessor", "audio": "AutoFeatureExtractor"}
-_NO_LIMIT = 10**6
+_NO_LIMIT, _LONG_TEXT = 10**6, 2**12
 # Longer than what a spectrogram loses after its last whole frame.
 _ENDING_S = 0.04
 
@@ -33,7 +36,8 @@ _ENDING_S = 0.04
 class Processor:
     """`encoder` prepares inputs. `tokenizer` may be the same object, and turns ids back into text.
 
-    A sentence-transformers model has an `embedder`, which then prepares them.
+    A sentence-transformers model has an `embedder`, which then prepares them. A model with two towers
+    has an image processor in `pictures`, and an item for both of them holds a picture and a list of texts.
     """
 
     modality: Modality
@@ -42,6 +46,7 @@ class Processor:
     settings: dict[str, Any]
     files: Mapping[str, bytes] = field(default_factory=dict)
     embedder: "Embedder | None" = None
+    pictures: Any = None
 
     @classmethod
     def for_model(cls, model: Any, encoder: Any, tokenizer: Any) -> "Processor":
@@ -51,7 +56,23 @@ class Processor:
             and getattr(config, "decoder_start_token_id", None) is not None
         ):
             settings["decoder_start"] = config.decoder_start_token_id
+        if hasattr(encoder, "data_config"):
+            # transformers doesn't save its processor for a model of timm.
+            encoder = timm_models.Transform(encoder.data_config, model.main_input_name)
+            settings["timm"] = encoder.settings
         return cls(settings["modality"], encoder, tokenizer, settings)
+
+    @classmethod
+    def for_towers(cls, model: Any, tokenizer: Any, pictures: Any) -> "Processor":
+        processor = cls("text", tokenizer, tokenizer, _settings_for(model, tokenizer), pictures=pictures)
+        processor.settings["scoring"] = scoring_of(sharing_weights(model).eval(), processor.trial_call(model))
+        return processor
+
+    @classmethod
+    def for_timm(cls, model: Any) -> "Processor":
+        transform = timm_models.Transform.of(model)
+        settings = {"modality": "image", "class_name": type(model).__name__, "timm": transform.settings}
+        return cls("image", transform, None, settings | {"labels": timm_models.labels_of(model)})
 
     @classmethod
     def for_encoder(cls, encoder: Any) -> "Processor":
@@ -62,6 +83,7 @@ class Processor:
             described = sentences.describe(encoder, Path(folder))
             files = _files_in(Path(folder))
         settings = _settings_for(encoder[0].model, encoder[0].tokenizer) | {"sentences": described}
+        settings |= {"pairs": True} if described["kind"] == "CrossEncoder" else {}
         try:
             return cls._unpack(files | {_SETTINGS_FILE: json.dumps(settings).encode()})
         except Exception as error:
@@ -71,6 +93,8 @@ class Processor:
     def from_files(cls, files: Mapping[str, bytes]) -> "Processor":
         try:
             return cls._unpack(files)
+        except timm_models.MissingError:
+            raise
         except Exception as error:
             raise ArtifactError(f"The artifact's processor can't be loaded: {summarize(error)}") from error
 
@@ -78,6 +102,8 @@ class Processor:
     def _unpack(cls, files: Mapping[str, bytes]) -> "Processor":
         settings = json.loads(files[_SETTINGS_FILE])
         modality = settings["modality"]
+        if "timm" in settings:
+            return cls(modality, timm_models.Transform(**settings["timm"]), None, settings, files)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             for name, content in files.items():
@@ -90,6 +116,7 @@ class Processor:
                     *load_parts(scratch, modality, "tokenizer_config.json" in files),
                     settings,
                     files,
+                    pictures=from_pretrained(_LOADERS["image"], scratch) if "scoring" in settings else None,
                 )
             from intarsia.hf import sentences
 
@@ -102,7 +129,7 @@ class Processor:
         if self.files:
             return dict(self.files)
         with tempfile.TemporaryDirectory() as folder:
-            for part in (self.tokenizer, self.encoder):
+            for part in (self.tokenizer, self.encoder, self.pictures):
                 if part is not None:
                     part.save_pretrained(folder)
             return _files_in(Path(folder)) | {_SETTINGS_FILE: json.dumps(self.settings).encode()}
@@ -112,7 +139,7 @@ class Processor:
         from intarsia.hf.sentences import embed
 
         assert self.embedder is not None
-        encoder, item = sharing_weights(encoder), trial_item(self.modality)
+        encoder, item = sharing_weights(encoder), self.trial_item
         model = encoder[0].model
 
         def run(**inputs: Any) -> Any:
@@ -130,26 +157,54 @@ class Processor:
                 "Use settings that the library's save() keeps."
             )
 
+    @property
+    def takes_pairs(self) -> bool:
+        return bool(self.settings.get("pairs"))
+
+    @property
+    def answers_questions(self) -> bool:
+        return self.takes_pairs and self.embedder is None
+
+    @functools.cached_property
+    def keeps_proportions(self) -> bool:
+        """Whether a picture's height and width reach the model, as they do for most that find objects."""
+        if self.modality != "image":
+            return False
+        item = trial_item("image")
+        wide, tall = (
+            self.encode([replace(item, content=item.content.resize(size))]).get("pixel_values")
+            for size in ((320, 200), (200, 320))
+        )
+        return wide is not None and tall is not None and wide.dim() == 4 and wide.shape != tall.shape
+
+    @property
+    def trial_item(self) -> Item:
+        item = trial_item(self.modality)
+        if self.pictures:
+            picture = trial_item("image")
+            return replace(picture, content=(picture.content, [item.content, "a cat"]))
+        return item.after("Which one?") if self.takes_pairs else item
+
+    def trial_call(self, model: Any) -> dict[str, Any]:
+        known = inspect.signature(model.forward).parameters
+        return {name: placed(x, model) for name, x in self.encode([self.trial_item]).items() if name in known}
+
     def encode(self, items: Sequence[Item]) -> dict[str, torch.Tensor]:
         """One batch, padded if need be."""
         contents = [self._content(item) for item in items]
         if self.embedder:
             batch = self.embedder.preprocess(contents)
-        elif self.modality == "text":
-            limit = self.settings["max_length"]
-            batch = self.encoder(
-                contents,
-                padding=len(items) > 1,
-                truncation=bool(limit),
-                max_length=limit,
-                return_tensors="pt",
-            )
-        elif self.modality == "image":
-            batch = self.encoder(images=contents, return_tensors="pt")
+        elif items[0].modality == "text":
+            batch = self._tokens(contents)
+        elif isinstance(contents[0], tuple):
+            pictures = self.pictures(images=[picture for picture, _ in contents], return_tensors="pt")
+            batch = {**self._tokens(contents[0][1]), **pictures}
+        elif items[0].modality == "image":
+            batch = (self.pictures or self.encoder)(images=contents, return_tensors="pt")
         else:
             sounds = [sound["array"] for sound in contents]
             batch = self.encoder(sounds, sampling_rate=self.encoder.sampling_rate, return_tensors="pt")
-        if self.modality == "text":
+        if items[0].modality == "text":
             check_has_tokens(items[0], batch["input_ids"])
         tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
         if "decoder_start" in self.settings:
@@ -176,9 +231,10 @@ class Processor:
     @functools.cached_property
     def most_tokens(self) -> float:
         """The length that texts are cut to. Found by trying, since a model's modules may set their own."""
-        if not (limit := self.settings["max_length"]):
-            return math.inf
-        return self.encode([Item("", "text", "x " * 2 * limit)])["input_ids"].shape[1]
+        words = 2 * (self.settings["max_length"] or _LONG_TEXT)
+        item = Item("", "text", "x " * words)
+        length = self.encode([item.after("x") if self.takes_pairs else item])["input_ids"].shape[1]
+        return length if length < words else math.inf
 
     @property
     def pads(self) -> bool:
@@ -195,9 +251,24 @@ class Processor:
         assert self.embedder is not None
         return self.embedder.embed([self._content(item) for item in items], model)
 
+    def _tokens(self, texts: Sequence[Any]) -> Any:
+        limit = self.settings["max_length"]
+        return self.encoder(
+            texts,
+            padding=self.settings.get("padding", len(texts) > 1),
+            truncation=bool(limit) and ("only_second" if self.answers_questions else True),
+            max_length=limit,
+            return_tensors="pt",
+        )
+
     def _content(self, item: Item) -> Any:
-        if item.modality != self.modality:
-            raise InputError(f"This model takes {self.modality}, but {item.name} is {item.modality}.")
+        if item.modality not in (kinds := ("text", "image") if self.pictures else (self.modality,)):
+            raise InputError(f"This model takes {' or '.join(kinds)}, but {item.name} is {item.modality}.")
+        if self.takes_pairs and isinstance(item.content, str):
+            raise InputError(
+                f"This model takes pairs of texts, but {item.name} is one. Give a query and then texts or "
+                "files of them, lines with a tab between the two, or --column twice."
+            )
         if self.modality != "audio":
             return item.content
         rate = self.encoder.sampling_rate
@@ -220,6 +291,11 @@ class Processor:
         return all(torch.equal(first[name], second[name]) for name in first)
 
 
+def settings_in(files: Mapping[str, bytes]) -> dict[str, Any]:
+    """Those of an artifact's processor, which takes much longer to load."""
+    return json.loads(files.get(_SETTINGS_FILE, b"{}"))
+
+
 def check_has_tokens(item: Item, ids: torch.Tensor) -> None:
     if not ids.numel():
         fix = "Remove the line, or give it some words." if item.place else "Give some words."
@@ -238,6 +314,11 @@ def _settings_for(model: Any, tokenizer: Any) -> dict[str, Any]:
     if settings["modality"] == "text":
         limits = (tokenizer.model_max_length, position_limit(model.config))
         settings["max_length"] = min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
+        if settings["class_name"].endswith("ForQuestionAnswering"):
+            settings["pairs"] = True
+        if model.config.model_type.startswith("siglip"):
+            # It was trained so, and reads the last position.
+            settings["padding"] = "max_length"
     return settings
 
 

@@ -1,7 +1,7 @@
 """A model's outputs for one input, as a person would want to read them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,22 @@ import torch
 from intarsia.hf.processor import Processor
 
 _TOP = 5
+_TOWER_CLASSES = ("TextModel", "VisionModel", "ModelWithProjection")
 
 
 def read_out(
     processor: Processor, config: Any, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]
 ) -> dict[str, Any]:
-    """Labels, entities, a transcript or next tokens, depending on the model's task. Else nothing."""
+    """Labels, entities, a transcript, next tokens or an embedding, depending on the task. Else nothing."""
+    if (labels := processor.settings.get("labels")) is not None:
+        # timm's models return one tensor, which is an embedding if they have no classes.
+        row = next(iter(outputs.values()))[0].float()
+        return {"labels": best_labels(row.softmax(-1), labels)} if labels else {"embedding": row.tolist()}
+    if processor.settings["class_name"].endswith(_TOWER_CLASSES):
+        pooled = [
+            outputs[name] for name in ("text_embeds", "image_embeds", "pooler_output") if name in outputs
+        ]
+        return {"embedding": pooled[0][0].tolist()} if pooled else {}
     if "logits" not in outputs:
         return {}
     task, logits, tokenizer = (
@@ -30,9 +40,7 @@ def read_out(
         scores = (
             logits if problem == "regression" else logits.sigmoid() if independent else logits.softmax(-1)
         )
-        return {
-            "labels": [{"label": config.id2label[index], "score": score} for index, score in _best(scores)]
-        }
+        return {"labels": best_labels(scores, config.id2label)}
     if tokenizer is None or logits.dim() != 2:
         return {}
     if task.endswith("ForCTC"):
@@ -48,6 +56,16 @@ def read_out(
     if task.endswith(("LMHeadModel", "ForCausalLM", "ForConditionalGeneration")):
         return {"next_tokens": likeliest(logits[-1])}
     return {}
+
+
+def read_scores(scores: torch.Tensor, config: Any) -> dict[str, Any]:
+    """Those that a `CrossEncoder` predicts for one pair."""
+    names = [config.id2label.get(index, f"LABEL_{index}") for index in range(len(scores))]
+    return ({"score": scores.item()} if len(scores) == 1 else {}) | {"labels": best_labels(scores, names)}
+
+
+def best_labels(scores: torch.Tensor, names: Sequence[str] | Mapping[int, str]) -> list[dict[str, Any]]:
+    return [{"label": names[index], "score": score} for index, score in _best(scores)]
 
 
 def _best(scores: torch.Tensor) -> list[tuple[int, float]]:

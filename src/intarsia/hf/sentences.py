@@ -10,6 +10,7 @@ import safetensors.torch
 import sentence_transformers as library
 import torch
 import transformers
+from sentence_transformers.cross_encoder import modules as cross_modules
 from sentence_transformers.sentence_transformer import modules as dense_modules
 from sentence_transformers.sparse_encoder import modules as sparse_modules
 from torch import Tensor, nn
@@ -17,12 +18,16 @@ from torch.utils import _pytree
 
 from intarsia.errors import InputError
 
-# The kinds of model that give one vector for an input, and the setting by which each shortens it.
-_KINDS = {"SentenceTransformer": "truncate_dim", "SparseEncoder": "max_active_dims"}
+# The kinds of model that give one vector for an input, and the setting by which each finishes it.
+_KINDS = {
+    "SentenceTransformer": "truncate_dim",
+    "SparseEncoder": "max_active_dims",
+    "CrossEncoder": "activation_fn",
+}
 # What may follow the transformer in an artifact. These load from JSON and safetensors alone.
 _MODULES: dict[str, Any] = {
     name: kind
-    for package in (dense_modules, sparse_modules)
+    for package in (dense_modules, sparse_modules, cross_modules)
     for name, kind in vars(package).items()
     if isinstance(kind, type)
     and issubclass(kind, dense_modules.Module)
@@ -40,9 +45,8 @@ _UNCUT = {"truncation": False, "max_length": None}
 _IN_PYTHON = "In Python, pass the loaded model to intarsia.optimize."
 
 
-def open_encoder(name: str, read: Callable[[str], Any]) -> Any:
+def open_encoder(name: str, kind: str, read: Callable[[str], Any]) -> Any:
     """The model of a folder or a repository, whose JSON files `read` gives."""
-    kind = read("config_sentence_transformers.json").get("model_type", "SentenceTransformer")
     if kind not in _KINDS:
         raise InputError(
             f"{name} is a {kind} with modules after its transformer, which the commands can't run. "
@@ -50,7 +54,14 @@ def open_encoder(name: str, read: Callable[[str], Any]) -> Any:
         )
     for module in read("modules.json"):
         if module["type"].endswith(".Dense"):
-            _check_activation(read(f"{module['path']}/config.json"))
+            _check_dense(read(f"{module['path']}/config.json"))
+    config = read("config.json")
+    for activation in (
+        read("config_sentence_transformers.json").get("activation_fn"),
+        config.get("sentence_transformers", {}).get("activation_fn"),
+        config.get("sbert_ce_default_activation_function"),
+    ):
+        _check_activation("The model", activation or "torch.nn.Identity")
     # Otherwise the library looks a folder's name up on Hugging Face.
     is_folder = Path(name).is_dir()
     encoder = getattr(library, kind)(name, device="cpu", trust_remote_code=False, local_files_only=is_folder)
@@ -79,6 +90,9 @@ def describe(encoder: Any, folder: Path) -> dict[str, Any]:
             )
         (folder / f"{index}_{name}").mkdir()
         module.save(str(folder / f"{index}_{name}"), safe_serialization=True)
+    finish = getattr(encoder, _KINDS[encoder.model_type])
+    if is_ranker := encoder.model_type == "CrossEncoder":
+        _check_activation("The model", f"{type(finish).__module__}.{type(finish).__name__}")
     return {
         "kind": encoder.model_type,
         "transformer": transformer.get_config_dict() | {"do_lower_case": transformer.do_lower_case},
@@ -86,7 +100,11 @@ def describe(encoder: Any, folder: Path) -> dict[str, Any]:
         "output_hidden_states": transformer.config.output_hidden_states,
         "modules": names[1:],
         "prompt": encoder.prompts.get(encoder.default_prompt_name) or "",
-        "dimensions": getattr(encoder, _KINDS[encoder.model_type]),
+        **(
+            {"activation": type(finish).__name__, "scores": encoder.num_labels}
+            if is_ranker
+            else {"dimensions": finish}
+        ),
     }
 
 
@@ -147,12 +165,13 @@ class Embedder:
         for index, name in enumerate(settings["modules"], 1):
             kind, place = _MODULES[name], f"{index}_{name}"
             if name == "Dense":
-                _check_activation(kind.load_config(str(folder), place, local_files_only=True))
+                _check_dense(kind.load_config(str(folder), place, local_files_only=True))
             modules.append(kind.load(str(folder), place, **offline))
-        shortening = {_KINDS[settings["kind"]]: settings["dimensions"]}
-        self._encoder = getattr(library, settings["kind"])(
-            modules=modules, device="cpu", **shortening, **offline
-        )
+        finish = {_KINDS[settings["kind"]]: settings.get("dimensions")}
+        if "activation" in settings:
+            gap.config.num_labels = settings["scores"]
+            finish["activation_fn"] = vars(nn.modules)[settings["activation"]]()
+        self._encoder = getattr(library, settings["kind"])(modules=modules, device="cpu", **finish, **offline)
         self._prompt = settings["prompt"] or None
         self.processor, self.tokenizer = modules[0].processor, modules[0].tokenizer
         self.only_pools = only_pools(self._encoder)
@@ -172,25 +191,26 @@ class Embedder:
 
 
 def embed(encoder: Any, contents: Sequence[Any], prompt: str | None = None) -> Tensor:
-    return encoder.encode(
-        list(contents),
-        prompt=prompt,
-        batch_size=len(contents),
-        convert_to_tensor=True,
-        show_progress_bar=False,
-    ).to_dense()
+    """For a `CrossEncoder`, a row of scores for each pair."""
+    run = encoder.predict if isinstance(encoder, library.CrossEncoder) else encoder.encode
+    options = {"batch_size": len(contents), "convert_to_tensor": True, "show_progress_bar": False}
+    return run(list(contents), prompt=prompt, **options).to_dense().reshape(len(contents), -1)
 
 
-def output_value(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """What a call of `encode` asks for."""
-    return (dict(zip(_ENCODE, args, strict=False)) | dict(kwargs)).get("output_value", "sentence_embedding")
+def gives_one_vector(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether that is all that a call of `encode` asks for."""
+    asked = (dict(zip(_ENCODE, args, strict=False)) | dict(kwargs)).get("output_value", "sentence_embedding")
+    return isinstance(args[0], library.SparseEncoder) or asked == "sentence_embedding"
 
 
 def only_pools(encoder: Any) -> bool:
     """Whether nothing but a pooling under the mask sees the transformer's output."""
     _, *others = encoder
+    poolings: list[list[type]] = [[dense_modules.Pooling], [sparse_modules.SpladePooling]]
+    if isinstance(encoder, library.CrossEncoder):
+        poolings.append([])  # Its transformer pools by itself.
     return (
-        [type(module) for module in others[:1]] == [dense_modules.Pooling]
+        [type(module) for module in others[:1]] in poolings
         and all(
             type(module) in _AFTER_POOLING
             and getattr(module, "module_input_name", "sentence_embedding") == "sentence_embedding"
@@ -234,10 +254,14 @@ def _transformer_of(encoder: Any) -> Any:
     return first
 
 
-def _check_activation(config: Mapping[str, Any]) -> None:
-    """The library would put Tanh in the place of one that it doesn't trust."""
-    if not (name := config.get("activation_function", "torch.nn.Tanh")).startswith("torch.nn."):
+def _check_dense(config: Mapping[str, Any]) -> None:
+    _check_activation("A Dense module", config.get("activation_function", "torch.nn.Tanh"))
+
+
+def _check_activation(owner: str, name: str) -> None:
+    """The library would put its default in the place of one that it doesn't trust."""
+    if not name.startswith("torch.nn."):
         raise InputError(
-            f"A Dense module has the activation {name}, which is not from torch.nn, and code that a model "
+            f"{owner} has the activation {name}, which is not from torch.nn, and code that a model "
             f"names is never run. {_IN_PYTHON}"
         )

@@ -1,6 +1,5 @@
 """The MODEL of a command: a Hugging Face id, a folder, or `file.py:function`."""
 
-import inspect
 import json
 import re
 from collections.abc import Mapping
@@ -14,12 +13,14 @@ from torch import nn
 
 from intarsia.errors import InputError, IntarsiaError, summarize
 from intarsia.files.functions import FUNCTION, load_function, users_code
+from intarsia.hf import timm_models
 from intarsia.hf.missing_weights import never_loaded, remove_missing
 from intarsia.hf.models import from_pretrained
-from intarsia.hf.processor import Processor, load_parts, modality_of, placed
-from intarsia.inputs.items import trial_item
+from intarsia.hf.processor import Processor, load_parts, modality_of
+from intarsia.hf.towers import has_towers
 
 _FORMS = "MODEL is a Hugging Face id, a folder, or file.py:function."
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,10 @@ def load_source(name: str) -> Source:
 
 def _from_hub_format(name: str) -> Source:
     try:
-        modules = _read_json(name, "modules.json")
-        if len(modules) < 2:
+        stated = _read_json(name, "config.json")
+        is_timm = timm_models.is_timm_config(stated)
+        kind = "" if is_timm else _kind_of_encoder(name, stated)
+        if not (is_timm or kind):
             config = from_pretrained("AutoConfig", name)
     except OSError as error:
         if Path(name).is_dir():
@@ -67,7 +70,20 @@ def _from_hub_format(name: str) -> Source:
             f"{name!r} is no folder here, and can't be fetched from Hugging Face ({summarize(error)}). "
             "Check the spelling and the connection, and log in if the model is private."
         ) from error
-    return _from_transformers(name, config) if len(modules) < 2 else _from_sentence_transformers(name)
+    if is_timm:
+        return Source(model := timm_models.open_model(name), Processor.for_timm(model))
+    return _from_sentence_transformers(name, kind) if kind else _from_transformers(name, config)
+
+
+def _kind_of_encoder(name: str, config: Mapping[str, Any]) -> str:
+    """The class of sentence-transformers that it is for, if that does more than transformers would."""
+    kind = _read_json(name, "config_sentence_transformers.json").get("model_type", "SentenceTransformer")
+    if len(_read_json(name, "modules.json")) > 1 or kind == "CrossEncoder":
+        return kind
+    # Earlier releases left only these marks on a reranker.
+    is_marked = "sbert_ce_default_activation_function" in config or "sentence_transformers" in config
+    is_classifier = "".join(config.get("architectures") or ()).endswith("ForSequenceClassification")
+    return "CrossEncoder" if is_marked and is_classifier else ""
 
 
 def _from_transformers(name: str, config: Any) -> Source:
@@ -79,24 +95,37 @@ def _from_transformers(name: str, config: Any) -> Source:
             f"{name} is a {architecture}, which transformers doesn't have, and code in a model's repository "
             "is never run. Correct `architectures` in config.json, or load the model in file.py:function."
         )
+    if _needs_timm(config):
+        timm_models.import_timm()
     model, report = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
     modality, processor = modality_of(model.eval()), None
     needed = (
         ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
         if modality == "text"
-        else ("preprocessor_config.json", "processor_config.json")
+        else _PROCESSOR_FILES
     )
-    if modality != "tensors" and any(_find(name, file) for file in needed):
+    has_parts = modality != "tensors" and any(_find(name, file) for file in needed)
+    if has_parts and has_towers(model) and any(_find(name, file) for file in _PROCESSOR_FILES):
+        tokenizer, pictures = (
+            from_pretrained(loader, name) for loader in ("AutoTokenizer", "AutoImageProcessor")
+        )
+        processor = Processor.for_towers(model, tokenizer, pictures)
+    elif has_parts or config.model_type == "timm_wrapper":
         has_tokenizer = modality == "audio" and _find(name, "tokenizer_config.json") is not None
         processor = Processor.for_model(model, *load_parts(name, modality, has_tokenizer))
     remove_missing(model, report["missing_keys"], name, partial(_try_out, processor))
     return Source(model, processor)
 
 
-def _from_sentence_transformers(name: str) -> Source:
+def _needs_timm(config: Any) -> bool:
+    parts = (getattr(config, name, None) for name in config.sub_configs)
+    return config.model_type.startswith("timm_") or any(map(_needs_timm, filter(None, parts)))
+
+
+def _from_sentence_transformers(name: str, kind: str) -> Source:
     from intarsia.hf.sentences import open_encoder, reads_output
 
-    encoder = open_encoder(name, partial(_read_json, name))
+    encoder = open_encoder(name, kind, partial(_read_json, name))
     model, processor = encoder[0].model, Processor.for_encoder(encoder)
     needs_pooler = reads_output(encoder, "pooler_output")
     remove_missing(model, never_loaded(model), name, partial(_try_out, processor), needs_pooler)
@@ -105,9 +134,7 @@ def _from_sentence_transformers(name: str) -> Source:
 
 
 def _try_out(processor: Processor | None, model: Any) -> None:
-    inputs = processor.encode([trial_item(processor.modality)]) if processor else model.dummy_inputs
-    known = inspect.signature(model.forward).parameters
-    model(**{name: placed(x, model) for name, x in inputs.items() if name in known})
+    model(**processor.trial_call(model) if processor else model.dummy_inputs)
 
 
 def _find(name: str, file: str) -> str | None:

@@ -1,6 +1,8 @@
 """Stand-in samples, for when the user gives none. Images and sounds are synthetic."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -55,6 +57,17 @@ _HARD_TEXTS = (
     "def area(w: float, h: float) -> float:\treturn max(0.0, w * h)  # https://example.com/?id=0x7f3a&v=2.718",
     "no " * 40 + "!!!! 🙂🙂🙂",
 )
+_QUESTIONS = (
+    "what went wrong",
+    "How long does it take?",
+    "Who is this about, and what did they decide to do in the end?",
+    "refund policy",
+    "Wo und wann?",
+)
+PROMPTS = ("A lighthouse on a rocky coast at dusk, oil painting", "a photo of a red bicycle")
+LABELS = ("a cat", "a city street at night", "a page of text")
+# Landscape, portrait and square.
+_PROPORTIONS = ((4, 3), (3, 4), (1, 1))
 _RATE = 16_000
 _VOICES: Sequence[dict[str, Any]] = (
     {},
@@ -80,6 +93,25 @@ def samples(modality: Modality) -> list[Item]:
         Item(f"built-in {modality} {n}", modality, make(np.random.default_rng(n)))
         for n, make in enumerate(makers)
     ]
+
+
+def pairs() -> list[Item]:
+    """Questions, each with a text. A few answer themselves, since a good match scores unlike the rest."""
+    texts = (*_TEXTS, *_HARD_TEXTS)
+    found = [*zip(itertools.cycle(_QUESTIONS), texts), *((text[:40], text) for text in _TEXTS[2:6])]
+    return [Item(text, "text", text).after(question) for question, text in found]
+
+
+def in_all_proportions(pictures: Sequence[Item]) -> list[Item]:
+    """At least one of each, cut from the middle of these."""
+    from PIL import ImageOps
+
+    def cut(item: Item, proportion: tuple[int, int]) -> Item:
+        unit = max(min(item.content.size) // min(proportion), 1)
+        return replace(item, content=ImageOps.fit(item.content, (unit * proportion[0], unit * proportion[1])))
+
+    count = max(len(pictures), len(_PROPORTIONS))
+    return [cut(pictures[n % len(pictures)], _PROPORTIONS[n % len(_PROPORTIONS)]) for n in range(count)]
 
 
 def _picture(random: np.random.Generator, size: int = 320) -> Any:

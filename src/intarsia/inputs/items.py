@@ -1,6 +1,8 @@
 """The items that an argument names: a text, a file, a folder or the pipe."""
 
 import io
+import itertools
+import os
 import re
 import shutil
 import sys
@@ -79,6 +81,16 @@ class Item:
         shown = repr(self.label[:60] if self.modality == "text" else self.label)
         return f"{shown} ({self.place})" if self.place else shown
 
+    def after(self, first: str) -> "Item":
+        """The pair of that text and this one."""
+        return Item(f"{first}\t{self.label}", "text", (first, self.content), self.place)
+
+    def parted(self) -> "Item":
+        """The pair that a text with one tab holds. Any other item stays as it is."""
+        if not isinstance(self.content, str) or self.content.count("\t") != 1:
+            return self
+        return Item(self.label, "text", tuple(self.content.split("\t")), self.place)
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -122,6 +134,15 @@ def read_argument(argument: str, columns: Sequence[str] = ()) -> Iterator[Item |
     if looks_like_file or (exists and not is_word):
         return _read_path(path, columns)
     return iter([Item(argument, "text", argument)])
+
+
+def read_texts_among(arguments: Sequence[str], columns: Sequence[str]) -> Iterator[Item | Failure]:
+    """Those that are arguments themselves, or in a file that is one."""
+    for argument in arguments:
+        is_text = _MODALITY_OF.get(Path(argument).suffix.lower(), "text") == "text"
+        if argument != "-" and is_text and not ("/" in argument and os.path.isdir(argument)):  # noqa: PTH112
+            items = read_argument(argument, columns)
+            yield from itertools.takewhile(lambda item: getattr(item, "modality", "text") == "text", items)
 
 
 def read_path(path: Path, columns: Sequence[str] = ()) -> list[Item]:

@@ -29,6 +29,7 @@ from intarsia.hardware.sites import are_cpus
 from intarsia.native.packed_weights import sharing
 from intarsia.placement.generation import Steps
 from intarsia.placement.job import Job, capture_graphs, settle
+from intarsia.placement.methods import place_methods
 from intarsia.placement.original import working_copy
 from intarsia.placement.padding import find_padding_mask, padding_notes, with_room_to_skip
 from intarsia.placement.parts_assembly import assemble_parts
@@ -178,7 +179,8 @@ def _place_whole(
         notes.append(_NO_GENERATION.format(f"it doesn't run on a plain key-value cache ({cause})"))
     # The example's graph keeps a whole share, and all the others have one between them. A split needs
     # its time more than the steps do.
-    shares = 1 + bool(others) + sweeps + (0 if not steps else 0.5 if team else 1.5)
+    methods = () if team else job.conventions.other_methods(job.model, job.calls[0])
+    shares = 1 + bool(others) + sweeps + bool(methods) + (0 if not steps else 0.5 if team else 1.5)
     placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares), search)}
     plan, goal = placed[WHOLE].plan, replace(goal, accuracy=placed[WHOLE].accuracy)
     if sweeps:
@@ -188,6 +190,10 @@ def _place_whole(
         progress.say(f"Placing {name}")
         placed[name] = place(name, other, job.model, replace(share, favourite=placed[WHOLE].winner))
         plan = _widened(plan, placed[name].plan, solve_sizes(whole.entry.input_types, other.samples[0]))
+    if methods:
+        alone, said = place_methods(job, methods, goal)
+        placed, notes = placed | alone, [*notes, *said]
+        plan = replace(plan, error=max([plan.error, *(method.plan.error for method in alone.values())]))
     if steps:
         try:
             generating = steps.place(placed[WHOLE], goal)

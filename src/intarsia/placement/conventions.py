@@ -43,6 +43,10 @@ class Conventions:
         """None if the model doesn't generate. Raises `CaptureError` if it does, but not by such steps."""
         return None
 
+    def other_methods(self, model: nn.Module, example: Call) -> Sequence[str]:
+        """Those that take some of the example's arguments, and get an entry point of their own."""
+        return ()
+
     def original_for(self, name: str, model: nn.Module) -> nn.Module:
         """The module that an entry point stands for."""
         return model if is_whole(name) else model.get_submodule(name.removesuffix(WHOLE).rstrip("."))

@@ -14,7 +14,7 @@ from intarsia import backends, progress
 from intarsia.errors import BackendError, CaptureError, InputError, suggest
 from intarsia.graph.capture import Capture, capture
 from intarsia.graph.ir import leaves
-from intarsia.graph.range_cover import cover_ranges
+from intarsia.graph.range_cover import cover_ranges, cover_samples
 from intarsia.graph.reference import device_of
 from intarsia.graph.signature import Call, Signature
 from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
@@ -34,7 +34,10 @@ UNSTATED = _Unstated(USUAL_ERROR)
 
 @dataclass(frozen=True)
 class Job:
-    """`calls[0]` is the example. With `shapes_are_guessed`, a model that can't vary in shape is no error."""
+    """`calls[0]` is the example. With `shapes_are_guessed`, a model that can't vary in shape is no error.
+
+    Such shapes get one graph, unless `covers_samples` allows more for the samples that it doesn't take.
+    """
 
     model: nn.Module
     calls: Sequence[Call]
@@ -43,6 +46,7 @@ class Job:
     processor_files: Mapping[str, bytes] = field(default_factory=dict)
     notes: Sequence[str] = ()
     generates: bool = True
+    covers_samples: bool = False
     conventions: Conventions = field(default_factory=Conventions)
 
     @property
@@ -69,10 +73,11 @@ def settle(job: Job) -> tuple[Job, Identity]:
 
 def capture_graphs(job: Job, bounded: bool) -> list[Capture]:
     """The example's graph, and any others that the declared ranges need."""
-    if job.shapes_are_guessed:
+    if job.shapes_are_guessed and not job.covers_samples:
         return [capture_whole(job, bounded)]
     progress.say("Capturing the model with torch.export")
-    return cover_ranges(job.model, Signature.of(job.model), job.calls, job.dynamic_shapes, bounded)
+    cover = cover_samples if job.shapes_are_guessed else cover_ranges
+    return cover(job.model, Signature.of(job.model), job.calls, job.dynamic_shapes, bounded)
 
 
 def capture_whole(job: Job, bounded: bool) -> Capture:

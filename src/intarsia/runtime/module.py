@@ -49,7 +49,7 @@ class OptimizedModule(nn.Module):
                 # The slot that `nn.Module.compile` fills: the submodule keeps its class and attributes.
                 model.get_submodule(name.removesuffix(f".{WHOLE}"))._compiled_call_impl = entry_point
             self._run, signature = self._run_in_python, Signature.of(model)
-        self.forward = _with_signature(self._call, signature.for_inspection())
+        self.forward = with_signature(self._call, signature.for_inspection())
 
     @property
     def stats(self) -> dict[str, int]:
@@ -181,7 +181,7 @@ def _as_arguments(item: Any) -> Iterable[Any]:
     return item if isinstance(item, tuple | list) else (item,)
 
 
-def _with_signature(function: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
+def with_signature(function: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
     wrapper = functools.partial(function)
     wrapper.__dict__.update(__signature__=signature, __name__="forward")
     return wrapper
