@@ -21,7 +21,7 @@ OPERANDS = {
     "aten.addmm": ("mat1", "mat2", 0),
     "aten.mm": ("self", "mat2", 0),
     "aten.matmul": ("self", "other", 0),
-    **dict.fromkeys(("aten.conv1d", "aten.conv2d", "aten.convolution"), ("input", "weight", 1)),
+    **dict.fromkeys(operators.CONVOLUTIONS, ("input", "weight", 1)),
 }
 # A channel that was quiet in the samples may not always be, so none counts as far below the usual.
 _FLOOR = 0.25
@@ -68,7 +68,8 @@ def balances(
 
 
 def _is_balanceable(node: Node, graph: Graph) -> bool:
-    if node.kind not in OPERANDS or node["transposed"] or node["groups"] not in (None, 1):
+    is_transposed = node["transposed"] or "transpose" in node.kind
+    if node.kind not in OPERANDS or is_transposed or node["groups"] not in (None, 1):
         return False
     weight = graph.weights.get(node[OPERANDS[node.kind][1]].name)
     if weight is None or weight.dtype != torch.float32 or not weight.numel():

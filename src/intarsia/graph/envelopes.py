@@ -92,7 +92,7 @@ def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
             name = node[argument].name
             room = _ROOM_FOR_FEATURES if name in features else _ROOM
             yield name, _Operand(_key(node, argument), room=room, is_raw=name in raw)
-        elif node.kind in OPERANDS and not node["transposed"]:
+        elif node.kind in OPERANDS:
             given, weight, _ = OPERANDS[node.kind]
             if (matrix := graph.weights.get(node[weight].name)) is not None and matrix.dim() > 1:
                 name, axis = node[given].name, 1 - matrix.dim() if is_convolution else -1

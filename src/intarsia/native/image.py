@@ -15,7 +15,7 @@ from intarsia.native import abi
 from intarsia.native.codegen import arena
 from intarsia.native.ir.steps import Argument, Function, Lowered, Pointer, Step, Weights
 from intarsia.native.ir.values import Buffer
-from intarsia.native.memory import CACHE_LINE
+from intarsia.native.memory import CACHE_LINE, round_up
 from intarsia.native.packed_weights import Packed
 
 # More weights than this come from memory on every call.
@@ -26,6 +26,7 @@ _KINDS: dict[str, object] = {
     "double": float,
     "Map*": Function,
     "float*": torch.float32,
+    "double*": torch.float64,
     "Scale*": torch.float32,
     "int32_t*": torch.int32,
     "i64*": torch.int64,
@@ -145,6 +146,9 @@ class _Encoder:
             tensors=self._tensor_count,
             links=len(self._links),
             arena_bytes=self._arena_bytes,
+            thread_bytes=round_up(
+                max((step.thread_bytes for step in self._lowered.steps), default=0), CACHE_LINE
+            ),
             **places,
         )
         return (array("q", header) + body).tobytes()

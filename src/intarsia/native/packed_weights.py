@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import weakref
 from collections.abc import Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
@@ -20,7 +21,8 @@ from intarsia.native.targets import Target
 # Weights are read this many at a time, so that few of the originals are in memory at once.
 _CHUNK = 2**20
 _GLIMPSE = 64
-_WINOGRAD = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
+# By the side of a tile's outputs, the points at which `winograd.c` evaluates, besides infinity.
+_WINOGRAD_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,14 @@ def _key(weights: Weights, target: Target) -> object:
     return identity(weights.matrix), weights.blocking, weights.winograd, weights.stacked, target, *factors
 
 
+def _transform(side: int) -> torch.Tensor:
+    """From the nine taps of a filter to its values at each place of a tile."""
+    points = _WINOGRAD_POINTS[side]
+    rows = [[p**n / math.prod(p - other for other in points if other != p) for n in range(3)] for p in points]
+    along_axis = torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64, device="cpu")
+    return along_axis.kron(along_axis)
+
+
 def _likely_format(weights: Weights) -> Format:
     """Weights from a bf16 checkpoint lose nothing in bf16, and then take half the memory and bandwidth."""
     if weights.blocking.format != Format.FP32 or weights.gain is not None or weights.winograd:
@@ -100,17 +110,15 @@ class _Packer:
     target: Target
 
     @property
-    def taps_are_groups(self) -> bool:
-        return self.weights.winograd or self.weights.stacked
-
-    @property
     def columns(self) -> int:
         """Of one group."""
-        return len(self.weights.matrix) // (1 if self.taps_are_groups else self.weights.blocking.groups)
+        taps_are_groups = self.weights.winograd or self.weights.stacked
+        return len(self.weights.matrix) // (1 if taps_are_groups else self.weights.blocking.groups)
 
     @property
     def panel_bytes(self) -> int:
-        blocking, taps = self.weights.blocking, 1 if self.taps_are_groups else self.weights.matrix.shape[1]
+        blocking, taps = self.weights.blocking, self.weights.matrix.shape[1]
+        taps = 1 if self.weights.stacked else taps // 9 if self.weights.winograd else taps
         words = self.library.block_words(ctypes.c_int64(self.format), ctypes.c_int64(blocking.block_size))
         return 4 * taps * blocking.blocks * words
 
@@ -142,9 +150,10 @@ class _Packer:
                 values = values if weights.gain is None else values * weights.gain[columns, None, None]
                 values = values if weights.balance is None else values / weights.balance
                 if weights.winograd:
-                    transform = torch.tensor(_WINOGRAD, dtype=torch.float64, device="cpu")
-                    values = transform.kron(transform) @ values.double()
-                if self.taps_are_groups:
+                    planes = values.unflatten(1, (-1, 9)).movedim(2, 0).double()
+                    for place, part in enumerate(torch.tensordot(_transform(weights.winograd), planes, 1)):
+                        yield place, first, part.float()
+                elif weights.stacked:
                     for tap, part in enumerate(values.unbind(1)):
                         yield tap, first, part.float()[:, None].contiguous()
                 else:

@@ -8,6 +8,8 @@ BLOCK_SIZE = 256
 """The most values that share one scale."""
 MAX_HEAD_SIZE = 256
 MAX_STATE_SIZE = 4096
+MOST_PLANES = 7
+"""Of a filter in three dimensions that Winograd's transforms take."""
 # Rows by vectors. The sums of a tile, with its operands, fill 32 or 16 vector registers.
 _LARGE_TILES, _SMALL_TILES = ((6, 4), (8, 3)), ((6, 2), (4, 3))
 
@@ -45,6 +47,7 @@ class Target:
             "BLOCK_SIZE": BLOCK_SIZE,
             "MAX_HEAD_SIZE": MAX_HEAD_SIZE,
             "MAX_STATE_SIZE": MAX_STATE_SIZE,
+            "MOST_PLANES": MOST_PLANES,
             f"PRODUCTS_{self.integer_products}": 1,
         }
         values |= {"MATRIX_UNIT": 1} if self.features >= _AMX else {}

@@ -32,8 +32,8 @@ typedef struct { i64 first_step, end_step; } Phase;
 // `count` items that start `at` so many bytes into the program.
 typedef struct { i64 at, count; } Table;
 
-// `arena_bytes` is a size.
-typedef struct { i64 tensors, links, arena_bytes; Table sizes, footprints, axes, positives, words, steps, phases; } Program;
+// `arena_bytes` is a size. Each thread has `thread_bytes` more, which last for one step.
+typedef struct { i64 tensors, links, arena_bytes, thread_bytes; Table sizes, footprints, axes, positives, words, steps, phases; } Program;
 
 // A program at one shape, for at most so many threads.
 typedef struct { i64 threads, scratch_bytes, sizes[]; } Binding;
@@ -140,28 +140,92 @@ typedef struct {
 void fourier(const Fourier *, Team *);
 
 typedef struct { i64 size, outputs, taps, stride, padding, dilation; } Slide;
-typedef struct { i64 batches; Slide y, x; } Window;
+typedef struct { i64 batches; Slide z, y, x; } Window;
 
 // For each tap and each output pixel, the input pixel. The padding is one pixel past the last.
 typedef struct { Window w; int32_t *sources; } WindowSources;
 void window_sources(const WindowSources *, Team *);
 
-// Each window as one row, [channel][y][x]. A tap of an image with few channels is too thin for a pass.
-typedef struct { Window w; i64 channels; const float *image; i64 batch, channel, row, column; float *out; } Patches;
-void patches(const Patches *, Team *);
+// A product in fp32 that reads `x` in place: a row for each of the `places`, whose depth is the `taps`.
+// The weights lie as [group][panel][depth][PANEL].
+typedef struct {
+    const float *x;
+    Axis places[4], taps[4];
+    i64 groups, x_group, columns;
+    const float *panels, *bias;
+    float *out;
+    Formula epilogue;
+} Direct;
+void direct(const Direct *, Team *);
 
 enum { WEIGHTED, LARGEST, MEAN };
 
+typedef struct { const float *x; i64 x_row, channels; } Pixels;
+
 typedef struct {
-    const float *x;
-    i64 pixels, x_row, channels, rows, taps;
-    const int32_t *sources;
-    i64 kind, divisor;    // A mean with no divisor leaves out the padding.
-    const float *weights; // [tap][channel], and then the bias.
+    Window w;
+    Pixels input;
+    i64 kind, divisor, counts_padding;  // A mean with no divisor counts its taps.
+    const float *weights;               // [tap][channel], and then the bias.
     float *out;
     Formula epilogue;
 } ChannelWindows;
 void channel_windows(const ChannelWindows *, Team *);
+
+// Each window's largest value, and its place in the image. Windows that are `adaptive` divide the image evenly.
+typedef struct { Window w; Pixels input; i64 adaptive; float *out; i64 *places; } LargestPlaces;
+void largest_places(const LargestPlaces *, Team *);
+
+// The reverse of taking windows: each row of `input` is [tap][channel], and is added to the pixels that it covers.
+typedef struct { Window w; Pixels input; float *out; Formula epilogue; } OverlapAdd;
+void overlap_add(const OverlapAdd *, Team *);
+
+// The SMOOTH ones widen as they shrink a picture, against aliasing. AREA is adaptive average pooling.
+enum { NEAREST, LINEAR, CUBIC, SMOOTH_LINEAR, SMOOTH_CUBIC, AREA };
+
+// For each output along an axis, `taps` sources and their weights. A negative source ends the list early.
+typedef struct { i64 size, outputs, taps; int32_t *sources; float *weights; } Blend;
+
+// `scale` is the factor that was asked for, or else 0.
+typedef struct { Blend blend; i64 method, align_corners; double scale; } BlendWeights;
+void blend_weights(const BlendWeights *, Team *);
+
+// From [outer][size][inner] to [outer][outputs][inner]. The epilogue's rows are `columns` wide.
+typedef struct { Blend blend; const float *x; i64 outer, inner, columns; float *out; Formula epilogue; } Resize;
+void resize(const Resize *, Team *);
+
+enum { ZEROS_OUTSIDE, BORDER_OUTSIDE, MIRROR_OUTSIDE };
+
+// `grid` has `rank` coordinates for each point, from the last of `axes` backwards. Channels are contiguous.
+typedef struct {
+    const float *x;
+    Axis batches, axes[3];
+    const float *grid;
+    i64 grid_row, channels, points, rank, method, outside, align_corners;
+    float *out;
+} SampleGrid;
+void sample_grid(const SampleGrid *, Team *);
+
+// For each of the `parts` of each image, each channel's sum, and then its sum of squares.
+typedef struct { Pixels input; i64 batches, pixels, parts; double *sums; } ChannelSums;
+void channel_sums(const ChannelSums *, Team *);
+
+// For each image and channel, the mean of its group, and its `gain` over the group's deviation.
+typedef struct { ChannelSums of; i64 groups; double epsilon; const float *gain; float *means, *scales; } GroupMoments;
+void group_moments(const GroupMoments *, Team *);
+
+// A task takes up to `strip` tiles through both transforms, `chunk` columns at a time.
+typedef struct {
+    Window w;
+    Pixels input;
+    Blocking blocking;
+    i64 columns, strip, chunk;
+    Weights weights;
+    const float *bias;
+    float *out;
+    Formula epilogue;
+} WinogradStrips;
+void winograd_strips(const WinogradStrips *, Team *);
 
 // `sources` is the table of a 4x4 window with stride 2.
 typedef struct { const float *x; i64 pixels, x_row, channels, tiles; const int32_t *sources; } Tiling;

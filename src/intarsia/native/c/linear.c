@@ -7,6 +7,8 @@
 #define TASK_ROWS (ROWS * 16)
 // Staged inputs that are reused across all panels should stay in the L2 cache.
 #define SWEEP_BYTES (400 * 1024)
+#define FEW_WEIGHTS_BYTES (192 * 1024)
+#define SHORT_STRIP 48
 
 // Rows of a result that are yet to be computed from the original values. Each reads the input's row
 // `sources[read + tap_offset]` for a tap, or with no `sources` the row `read`. Past `x_rows` lies the padding.
@@ -57,7 +59,7 @@ static void redo_irregular(const Linear *s, float *out, const float *bias, i64 g
 }
 
 // `panel` counts through all the groups.
-static void multiply_panel(const Linear *s, i64 first, i64 rows, i64 panel, Team *team) {
+static void fill_results(const Linear *s, i64 first, i64 rows, i64 panel, Team *team) {
     const Stage *in = &s->input;
     const Blocking *b = &in->blocking;
     _Alignas(64) float partial[TASK_ROWS * PANEL];
@@ -93,8 +95,12 @@ static void multiply_panel(const Linear *s, i64 first, i64 rows, i64 panel, Team
         for (i64 i = 0; i < columns; i += LANES) store_some(out + row * s->out_row + i, load(partial + row * PANEL + i), columns - i);
     if (in->x && b->format >= INT16 && (s->weights.irregular || team->findings->irregular))
         redo_irregular(s, out, bias, group, first, rows, column, columns);
-    column += group * s->columns;
-    apply(&s->epilogue, first, first + rows, column, column + columns, team);
+}
+
+static void multiply_panel(const Linear *s, i64 first, i64 rows, i64 panel, Team *team) {
+    const i64 panels = ceil_div(s->columns, PANEL), start = panel / panels * s->columns, column = panel % panels * PANEL;
+    fill_results(s, first, rows, panel, team);
+    apply(&s->epilogue, first, first + rows, start + column, start + least(column + PANEL, s->columns), team);
 }
 
 // Tasks go by sweep of rows, then by panel, then by part of the sweep.
@@ -103,6 +109,15 @@ void linear(const Linear *s, Team *team) {
     i64 rows = s->rows, panels = b->groups * ceil_div(s->columns, PANEL), tiles = ceil_div(rows, ROWS);
     if (rows <= 0) return;
     i64 row_bytes = 4 * b->blocks * input_words(b->format, b->block_size);
+    // Few weights stay in the cache. A strip of rows then meets them all, and its results are written in one run.
+    if (row_bytes * s->taps * panels * PANEL <= FEW_WEIGHTS_BYTES && rows >= 4 * SHORT_STRIP * team->threads) {
+        EACH_TASK(task, ceil_div(rows, SHORT_STRIP)) {
+            const i64 first = task * SHORT_STRIP, count = least(SHORT_STRIP, rows - first);
+            for (i64 panel = 0; panel < panels; panel++) fill_results(s, first, count, panel, team);
+            apply(&s->epilogue, first, first + count, 0, b->groups * s->columns, team);
+        }
+        return;
+    }
     i64 sweeps = ceil_div(rows, most(SWEEP_BYTES / row_bytes, TASK_ROWS));
     // Where the inputs outweigh the weights, each thread keeps to the rows that it staged.
     if (sweeps > 1 || rows > s->columns * s->taps * b->groups) sweeps = ceil_div(sweeps, team->threads) * team->threads;

@@ -40,9 +40,9 @@ i64 bind_program(const Program *program, const i64 *symbols, i64 threads, Bindin
         if (!stays_inside(ITEMS(Footprint, footprints) + i, ITEMS(Axis, axes), sizes)) return OUT_OF_BOUNDS;
     for (i64 i = 0; i < program->positives.count; i++)
         if (sizes[ITEMS(Positive, positives)[i].size] <= 0) return EMPTY_TABLE;
-    // The scratch memory holds the arena, the queues, the bases and the words.
+    // The scratch memory holds the arena, each thread's own, the queues, the bases and the words.
     i64 words = FIRST_TENSOR + program->tensors + program->links + program->words.count;
-    i64 tables = program->steps.count * threads * sizeof(Queue) + words * sizeof(i64);
+    i64 tables = threads * (program->thread_bytes + program->steps.count * sizeof(Queue)) + words * sizeof(i64);
     binding->threads = threads;
     return compute(ADD, sizes[program->arena_bytes], tables, &binding->scratch_bytes) ? DONE : BAD_SIZE;
 }
@@ -51,7 +51,8 @@ typedef struct {
     const Step *steps;
     const Phase *phases;
     const i64 *words;
-    i64 threads;
+    i64 threads, thread_bytes;
+    char *scratch;
     Queue *queues;
     volatile double *finished;
     _Alignas(64) Findings findings;
@@ -63,7 +64,8 @@ static void work(void *data, i64 round, i64 thread) {
     Phase phase = run->finished ? (Phase){round, round + 1} : run->phases[round];
     for (i64 step = phase.first_step; step < phase.end_step; step++) {
         const i64 *words = run->words + run->steps[step].word;
-        ((Kernel *)*words)(words + 1, &(Team){thread, run->threads, 0, run->queues + step * run->threads, &run->findings});
+        Team team = {thread, run->threads, 0, run->queues + step * run->threads, &run->findings, run->scratch + thread * run->thread_bytes};
+        ((Kernel *)*words)(words + 1, &team);
     }
     if (run->finished) run->finished[round + 1] = now();
 }
@@ -72,7 +74,8 @@ i64 run_program(const Program *program, const Binding *binding, const i64 *links
                 ParallelFor *parallel_for, i64 threads, double *finished) {
     threads = least(threads, binding->threads);
     const i64 *sizes = binding->sizes, queue_count = program->steps.count * threads, word_count = program->words.count;
-    Queue *queues = memset(scratch + sizes[program->arena_bytes], 0, queue_count * sizeof(Queue));
+    char *past_arena = scratch + sizes[program->arena_bytes];
+    Queue *queues = memset(past_arena + threads * program->thread_bytes, 0, queue_count * sizeof(Queue));
     i64 *words = (i64 *)(queues + queue_count), *bases = words + word_count;
     bases[NO_BASE] = 0, bases[ARENA] = (i64)scratch;
     memcpy(bases + FIRST_TENSOR, tensors, program->tensors * sizeof(i64));
@@ -80,7 +83,7 @@ i64 run_program(const Program *program, const Binding *binding, const i64 *links
     const Word *unbound = ITEMS(Word, words);
     for (i64 i = 0; i < word_count; i++) words[i] = sizes[unbound[i].size] + bases[unbound[i].base];
 
-    Run run = {ITEMS(Step, steps), ITEMS(Phase, phases), words, threads, queues, finished, {0}};
+    Run run = {ITEMS(Step, steps), ITEMS(Phase, phases), words, threads, program->thread_bytes, past_arena, queues, finished, {0}};
     i64 rounds = finished ? program->steps.count : program->phases.count;
     if (finished) finished[0] = now();
     if (threads > 1) parallel_for(work, &run, rounds, threads);

@@ -25,7 +25,7 @@ static int convolves(i64 format, double tolerance) {
     Slide slide = {SIDE, SIDE, 3, 1, 1, 1};
     Stage input = {{format, 1, DEPTH, 3, 128}, PIXELS, x, DEPTH, 0, ANY, staged, staged_scales};
     pack_weights(&input.blocking, weights, COLUMNS, 9, memset(packed, 0, sizeof packed));
-    RUN(window_sources, (&(WindowSources){{1, slide, slide}, table}));
+    RUN(window_sources, (&(WindowSources){{1, {1, 1, 1, 1, 0, 1}, slide, slide}, table}));
     RUN(stage, &input);
     RUN(linear, (&(Linear){input, PIXELS, 9, table, COLUMNS, {packed, format}, ZEROS, results, COLUMNS, 0, {0}}));
     for (int i = 0; i < PIXELS * COLUMNS; i++) {

@@ -14,6 +14,7 @@ struct Team {
     i64 thread, threads, helped;
     Queue *queues;
     Findings *findings;
+    void *scratch;  // This thread's own.
 };
 
 // The next of `count` tasks, or -1. A thread takes its own share in order, which keeps its data in its

@@ -1,7 +1,9 @@
-// Winograd's F(2x2, 3x3): four results of a 3x3 convolution from 16 products, instead of 36.
+// Winograd's convolutions with 3x3 taps. See Lavin and Gray, arXiv 1509.09308.
+
+// ---- F(2x2, 3x3): four results from 16 products, instead of 36.
 //
 // Each 4x4 tile of pixels is transformed and staged as 16 groups. `linear` multiplies those by transformed
-// weights, and the products are transformed back. See Lavin and Gray, arXiv 1509.09308.
+// weights, and the products are transformed back.
 
 INLINE const float *pixel_of(const Tiling *t, i64 tile, i64 tap) {
     i64 source = t->sources[tap * t->tiles + tile];
@@ -10,7 +12,7 @@ INLINE const float *pixel_of(const Tiling *t, i64 tile, i64 tap) {
 
 INLINE void spread(floats *v, const int step) {
     floats a = v[0], b = v[step], c = v[2 * step], d = v[3 * step];
-    v[0] = a - c, v[step] = b + c, v[2 * step] = c - b, v[3 * step] = b - d;
+    v[0] = c - a, v[step] = b + c, v[2 * step] = c - b, v[3 * step] = b - d;
 }
 
 void winograd_in(const WinogradIn *s, Team *team) {
@@ -77,4 +79,154 @@ void winograd_out(const WinogradOut *s, Team *team) {
         }
     }
     if (redo.count) redo_pixels(s, &redo, team);
+}
+
+// ---- F(4x4, 3x3): 16 results from 36 products, instead of 144. It magnifies rounding too much for integers.
+//
+// A thread takes a strip of tiles through all three stages, so the transformed values never leave its cache.
+
+// The polynomials are evaluated at 0, at these and their negatives, and at infinity. Whole numbers would err more.
+#define NEAR 0.625f
+#define FAR 1.5f
+
+INLINE void spread_six(const floats d[6], floats *to, i64 step) {
+    const float a = NEAR * NEAR, b = FAR * FAR;
+    const floats near_even = d[4] - b * d[2], near_odd = d[3] - b * d[1], far_even = d[4] - a * d[2], far_odd = d[3] - a * d[1];
+    to[0] = d[4] - (a + b) * d[2] + a * b * d[0], to[5 * step] = d[5] - (a + b) * d[3] + a * b * d[1];
+    to[step] = near_even + NEAR * near_odd, to[2 * step] = near_even - NEAR * near_odd;
+    to[3 * step] = far_even + FAR * far_odd, to[4 * step] = far_even - FAR * far_odd;
+}
+
+INLINE void gather_four(const floats *m, i64 step, floats to[4]) {
+    const floats near_even = m[step] + m[2 * step], near_odd = m[step] - m[2 * step];
+    const floats far_even = m[3 * step] + m[4 * step], far_odd = m[3 * step] - m[4 * step];
+    to[0] = m[0] + near_even + far_even, to[1] = NEAR * near_odd + FAR * far_odd;
+    to[2] = NEAR * NEAR * near_even + FAR * FAR * far_even;
+    to[3] = m[5 * step] + NEAR * NEAR * NEAR * near_odd + FAR * FAR * FAR * far_odd;
+}
+
+// The first output of a tile, and how many of its lines and columns lie inside the result.
+typedef struct { i64 batch, z, y, x, row, high, wide; } Tile;
+
+static Tile tile_at(const Window *w, i64 tile) {
+    const i64 across = ceil_div(w->x.outputs, 4), x = tile % across * 4;
+    const Line at = line_at(tile / across, w->z.outputs, ceil_div(w->y.outputs, 4));
+    const i64 y = 4 * at.y, row = ((at.batch * w->z.outputs + at.z) * w->y.outputs + y) * w->x.outputs + x;
+    return (Tile){at.batch, at.z, y, x, row, least(4, w->y.outputs - y), least(4, w->x.outputs - x)};
+}
+
+INLINE void spread_vector(const float *const pixels[36], i64 i, i64 count, float *to, i64 place_step) {
+    floats lines[36], d[6];
+    for (int x = 0; x < 6; x++) {
+        UNROLLED for (int y = 0; y < 6; y++) d[y] = load_some(pixels[6 * y + x] + i, count, 0);
+        spread_six(d, lines + x, 6);
+    }
+    for (int y = 0; y < 6; y++) spread_six(lines + 6 * y, (floats *)(to + 6 * y * place_step + i), place_step / LANES);
+}
+
+// One block of the channels, of one plane of the tile's inputs.
+OUTLINED void spread_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, float *to, i64 place_step) {
+    const Window *w = &s->w;
+    const i64 z = position(&w->z, t->z, plane), top = t->y - w->y.padding, left = t->x - w->x.padding, count = values_in(&s->blocking, block);
+    const float *pixels[36];
+    for (int y = 0; y < 6; y++) {
+        const float *line = s->input.x + pixel_at(w, t->batch, z, top + y, left) * s->input.x_row + block * s->blocking.block_size;
+        const int is_seen = inside(&w->z, z) && inside(&w->y, top + y);
+        UNROLLED for (int x = 0; x < 6; x++) pixels[6 * y + x] = is_seen && inside(&w->x, left + x) ? line + x * s->input.x_row : ZEROS;
+    }
+    i64 i = 0;
+    for (; i + LANES <= count; i += LANES) spread_vector(pixels, i, LANES, to, place_step);
+    if (i < count) spread_vector(pixels, i, count - i, to, place_step);
+}
+
+// Returns whether the results are finite.
+OUTLINED int gather_tile(const WinogradStrips *s, const Tile *t, const float *products, i64 place_step, i64 first, i64 columns) {
+    const i64 out_row = s->columns, out_line = s->w.x.outputs * out_row, high = t->high, wide = t->wide;
+    float *out = s->out + t->row * out_row + first;
+    const float *biases = s->bias + first;
+    floats total = {0};
+    for (i64 i = 0; i < columns; i += LANES) {
+        floats lines[6][4], results[4], bias = load(biases + i);
+        for (int y = 0; y < 6; y++) gather_four((const floats *)(products + 6 * y * place_step + i), place_step / LANES, lines[y]);
+        for (int x = 0; x < wide; x++) {
+            gather_four(lines[0] + x, 4, results);
+            total += results[0] + results[1] + results[2] + results[3];
+            UNROLLED for (int y = 0; y < 4; y++) if (y < high) store_some(out + y * out_line + x * out_row + i, results[y] + bias, columns - i);
+        }
+    }
+    return isfinite(sum_lanes(total));
+}
+
+// The transforms spread NaN and Inf over a tile, so its pixels are computed directly.
+OUTLINED void redo_tile(const WinogradStrips *s, const Tile *t, i64 first, i64 columns) {
+    const Window *w = &s->w;
+    int32_t sources[9 * MOST_PLANES * 16];
+    Redo redo = {s->input.x, pixel_at(w, w->batches, 0, 0, 0), s->input.x_row, s->input.channels, 9 * w->z.taps, sources, 16};
+    for (i64 y = 0; y < t->high; y++)
+        for (i64 x = 0; x < t->wide; x++, redo.count++) {
+            redo.reads[redo.count] = redo.count, redo.outs[redo.count] = s->out + (t->row + y * w->x.outputs + x) * s->columns;
+            for (i64 tap = 0; tap < redo.taps; tap++)
+                sources[16 * tap + redo.count] = pixel_or_padding(
+                    w, t->batch, position(&w->z, t->z, tap / 9), position(&w->y, t->y + y, tap / 3 % 3), position(&w->x, t->x + x, tap % 3));
+        }
+    for (i64 column = first; column < first + columns; column += PANEL)
+        redo_panel(&redo, &s->weights, column, least(PANEL, first + columns - column), s->bias, column);
+}
+
+// The scratch memory holds the inputs as [place][pass][tile][block], and then the products as [place][tile][chunk].
+// A gap of a cache line keeps the 36 places out of each other's sets.
+static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i64 first_column, i64 end_column, Team *team) {
+    const Blocking *b = &s->blocking;
+    const i64 passes = s->w.z.taps * b->blocks, size = block_words(FP32, b->block_size), panels = ceil_div(s->columns, PANEL);
+    const i64 input_step = 16 * (ceil_div(passes * count * b->block_size, 16) | 1), product_step = 16 * (ceil_div(count * s->chunk, 16) | 1);
+    float *inputs = team->scratch, *products = inputs + 36 * input_step;
+    Tile tiles[LONGEST_STRIP];
+    for (i64 i = 0; i < count; i++) {
+        tiles[i] = tile_at(&s->w, first_tile + i);
+        for (i64 pass = 0; pass < passes; pass++)
+            spread_tile(s, tiles + i, pass / b->blocks, pass % b->blocks, inputs + (pass * count + i) * b->block_size, input_step);
+    }
+    for (i64 first = first_column; first < end_column; first += s->chunk) {
+        const i64 columns = least(s->chunk, end_column - first), used = ceil_div(columns, PANEL) * passes * size;
+        for (i64 place = 0; place < 36; place++) {
+            const int32_t *start = s->weights.panels + (place * panels + first / PANEL) * passes * size, *weights = start;
+            const int32_t *next = place < 35 ? start + panels * passes * size : start - 35 * panels * passes * size + used;
+            for (i64 column = 0; column < columns; column += PANEL)
+                for (i64 pass = 0, block = 0; pass < passes; pass++, block = block + 1 < b->blocks ? block + 1 : 0, weights += size) {
+                    float *sums = products + place * product_step + column;
+                    Pass p = {
+                        .a = (const int32_t *)inputs + place * input_step + pass * count * b->block_size,
+                        .a_row = b->block_size,
+                        .b = weights,
+                        .words = values_in(b, block),
+                        .from = pass ? sums : ZEROS,
+                        .from_row = pass ? s->chunk : 0,
+                        .to = sums,
+                        .to_row = s->chunk,
+                        .upcoming = (const char *)(weights + size < start + used ? weights + size : next),
+                        .upcoming_step = ceil_div(4 * PANEL, ceil_div(count, ROWS)),
+                    };
+                    multiply(&p, count, least(PANEL, columns - column), FP32);
+                }
+        }
+        for (const Tile *t = tiles; t < tiles + count; t++) {
+            if (!gather_tile(s, t, products + (t - tiles) * s->chunk, product_step, first, columns)) redo_tile(s, t, first, columns);
+            for (i64 y = 0, row = t->row; y < t->high; y++, row += s->w.x.outputs) apply(&s->epilogue, row, row + t->wide, first, first + columns, team);
+        }
+    }
+}
+
+void winograd_strips(const WinogradStrips *s, Team *team) {
+    const Window *w = &s->w;
+    const i64 tiles = w->batches * w->z.outputs * ceil_div(w->y.outputs, 4) * ceil_div(w->x.outputs, 4), panels = ceil_div(s->columns, PANEL);
+    i64 strips = ceil_div(tiles, s->strip - ROWS), parts = 1;
+    if (tiles <= 0) return;
+    // Splitting the columns repeats the input's transform, and splitting the tiles repeats the reading of the weights.
+    if (strips < 4 * team->threads && s->columns >= 256) while (strips * parts % team->threads && 64 * (parts + 1) <= s->columns) parts++;
+    else strips = least(ceil_div(strips, team->threads) * team->threads, most(tiles / ROWS, strips));
+    EACH_TASK(task, parts * strips) {
+        const i64 strip = task % strips, part = task / strips, first = (tiles * strip / strips + ROWS / 2) / ROWS * ROWS;
+        const i64 end = strip + 1 < strips ? least((tiles * (strip + 1) / strips + ROWS / 2) / ROWS * ROWS, tiles) : tiles;
+        if (end > first) convolve_strip(s, first, end - first, panels * part / parts * PANEL, least(panels * (part + 1) / parts * PANEL, s->columns), team);
+    }
 }

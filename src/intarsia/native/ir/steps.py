@@ -73,13 +73,14 @@ class Weights:
 
     Each column is multiplied by its `gain`, and each channel of the depth is divided by its `balance`.
     If `stacked`, each tap is a matrix of its own, and is packed as a group.
+    For `winograd`, which is the side of a tile's outputs, each nine taps are transformed.
     """
 
     matrix: torch.Tensor
     blocking: Blocking
     gain: torch.Tensor | None = None
     balance: torch.Tensor | None = None
-    winograd: bool = False
+    winograd: int = 0
     stacked: bool = False
 
 
@@ -90,12 +91,16 @@ Fields: TypeAlias = dict[str, Argument | Sequence[Argument]]
 
 @dataclass(eq=False)
 class Step:
-    """`arguments` are the words of the kernel's struct in `abi.h`. `node` is the one that asked for it."""
+    """`arguments` are the words of the kernel's struct in `abi.h`. `node` is the one that asked for it.
+
+    Each thread that runs it needs `thread_bytes` of memory.
+    """
 
     kernel: Function
     arguments: list[Argument]
     writes: list[Buffer]
     node: str = ""
+    thread_bytes: int = 0
 
     @property
     def buffers(self) -> list[Buffer]:

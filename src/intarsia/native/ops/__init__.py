@@ -16,6 +16,7 @@ from intarsia.native.ops import (
     products,
     recurrent,
     reductions,
+    resizing,
     views,
 )
 from intarsia.native.ops.context import Rule
@@ -35,6 +36,7 @@ RULES: dict[str, Rule] = MAY_ROUND | {
         pointwise,
         pooling,
         reductions,
+        resizing,
         views,
     )
     for kind, rule in family.RULES.items()

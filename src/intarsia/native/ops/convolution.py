@@ -1,4 +1,4 @@
-"""Convolution: tuned kernels in one and two dimensions, and nests for all kinds."""
+"""Convolution: the choice between its tuned kernels, and nests."""
 
 import itertools
 import math
@@ -6,174 +6,174 @@ from dataclasses import replace
 
 import torch
 
-from intarsia.graph.ir import Envelope
-from intarsia.graph.precisions import FP32, INT16_WINOGRAD
+from intarsia.graph.precisions import FP32
 from intarsia.graph.sizes import call, product
-from intarsia.native import abi
-from intarsia.native.codegen.builder import Builder, Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis
-from intarsia.native.ir.steps import Blocking, Pointer, Weights
-from intarsia.native.ir.values import (
-    FLOAT,
-    Buffer,
-    Number,
-    Value,
-    dense,
-)
+from intarsia.native.ir.steps import Blocking, Weights
+from intarsia.native.ir.values import FLOAT, Number, Shape, Value, dense
+from intarsia.native.ops import winograd
 from intarsia.native.ops.context import Context, constant, named, require, tuned
-from intarsia.native.ops.products import multiply_staged, padded_bias, stage_fields
+from intarsia.native.ops.direct import THIN, is_thin, multiply_directly
+from intarsia.native.ops.products import multiply_staged, padded_bias
 from intarsia.native.ops.windows import (
     WEIGHTED,
     Slide,
     Window,
     as_image,
     as_result,
+    overlap_add,
     padded,
+    per_axis,
     pixel_rows,
+    slides_between,
     slides_of,
     sliding,
     taps_last,
     within_channels,
 )
 
-# With fewer input channels, a whole window is multiplied at once, and not a tap at a time.
-_LEAST_CHANNELS = 16
 # So few channels are raw pixels or sound. Faint detail in a bright, smooth area would not survive rounding.
 _RAW_CHANNELS = 4
-# By precision, the channels and the output pixels from which Winograd's transforms pay for themselves.
-_WINOGRAD_FROM = {FP32: (64, 100), INT16_WINOGRAD: (64, 40)}
-
-
-def _patches(builder: Builder, image: Value, window: Window) -> Stored:
-    found = builder.stored(image)
-    out, result = builder.new((window.outputs, image.shape[1] * window.taps))
-    strides = dict(zip(("batch", "channel", "row", "column"), found.strides, strict=True))
-    builder.call(
-        "patches",
-        [out],
-        w=window.struct,
-        channels=image.shape[1],
-        image=found.pointer,
-        out=Pointer(out),
-        **strides,
-    )
-    return builder.stored(result)
-
-
-def _winograd(c: Context, x: Stored, window: Window, weights: Weights, bias: torch.Tensor | None) -> Value:
-    builder, (columns, _, channels) = c.builder, weights.matrix.shape
-    wide = (replace(s, outputs=(s.outputs + 1) // 2, taps=4, stride=2) for s in (window.y, window.x))
-    tiles = Window(window.batches, *wide)
-    count = tiles.outputs
-    tiling = abi.struct(
-        "Tiling",
-        x=x.pointer,
-        pixels=x.shape[0],
-        x_row=x.strides[0],
-        channels=channels,
-        tiles=count,
-        sources=tiles.sources(builder),
-    )
-    # A transformed row is a sum of four pixels, whose differences may be of any shape.
-    envelope = Envelope(16 * c.envelope("weight").squares)
-    fields, staged = stage_fields(builder, weights, envelope, count, None)
-    stage = abi.struct("Stage", **fields)
-    builder.call("winograd_in", staged, tiling=tiling, stage=stage)
-    # The odd gap keeps the 16 products of a tile out of each other's cache sets.
-    group = count * columns + builder.target.lanes
-    products = Buffer(FLOAT, 16 * group)
-    zeros = padded_bias(builder, None, 16 * columns, 16)
-    builder.call(
-        "linear",
-        [products],
-        input=stage,
-        rows=count,
-        taps=1,
-        sources=0,
-        columns=columns,
-        weights=weights,
-        bias=zeros,
-        out=Pointer(products),
-        out_row=columns,
-        out_group=group,
-        epilogue=0,
-    )
-    out, result = builder.new((window.outputs, columns))
-    step = builder.call(
-        "winograd_out",
-        [out],
-        tiling=tiling,
-        height=window.y.outputs,
-        width=window.x.outputs,
-        columns=columns,
-        products=Pointer(products),
-        products_group=group,
-        weights=weights,
-        bias=padded_bias(builder, bias, columns),
-        out=Pointer(out),
-        epilogue=0,
-    )
-    builder.offer_epilogue(step, out, columns)
-    return result
-
-
-def _winograd_wins(c: Context, window: Window, matrix: torch.Tensor) -> bool:
-    if c.precision not in _WINOGRAD_FROM or c["groups"] != 1:
-        return False
-    channels, pixels = _WINOGRAD_FROM[c.precision]
-    plain = all((s.taps, s.stride, s.dilation) == (3, 1, 1) for s in (window.y, window.x))
-    large = c.builder.typical(product((window.y.outputs, window.x.outputs))) >= pixels
-    return plain and large and min(matrix.shape[0], matrix.shape[2]) >= channels
+# From so many columns, it pays to copy and round the whole windows of a thin image.
+_WIDE = 64
 
 
 def _is_transposed(c: Context) -> bool:
     return c["transposed"] or "transpose" in c.node.kind
 
 
+def _may_overhang(c: Context) -> bool:
+    """Fusion may have taken in the padding of an earlier node, which can be more at one end."""
+    return c["padding"] == "same" or bool(c["was_padded"])
+
+
 def _has_kernel(c: Context) -> bool:
-    is_constant = all(c[name] is None or constant(c[name]) is not None for name in ("weight", "bias"))
-    return is_constant and len(c["weight"].shape) <= 4 and not _is_transposed(c)
+    shape = c["weight"].shape
+    is_fixed = all(isinstance(size, int) and size > 0 for size in shape)
+    return is_fixed and (not _is_transposed(c) or constant(c["weight"]) is not None)
 
 
 def _convolve(c: Context) -> Value:
     """Fusion may have added a batch norm's `gain` and `shift` to the node."""
-    builder, groups, gain = c.builder, c["groups"], c["gain"]
-    weight, bias = constant(c.floats("weight")), constant(c["bias"])
-    assert weight is not None
-    image, window = as_image(c, c.floats("input"), list(weight.shape[2:]))
-    columns, depth = weight.shape[:2]
-    require(
-        weight.numel() and image.shape[1] == depth * groups and columns % groups == 0,
-        "its input doesn't match its weights",
+    filters, groups = c.floats("weight"), c["groups"]
+    (first, second, *taps), weight, bias = (
+        map(c.builder.typical, filters.shape),
+        constant(filters),
+        constant(c["bias"]),
     )
-    if gain is not None:
-        bias = c["shift"] + (0 if bias is None else bias * gain)
-    matrix = weight.flatten(2).transpose(1, 2)
-    if depth == 1 and columns == groups > 1:
-        factors = matrix[..., 0].T * (1 if gain is None else gain)
-        table = torch.cat([factors, (torch.zeros_like(factors[0]) if bias is None else bias)[None]])
-        result = within_channels(
-            builder, image, window, kind=WEIGHTED, divisor=0, weights=builder.constant(table)
+    image, window = as_image(c, c.floats("input"), taps)
+    channels, columns = (first, second * groups) if _is_transposed(c) else (second * groups, first)
+    fits = groups > 0 and image.shape[1] == channels and first % groups == 0
+    require(fits and (not c["bias"] or c["bias"].shape == (columns,)), "its input doesn't match its weights")
+    if weight is None:
+        result = _directly(
+            c,
+            image,
+            window,
+            c.builder.reshape(filters, (groups, first // groups, second * window.taps)),
+            None,
         )
-    elif depth < _LEAST_CHANNELS and window.taps > 1:
-        precision = FP32 if groups == 1 and depth <= _RAW_CHANNELS else c.precision
-        blocking = Blocking.of(depth * window.taps, precision, builder.target, groups)
-        weights = Weights(weight.flatten(1)[:, None], blocking, gain)
-        x, envelope = _patches(builder, image, window), c.envelope("weight")
-        envelope = envelope._replace(squares=window.taps * envelope.squares)
-        result = multiply_staged(builder, x, weights, envelope, bias, window.outputs)
+    elif _is_transposed(c):
+        result = _transposed(c, image, window, weight)
     else:
-        x, winograd = pixel_rows(builder, image), _winograd_wins(c, window, matrix)
-        blocking = Blocking.of(depth, c.precision, builder.target, 16 if winograd else groups)
-        weights = Weights(matrix, blocking, gain, c.balance("weight"), winograd)
-        if winograd:
-            result = _winograd(c, x, window, weights, bias)
-        else:
-            in_order = all((s.taps, s.stride, s.padding) == (1, 1, 0) for s in (window.y, window.x))
-            sources = 0 if in_order and x.shape[0] == window.outputs else window.sources(builder)
-            result = multiply_staged(builder, x, weights, c.envelope("weight"), bias, window.outputs, sources)
-    return as_result(c, result, window)
+        if c["gain"] is not None:
+            bias = c["shift"] + (0 if bias is None else bias * c["gain"])
+        result = _with_constants(c, image, window, weight, bias)
+        if c["bias"] and constant(c["bias"]) is None:
+            gain = 1 if c["gain"] is None else dense(c.builder.constant(c["gain"]).buffer, (columns,))
+            result = c.builder.formula("{0} + {1} * {2}", result, c["bias"], gain)
+        return as_result(c, result, window)
+    return as_result(c, _finished(c, result, (columns,)), window)
+
+
+def _finished(c: Context, result: Value, per_channel: Shape) -> Value:
+    """With the bias and the batch norm, where no kernel has taken them in."""
+    b = c.builder
+    if c["bias"]:
+        result = b.formula("{0} + {1}", result, b.reshape(c["bias"], per_channel))
+    if c["gain"] is not None:
+        folded = (dense(b.constant(c[name]).buffer, per_channel) for name in ("gain", "shift"))
+        result = b.formula("{0} * {1} + {2}", result, *folded)
+    return result
+
+
+def _with_constants(
+    c: Context, image: Value, window: Window, weight: torch.Tensor, bias: torch.Tensor | None
+) -> Value:
+    builder, groups, gain, (columns, depth) = c.builder, c["groups"], c["gain"], weight.shape[:2]
+    matrix = weight.flatten(2).transpose(1, 2)
+    if depth == 1 and groups > 1 and columns // groups < builder.target.lanes:
+        return _depthwise(c, image, window, _scaled(weight, gain), bias)
+    if groups == 1 and (side := winograd.tile_side(c, window, depth, columns)):
+        convolve = winograd.convolve_in_strips if side == 4 else winograd.convolve_in_stages
+        return convolve(c, pixel_rows(builder, image), window, matrix, bias)
+    is_shallow = depth < THIN and (window.taps > 1 or groups > 1)
+    if is_shallow and c.precision.rounds and groups == 1 and depth > _RAW_CHANNELS and columns >= _WIDE:
+        return _by_whole_windows(c, image, window, matrix, bias)
+    if is_shallow or (window.taps == 1 and is_thin(builder, window.outputs, depth, columns // groups)):
+        return _directly(c, image, window, _scaled(weight, gain).reshape(groups, columns // groups, -1), bias)
+    x = pixel_rows(builder, image)
+    weights = Weights(
+        matrix, Blocking.of(depth, c.precision, builder.target, groups), gain, c.balance("weight")
+    )
+    in_order = all((s.taps, s.stride, s.padding, s.size) == (1, 1, 0, s.outputs) for s in window.slides)
+    sources = 0 if in_order else window.sources(builder)
+    return multiply_staged(builder, x, weights, c.envelope("weight"), bias, window.outputs, sources)
+
+
+def _scaled(weight: torch.Tensor, gain: torch.Tensor | None) -> torch.Tensor:
+    return weight.flatten(1) if gain is None else weight.flatten(1) * gain[:, None]
+
+
+def _depthwise(
+    c: Context, image: Value, window: Window, filters: torch.Tensor, bias: torch.Tensor | None
+) -> Value:
+    builder, (batches, channels, *sizes) = c.builder, image.shape
+    if (copies := len(filters) // c["groups"]) > 1:
+        repeated = spread_axis(image, 1, 0, (channels, 1), (copies, 0)).arrange([0, 3, 4, 5, 1, 2])
+        image = builder.reshape(repeated, (batches, *sizes, len(filters))).arrange([0, 4, 1, 2, 3])
+    table = builder.constant(
+        torch.cat([filters.T, (torch.zeros_like(filters[:, 0]) if bias is None else bias)[None]])
+    )
+    return within_channels(builder, image, window, kind=WEIGHTED, divisor=0, counts_padding=0, weights=table)
+
+
+def _directly(
+    c: Context, image: Value, window: Window, filters: torch.Tensor | Value, bias: torch.Tensor | None
+) -> Value:
+    builder, groups = c.builder, c["groups"]
+    windows, depth = sliding(builder, image, window.slides, 0, _may_overhang(c)), image.shape[1] // groups
+    grouped = spread_axis(windows, 1, 0, (groups, depth), (depth, 1)).arrange([1, 0, 3, 4, 5, 2, 6, 7, 8])
+    columns = groups * builder.typical(filters.shape[1])
+    return multiply_directly(builder, grouped, filters, padded_bias(builder, bias, columns, groups))
+
+
+def _by_whole_windows(
+    c: Context, image: Value, window: Window, matrix: torch.Tensor, bias: torch.Tensor | None
+) -> Value:
+    """A tap of an image with few channels is too thin for a pass of its own."""
+    builder, envelope = c.builder, c.envelope("weight")
+    windows = sliding(builder, image, window.slides, 0, _may_overhang(c))
+    x = builder.rows(windows.arrange([0, *range(2, 8), 1]), 4)
+    weights = Weights(
+        matrix.flatten(1)[:, None], Blocking.of(matrix[0].numel(), c.precision, builder.target), c["gain"]
+    )
+    envelope = envelope._replace(squares=window.taps * envelope.squares)
+    return multiply_staged(builder, x, weights, envelope, bias, window.outputs)
+
+
+def _transposed(c: Context, image: Value, window: Window, weight: torch.Tensor) -> Value:
+    """Each pixel is multiplied by all the taps at once, and the products are added where they land."""
+    builder, groups, (channels, columns) = c.builder, c["groups"], weight.shape[:2]
+    depth, x = channels // groups, pixel_rows(builder, image)
+    matrix = weight.reshape(groups, depth, columns, window.taps).permute(0, 3, 2, 1).reshape(-1, 1, depth)
+    blocking = Blocking.of(depth, FP32 if depth <= _RAW_CHANNELS else c.precision, builder.target, groups)
+    products = multiply_staged(builder, x, Weights(matrix, blocking), c.envelope("weight"), None, x.shape[0])
+    by_tap = builder.reshape(products, (x.shape[0], groups, window.taps, columns)).arrange([0, 2, 1, 3])
+    return overlap_add(
+        builder, builder.reshape(by_tap, (x.shape[0], window.taps, groups * columns)), window.reversed
+    )
 
 
 def _contract(b: NestBuilder, windows: Value, filters: Value, into: Value) -> None:
@@ -202,14 +202,8 @@ def _convolve_nests(c: Context) -> Value:
     if _is_transposed(c):
         _spread(b, value, filters.arrange([0, 2, 1, *range(3, 3 + rank)]), slides, result)
     else:
-        _contract(b, sliding(b, value, slides, 0, c["padding"] == "same"), filters, result)
-    per_channel = (groups, channels // groups, *[1] * rank)
-    if c["bias"]:
-        result = b.formula("{0} + {1}", result, b.reshape(c["bias"], per_channel))
-    if c["gain"] is not None:
-        folded = (dense(b.constant(c[name]).buffer, per_channel) for name in ("gain", "shift"))
-        result = b.formula("{0} * {1} + {2}", result, *folded)
-    return b.reshape(result, c.result.shape)
+        _contract(b, sliding(b, value, slides, 0, _may_overhang(c)), filters, result)
+    return b.reshape(_finished(c, result, (groups, channels // groups, *[1] * rank)), c.result.shape)
 
 
 def _spread(b: NestBuilder, value: Value, filters: Value, slides: list[Slide], result: Value) -> None:
@@ -244,10 +238,43 @@ def _spread(b: NestBuilder, value: Value, filters: Value, slides: list[Slide], r
             _contract(b, taps_last(windows, 3), used, into)
 
 
+def _blocks(c: Context, sizes: Shape) -> list[Slide]:
+    """The windows of `im2col` and `col2im` over an image of these sizes."""
+    slides = slides_between(c, sizes, sizes, per_axis(c["kernel_size"], 2))
+    return [
+        replace(s, outputs=(s.size + 2 * s.padding - (s.taps - 1) * s.dilation - 1) // s.stride + 1)
+        for s in slides
+    ]
+
+
+def _image_to_columns(c: Context) -> Value:
+    image, rank = c.floats("self"), len(c["self"].shape)
+    windows = sliding(c.builder, image, _blocks(c, image.shape[-2:]), 0, False)
+    return c.builder.reshape(
+        windows.arrange([*range(rank - 2), rank, rank + 1, rank - 2, rank - 1]), c.result.shape
+    )
+
+
+def _columns_to_image(c: Context) -> Value:
+    b, columns, channels = c.builder, c.floats("self"), c.result.shape[-3]
+    require(b.has_kernels, "it has no loops for this operator")
+    window = Window(product(c.result.shape[:-3]), Slide(), *_blocks(c, c.result.shape[-2:]))
+    places = window.y.outputs * window.x.outputs
+    require(
+        product(columns.shape) == channels * window.taps * window.outputs,
+        "its windows don't match its result",
+    )
+    columns = b.reshape(columns, (window.batches, channels, window.taps, places)).arrange([0, 3, 2, 1])
+    pixels = overlap_add(b, b.reshape(columns, (window.outputs, window.taps, channels)), window)
+    return as_result(c, pixels, window.reversed)
+
+
 RULES = named(
     {
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution": tuned(
             _convolve, _convolve_nests, _has_kernel
-        )
+        ),
+        "im2col": _image_to_columns,
+        "col2im": _columns_to_image,
     }
 )

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
+from intarsia.graph.sizes import Size, product
 from intarsia.native.codegen.nest_builder import NestBuilder
-from intarsia.native.ir.steps import Argument
-from intarsia.native.ir.values import FLOAT, Value
-from intarsia.native.ops.context import Context, named, require, tuned
+from intarsia.native.ir.steps import Argument, Pointer
+from intarsia.native.ir.values import FLOAT, Buffer, Value, dense
+from intarsia.native.ops.context import Context, constant, named, require, tuned
 from intarsia.native.ops.pointwise import apply
 from intarsia.native.ops.reductions import along_axis, along_rows, mean_of, moments
+from intarsia.native.ops.windows import is_channels_last, pixel_rows, pixels_struct
+
+# An image's sums are taken in parts, which the threads share.
+_PIXELS_IN_A_PART, _MOST_PARTS = 64, 16
 
 
 def _softmax(c: Context) -> Value:
@@ -73,8 +78,45 @@ def _layer_norm_nests(c: Context) -> Value:
     return _affine(b, b.formula("{0} * {1}", value, inverse), c["weight"], None)
 
 
+def _normalized_pixels(c: Context, image: Value, groups: Size) -> Value:
+    """Each group of the channels of each image, which is channels-last and stays so."""
+    b, (batches, channels, *rest) = c.builder, image.shape
+    require(
+        isinstance(groups, int) and groups > 0 and b.typical(channels) % groups == 0,
+        "its groups don't divide its channels",
+    )
+    require(
+        all(c[name] is None or c.floats(name).shape == (channels,) for name in ("weight", "bias")),
+        "its weights don't match its input",
+    )
+    image, pixels = b.settle(image), product(rest)
+    parts = min(max(b.typical(pixels) // _PIXELS_IN_A_PART, 1), _MOST_PARTS)
+    sums = Buffer(torch.float64, 2 * batches * parts * channels)
+    x = pixels_struct(pixel_rows(b, image))
+    summed = b.call(
+        "channel_sums", [sums], input=x, batches=batches, pixels=pixels, parts=parts, sums=Pointer(sums)
+    )
+    buffers, (mean, scale) = zip(
+        *(b.new((batches, channels, *[1] * len(rest))) for _ in range(2)), strict=True
+    )
+    b.call(
+        "group_moments",
+        buffers,
+        of=summed.arguments,
+        groups=groups,
+        epsilon=float(c["eps"]),
+        gain=b.rows(c["weight"]).pointer if c["weight"] else 0,
+        means=Pointer(buffers[0]),
+        scales=Pointer(buffers[1]),
+    )
+    bias = c["bias"].arrange([0, *[None] * len(rest)]) if c["bias"] else 0
+    return apply(c, "({0} - {1}) * {2} + {3}", image, mean, scale, bias)
+
+
 def _group_norm(c: Context) -> Value:
     value, groups = c.floats("input"), c["num_groups"] or c["group"]
+    if len(value.shape) > 2 and is_channels_last(c.builder, value):
+        return _normalized_pixels(c, value, groups)
     batches, channels, *rest = value.shape
     grouped = c.builder.reshape(value, (batches, groups, channels // groups, *rest))
     normal = along_rows(
@@ -112,9 +154,15 @@ def _batch_norm(c: Context) -> Value:
     channels = [0, *[None] * (len(value.shape) - 2)]
     gain, bias = (c[name] and c[name].arrange(channels) for name in ("weight", "bias"))
     if c["training"]:
+        # This is instance norm, whose batch has joined the channels.
+        if c.builder.has_kernels and value.shape[0] == 1 and is_channels_last(c.builder, value):
+            return _normalized_pixels(c, value, value.shape[1])
         normal = _standardized(c.builder, value, [0, *range(2, len(value.shape))], c["eps"])
         return _affine(c.builder, normal, gain, bias)
-    scale = c.builder.copy(c.builder.formula("1 / sqrtf({0} + {1})", c["running_var"], c["eps"]))
+    if c.builder.has_kernels and (variance := constant(c.floats("running_var"))) is not None:
+        scale = dense(c.builder.constant((variance + c["eps"]).rsqrt()).buffer, variance.shape)
+    else:
+        scale = c.builder.copy(c.builder.formula("1 / sqrtf({0} + {1})", c["running_var"], c["eps"]))
     arguments = value, c["running_mean"].arrange(channels), scale.arrange(channels), gain or 1, bias or 0
     return apply(c, "({0} - {1}) * ({2} * {3}) + {4}", *arguments)
 

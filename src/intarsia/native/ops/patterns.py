@@ -6,14 +6,17 @@ from typing import Any
 import torch
 
 from intarsia.graph.ir import Graph, Node, Ref
+from intarsia.graph.operators import CONVOLUTIONS
 from intarsia.native.ir.values import Shape
 from intarsia.native.ops.attention import has_few_queries
+from intarsia.native.ops.windows import per_axis
 
 
 def fuse(region: Graph) -> Graph:
     finder = _Finder(region)
     rules = {
         "aten._native_batch_norm_legit_no_training": finder.folded_batch_norm,
+        **dict.fromkeys(CONVOLUTIONS, finder.padded_convolution),
         "aten.mul": lambda node: finder.rms_norm(node) or finder.scaled_rms_norm(node),
         "aten.add": finder.rotary,
         "aten.scaled_dot_product_attention": finder.attention_in_place,
@@ -49,7 +52,10 @@ class _Finder:
         return node.outputs[0] not in self.region.outputs and len(self.region.readers[node.outputs[0]]) == 1
 
     def folded_batch_norm(self, node: Node) -> Node | None:
-        conv, weights = self.maker(node["input"], "conv1d", "conv2d", "convolution"), self.region.weights
+        conv, weights = (
+            self.maker(node["input"], "conv1d", "conv2d", "conv3d", "convolution"),
+            self.region.weights,
+        )
         if not conv or not self.has_one_reader(conv) or "gain" in conv.arguments:
             return None
         batched = len(self.shape(node["input"])) == len(self.shape(conv["weight"]))
@@ -62,6 +68,23 @@ class _Finder:
         gain = scale / torch.as_tensor(variance + node["eps"]).sqrt()
         folded = {"gain": gain.float(), "shift": (shift - mean * gain).float()}
         return replace(conv, arguments={**conv.arguments, **folded}, outputs=node.outputs[:1])
+
+    def padded_convolution(self, node: Node) -> Node | None:
+        """Zeros that a node before it adds become its own padding. Its size implies those at the end."""
+        pad, rank = self.maker(node["input"], "pad", "constant_pad_nd"), len(self.shape(node["weight"])) - 2
+        if not pad or pad["mode"] not in (None, "constant") or pad["value"] or len(pad["pad"]) > 2 * rank:
+            return None
+        own = per_axis(0 if node["padding"] == "valid" else node["padding"], rank)
+        is_plain = not node["transposed"] and "transpose" not in node.kind and len(own) == rank
+        if not (is_plain and all(isinstance(amount, int) and amount >= 0 for amount in (*pad["pad"], *own))):
+            return None
+        before = [*pad["pad"][::2], *[0] * rank][:rank][::-1]
+        folded = {
+            "input": pad["self"],
+            "padding": [*map(sum, zip(own, before, strict=True))],
+            "was_padded": True,
+        }
+        return replace(node, arguments={**node.arguments, **folded})
 
     def rms_norm(self, node: Node) -> Node | None:
         for x, factor in _either_way(node):

@@ -2,8 +2,11 @@
 
 import math
 
+import torch
+
 from intarsia.graph.sizes import quotient
 from intarsia.native.ir.nests import spread_axis
+from intarsia.native.ir.steps import Pointer
 from intarsia.native.ir.values import (
     FLOAT,
     Number,
@@ -12,12 +15,18 @@ from intarsia.native.ir.values import (
 )
 from intarsia.native.ops.context import Context, named, require, tuned
 from intarsia.native.ops.reductions import mean_of, sum_over
+from intarsia.native.ops.resizing import resized
 from intarsia.native.ops.windows import (
     LARGEST,
     MEAN,
+    Slide,
+    Window,
     as_image,
     as_result,
+    as_volume,
     per_axis,
+    pixel_rows,
+    pixels_struct,
     slides_of,
     sliding,
     within_channels,
@@ -28,16 +37,31 @@ def _taps(c: Context) -> list[int]:
     return per_axis(c["kernel_size"], int(c.node.kind.removesuffix("_with_indices")[-2]))
 
 
-def _pool(c: Context) -> Value:
+def _pool(c: Context) -> Value | list[Value]:
     image, window = as_image(c, c.floats("self"), _taps(c))
-    kind, divisor = LARGEST, 0
-    if "avg" in c.node.kind:
-        counts_padding = c["count_include_pad"] and (window.y.padding or window.x.padding)
-        require(not (counts_padding and c["ceil_mode"]), "it has no padded average with ceil_mode")
-        kind, divisor = MEAN, c["divisor_override"] or (window.taps if counts_padding else 0)
-    return as_result(
-        c, within_channels(c.builder, image, window, kind=kind, divisor=divisor, weights=0), window
+    if c.is_used(1):
+        return _largest_places(c, image, window, adaptive=False)
+    how = {"divisor": c["divisor_override"] or 0, "counts_padding": int(bool(c["count_include_pad"]))}
+    kind = MEAN if "avg" in c.node.kind else LARGEST
+    return as_result(c, within_channels(c.builder, image, window, kind=kind, weights=0, **how), window)
+
+
+def _largest_places(c: Context, image: Value, window: Window, adaptive: bool) -> list[Value]:
+    x = pixel_rows(c.builder, image)
+    buffers, results = zip(
+        *(c.builder.new((window.outputs, x.shape[1]), dtype) for dtype in (FLOAT, torch.int64)), strict=True
     )
+    out, places = map(Pointer, buffers)
+    c.builder.call(
+        "largest_places",
+        buffers,
+        w=window.struct,
+        input=pixels_struct(x),
+        adaptive=int(adaptive),
+        out=out,
+        places=places,
+    )
+    return [as_result(c, result, window) for result in results]
 
 
 def _pool_nests(c: Context) -> Value:
@@ -58,8 +82,18 @@ def _pool_nests(c: Context) -> Value:
     return b.formula("{0} / {1}", fold(value, 0), count)
 
 
-def _pool_globally(c: Context) -> Value:
-    return sum_over(c, c.floats("self"), list(range(-len(c["output_size"]), 0)))
+def _average_adaptively(c: Context) -> Value:
+    rank = len(c["output_size"])
+    if all(size == 1 for size in c["output_size"]):
+        return sum_over(c, c.floats("self"), list(range(-rank, 0)))
+    return resized(c.builder, c.floats("self"), c.result.shape[-rank:], "AREA")
+
+
+def _largest_adaptively(c: Context) -> list[Value]:
+    rank = len(c["output_size"])
+    image = as_volume(c.floats("self"), rank)
+    slides = [Slide(*sizes) for sizes in zip(image.shape[-rank:], c.result.shape[-rank:], strict=True)]
+    return _largest_places(c, image, Window.over(image, slides), adaptive=True)
 
 
 def _pool_adaptively(c: Context) -> Value:
@@ -75,13 +109,13 @@ def _pool_adaptively(c: Context) -> Value:
     return b.reshape(pooled, c.result.shape)
 
 
-_AVERAGE = tuned(_pool_globally, _pool_adaptively, lambda c: all(size == 1 for size in c["output_size"]))
+_AVERAGE = tuned(_average_adaptively, _pool_adaptively)
 RULES = named(
     {
-        "max_pool1d max_pool2d max_pool2d_with_indices avg_pool1d avg_pool2d": tuned(_pool, _pool_nests),
-        "max_pool3d max_pool3d_with_indices avg_pool3d": _pool_nests,
+        "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d": tuned(_pool, _pool_nests),
+        "max_pool2d_with_indices max_pool3d_with_indices": tuned(_pool, _pool_nests),
         "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _AVERAGE,
         "_adaptive_avg_pool2d _adaptive_avg_pool3d": _AVERAGE,
-        "adaptive_max_pool2d adaptive_max_pool3d": _pool_adaptively,
+        "adaptive_max_pool2d adaptive_max_pool3d": tuned(_largest_adaptively, _pool_adaptively),
     }
 )

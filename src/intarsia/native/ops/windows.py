@@ -5,7 +5,7 @@ overlap in memory.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from intarsia.native.codegen.builder import Builder, Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis
 from intarsia.native.ir.steps import Argument, Pointer
-from intarsia.native.ir.values import Buffer, Number, Value
+from intarsia.native.ir.values import Buffer, Number, Shape, Value
 from intarsia.native.ops.context import Context, require
 from intarsia.native.ops.copies import with_borders
 
@@ -45,21 +45,39 @@ class Slide:
 @dataclass(frozen=True)
 class Window:
     batches: Size
+    z: Slide
     y: Slide
     x: Slide
 
+    @classmethod
+    def over(cls, image: Value, slides: Sequence[Slide]) -> "Window":
+        return cls(image.shape[0], *[Slide(), Slide(), *slides][-3:])
+
+    @property
+    def slides(self) -> list[Slide]:
+        return [self.z, self.y, self.x]
+
     @property
     def taps(self) -> int:
-        return self.y.taps * self.x.taps
+        return self.z.taps * self.y.taps * self.x.taps
+
+    @property
+    def inputs(self) -> Size:
+        return self.batches * self.z.size * self.y.size * self.x.size
 
     @property
     def outputs(self) -> Size:
-        return self.batches * self.y.outputs * self.x.outputs
+        return self.batches * self.z.outputs * self.y.outputs * self.x.outputs
+
+    @property
+    def reversed(self) -> "Window":
+        """With its inputs and outputs swapped, as a transposed convolution has them."""
+        return Window(self.batches, *(replace(s, size=s.outputs, outputs=s.size) for s in self.slides))
 
     @property
     def struct(self) -> list[Argument]:
-        y, x = (abi.struct("Slide", **vars(slide)) for slide in (self.y, self.x))
-        return abi.struct("Window", batches=self.batches, y=y, x=x)
+        z, y, x = (abi.struct("Slide", **vars(slide)) for slide in self.slides)
+        return abi.struct("Window", batches=self.batches, z=z, y=y, x=x)
 
     def sources(self, builder: Builder) -> Pointer:
         """The table of the pixel that each tap reads for each output."""
@@ -78,59 +96,80 @@ def slides_of(c: Context, value: Value, taps: Sequence[Any]) -> list[Slide]:
     """The node's window over the last axes of the value."""
     rank = len(taps)
     require(rank and len(value.shape) - rank in (1, 2), "its window doesn't match its input")
+    return slides_between(c, value.shape[-rank:], c.result.shape[-rank:], taps)
+
+
+def slides_between(c: Context, sizes: Shape, outputs: Shape, taps: Sequence[Any]) -> list[Slide]:
+    rank = len(taps)
     dilation, padding = per_axis(c["dilation"] or 1, rank), c["padding"]
     require(all(isinstance(count, int) for count in taps), "its window must have a fixed size")
     if isinstance(padding, str):
         padding = [
             step * (n - 1) // 2 if padding == "same" else 0 for step, n in zip(dilation, taps, strict=True)
         ]
-    settings = (taps, per_axis(c["stride"] or taps, rank), per_axis(padding, rank), dilation)
-    require(
-        all(isinstance(n, int) and n >= 0 for s in settings for n in s), "its window must have a fixed size"
-    )
-    return [
-        Slide(*fields) for fields in zip(value.shape[-rank:], c.result.shape[-rank:], *settings, strict=True)
-    ]
+    stride, padding = per_axis(c["stride"] or taps, rank), per_axis(padding, rank)
+    for least, numbers in ((1, (*taps, *stride, *dilation)), (0, padding)):
+        is_sound = all(isinstance(n, int) and least <= n < 2**30 for n in numbers)
+        require(is_sound, "its window must have a fixed size")
+    return [Slide(*fields) for fields in zip(sizes, outputs, taps, stride, padding, dilation, strict=True)]
+
+
+def as_volume(value: Value, rank: int) -> Value:
+    """An image with this many dimensions, in a batch or alone, as [batch, channel, z, y, x]."""
+    require(0 < rank <= 3 and len(value.shape) - rank in (1, 2), "its window doesn't match its input")
+    axes: list[int | None] = [None, *range(len(value.shape))][-rank - 2 :]
+    return value.arrange([*axes[:2], *[None] * (3 - rank), *axes[2:]])
 
 
 def as_image(c: Context, value: Value, taps: Sequence[int]) -> tuple[Value, Window]:
-    """The input as [batch, channel, y, x], and the node's window over it."""
-    slides, rank = slides_of(c, value, taps), len(taps)
-    require(rank <= 2, "its kernels have windows only in one or two dimensions")
-    axes: list[int | None] = [None, *range(len(value.shape))][-rank - 2 :]
-    image = value.arrange([*axes[:2], *[None] * (2 - rank), *axes[2:]])
-    require(isinstance(image.shape[1], int) and image.shape[1], "its channels must be fixed in number")
-    return image, Window(image.shape[0], *[Slide(), *slides][-2:])
+    """The input as a volume, and the node's window over it."""
+    image = as_volume(value, len(taps))
+    return image, Window.over(image, slides_of(c, value, taps))
+
+
+def channels_last(image: Value) -> Value:
+    return image.arrange([0, *range(2, len(image.shape)), 1])
+
+
+def is_channels_last(builder: Builder, image: Value) -> bool:
+    return isinstance(image.shape[1], int) and builder.memory_order(image)[-1] == 1 and image.shape[1] > 1
 
 
 def pixel_rows(builder: Builder, image: Value) -> Stored:
-    return builder.rows(image.arrange([0, 2, 3, 1]))
+    require(image.shape[1] != 0, "it needs an image with channels")
+    return builder.rows(channels_last(image))
+
+
+def pixels_struct(x: Stored, channels: Size | None = None) -> list[Argument]:
+    """The `Pixels` of `abi.h`."""
+    return abi.struct("Pixels", x=x.pointer, x_row=x.strides[0], channels=channels or x.shape[1])
 
 
 def as_result(c: Context, pixels: Value, window: Window) -> Value:
-    shape = (window.batches, window.y.outputs, window.x.outputs, pixels.shape[1])
-    return c.builder.reshape(c.builder.reshape(pixels, shape).arrange([0, 3, 1, 2]), c.result.shape)
+    shape = (window.batches, *(slide.outputs for slide in window.slides), pixels.shape[1])
+    return c.builder.reshape(c.builder.reshape(pixels, shape).arrange([0, 4, 1, 2, 3]), c.result.shape)
+
+
+def image_from(builder: Builder, kernel: str, shape: tuple[Size, Size], **fields: Any) -> Value:
+    """Call a kernel that writes [pixels, channels], and that takes an epilogue."""
+    out, result = builder.new(shape)
+    step = builder.call(kernel, [out], out=Pointer(out), epilogue=0, **fields)
+    if isinstance(shape[1], int):
+        builder.offer_epilogue(step, out, shape[1])
+    return result
 
 
 def within_channels(builder: Builder, image: Value, window: Window, **how: Argument) -> Value:
-    x, channels = pixel_rows(builder, image), builder.typical(image.shape[1])
-    out, result = builder.new((window.outputs, channels))
-    step = builder.call(
-        "channel_windows",
-        [out],
-        x=x.pointer,
-        pixels=x.shape[0],
-        x_row=x.strides[0],
-        channels=channels,
-        rows=window.outputs,
-        taps=window.taps,
-        sources=window.sources(builder),
-        out=Pointer(out),
-        epilogue=0,
-        **how,
+    shape, x = (window.outputs, image.shape[1]), pixel_rows(builder, image)
+    return image_from(builder, "channel_windows", shape, w=window.struct, input=pixels_struct(x), **how)
+
+
+def overlap_add(builder: Builder, columns: Value, window: Window) -> Value:
+    """From [window, tap, channel], each window is added to the pixels that it covers."""
+    x, channels = builder.rows(columns, 2), columns.shape[2]
+    return image_from(
+        builder, "overlap_add", (window.inputs, channels), w=window.struct, input=pixels_struct(x, channels)
     )
-    builder.offer_epilogue(step, out, channels)
-    return result
 
 
 def padded(b: NestBuilder, value: Value, before: Sequence[Size], after: Sequence[Size], fill: float) -> Value:

@@ -1,0 +1,126 @@
+"""Convolution with 3x3 taps by Winograd's transforms, and where they pay: see `c/winograd.c`."""
+
+from dataclasses import replace
+
+import torch
+
+from intarsia.graph.ir import Envelope
+from intarsia.graph.precisions import FP32, INT16_WINOGRAD
+from intarsia.graph.sizes import product
+from intarsia.native import abi
+from intarsia.native.codegen.builder import Stored
+from intarsia.native.ir.steps import Blocking, Pointer, Weights
+from intarsia.native.ir.values import FLOAT, Buffer, Value
+from intarsia.native.memory import CACHE_LINE, round_up
+from intarsia.native.ops.context import Context
+from intarsia.native.ops.products import padded_bias, stage_fields
+from intarsia.native.ops.windows import Window, image_from, pixels_struct
+from intarsia.native.targets import MOST_PLANES
+
+# By precision, each side of a tile's outputs, with the channels and the pixels from which it wins.
+_TILES = {FP32: [(2, 64, 100)], INT16_WINOGRAD: [(4, 16, 500), (2, 64, 40)]}
+# Transformed weights beyond this size come from memory, so a strip is longer, to read them less often.
+_CACHED_BYTES = 2**22
+_STRIP, _CHUNK = 24, 64
+
+
+def tile_side(c: Context, window: Window, depth: int, columns: int) -> int:
+    """That of the tiles which suit an ungrouped convolution, or 0."""
+    z, *plane = window.slides
+    if any((slide.taps, slide.stride, slide.dilation) != (3, 1, 1) for slide in plane):
+        return 0
+    pixels = c.builder.typical(product(slide.outputs for slide in window.slides))
+    is_flat = (z.size, z.outputs, z.taps, z.padding) == (1, 1, 1, 0)
+    for side, least_channels, least_pixels in _TILES.get(c.precision, ()):
+        if side == 4:
+            fits = z.taps <= MOST_PLANES and depth >= least_channels
+            fits &= all(c.builder.typical(slide.outputs) >= 2 * side - 1 for slide in plane)
+        else:
+            fits = is_flat and min(depth, columns) >= least_channels
+        if fits and pixels >= least_pixels:
+            return side
+    return 0
+
+
+def convolve_in_strips(
+    c: Context, x: Stored, window: Window, matrix: torch.Tensor, bias: torch.Tensor | None
+) -> Value:
+    """With tiles of 4x4, in fp32."""
+    builder, target, (columns, _, depth) = c.builder, c.builder.target, matrix.shape
+    blocking = Blocking.of(depth, FP32, target, 36)
+    strip = target.rows + _STRIP * (1 if 4 * matrix.nbytes <= _CACHED_BYTES else 2)
+    chunk = round_up(min(columns, _CHUNK), target.panel)
+    result = image_from(
+        builder,
+        "winograd_strips",
+        (window.outputs, columns),
+        w=window.struct,
+        input=pixels_struct(x),
+        blocking=abi.struct("Blocking", **vars(blocking)),
+        columns=columns,
+        strip=strip,
+        chunk=chunk,
+        weights=Weights(matrix, blocking, c["gain"], winograd=4),
+        bias=padded_bias(builder, bias, columns),
+    )
+    tile_values = window.z.taps * blocking.blocks * blocking.block_size + chunk
+    builder.steps[-1].thread_bytes = 36 * (4 * strip * tile_values + 4 * CACHE_LINE)
+    return result
+
+
+def convolve_in_stages(
+    c: Context, x: Stored, window: Window, matrix: torch.Tensor, bias: torch.Tensor | None
+) -> Value:
+    """With tiles of 2x2, in the node's precision."""
+    builder, (columns, _, channels) = c.builder, matrix.shape
+    blocking = Blocking.of(channels, c.precision, builder.target, 16)
+    weights = Weights(matrix, blocking, c["gain"], c.balance("weight"), winograd=2)
+    wide = (replace(s, outputs=(s.outputs + 1) // 2, taps=4, stride=2) for s in (window.y, window.x))
+    tiles = Window(window.batches, window.z, *wide)
+    count = tiles.outputs
+    tiling = abi.struct(
+        "Tiling",
+        x=x.pointer,
+        pixels=x.shape[0],
+        x_row=x.strides[0],
+        channels=channels,
+        tiles=count,
+        sources=tiles.sources(builder),
+    )
+    # A transformed row is a sum of four pixels, whose differences may be of any shape.
+    envelope = Envelope(16 * c.envelope("weight").squares)
+    fields, staged = stage_fields(builder, weights, envelope, count, None)
+    stage = abi.struct("Stage", **fields)
+    builder.call("winograd_in", staged, tiling=tiling, stage=stage)
+    # The odd gap keeps the 16 products of a tile out of each other's cache sets.
+    group = count * columns + builder.target.lanes
+    products = Buffer(FLOAT, 16 * group)
+    zeros = padded_bias(builder, None, 16 * columns, 16)
+    builder.call(
+        "linear",
+        [products],
+        input=stage,
+        rows=count,
+        taps=1,
+        sources=0,
+        columns=columns,
+        weights=weights,
+        bias=zeros,
+        out=Pointer(products),
+        out_row=columns,
+        out_group=group,
+        epilogue=0,
+    )
+    return image_from(
+        builder,
+        "winograd_out",
+        (window.outputs, columns),
+        tiling=tiling,
+        height=window.y.outputs,
+        width=window.x.outputs,
+        columns=columns,
+        products=Pointer(products),
+        products_group=group,
+        weights=weights,
+        bias=padded_bias(builder, bias, columns),
+    )
