@@ -164,6 +164,14 @@ def r3d18() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(512, 400))
 
 
+def efficientnet_b0() -> nn.Module:
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    model = hf.EfficientNetForImageClassification(hf.EfficientNetConfig(**sizes, num_labels=1000))
+    # Its own is a window larger than the picture, which OpenVINO refuses.
+    model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
+    return model
+
+
 def detr() -> nn.Module:
     return hf.DetrForObjectDetection(
         hf.DetrConfig(backbone_config=hf.ResNetConfig(out_features=["stage4"]), num_labels=91)
@@ -274,9 +282,7 @@ MODELS: dict[str, Build] = {
     ),
     "mobilenet-v2": _imagenet(hf.MobileNetV2ForImageClassification),
     "mobilenet-v3": _taking(mobilenet_v3, input=_USUAL),
-    "efficientnet-b0": _imagenet(
-        hf.EfficientNetForImageClassification, width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
-    ),
+    "efficientnet-b0": _taking(efficientnet_b0, pixel_values=_USUAL),
     "convnext-tiny": _imagenet(hf.ConvNextForImageClassification, layer_scale_init_value=0.5),
     "mobilevit-small": _taking(
         _from_config(hf.MobileViTForImageClassification, num_labels=1000), pixel_values=(1, 3, 256, 256)

@@ -24,6 +24,7 @@ from intarsia.native.targets import TARGETS, runnable_targets
 
 NUMBERS = [0, 1, 2, 3, 7, 17, 64, -1, -2, -9, 2**31, 2**32 + 1, 2**61, 2**63 - 1, -(2**63)]
 DTYPES = ["float32", "int64", "int32", "bool"]
+PRECISIONS = ["fp32", "int16", "int16-winograd", "int8"]
 MOST_VALUES = 2**21
 
 
@@ -35,6 +36,14 @@ def windows(m, x, raw):
     pooled = F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2, ceil_mode=True), F.adaptive_avg_pool2d(x, 1)
     convolved = m.wide(x), m.each(x), m.strided(x), m.first(raw), m.line(raw[:, :, 0])
     return *pooled, *convolved, m.group(x)
+
+
+def pictures(m, x, grid):
+    resized = [F.interpolate(x, (4, 9), mode=mode) for mode in ("nearest", "bicubic", "area")]
+    resized.append(F.interpolate(x, scale_factor=0.6, mode="bilinear", antialias=True))
+    pooled = *F.max_pool2d(x, 3, 2, 1, return_indices=True), *F.adaptive_max_pool2d(x, 3, True)
+    folded = F.fold(F.unfold(x, 3, 1, 1, 2), x.shape[2:], 3, 1, 1, 2)
+    return *resized, *pooled, folded, F.grid_sample(x, grid, align_corners=False), m.deep(x[None]), m.tiles(x)
 
 
 def attention(_, q, k, v, mask):
@@ -83,6 +92,11 @@ def true_graphs():
     for model, *inputs in (
         (Function(products, linear=nn.Linear(19, 35), norm=nn.LayerNorm(35)), r(2, 7, 19), r(2, 19, 5)),
         (Function(windows, **convolutions, group=nn.GroupNorm(4, 64)), r(1, 64, 11, 10), r(2, 3, 6, 7)),
+        (
+            Function(pictures, deep=nn.Conv3d(1, 3, 2), tiles=nn.Conv2d(17, 5, 3, padding=1)),
+            r(1, 17, 23, 22),
+            r(1, 3, 4, 2),
+        ),
         (Function(attention), r(2, 4, 13, 10), r(2, 2, 21, 10), r(2, 2, 21, 6), r(13, 21)),
         (Function(moves, table=nn.Embedding(9, 5)), r(3, 9), ints(3, 4)),
         (
@@ -156,12 +170,12 @@ def main(count, seed=0, name=None):
     ]
     outcomes = Counter()
     for data, weights in regions:
-        for precision in ("fp32", "int16", "int8"):
+        for precision in PRECISIONS:
             print(precision, json.dumps(data), file=sys.stderr)
             run(data, weights, precision, target)
             outcomes["true"] += 1
     for data, weights in chance.choices(regions, k=int(count)):
-        data, precision = altered(data, chance), chance.choice(["fp32", "int16", "int8"])
+        data, precision = altered(data, chance), chance.choice(PRECISIONS)
         print(precision, json.dumps(data), file=sys.stderr)
         try:
             run(data, weights, precision, target)

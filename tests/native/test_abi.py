@@ -50,7 +50,7 @@ def test_python_mirrors_agree_with_the_header():
 
 
 def test_a_struct_is_ordered_by_the_header_and_needs_all_its_fields():
-    assert abi.struct("Window", x=[3, 4], batches=1, y=[2]) == [1, 2, 3, 4]
+    assert abi.struct("Window", x=[4, 5], batches=1, y=[3], z=[2]) == [1, 2, 3, 4, 5]
     with pytest.raises(TypeError, match="has the fields"):
         abi.struct("Axis", length=1, step=2)
 

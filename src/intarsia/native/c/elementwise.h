@@ -54,7 +54,14 @@ INLINE float error_function(float x) {
     return fabsf(x) < 0.75f ? near : copysignf(1 - 2 * normal_tail(fabsf(x) * 1.41421356f), x);
 }
 
-INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+// Beside 1, no subnormal power counts, so one factor will do. Its largest is Inf.
+INLINE float sigmoid(float x) {
+    float t = x > 80 ? -80 : -x;
+    t = t > 89 ? 89 : t;
+    float rounded = t * 1.44269504f + (ROUNDER + 127), n = rounded - (ROUNDER + 127);
+    float f = (t - n * 0.693359375f + n * 2.12194440e-4f) * 1.44269504f;
+    return 1 / (1 + exp2_fraction(f) * from_bits(to_bits(rounded) << 23));
+}
 
 INLINE float hyperbolic_tangent(float x) {
     float s = x * x;

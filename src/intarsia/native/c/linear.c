@@ -7,7 +7,7 @@
 #define TASK_ROWS (ROWS * 16)
 // Staged inputs that are reused across all panels should stay in the L2 cache.
 #define SWEEP_BYTES (400 * 1024)
-#define FEW_WEIGHTS_BYTES (192 * 1024)
+#define FEW_WEIGHTS_BYTES (256 * 1024)
 #define SHORT_STRIP 48
 
 // Rows of a result that are yet to be computed from the original values. Each reads the input's row
@@ -97,11 +97,13 @@ static void fill_results(const Linear *s, i64 first, i64 rows, i64 panel, Team *
         redo_irregular(s, out, bias, group, first, rows, column, columns);
 }
 
-static void multiply_panel(const Linear *s, i64 first, i64 rows, i64 panel, Team *team) {
-    const i64 panels = ceil_div(s->columns, PANEL), start = panel / panels * s->columns, column = panel % panels * PANEL;
-    fill_results(s, first, rows, panel, team);
-    apply(&s->epilogue, first, first + rows, start + column, start + least(column + PANEL, s->columns), team);
+static void multiply_panels(const Linear *s, i64 first, i64 rows, i64 panel, i64 end, Team *team) {
+    const i64 panels = ceil_div(s->columns, PANEL);
+    for (i64 each = panel; each < end; each++) fill_results(s, first, rows, each, team);
+    apply(&s->epilogue, first, first + rows, panel / panels * s->columns + panel % panels * PANEL, end / panels * s->columns + end % panels * PANEL, team);
 }
+
+INLINE void multiply_panel(const Linear *s, i64 first, i64 rows, i64 panel, Team *team) { multiply_panels(s, first, rows, panel, panel + 1, team); }
 
 // Tasks go by sweep of rows, then by panel, then by part of the sweep.
 void linear(const Linear *s, Team *team) {
@@ -110,11 +112,11 @@ void linear(const Linear *s, Team *team) {
     if (rows <= 0) return;
     i64 row_bytes = 4 * b->blocks * input_words(b->format, b->block_size);
     // Few weights stay in the cache. A strip of rows then meets them all, and its results are written in one run.
-    if (row_bytes * s->taps * panels * PANEL <= FEW_WEIGHTS_BYTES && rows >= 4 * SHORT_STRIP * team->threads) {
-        EACH_TASK(task, ceil_div(rows, SHORT_STRIP)) {
-            const i64 first = task * SHORT_STRIP, count = least(SHORT_STRIP, rows - first);
-            for (i64 panel = 0; panel < panels; panel++) fill_results(s, first, count, panel, team);
-            apply(&s->epilogue, first, first + count, 0, b->groups * s->columns, team);
+    if (row_bytes * s->taps * panels * PANEL <= FEW_WEIGHTS_BYTES && rows >= SHORT_STRIP * team->threads) {
+        const i64 strips = ceil_div(ceil_div(tiles, SHORT_STRIP / ROWS), team->threads) * team->threads;
+        EACH_TASK(task, strips) {
+            const i64 first = tiles * task / strips * ROWS, end = least(rows, tiles * (task + 1) / strips * ROWS);
+            if (end > first) multiply_panels(s, first, end - first, 0, panels, team);
         }
         return;
     }
@@ -123,9 +125,13 @@ void linear(const Linear *s, Team *team) {
     if (sweeps > 1 || rows > s->columns * s->taps * b->groups) sweeps = ceil_div(sweeps, team->threads) * team->threads;
     i64 parts = ceil_div(ceil_div(tiles, sweeps), TASK_ROWS / ROWS);
     while (sweeps * panels * parts < 8 * team->threads && sweeps * panels * parts % team->threads && tiles >= 4 * sweeps * parts) parts++;
-    EACH_TASK(task, sweeps * panels * parts) {
-        i64 part = task / (panels * parts) * parts + task % parts;
+    // Results that lie far apart are written and read faster a few cache lines at a time.
+    i64 span = 1;
+    while (span * PANEL < 64 && panels % (2 * span) == 0 && sweeps * panels * parts >= 32 * span * team->threads) span *= 2;
+    const i64 spans = panels / span;
+    EACH_TASK(task, sweeps * spans * parts) {
+        i64 part = task / (spans * parts) * parts + task % parts, panel = task / parts % spans * span;
         i64 first = tiles * part / (sweeps * parts) * ROWS, end = least(rows, tiles * (part + 1) / (sweeps * parts) * ROWS);
-        if (end > first) multiply_panel(s, first, end - first, task / parts % panels, team);
+        if (end > first) multiply_panels(s, first, end - first, panel, panel + span, team);
     }
 }

@@ -24,7 +24,7 @@ INLINE i64 pixel_or_padding(const Window *w, i64 batch, i64 z, i64 y, i64 x) {
 }
 
 // Lines go in pieces of about this many values, which stay in the L1 cache for the epilogue.
-INLINE i64 piece_length(i64 channels) { return 16 * ceil_div(256, most(channels, 1)); }
+INLINE i64 piece_length(i64 channels) { return 8 * ceil_div(512, most(channels, 1)); }
 
 void window_sources(const WindowSources *s, Team *team) {
     const Window w = s->w;
@@ -36,81 +36,110 @@ void window_sources(const WindowSources *s, Team *team) {
     }
 }
 
-// Neighbouring outputs that use the same taps. `from` is what their first tap reads, and `weights` are its own.
-typedef struct { const float *from, *weights; float *to; i64 planes, lines, taps; float divisor; } Neighbours;
+// Outputs along a line are combined so many at a time. A run of taps then reads each pixel once for them all.
+enum { NEIGHBOURS = 8, MOST_RUNS = 32, WIDEST_RUN = 2 * (NEIGHBOURS - 1) + 5 };
 
-INLINE void combine_taps(const ChannelWindows *s, const Neighbours *n, i64 channel, i64 count, const int kind, const int pixels, const int vectors) {
-    const Window *w = &s->w;
-    const i64 channels = s->input.channels, x_row = s->input.x_row, next = w->x.stride * x_row, tap_step = w->x.dilation * x_row;
-    floats results[4][4];
-    UNROLLED for (int j = 0; j < vectors; j++) {
-        floats start = splat(kind == MEAN ? 0 : -INFINITY);
-        if (kind == WEIGHTED) start = load_some(s->weights + w->z.taps * w->y.taps * w->x.taps * channels + channel + j * LANES, count, 0);
-        UNROLLED for (int i = 0; i < pixels; i++) results[i][j] = start;
-    }
-    for (i64 z = 0; z < n->planes; z++) {
-        const float *line = n->from + z * w->z.dilation * w->y.size * w->x.size * x_row + channel;
-        const float *line_weights = n->weights + z * w->y.taps * w->x.taps * channels + channel;
-        for (i64 y = 0; y < n->lines; y++, line += w->y.dilation * w->x.size * x_row, line_weights += w->x.taps * channels) {
-            const float *from = line, *weights = line_weights;
-            for (i64 x = 0; x < n->taps; x++, from += tap_step, weights += channels)
-                UNROLLED for (int j = 0; j < vectors; j++) {
-                    floats weight = kind == WEIGHTED ? load_some(weights + j * LANES, count, 0) : splat(1);
-                    UNROLLED for (int i = 0; i < pixels; i++) {
-                        floats v = load_some(from + i * next + j * LANES, count, 0);
-                        results[i][j] = kind == LARGEST ? pick(v != v, v, greater(v, results[i][j])) : results[i][j] + v * weight;
-                    }
-                }
+// The first `count` outputs are stored, `step` values apart. Those that are `continued` hold the earlier runs' result.
+typedef struct {
+    float *to, divisors[NEIGHBOURS];
+    const float *bias;
+    i64 count, step, channels, continued, runs;
+    struct { const float *weights, *pixels[WIDEST_RUN]; } run[MOST_RUNS];
+} Neighbours;
+
+INLINE void combine_vector(const Neighbours *n, i64 channel, i64 lanes, const int kind, const int taps, const int stride) {
+    floats results[NEIGHBOURS], start = kind == WEIGHTED ? load_some(n->bias + channel, lanes, 0) : splat(kind == MEAN ? 0 : -INFINITY);
+    float *to = n->to + channel;
+    const i64 count = n->count, step = n->step;
+    UNROLLED for (int i = 0; i < NEIGHBOURS; i++) results[i] = start;
+    if (n->continued) UNROLLED for (int i = 0; i < NEIGHBOURS; i++) results[i] = load_some(to + least(i, count - 1) * step, lanes, 0);
+    for (i64 run = 0; run < n->runs; run++) {
+        floats weights[7];
+        UNROLLED for (int k = 0; k < taps; k++) weights[k] = kind == WEIGHTED ? load_some(n->run[run].weights + k * n->channels + channel, lanes, 0) : splat(1);
+        _Pragma("GCC unroll 32") for (int j = 0; j < stride * (NEIGHBOURS - 1) + taps; j++) {
+            const floats v = load_some(n->run[run].pixels[j] + channel, lanes, 0);
+            UNROLLED for (int k = 0; k < taps; k++) {
+                const int i = (j - k) / stride;
+                if (j < k || (j - k) % stride || i >= NEIGHBOURS) continue;
+                results[i] = kind == LARGEST ? pick(v != v, v, greater(v, results[i])) : results[i] + v * weights[k];
+            }
         }
     }
-    UNROLLED for (int i = 0; i < pixels; i++)
-        UNROLLED for (int j = 0; j < vectors; j++)
-            store_some(n->to + i * channels + channel + j * LANES, kind == MEAN ? results[i][j] / n->divisor : results[i][j], count);
+    UNROLLED for (int i = 0; i < NEIGHBOURS; i++)
+        if (i < count) store_some(to + i * step, kind == MEAN ? results[i] / n->divisors[i] : results[i], lanes);
 }
 
-INLINE void combine_channels(const ChannelWindows *given, Neighbours n, const int kind, const int pixels) {
-    // A copy, which no store can alias, stays in registers.
-    const ChannelWindows s = *given;
-    const int vectors = pixels > 1 ? 2 : 4;
-    i64 channel = 0;
-    for (; channel + vectors * LANES <= s.input.channels; channel += vectors * LANES) combine_taps(&s, &n, channel, LANES, kind, pixels, vectors);
-    for (; channel < s.input.channels; channel += LANES) combine_taps(&s, &n, channel, s.input.channels - channel, kind, pixels, 1);
-}
-
-OUTLINED void combine(const ChannelWindows *s, const Neighbours *n, int has_four) {
-    UNROLLED for (int kind = WEIGHTED; kind <= MEAN; kind++) {
-        if (kind != s->kind) continue;
-        if (has_four) combine_channels(s, *n, kind, 4);
-        else combine_channels(s, *n, kind, 1);
+#define COMBINER(name, kind, taps, stride)                                                                        \
+    static void name(const Neighbours *n) {                                                                       \
+        i64 channel = 0;                                                                                          \
+        for (; channel + LANES <= n->channels; channel += LANES) combine_vector(n, channel, LANES, kind, taps, stride); \
+        if (channel < n->channels) combine_vector(n, channel, least(n->channels - channel, LANES - 1), kind, taps, stride); \
     }
+COMBINER(largest_of_taps, LARGEST, 1, 1) COMBINER(mean_of_taps, MEAN, 1, 1) COMBINER(weigh_taps, WEIGHTED, 1, 1)
+COMBINER(weigh_threes, WEIGHTED, 3, 1) COMBINER(weigh_fives, WEIGHTED, 5, 1) COMBINER(weigh_sevens, WEIGHTED, 7, 1)
+COMBINER(weigh_strided_threes, WEIGHTED, 3, 2) COMBINER(weigh_strided_fives, WEIGHTED, 5, 2)
+
+// A run has so many `taps`, and reads `width` pixels that lie `gap` apart. Neighbours lie `spacing` apart.
+typedef struct { void (*combine)(const Neighbours *); i64 taps, width, gap, spacing; } Runs;
+
+static Runs runs_for(i64 kind, const Slide *x) {
+    if (kind == WEIGHTED && x->stride == 1 && x->dilation <= most(x->outputs / 4, 1)) {
+        if (x->taps % 7 == 0) return (Runs){weigh_sevens, 7, NEIGHBOURS + 6, x->dilation, x->dilation};
+        if (x->taps % 5 == 0) return (Runs){weigh_fives, 5, NEIGHBOURS + 4, x->dilation, x->dilation};
+        if (x->taps % 3 == 0) return (Runs){weigh_threes, 3, NEIGHBOURS + 2, x->dilation, x->dilation};
+    }
+    if (kind == WEIGHTED && x->stride == 2 && x->dilation == 1) {
+        if (x->taps % 5 == 0) return (Runs){weigh_strided_fives, 5, 2 * NEIGHBOURS + 3, 1, 1};
+        if (x->taps % 3 == 0) return (Runs){weigh_strided_threes, 3, 2 * NEIGHBOURS + 1, 1, 1};
+    }
+    return (Runs){kind == WEIGHTED ? weigh_taps : kind == MEAN ? mean_of_taps : largest_of_taps, 1, NEIGHBOURS, x->stride, 1};
 }
 
-INLINE i64 counted_taps(const ChannelWindows *s, const Slide *slide, Reach r) {
+INLINE i64 counted_taps(const ChannelWindows *s, const Slide *slide, i64 output) {
+    const Reach r = reach_of(slide, output);
     return s->counts_padding ? least(slide->taps, slide->size + slide->padding - r.start) : r.end - r.first;
+}
+
+// The neighbours from the output `first` of a line, which starts at `row` of the result, up to its `end`.
+static void combine_neighbours(const ChannelWindows *s, const Runs r, Line at, i64 row, i64 first, i64 end, const float *padding) {
+    const Window *w = &s->w;
+    const i64 channels = s->input.channels, x_row = s->input.x_row, size = w->x.size;
+    const Reach z = reach_of(&w->z, at.z), y = reach_of(&w->y, at.y);
+    Neighbours n;
+    n.to = s->out + (row + first) * channels, n.step = r.spacing * channels, n.channels = channels, n.continued = n.runs = 0;
+    n.count = first + (NEIGHBOURS - 1) * r.spacing < end ? NEIGHBOURS : ceil_div(end - first, r.spacing);
+    n.bias = s->weights + w->z.taps * w->y.taps * w->x.taps * channels;
+    for (int i = 0; i < NEIGHBOURS; i++) n.divisors[i] = 1;
+    const i64 first_tap = r.taps > 1 ? 0 : reach_of(&w->x, first + n.count - 1).first, end_tap = reach_of(&w->x, first).end;
+    for (i64 plane = z.first; plane < z.end; plane++)
+        for (i64 line = y.first; line < y.end; line++) {
+            const float *x = s->input.x + pixel_at(w, at.batch, position(&w->z, at.z, plane), position(&w->y, at.y, line), 0) * x_row;
+            for (i64 tap = first_tap; tap < end_tap; tap += r.taps) {
+                if (n.runs == MOST_RUNS) r.combine(&n), n.continued = 1, n.runs = 0;
+                const float **pixels = n.run[n.runs].pixels;
+                n.run[n.runs++].weights = s->weights + ((plane * w->y.taps + line) * w->x.taps + tap) * channels;
+                for (i64 j = 0, place = position(&w->x, first, tap); j < r.width; j++, place += r.gap)
+                    pixels[j] = (uint64_t)place < (uint64_t)size ? x + place * x_row : padding;
+            }
+        }
+    for (i64 i = 0; s->kind == MEAN && i < n.count; i++)
+        n.divisors[i] = s->divisor ? s->divisor : counted_taps(s, &w->z, at.z) * counted_taps(s, &w->y, at.y) * counted_taps(s, &w->x, first + i);
+    r.combine(&n);
 }
 
 // Windows within each channel: depthwise convolution and pooling. They wait on memory, and so stay in fp32.
 void channel_windows(const ChannelWindows *s, Team *team) {
     const Window *w = &s->w;
-    const i64 channels = s->input.channels, length = piece_length(channels), pieces = ceil_div(w->x.outputs, length);
-    EACH_ROW(piece, output_lines(w) * pieces, least(length, w->x.outputs) * channels * w->y.taps * w->x.taps / 4) {
+    const Runs runs = runs_for(s->kind, &w->x);
+    const i64 channels = s->input.channels, length = piece_length(channels) * runs.spacing, pieces = ceil_div(w->x.outputs, length);
+    float *padding = team->scratch;
+    for (i64 i = 0; i < channels; i++) padding[i] = s->kind == LARGEST ? -INFINITY : 0;
+    EACH_ROW(piece, output_lines(w) * pieces, least(length, w->x.outputs) * channels) {
         const Line at = line_at(piece / pieces, w->z.outputs, w->y.outputs);
-        const Reach z = reach_of(&w->z, at.z), y = reach_of(&w->y, at.y);
-        const i64 first = piece % pieces * length, end = least(w->x.outputs, first + length), row = piece / pieces * w->x.outputs;
-        for (i64 i = first, has_four; i < end; i += has_four ? 4 : 1) {
-            const Reach x = reach_of(&w->x, i);
-            const i64 pixel = pixel_at(w, at.batch, position(&w->z, at.z, z.first), position(&w->y, at.y, y.first), position(&w->x, i, x.first));
-            Neighbours n = {
-                .from = s->input.x + pixel * s->input.x_row,
-                .weights = s->weights + ((z.first * w->y.taps + y.first) * w->x.taps + x.first) * channels,
-                .to = s->out + (row + i) * channels,
-                .planes = z.end - z.first, .lines = y.end - y.first, .taps = x.end - x.first,
-            };
-            if (s->kind == MEAN) n.divisor = s->divisor ? s->divisor : counted_taps(s, &w->z, z) * counted_taps(s, &w->y, y) * counted_taps(s, &w->x, x);
-            has_four = i + 4 <= end && x.start >= 0 && position(&w->x, i + 3, w->x.taps - 1) < w->x.size;
-            combine(s, &n, has_four);
-        }
-        apply(&s->epilogue, row + first, row + end, 0, channels, team);
+        const i64 start = piece % pieces * length, end = least(w->x.outputs, start + length), row = piece / pieces * w->x.outputs;
+        for (i64 group = start; group < end; group += NEIGHBOURS * runs.spacing)
+            for (i64 first = group; first < least(group + runs.spacing, end); first++) combine_neighbours(s, runs, at, row, first, end, padding);
+        apply(&s->epilogue, row + start, row + end, 0, channels, team);
     }
 }
 

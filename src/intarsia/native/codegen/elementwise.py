@@ -44,6 +44,12 @@ def generate(value: Value, destination: Read, keep_last: bool = False) -> Loop:
     source, target = merged.term.operands
     assert isinstance(target, Read)
     writer = _Writer(merged.shape[:-1])
+    if keep_last and len(merged.shape) == 2 and merged.merge(1):
+        # Whole rows lie end to end, so that short ones fill vectors too.
+        width = writer.argument("i64", merged.shape[1])
+        writer.once.append(
+            f"if (column_end - column == {width}) column_end *= row_end - row, row_end = row + 1;"
+        )
     result, _ = writer.term(source)
     writer.each_element.append(f"{writer.element(target)} = {result};")
     parts = {

@@ -37,6 +37,10 @@ def _taps(c: Context) -> list[int]:
     return per_axis(c["kernel_size"], int(c.node.kind.removesuffix("_with_indices")[-2]))
 
 
+def _suits_a_kernel(c: Context) -> bool:
+    return c.is_used(1) or isinstance(as_volume(c["self"], len(_taps(c))).shape[1], int)
+
+
 def _pool(c: Context) -> Value | list[Value]:
     image, window = as_image(c, c.floats("self"), _taps(c))
     if c.is_used(1):
@@ -109,11 +113,12 @@ def _pool_adaptively(c: Context) -> Value:
     return b.reshape(pooled, c.result.shape)
 
 
+_POOL = tuned(_pool, _pool_nests, _suits_a_kernel)
 _AVERAGE = tuned(_average_adaptively, _pool_adaptively)
 RULES = named(
     {
-        "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d": tuned(_pool, _pool_nests),
-        "max_pool2d_with_indices max_pool3d_with_indices": tuned(_pool, _pool_nests),
+        "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d": _POOL,
+        "max_pool2d_with_indices max_pool3d_with_indices": _POOL,
         "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _AVERAGE,
         "_adaptive_avg_pool2d _adaptive_avg_pool3d": _AVERAGE,
         "adaptive_max_pool2d adaptive_max_pool3d": tuned(_largest_adaptively, _pool_adaptively),

@@ -161,7 +161,9 @@ def image_from(builder: Builder, kernel: str, shape: tuple[Size, Size], **fields
 
 def within_channels(builder: Builder, image: Value, window: Window, **how: Argument) -> Value:
     shape, x = (window.outputs, image.shape[1]), pixel_rows(builder, image)
-    return image_from(builder, "channel_windows", shape, w=window.struct, input=pixels_struct(x), **how)
+    result = image_from(builder, "channel_windows", shape, w=window.struct, input=pixels_struct(x), **how)
+    builder.steps[-1].thread_bytes = 4 * builder.typical(image.shape[1])
+    return result
 
 
 def overlap_add(builder: Builder, columns: Value, window: Window) -> Value:

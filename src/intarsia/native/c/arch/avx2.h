@@ -21,6 +21,12 @@ INLINE floats load_first(const float *from, i64 count, float padding) {
     return pick(lane_mask(count), value, splat(padding));
 }
 
+// In pieces, since AMD's processors take about 18 cycles for a masked store.
 INLINE void store_first(float *to, floats value, i64 count) {
-    __asm__("vmaskmovps %1, %2, %0" : "+m"(*(floats *)to) : "x"(value), "x"(lane_mask(count)));
+    typedef float half __attribute__((vector_size(16), aligned(4)));
+    half part = {value[0], value[1], value[2], value[3]};
+    if (count <= 0) return;
+    if (count & 4) *(half *)to = part, to += 4, part = (half){value[4], value[5], value[6], value[7]};
+    if (count & 2) to[0] = part[0], to[1] = part[1], to += 2, part[0] = part[2];
+    if (count & 1) *to = part[0];
 }
