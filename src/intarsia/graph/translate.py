@@ -271,6 +271,8 @@ class _Translator:
             return int(expr)
         if expr.is_Symbol:
             return sizes.symbol(self.symbols[expr])
+        if type(expr).__name__ in ("TruncToInt", "FloorToInt"):
+            return self._scaled(expr.args[0])
         operands = [self._from_sympy(operand) for operand in expr.args]
         if expr.is_Add:
             return sum(operands)
@@ -279,6 +281,14 @@ class _Translator:
         if expr.is_Pow and isinstance(operands[1], int) and operands[1] > 0:
             return sizes.product([operands[0]] * operands[1])
         return reduce(partial(sizes.call, _SYMPY_FUNCTIONS[type(expr).__name__]), operands)
+
+    def _scaled(self, expr: sympy.Expr) -> Size:
+        """A size times a factor such as 0.5, rounded down. With a short binary fraction, floats are exact."""
+        factor, rest = expr.as_coeff_Mul()
+        above, below = float(factor).as_integer_ratio()
+        if type(rest).__name__ != "ToFloat" or not (0 < above < 2**10 and rest.args[0].is_nonnegative):
+            raise LookupError(expr)
+        return self._from_sympy(rest.args[0]) * above // below
 
     def _guards(self) -> tuple[Guard, ...]:
         """What export assumed about the sizes, beyond their ranges."""
