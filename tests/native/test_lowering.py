@@ -229,7 +229,12 @@ def test_a_small_recurrent_layer_runs_at_any_batch(layer):
 
 
 @pytest.mark.parametrize(
-    "layer", [nn.ConvTranspose1d(8, 8, 3), Function(lambda _, x: x.atan())], ids=["window", "libm"]
+    "layer",
+    [
+        Function(lambda _, x: F.conv_transpose1d(x, x[0, :, :, None].expand(8, 8, 3))),
+        Function(lambda _, x: x.atan()),
+    ],
+    ids=["window", "libm"],
 )
 def test_work_that_pytorch_does_faster_is_refused_by_its_size(layer):
     def refusals(batch, **limit):

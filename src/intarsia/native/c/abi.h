@@ -146,6 +146,10 @@ typedef struct { i64 batches; Slide z, y, x; } Window;
 typedef struct { Window w; int32_t *sources; } WindowSources;
 void window_sources(const WindowSources *, Team *);
 
+// A copy of [batch][z][y][x][inner] with zeros around it. Each axis grows to its `outputs`.
+typedef struct { Window w; const float *x; i64 inner; float *out; } ZeroBorder;
+void zero_border(const ZeroBorder *, Team *);
+
 // A product in fp32 that reads `x` in place: a row for each of the `places`, whose depth is the `taps`.
 // The weights lie as [group][panel][depth][PANEL].
 typedef struct {

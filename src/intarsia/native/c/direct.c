@@ -3,6 +3,19 @@
 // They are for layers so thin that staging and rounding would cost more than they save. A value's address is
 // that of its row plus that of its tap, so the whole depth runs through one tile of registers.
 
+void zero_border(const ZeroBorder *s, Team *team) {
+    const Window *w = &s->w;
+    const i64 width = w->x.outputs * s->inner, before = w->x.padding * s->inner, length = w->x.size * s->inner;
+    EACH_ROW(line, output_lines(w), width) {
+        const Line at = line_at(line, w->z.outputs, w->y.outputs);
+        const i64 z = position(&w->z, at.z, 0), y = position(&w->y, at.y, 0);
+        const i64 copied = inside(&w->z, z) && inside(&w->y, y) ? length : 0;
+        float *to = memset(s->out + line * width, 0, 4 * before);
+        if (copied) memcpy(to + before, s->x + pixel_at(w, at.batch, z, y, 0) * s->inner, 4 * copied);
+        memset(to + before + copied, 0, 4 * (width - before - copied));
+    }
+}
+
 // Strips are multiples of each height that a tile may have.
 enum { STRIP_UNIT = 24, LONGEST_STRIP = 4 * STRIP_UNIT };
 

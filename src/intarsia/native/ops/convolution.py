@@ -30,6 +30,7 @@ from intarsia.native.ops.windows import (
     slides_of,
     sliding,
     taps_last,
+    windows_in_place,
     within_channels,
 )
 
@@ -143,7 +144,7 @@ def _directly(
     c: Context, image: Value, window: Window, filters: torch.Tensor | Value, bias: torch.Tensor | None
 ) -> Value:
     builder, groups = c.builder, c["groups"]
-    windows, depth = sliding(builder, image, window.slides, 0, _may_overhang(c)), image.shape[1] // groups
+    windows, depth = windows_in_place(builder, image, window, _may_overhang(c)), image.shape[1] // groups
     grouped = spread_axis(windows, 1, 0, (groups, depth), (depth, 1)).arrange([1, 0, 3, 4, 5, 2, 6, 7, 8])
     columns = groups * builder.typical(filters.shape[1])
     return multiply_directly(builder, grouped, filters, padded_bias(builder, bias, columns, groups))
@@ -154,7 +155,7 @@ def _by_whole_windows(
 ) -> Value:
     """A tap of an image with few channels is too thin for a pass of its own."""
     builder, envelope = c.builder, c.envelope("weight")
-    windows = sliding(builder, image, window.slides, 0, _may_overhang(c))
+    windows = windows_in_place(builder, image, window, _may_overhang(c))
     x = builder.rows(windows.arrange([0, *range(2, 8), 1]), 4)
     weights = Weights(
         matrix.flatten(1)[:, None], Blocking.of(matrix[0].numel(), c.precision, builder.target), c["gain"]

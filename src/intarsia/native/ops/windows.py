@@ -174,6 +174,28 @@ def overlap_add(builder: Builder, columns: Value, window: Window) -> Value:
     )
 
 
+def windows_in_place(builder: Builder, image: Value, window: Window, may_overhang: bool) -> Value:
+    """[batch, channel, z, y, x, *taps], over a copy of the volume with zeros around it, if it needs any."""
+    grown = [
+        Slide(
+            s.size,
+            s.padding + s.size + (call("max", s.overhang, 0) if may_overhang else s.padding),
+            padding=s.padding,
+        )
+        for s in window.slides
+    ]
+    if any(s.size != s.outputs for s in grown):
+        is_last, (batches, channels) = is_channels_last(builder, image), image.shape[:2]
+        x, sizes = builder.rows(channels_last(image) if is_last else image, 5), [s.outputs for s in grown]
+        out, image = builder.new((batches, *sizes, channels) if is_last else (batches, channels, *sizes))
+        outer, inner = (batches, channels) if is_last else (batches * channels, 1)
+        builder.call(
+            "zero_border", [out], w=Window(outer, *grown).struct, x=x.pointer, inner=inner, out=Pointer(out)
+        )
+        image = image.arrange([0, 4, 1, 2, 3]) if is_last else image
+    return _spread_taps(builder.settle(image), window.slides)
+
+
 def padded(b: NestBuilder, value: Value, before: Sequence[Size], after: Sequence[Size], fill: float) -> Value:
     """Along the last axes."""
     if all(amount == 0 for amount in (*before, *after)):
@@ -194,7 +216,10 @@ def padded(b: NestBuilder, value: Value, before: Sequence[Size], after: Sequence
 def sliding(b: NestBuilder, value: Value, slides: list[Slide], fill: float, may_overhang: bool) -> Value:
     """With the taps as further axes at the end."""
     after = [call("max", slide.overhang, 0) if may_overhang else slide.padding for slide in slides]
-    value = padded(b, value, [slide.padding for slide in slides], after, fill)
+    return _spread_taps(padded(b, value, [slide.padding for slide in slides], after, fill), slides)
+
+
+def _spread_taps(value: Value, slides: list[Slide]) -> Value:
     first = len(value.shape) - len(slides)
     for axis, slide in reversed(list(enumerate(slides, first))):
         value = spread_axis(value, axis, 0, (slide.outputs, slide.stride), (slide.taps, slide.dilation))
