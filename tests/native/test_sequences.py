@@ -206,7 +206,9 @@ def test_a_quiet_row_is_not_drowned_by_its_neighbours():
 
 def sound(m, x):
     spectrum = torch.stft(x, 16, 5, 12, m.window, return_complex=True)
-    turned = torch.view_as_complex(x[:, :6].reshape(-1, 3, 2).clone()) * torch.polar(m.window[:3], m.window[3:6])
+    turned = torch.view_as_complex(x[:, :6].reshape(-1, 3, 2).clone()) * torch.polar(
+        m.window[:3], m.window[3:6]
+    )
     cube = x[:, :24].reshape(-1, 4, 6)
     return (
         spectrum,

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 
 import torch
 
-from intarsia.graph import operators
+from intarsia.graph import operators, spelled_attention
 from intarsia.graph.balances import OPERANDS
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Envelope, Graph, Node
 from intarsia.graph.reference import repeatable
 
 _ATTENDED = ("query", "key", "value")
+_OPERANDS = OPERANDS | {"aten.bmm": ("self", "mat2", 1), "aten.baddbmm": ("batch1", "batch2", 1)}
 # What these operators round, each against several matrices.
 _SOLE_OPERANDS = {**dict.fromkeys(operators.RECURRENT, "input"), operators.EXPERTS: "self"}
 # A row's norm may pass the largest that was seen by this factor. The error grows about as much.
@@ -78,7 +79,12 @@ def _key(node: Node, argument: str) -> str:
 
 
 def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
-    attentions = [node for node in graph.nodes if node.kind == "aten.scaled_dot_product_attention"]
+    spelled = spelled_attention.find(graph)
+    attentions = [
+        node
+        for node in graph.nodes
+        if node.kind == "aten.scaled_dot_product_attention" or node.name in spelled
+    ]
     attended = set(graph.ancestors([node.outputs[0] for node in attentions]))
     features: set[str] = set()
     raw = {name for name in graph.inputs if graph.types[name].dtype.is_floating_point}
@@ -86,14 +92,17 @@ def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
         is_convolution = node.kind in operators.CONVOLUTIONS
         if node in attentions:
             for argument in _ATTENDED:
-                name = node[argument].name
-                yield name, _Operand(_key(node, argument), is_raw=name in raw)
-        elif (argument := _SOLE_OPERANDS.get(node.kind, "")) and node[argument]:
+                name = (
+                    getattr(spelled[node.name], argument) if node.name in spelled else node[argument]
+                ).name
+                axis = -2 if argument == "key" and node.name in spelled else -1
+                yield name, _Operand(_key(node, argument), axis, is_raw=name in raw)
+        if (argument := _SOLE_OPERANDS.get(node.kind, "")) and node[argument]:
             name = node[argument].name
             room = _ROOM_FOR_FEATURES if name in features else _ROOM
             yield name, _Operand(_key(node, argument), room=room, is_raw=name in raw)
-        elif node.kind in OPERANDS:
-            given, weight, _ = OPERANDS[node.kind]
+        elif node.kind in _OPERANDS:
+            given, weight, _ = _OPERANDS[node.kind]
             if (matrix := graph.weights.get(node[weight].name)) is not None and matrix.dim() > 1:
                 name, axis = node[given].name, 1 - matrix.dim() if is_convolution else -1
                 swings = name in features and (is_convolution or node not in attended)

@@ -280,6 +280,8 @@ typedef struct {
     const float *mask;
     const Span *spans;
     i64 mask_batch, mask_head;  // In panels.
+    double filled_below;        // A mask under this replaces its score.
+    double if_all_hidden;       // What a query gets that sees no key.
 } Attention;
 void attention(const Attention *, Team *);
 

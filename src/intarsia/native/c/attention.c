@@ -41,12 +41,15 @@ INLINE int uses_int16(const Memory *m) { return m->words && m->queries >= LEAST_
 // that is hidden leaves no trace. `outside` marks the keys beyond the envelopes, and `any_outside` their block.
 typedef struct { int32_t *keys, *values; Scale *key_scales; float *value_peaks, *outside, *any_outside; } StagedBlock;
 
+// From the key `start` to the end of its block.
 INLINE StagedBlock staged_block(const Memory *m, i64 batch, i64 head, i64 start) {
     i64 block = (batch * m->heads + head) * ceil_div(m->keys, KEY_BLOCK) + start / KEY_BLOCK;
     i64 key_words = KEY_BLOCK * input_words(INT16, m->key_size);
     int32_t *words = m->words + block * (key_words + m->value_size * KEY_BLOCK / 2);
     float *steps = m->scales + block * (4 * KEY_BLOCK + 1);
-    return (StagedBlock){words, words + key_words, (Scale *)steps, steps + 2 * KEY_BLOCK, steps + 3 * KEY_BLOCK, steps + 4 * KEY_BLOCK};
+    i64 at = start % KEY_BLOCK;
+    return (StagedBlock){words + at * input_words(INT16, m->key_size), words + key_words + at / 2, (Scale *)steps + at,
+                         steps + 2 * KEY_BLOCK + at, steps + 3 * KEY_BLOCK + at, steps + 4 * KEY_BLOCK};
 }
 
 INLINE Extent extent_of(const float *x, i64 count) {
@@ -144,10 +147,10 @@ INLINE void soften(Softening *state, float *scores, const float *mask, i64 keys,
         }
 }
 
-// The reverse of `fill_panel`, for the `wanted` lanes, each divided by its total. A fully masked query gets zeros.
-static void write_answers(float *out, i64 out_row, const float *sums, const floats *total, i64 queries, i64 size, uint64_t wanted) {
+// The reverse of `fill_panel`, for the `wanted` lanes, each divided by its total.
+static void write_answers(float *out, i64 out_row, const float *sums, const floats *total, i64 queries, i64 size, uint64_t wanted, float if_all_hidden) {
     for (i64 lane = 0; lane < queries; lane += LANES) {
-        floats inverse = pick(total[lane / LANES] == 0, (floats){0}, 1 / total[lane / LANES]);
+        floats inverse = pick(total[lane / LANES] == 0, splat(if_all_hidden), 1 / total[lane / LANES]);
         for (i64 k = 0; k < size; k += LANES) {
             floats square[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(sums + least(k + i, size - 1) * PANEL + lane) * inverse;
@@ -158,12 +161,21 @@ static void write_answers(float *out, i64 out_row, const float *sums, const floa
     }
 }
 
-// Hidden keys are skipped, unless they hold NaN or Inf, which no mask hides in PyTorch.
-static Span keys_to_visit(const Memory *m, const float *key, const float *value, Span span) {
-    i64 after = m->keys - span.end;
-    int harmless = all_finite(key, span.first, m->key.row, m->key_size) && all_finite(key + span.end * m->key.row, after, m->key.row, m->key_size) &&
-        all_finite(value, span.first, m->value.row, m->value_size) && all_finite(value + span.end * m->value.row, after, m->value.row, m->value_size);
-    return harmless ? span : (Span){0, 0, m->keys};
+// What a thread has found out about one head's keys and values, which its next panels will need too.
+typedef struct { const float *key, *value; int are_finite; } KnownHead;
+
+// Hidden keys are skipped, unless the head holds NaN or Inf, which no mask hides in PyTorch.
+static Span keys_to_visit(const Memory *m, const float *key, const float *value, Span span, KnownHead *known) {
+    if (span.first == 0 && span.end == m->keys) return span;
+    if (known->key != key || known->value != value)
+        *known = (KnownHead){key, value, all_finite(key, m->keys, m->key.row, m->key_size) && all_finite(value, m->keys, m->value.row, m->value_size)};
+    return known->are_finite ? span : (Span){0, 0, m->keys};
+}
+
+static void clear_filled_scores(float *scores, const float *mask, float filled_below, i64 keys, i64 vectors) {
+    for (i64 k = 0; k < keys; k++)
+        for (i64 at = k * PANEL; at < k * PANEL + vectors * LANES; at += LANES)
+            store(scores + at, pick(load(mask + at) < filled_below, (floats){0}, load(scores + at)));
 }
 
 // A query that sees a key outside the envelopes gets NaN for it. No score makes up for a mask below -1e30.
@@ -174,7 +186,7 @@ static void spoil_scores(float *scores, const float *mask, const float *outside,
 }
 
 // One panel of queries, of which the `wanted` are written. Returns those for which int16 gave NaN or Inf.
-static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int int16, uint64_t wanted) {
+static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int int16, uint64_t wanted, KnownHead *known) {
     const Memory *m = &s->memory;
     _Alignas(64) float query[MAX_HEAD_SIZE * PANEL], block[(1 + KEY_BLOCK + ROWS) * PANEL], sums[(MAX_HEAD_SIZE + ROWS) * PANEL];
     float *scores = block + PANEL;
@@ -187,20 +199,22 @@ static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int i
     for (i64 k = 0; k < (int16 ? 1 : m->key_size); k++)
         for (i64 j = 0; j < vectors; j++) store(query + k * PANEL + j * LANES, load(query + k * PANEL + j * LANES) * (float)s->scale);
     i64 mask_panel = batch * s->mask_batch + head * s->mask_head + panel;
-    Span span = s->mask ? keys_to_visit(m, key, value, s->spans[mask_panel]) : (Span){0, m->keys, m->keys};
+    Span span = s->mask ? keys_to_visit(m, key, value, s->spans[mask_panel], known) : (Span){0, m->keys, m->keys};
     if (s->causal) span.end = least(span.end, first + queries);
     Softening state;
     for (int j = 0; j < VECTORS; j++) state.shift[j] = splat(-INFINITY), state.total[j] = (floats){0};
-    i64 begin = span.first / KEY_BLOCK * KEY_BLOCK;
+    // Staged values pair the keys within runs of two vectors.
+    i64 begin = span.first / (2 * LANES) * (2 * LANES);
     if (begin >= span.end) memset(sums, 0, sizeof sums);
-    for (i64 start = begin; start < span.end; start += KEY_BLOCK) {
-        i64 keys = least(KEY_BLOCK, span.end - start), is_later = start > begin;
+    for (i64 start = begin; start < span.end; start += KEY_BLOCK - start % KEY_BLOCK) {
+        i64 keys = least(KEY_BLOCK - start % KEY_BLOCK, span.end - start), is_later = start > begin;
         StagedBlock staged = int16 ? staged_block(m, batch, key_head, start) : (StagedBlock){0};
         Pass scoring = {staged.keys, staged.key_scales, 0, (int32_t *)query, ZEROS, scores, key_words, key_words, 0, PANEL, (char *)staged.values, 8};
         if (int16) multiply(&scoring, keys, queries, INT16);
         else product(scores, key + start * m->key.row, m->key.row, 1, query, keys, m->key_size, vectors, 0);
         const float *mask = start < span.first || start + keys > span.clear ? s->mask + (mask_panel * m->keys + start) * PANEL : 0;
         if (int16 && *staged.any_outside) spoil_scores(scores, mask, staged.outside, keys, vectors);
+        if (mask && s->filled_below > -INFINITY) clear_filled_scores(scores, mask, s->filled_below, keys, vectors);
         for (i64 k = most(first + 1 - start, 0); s->causal && k < keys; k++)
             for (i64 lane = 0; lane < start + k - first; lane++) scores[k * PANEL + lane] = -INFINITY;
         UNROLLED for (int v = 1; v <= VECTORS; v++)
@@ -211,7 +225,7 @@ static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int i
         else product(sums, value + start * m->value.row, 1, m->value.row, scores, m->value_size, keys, vectors, is_later);
     }
     float *out = matrix_at(&s->out, batch, head) + first * s->out.row;
-    write_answers(out, s->out.row, sums, state.total, queries, m->value_size, wanted);
+    write_answers(out, s->out.row, sums, state.total, queries, m->value_size, wanted, m->keys ? s->if_all_hidden : 0);
     uint64_t spoiled = 0;
     if (int16 && !all_finite(sums, m->value_size, PANEL, queries))
         for (i64 lane = 0; lane < queries; lane++) spoiled |= (uint64_t)!all_finite(out + lane * s->out.row, 1, 0, m->value_size) << lane;
@@ -221,9 +235,10 @@ static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int i
 void attention(const Attention *s, Team *team) {
     const Memory *m = &s->memory;
     i64 panels = ceil_div(m->queries, PANEL), heads = m->heads * s->heads_per_key;
+    KnownHead known = {0};
     EACH_TASK(task, m->batches * heads * panels) {
         i64 panel = task % panels, head = task / panels % heads, batch = task / panels / heads;
-        uint64_t spoiled = attend(s, batch, head, panel, uses_int16(m), -1);
-        if (spoiled) attend(s, batch, head, panel, 0, spoiled);
+        uint64_t spoiled = attend(s, batch, head, panel, uses_int16(m), -1, &known);
+        if (spoiled) attend(s, batch, head, panel, 0, spoiled, &known);
     }
 }

@@ -4,18 +4,24 @@ import math
 
 import torch
 
-from intarsia.graph.sizes import Size, quotient
+from intarsia.graph.sizes import Size, product, quotient
 from intarsia.native import abi
 from intarsia.native.codegen.builder import Builder
-from intarsia.native.ir.nests import positions, spread_axis
+from intarsia.native.ir.nests import positions, spread_axis, varies
 from intarsia.native.ir.steps import Argument, Fields, Pointer
-from intarsia.native.ir.values import BOOL, FLOAT, Apply, Buffer, Shape, UnsupportedError, Value
+from intarsia.native.ir.values import BOOL, FLOAT, Apply, Buffer, Number, Shape, UnsupportedError, Value
 from intarsia.native.memory import round_up
 from intarsia.native.ops.context import Context, constant, named, require, tuned
 from intarsia.native.ops.products import multiply, strided
 from intarsia.native.targets import MAX_HEAD_SIZE
 
 _FEW_QUERIES = 8
+_CHANGES = {
+    "scale": "{0} * {1}",
+    "add": "{0} + {1} * {2}",
+    "fill": "{2} ? {1} : {0}",
+    "keep": "{2} ? {0} : {1}",
+}
 _NO_MATRIX: list[Argument] = [0] * len(abi.words("Strided"))
 _NO_MASK: Fields = {"mask": 0, "spans": 0, "mask_batch": 0, "mask_head": 0}
 
@@ -23,6 +29,10 @@ _NO_MASK: Fields = {"mask": 0, "spans": 0, "mask_batch": 0, "mask_head": 0}
 def has_few_queries(queries: Size, is_causal: bool) -> bool:
     """Whether the kernel for decoding is used, which takes its keys and values in up to two parts."""
     return isinstance(queries, int) and queries <= _FEW_QUERIES and not is_causal
+
+
+def is_head_size(size: Size) -> bool:
+    return isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE
 
 
 def _four_dimensions(value: Value) -> Value:
@@ -35,23 +45,29 @@ def _heads(c: Context, name: str) -> list[Value]:
     for part in c[name] if isinstance(c[name], list) else [c[name]]:
         require(part.dtype == FLOAT, f"it has no attention for {part.dtype}")
         require(len(part.shape) == len(c.result.shape) in (3, 4), "its attention takes 3 or 4 dimensions")
-        part = c.builder.settle(part)
-        parts.append(
-            _four_dimensions(part if c.builder.stored(part).strides[-1] == 1 else c.builder.copy(part))
-        )
+        parts.append(_four_dimensions(_in_rows(c.builder, part)))
     return parts
 
 
-def _additive_mask(c: Context) -> Value | None:
-    """The mask in fp32, with size 1 wherever it only repeats. None if it hides nothing."""
-    builder, mask = c.builder, c["attn_mask"]
+def _in_rows(builder: Builder, value: Value) -> Value:
+    value = builder.settle(value)
+    return value if builder.stored(value).strides[-1] == 1 else builder.copy(value)
+
+
+def _without_repeats(value: Value) -> Value:
+    """With size 1 wherever it only repeats."""
+    for axis in range(len(value.shape)):
+        value = value if varies(value.term, axis) else value.narrow(axis, 0, 1)
+    return value
+
+
+def _additive_mask(builder: Builder, mask: Value | None) -> Value | None:
+    """The mask in fp32 and without repeats. None if it hides nothing."""
     if mask is None:
         return None
     require(mask.dtype in (BOOL, FLOAT), "its attention takes a bool or fp32 mask")
     if ("mask", mask) not in builder.shared:
-        found = _four_dimensions(builder.settle(mask))
-        for axis, stride in enumerate(builder.stored(found).strides):
-            found = found.narrow(axis, 0, 1) if stride == 0 else found
+        found = builder.settle(_without_repeats(_four_dimensions(mask)))
         if (known := constant(found)) is not None and (known == (mask.dtype == BOOL)).all():
             return None
         if mask.dtype == BOOL:
@@ -121,7 +137,7 @@ def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argumen
 def _group_size(query: Shape, keys: list[Value], values: list[Value]) -> Size:
     """How many query heads share a key head, once the shapes are known to fit."""
     (batches, heads, _, key_size), (_, key_heads, _, value_size) = query, values[0].shape
-    fixed = all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in (key_size, value_size))
+    fixed = is_head_size(key_size) and is_head_size(value_size)
     require(fixed, f"its attention takes heads of a fixed size up to {MAX_HEAD_SIZE}")
     for key, value in zip(keys, values, strict=True):
         rows = (batches, key_heads, key.shape[2])
@@ -133,10 +149,48 @@ def _group_size(query: Shape, keys: list[Value], values: list[Value]) -> Size:
 
 
 def _attention(c: Context) -> Value:
-    builder = c.builder
     require(not c["dropout_p"], "it has no attention with dropout")
     (query,), keys, values = (_heads(c, name) for name in ("query", "key", "value"))
-    group, mask = _group_size(query.shape, keys, values), _additive_mask(c)
+    scale = 1 / math.sqrt(c.builder.typical(query.shape[3]) or 1) if c["scale"] is None else float(c["scale"])
+    result = _attend(c, query, keys, values, c["attn_mask"], scale, c["is_causal"])
+    return result.arrange(range(4 - len(c.result.shape), 4))
+
+
+def _spelled_attention(c: Context) -> Value:
+    """What `graph.spelled_attention` finds. Layers that add up the same biases and masks share the sum."""
+    b, changes, key = c.builder, c["changes"], _transposed(c.floats("key"))
+    shapes = [c.result.shape, key.shape, *(shape for *_, shape in changes)]
+    *batches, heads = max(shapes, key=len)[:-2]
+
+    def by_head(value: Value) -> Value:
+        return b.reshape(value, (product(batches), heads, *value.shape[-2:]))
+
+    mask = Value((1,) * 4, Number(0.0, FLOAT))
+    for kind, operand, number, shape in changes:
+        operands = [_without_repeats(by_head(operand.broadcast(tuple(shape))))] if operand else []
+        if not isinstance(mask.term, Number) or kind not in ("scale", "add"):
+            mask = b.formula(_CHANGES[kind], mask, number, *operands)
+        elif operands:
+            mask = operands[0] if number == 1 else b.formula("{0} * {1}", *operands, number)
+    query, key, value = (_in_rows(b, by_head(x)) for x in (c.floats("query"), key, c.floats("value")))
+    added = None if isinstance(mask.term, Number) else mask
+    result = _attend(c, query, [key], [value], added, c["scale"], False, c["filled_below"])
+    return b.reshape(result, c.result.shape)
+
+
+def _attend(
+    c: Context,
+    query: Value,
+    keys: list[Value],
+    values: list[Value],
+    mask: Value | None,
+    scale: float,
+    is_causal: bool,
+    filled_below: float | None = None,
+) -> Value:
+    """Only attention that is spelled out has a `filled_below`."""
+    builder = c.builder
+    group, mask = _group_size(query.shape, keys, values), _additive_mask(builder, mask)
     (batches, heads, queries, key_size), value_size = query.shape, values[0].shape[3]
     scores = (batches, heads, queries, sum(key.shape[2] for key in keys))
     fits = mask is None or all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True))
@@ -144,14 +198,13 @@ def _attention(c: Context) -> Value:
     # Heads side by side are what the next linear layer wants, so the usual transpose is then free.
     out, result = builder.new((batches, queries, heads, value_size))
     result = result.arrange([0, 2, 1, 3])
-    scale = 1 / math.sqrt(builder.typical(key_size)) if c["scale"] is None else float(c["scale"])
     common: Fields = {
         "query": strided(builder, query),
         "out": strided(builder, result),
         "heads_per_key": group,
         "scale": scale,
     }
-    if has_few_queries(queries, c["is_causal"]):
+    if has_few_queries(queries, is_causal):
         parts = [
             abi.struct("KeyPart", key=strided(builder, k), value=strided(builder, v), keys=k.shape[2])
             for k, v in zip(keys, values, strict=True)
@@ -173,8 +226,13 @@ def _attention(c: Context) -> Value:
     else:
         panels = _mask_panels(builder, mask, queries, scores[3]) if mask else _NO_MASK
         memory = _memory(c, keys[0], values[0], queries)
-        builder.call("attention", [out], memory=memory, causal=int(c["is_causal"]), **common, **panels)
-    return result.arrange(range(4 - len(c.result.shape), 4))
+        common |= {
+            "causal": int(is_causal),
+            "filled_below": -math.inf if filled_below is None else filled_below,
+            "if_all_hidden": 0.0 if filled_below is None else math.nan,
+        }
+        builder.call("attention", [out], memory=memory, **common, **panels)
+    return result
 
 
 def _transposed(value: Value) -> Value:
@@ -225,5 +283,6 @@ def _rotate(c: Context) -> Value:
 
 RULES = {
     **named({"scaled_dot_product_attention": tuned(_attention, _attention_nests)}),
+    "fused.attention": _spelled_attention,
     "fused.rotary": _rotate,
 }

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from intarsia.graph import spelled_attention
 from intarsia.graph.ir import Graph, Node, Ref
 from intarsia.graph.operators import CONVOLUTIONS
 from intarsia.native.ir.values import Shape
-from intarsia.native.ops.attention import has_few_queries
+from intarsia.native.ops.attention import has_few_queries, is_head_size
 from intarsia.native.ops.windows import per_axis
 
 
@@ -20,6 +21,7 @@ def fuse(region: Graph) -> Graph:
         "aten.mul": lambda node: finder.rms_norm(node) or finder.scaled_rms_norm(node),
         "aten.add": finder.rotary,
         "aten.scaled_dot_product_attention": finder.attention_in_place,
+        **dict.fromkeys(("aten.matmul", "aten.bmm"), finder.spelled_attention),
     }
     nodes = []
     for node in region.nodes:
@@ -35,6 +37,7 @@ class _Finder:
     def __init__(self, region: Graph) -> None:
         self.region = region
         self.makers: dict[str, Node] = {}
+        self.attentions = spelled_attention.find(region)
 
     def shape(self, value: Ref) -> Shape:
         return self.region.types[value.name].shape
@@ -153,6 +156,16 @@ class _Finder:
             if keys and values and self.shape(keys[0])[:-1] == self.shape(values[0])[:-1]:
                 operands = [keys, values]
         return replace(node, arguments={**node.arguments, "key": operands[0], "value": operands[1]})
+
+    def spelled_attention(self, node: Node) -> Node | None:
+        if not (found := self.attentions.get(node.name)):
+            return None
+        *_, queries, key_size = self.shape(found.query)
+        sizes = key_size, self.shape(Ref(node.outputs[0]))[-1]
+        if has_few_queries(queries, False) or not all(map(is_head_size, sizes)):
+            return None
+        arguments = {**vars(found), "scale": float(found.scale), "filled_below": found.filled_below}
+        return replace(node, op="fused.attention.default", arguments=arguments)
 
     def before_repeat(self, value: Ref) -> Ref | None:
         if (

@@ -85,6 +85,25 @@ def _linear(c: Context, x: Value, matrix: torch.Tensor, bias: torch.Tensor | Non
     return builder.reshape(result, (*x.shape[:-1], columns))
 
 
+def _is_one_for_each_head(x: Value, stack: torch.Tensor) -> bool:
+    """Whether [..., head, row, depth] meets a matrix for each head, as for relative positions."""
+    if not 3 <= stack.dim() <= len(x.shape) or not stack.numel() or product(stack.shape[:-3]) != 1:
+        return False
+    return (x.shape[-3], x.shape[-1]) == stack.shape[-3:-1]
+
+
+def _linear_by_head(c: Context, x: Value, stack: torch.Tensor, weight: str) -> Value:
+    if stack.stride(0) == 0:
+        return _linear(c, x, stack[0].T, None, weight)
+    builder, (heads, depth, columns), rank = c.builder, stack.shape, len(x.shape)
+    swap = [*range(rank - 3), rank - 2, rank - 3, rank - 1]
+    x = x.arrange(swap)
+    rows = builder.rows(x, 2)
+    weights = Weights(stack.mT.reshape(-1, 1, depth), Blocking.of(depth, c.precision, builder.target, heads))
+    result = multiply_staged(builder, rows, weights, c.envelope(weight), None, rows.shape[0])
+    return builder.reshape(result, (*x.shape[:-1], columns)).arrange(swap)
+
+
 def strided(builder: Builder, value: Value) -> list[Argument]:
     """The `Strided` struct of a matrix, or of a batch of them."""
     *batch, rows, columns = value.shape
@@ -106,6 +125,8 @@ def _multiply(c: Context, a: Value, b: Value, weight: str, bias: Value | None = 
         if vector is not None and vector.shape == matrix.shape[1:]:
             return _linear(c, a, matrix.T, vector, weight)
         result = _linear(c, a, matrix.T, None, weight)
+    elif matrix is not None and _is_one_for_each_head(a, matrix):
+        result = _linear_by_head(c, a, matrix.flatten(0, -3), weight)
     else:
         batch = c.result.shape[: len(c.result.shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
         a = builder.settle(a if len(a.shape) > 1 else a.arrange([None, 0]))
