@@ -14,7 +14,7 @@ from intarsia.graph.signature import Call, Signature
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(
-            "The model must be a torch.nn.Module, a SentenceTransformer or a pipeline, "
+            "The model must be a torch.nn.Module, a SentenceTransformer, a pipeline or an .onnx file, "
             f"not a {type(model).__name__}."
         )
     if torch._C._is_any_autocast_enabled():

@@ -45,6 +45,14 @@ def job_from_source(source: Source, items: Sequence[Item]) -> Job:
     ]
     items, notes = samples_for(processor, items) if processor else (items, [])
     samples = [inputs_for([item], processor, Signature.of(model)) for item in items]
+    if source.is_onnx:
+        from intarsia.api.onnx_jobs import job_from_onnx
+
+        calls = _typical_first(name_calls(model, samples[0], None, samples[1:])) if samples else []
+        job = job_from_onnx(model, [_cast_like(call, {}, model) for call in calls])
+        return replace(
+            job, processor_files=processor.to_files() if processor else {}, notes=[*job.notes, *notes]
+        )
     if source.example:
         calls = name_calls(model, *source.example, samples)
     elif samples:

@@ -14,6 +14,7 @@ from intarsia.backends import FALLBACK
 from intarsia.errors import InputError
 from intarsia.graph.reference import device_of
 from intarsia.hf.hosts import DiffusionHost, find_host
+from intarsia.onnx_models import is_onnx_file
 from intarsia.placement.assembly import assemble
 from intarsia.placement.job import UNSTATED, make_goal
 from intarsia.placement.split.team import TIMEOUT_S, make_team
@@ -43,6 +44,7 @@ def optimize(
         model: A module in eval mode. Or a model of sentence-transformers, or a pipeline of transformers or
             diffusers, whose samples are its usual inputs; the result is then a copy of it that holds the
             optimized module. It runs on the model's device.
+            Or the path of an .onnx file, which needs no example.
         args, kwargs: An example call, for which the speed is tuned.
         samples: More real inputs, each a tuple of positional arguments or a dict of keyword arguments.
             Dimensions that differ between them become dynamic.
@@ -77,6 +79,10 @@ def optimize(
             return host.around(optimize_pipeline(host, args, kwargs, samples, goal, missing))
         if host:
             job = job_from_host(host, [*host.inputs_in(args), *host.inputs_in(samples)], dynamic_shapes)
+        elif is_onnx_file(model):
+            from intarsia.api.onnx_jobs import job_from_onnx_call
+
+            job = job_from_onnx_call(model, args, kwargs, samples, dynamic_shapes)
         else:
             job = job_from_call(model, args, kwargs, samples, dynamic_shapes)
         job = replace(job, notes=[*job.notes, *missing])

@@ -166,7 +166,7 @@ def optimize(
 
 
 def _default_output(model: str) -> Path:
-    path = Path(re.sub(r"\.py:.*", "", Path(model).absolute().name) + ".intarsia")
+    path = Path(re.sub(r"\.py:.*|\.onnx$", "", Path(model).absolute().name) + ".intarsia")
     if os.path.lexists(path):
         raise InputError(f"{path} exists already. Name another file with -o, or replace it with -o {path}.")
     return path

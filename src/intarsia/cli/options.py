@@ -13,7 +13,7 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A Hugging Face id, a folder, or file.py:function returning a module and its inputs.",
+        help="A Hugging Face id, a folder, an .onnx file, or file.py:function giving a module and inputs.",
     ),
 ]
 Artifact = Annotated[Path, typer.Argument(metavar="FILE", help="An artifact that `intarsia optimize` wrote.")]

@@ -1,6 +1,7 @@
 """How transformers models are called, and what they are expected to have."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,7 +40,9 @@ class _Transformers(Conventions):
         return []
 
     def describe(self, model: nn.Module, identity: Identity) -> Identity:
-        return with_settings(identity, model) if is_transformers_model(model) else identity
+        if is_transformers_model(model):
+            return with_settings(identity, model)
+        return replace(identity, config_json=getattr(model, "exported_config_json", ""))
 
     def calls_to_capture(
         self, model: nn.Module, identity: Identity, calls: Sequence[Call], shapes: Shapes

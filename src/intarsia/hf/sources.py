@@ -1,4 +1,4 @@
-"""The MODEL of a command: a Hugging Face id, a folder, or `file.py:function`."""
+"""The MODEL of a command: a Hugging Face id, a folder, an ONNX file, or `file.py:function`."""
 
 import json
 import re
@@ -18,8 +18,9 @@ from intarsia.hf.missing_weights import never_loaded, remove_missing
 from intarsia.hf.models import from_pretrained
 from intarsia.hf.processor import Processor, load_parts, modality_of
 from intarsia.hf.towers import has_towers
+from intarsia.onnx_models import is_onnx_file
 
-_FORMS = "MODEL is a Hugging Face id, a folder, or file.py:function."
+_FORMS = "MODEL is a Hugging Face id, a folder, an .onnx file, or file.py:function."
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
@@ -30,12 +31,15 @@ class Source:
     model: nn.Module
     processor: Processor | None = None
     example: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    is_onnx: bool = False
 
 
 def load_source(name: str) -> Source:
     if re.fullmatch(FUNCTION, name):
         return _from_python(name)
     path = Path(name).expanduser()
+    if is_onnx_file(name):
+        return _from_onnx(path)
     if path.is_file() or name.endswith(".py"):
         raise InputError(f"{name} names a file, but no function in it. {_FORMS}")
     if path.is_dir() and not any((path / file).is_file() for file in ("config.json", "modules.json")):
@@ -54,6 +58,20 @@ def load_source(name: str) -> Source:
         ) from error
     except Exception as error:
         raise InputError(f"Can't load the model {name}: {summarize(error)}") from error
+
+
+def _from_onnx(path: Path) -> Source:
+    from intarsia.hf.onnx_files import processor_beside
+    from intarsia.onnx_models.model import read_onnx
+
+    model = read_onnx(path)
+    try:
+        return Source(model, processor_beside(path.absolute(), model), is_onnx=True)
+    except Exception as error:
+        raise InputError(
+            f"The config or processor beside {path} can't be loaded: {summarize(error)}. To do without them, "
+            "move the file to another folder."
+        ) from error
 
 
 def _from_hub_format(name: str) -> Source:

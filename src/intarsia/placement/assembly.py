@@ -103,6 +103,8 @@ def _assemble(
     except CaptureError as error:
         if team:
             raise
+        if not job.has_parts:
+            raise InputError(f"The model can't be optimized, because {error}.") from error
         progress.say(f"It doesn't export whole, because {error}")
         notes = [*job.notes, "There is no sweep, which needs one whole graph."] if sweeps else job.notes
         job = replace(job, model=snapshot(model) if is_borrowed else model, notes=notes)

@@ -48,6 +48,7 @@ class Job:
     generates: bool = True
     covers_samples: bool = False
     conventions: Conventions = field(default_factory=Conventions)
+    has_parts: bool = True
 
     @property
     def device(self) -> torch.device:
