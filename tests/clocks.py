@@ -3,8 +3,8 @@
 import functools
 from unittest import mock
 
+from intarsia.placement.contest.contender import ORIGINAL
 from intarsia.placement.pieces.segments import is_heavy
-from intarsia.placement.search.contenders import ORIGINAL
 from intarsia.runtime.executable import Executable
 from intarsia.timing import Clock
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-_MIN_ROUNDS = 3
+LEAST_ROUNDS = 3
 _MAX_ROUNDS = 15
 _LONG_CALL_S = 0.05
 
@@ -62,13 +62,23 @@ class Deadline:
         return self._end - time.monotonic()
 
 
+@dataclass(frozen=True)
+class SelfTimed:
+    """A contender in other processes. `turn` takes a whole turn, and returns the milliseconds of one call."""
+
+    turn: Callable[[], float]
+
+    def __call__(self) -> None:
+        """Each turn warms itself up."""
+
+
 class Clock:
     """What a race reads its times from. Stored times are kept apart by the clock's `name`."""
 
     name = "wall"
 
     def turn_ms(self, contender: str, call: Callable[[], object], seconds: float) -> float:
-        return take_turn(call, seconds)
+        return call.turn() if isinstance(call, SelfTimed) else take_turn(call, seconds)
 
 
 _WALL = Clock()
@@ -102,21 +112,21 @@ def finished(call: Callable[[], object], device: "torch.device") -> Callable[[],
     return call_and_wait
 
 
-def race(calls: Mapping[str, Callable[[], object]], seconds: float) -> Race:
-    """Race functions of this process for about `seconds`, after one call of each to warm up."""
+def race(calls: Mapping[str, Callable[[], object]], seconds: float, least_rounds: int = LEAST_ROUNDS) -> Race:
+    """Race functions for about `seconds`, after one call of each to warm up."""
     deadline = Deadline(seconds)
     for call in calls.values():
         call()
     turn_s = min(seconds / (_MAX_ROUNDS * len(calls)), 0.03)
     turns = {name: partial(clock().turn_ms, name, call, turn_s) for name, call in calls.items()}
-    return alternate(turns, _MAX_ROUNDS, deadline)
+    return alternate(turns, _MAX_ROUNDS, deadline, least_rounds)
 
 
 def alternate(
     turns: Mapping[str, Callable[[], float]],
     rounds: int,
     deadline: Deadline | None = None,
-    least_rounds: int = _MIN_ROUNDS,
+    least_rounds: int = LEAST_ROUNDS,
 ) -> Race:
     """Let contenders take turns. A turn returns milliseconds, and may run in another process."""
     names = list(turns)
@@ -148,7 +158,7 @@ def time_in_sequence(calls: Sequence[Callable[[], object]], seconds: float) -> l
     """Each call's times in ms when they run one after another, and so find the caches as in a whole run."""
     deadline = Deadline(seconds)
     passes: list[list[float]] = []
-    while len(passes) <= _MIN_ROUNDS or deadline.left_s > 0:
+    while len(passes) <= LEAST_ROUNDS or deadline.left_s > 0:
         passes.append([_time(call) * 1e3 for call in calls])
     return [list(times) for times in zip(*passes[1:], strict=True)]
 

@@ -26,7 +26,6 @@ from intarsia.hardware.links import Link
 from intarsia.hardware.sites import Site
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.problem import HOST, Problem
-from intarsia.placement.split.trials import Trials
 from intarsia.runtime.executable import EAGER
 
 CORES = f"cores:{min(os.sched_getaffinity(0))}"
@@ -69,8 +68,9 @@ def run_in_turns(crew, model, *inputs):
     problem = Problem(names, timed, operators.values, links, operators.weight_bytes)
     choices = [dict.fromkeys(entry.graph.nodes, EAGER)] * len(names)
     route = operators.route(problem, tuple(index % len(names) for index in range(count)), choices)
-    deployed = Deployer(crew, entry, names).deploy(route)
-    return Trials(Pipeline(crew, entry), entry, None).answer(deployed, inputs, {})[0]
+    pipeline = Pipeline(crew, entry)
+    pipeline.use({"": [Deployer(crew, entry, names).deploy(route)]})
+    return pipeline(inputs, {})[0]
 
 
 @pytest.mark.parametrize("is_on_device", [False, True], ids=["model on the cpu", "model on the device"])

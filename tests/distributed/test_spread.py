@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from clocks import Preferring, Priced
 from helpers import Function, assert_same, command, command_json, has_ended, mlp, tiny_bert, tiny_lm
 from torch import nn
 
@@ -33,10 +34,13 @@ from intarsia.graph.interpreter import Interpreter, fold_constants
 from intarsia.graph.signature import Signature
 from intarsia.hardware.links import Link
 from intarsia.hardware.sites import Site, parse_sites
+from intarsia.placement.split import search
+from intarsia.placement.split.offers import Offer
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.problem import HOST, Problem
-from intarsia.placement.split.trials import Trials
-from intarsia.runtime.executable import EAGER
+from intarsia.placement.split.team import make_team
+from intarsia.runtime.executable import EAGER, Choice
+from intarsia.timing import timed_by
 
 FIRST, SECOND = (f"cores:{core}" for core in (sorted(os.sched_getaffinity(0)) * 2)[:2])
 pytestmark = pytest.mark.skipif(FIRST == SECOND, reason="this machine has one core")
@@ -98,10 +102,7 @@ def test_any_assignment_gives_the_graphs_answers(model_name, crew_of_three):
     entry = capture(model, signature, [signature.name(inputs, {})], None).entry
     entry = replace(entry, graph=fold_constants(entry.graph))
     inputs, names, operators = [*inputs, *entry.state.values()], ["a", "b", "c"], Operators(entry)
-    deployer, trials = (
-        Deployer(crew_of_three, entry, names),
-        Trials(Pipeline(crew_of_three, entry), entry, None),
-    )
+    deployer, pipeline = Deployer(crew_of_three, entry, names), Pipeline(crew_of_three, entry)
     count, draw = len(operators.nodes), random.Random(0)
     links = {(start, end): Link(1, 1e6) for start in range(HOST, 3) for end in range(HOST, 3)}
     problem = Problem(
@@ -112,8 +113,8 @@ def test_any_assignment_gives_the_graphs_answers(model_name, crew_of_three):
         here = replace(problem, source=draw.randint(HOST, 2))
         route = operators.route(here, assignment, [dict.fromkeys(entry.graph.nodes, EAGER)] * 3)
         deployer.keep_only([])
-        answers = trials.answer(deployer.deploy(route), inputs, {})
-        assert_same(answers, Interpreter(entry.graph)(inputs, {}), 1e-5)
+        pipeline.use({"": [deployer.deploy(route)]})
+        assert_same(pipeline(inputs, {}), Interpreter(entry.graph)(inputs, {}), 1e-5)
         for device, held in enumerate(deployer.held):
             own = {
                 name
@@ -305,16 +306,81 @@ def test_every_layout_is_raced_and_a_dropped_module_ends_its_workers():
     assert all(map(has_ended, processes))
 
 
-def test_a_split_skips_padding(monkeypatch, tmp_path):
-    def batch(*lengths):
-        mask = (torch.arange(60) < torch.tensor(lengths)[:, None]).long()
-        return torch.randint(1, 100, mask.shape) * mask, mask
+def test_layouts_that_are_too_inexact_give_way_to_safer_ones(monkeypatch):
+    offered = search.ever_safer_offers
 
-    model = tiny_bert("BertForSequenceClassification", initializer_range=0.3)
-    sent, submit, (ids, mask) = [], Pipeline.submit, batch(5, 60, 6, 4)
+    def int8_first(*arguments):
+        safer = list(offered(*arguments))
+        # Only on the second device, whose layouts aren't the first to be checked.
+        exact, other = safer[0]
+        return iter(
+            [[exact, Offer(dict.fromkeys(other.choices, Choice("native", "int8")), other.ms)], *safer]
+        )
+
+    monkeypatch.setattr(search, "ever_safer_offers", int8_first)
+    model, x = layers(), torch.randn(64, 256)
+    with timed_by(Preferring(f"{SECOND} alone")), spread(model, (x,), objective="adaptive") as fast:
+        assert any("dropped" in note and "too inexact" in note for note in fast.plan.notes)
+        assert fast.plan.spread.chosen == dict.fromkeys(["throughput", "latency"], f"{SECOND} alone")
+        assert_same(fast(x), model(x), 1e-5)
+        assert "switches" not in fast.stats and "eager" not in fast.plan.baselines_ms
+
+
+def batch(*lengths):
+    mask = (torch.arange(60) < torch.tensor(lengths)[:, None]).long()
+    return torch.randint(1, 100, mask.shape) * mask, mask
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The tokens in each request to the workers."""
+    sizes, submit = [], Pipeline.submit
     monkeypatch.setattr(
-        Pipeline, "submit", lambda self, x, *more: sent.append(x[0].numel()) or submit(self, x, *more)
+        Pipeline, "submit", lambda self, x, *more: sizes.append(x[0].numel()) or submit(self, x, *more)
     )
+    return sizes
+
+
+def test_the_users_model_takes_the_calls_that_wait_if_no_layout_beats_it(sent, tmp_path):
+    model = tiny_bert("BertForSequenceClassification", initializer_range=0.3)
+    full, padded = batch(60, 60, 60, 60), batch(5, 60, 6, 4)
+    with timed_by(Priced(original_ms=1e-6)):
+        fast = spread(model, batch(60, 9, 30, 4), devices=["cpu"], tolerance=1e-5)
+    with fast:
+        assert fast.plan.runs_original and fast.plan.latency_ms == fast.plan.baselines_ms["eager"]
+        assert [layout.outcome for layout in fast.plan.spread.layouts] == ["chosen for throughput", "chosen"]
+        fast.save(tmp_path / "m")
+        sent.clear()
+        assert_same([fast(*full), *fast.map([full])], [model(*full)] * 2, 1e-5)
+        assert not sent
+        assert_same([fast.submit(*full).result(), fast(*padded)], [model(*full), model(*padded)], 1e-5)
+        assert sent == [4 * 60, 3 * 7, 60] and fast.stats == {"optimized_calls": 4, "fallbacks": 0}
+    with intarsia.load(tmp_path / "m", model=model) as loaded:
+        sent.clear()
+        assert_same(loaded(*full), model(*full), 1e-5)
+        assert sent == [4 * 60]
+
+
+@pytest.mark.parametrize(
+    ("devices", "wishes", "competes"),
+    [
+        (["cuda:0", "cpu"], {}, True),
+        (["cores:" + "+".join(map(str, os.sched_getaffinity(0)))], {}, True),
+        ([FIRST, SECOND], {}, False),
+        (["cpu@server:29650", "cuda:0"], {}, False),
+        (["cuda:0", "cpu"], {"source": "cuda:0"}, False),
+        (["cuda:0", "cpu"], {"source": "cpu", "memory": {"cuda:0": 999}}, True),
+        (["cpu"], {"memory": 999}, False),
+        (["cpu"], {"backends": ["native"]}, False),
+    ],
+)
+def test_the_users_model_competes_only_where_it_keeps_to_the_wishes(devices, wishes, competes):
+    team = make_team(devices, "latency", **dict.fromkeys(["backends", "memory", "source"]) | wishes)
+    assert team.admits_the_original(torch.device("cpu"), 1000) == competes
+
+
+def test_a_split_skips_padding(sent, tmp_path):
+    model, (ids, mask) = tiny_bert("BertForSequenceClassification", initializer_range=0.3), batch(5, 60, 6, 4)
     with spread(model, batch(60, 9, 30, 4), tolerance=1e-5) as fast:
         fast.save(tmp_path / "m")
         sent.clear()

@@ -16,7 +16,7 @@ from intarsia.placement.job import Job
 from intarsia.placement.split.cnn import Cnn
 from intarsia.placement.split.networks import random_network
 from intarsia.placement.split.predictor import fit, judge_cut
-from intarsia.placement.split.what_if import find_sheets, what_if
+from intarsia.placement.what_if import find_sheets, what_if
 
 MODEL = """
 import torch

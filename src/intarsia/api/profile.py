@@ -24,8 +24,8 @@ from intarsia.graph.sizes import evaluate
 from intarsia.hf.processor import Processor
 from intarsia.inputs import builtin
 from intarsia.inputs.items import Item
-from intarsia.placement.description import module_span
 from intarsia.placement.pieces import segments
+from intarsia.placement.pieces.description import module_span
 from intarsia.placement.verification.evidence import make_judge
 from intarsia.runtime.entrypoint import EntryPoint
 from intarsia.runtime.executable import Cover, Executable, graph_to_run, obey, probe

@@ -200,7 +200,7 @@ def _estimate(
         from intarsia.hardware.catalog import load_catalog
         from intarsia.hf.sources import load_source
         from intarsia.inputs.items import read_path
-        from intarsia.placement.split.what_if import find_sheets, find_simulated, what_if
+        from intarsia.placement.what_if import find_sheets, find_simulated, what_if
 
         sheets, simulated = find_sheets(devices, load_catalog(catalogs)), find_simulated(backend)
         progress.say(f"Loading {model}")

@@ -33,9 +33,9 @@ from intarsia.hardware.accelerators import fp32_products
 from intarsia.hf.sources import Source, load_source
 from intarsia.inputs.items import Item
 from intarsia.placement.assembly import assemble
-from intarsia.placement.description import finite
 from intarsia.placement.job import Job, make_goal, settle
 from intarsia.placement.pieces.support import Support
+from intarsia.placement.search.description import finite
 from intarsia.placement.verification.evidence import make_judge
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.executable import Choice, Executable

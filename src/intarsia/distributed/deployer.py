@@ -14,8 +14,8 @@ from intarsia.distributed.wiring import Wiring, wire
 from intarsia.graph.codec import encode_graph
 from intarsia.graph.copies import identity
 from intarsia.graph.entry import Entry
-from intarsia.graph.ir import Graph
-from intarsia.runtime.executable import Choice, Cover
+from intarsia.graph.ir import Graph, Node
+from intarsia.runtime.executable import Choice
 from intarsia.runtime.layout import Route
 
 _PARCEL_BYTES = 2**25
@@ -24,13 +24,13 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Deployed:
-    """A route that the workers have compiled. `covers` says what really runs each stage's nodes."""
+    """A route that the workers have compiled. `choices` says what really runs each node."""
 
     key: int
     route: Route
     devices: Sequence[int]
     wirings: Mapping[int, Wiring]
-    covers: Sequence[Cover]
+    choices: Mapping[Node, Choice]
     weights: Mapping[int, set[str]]
 
 
@@ -67,7 +67,7 @@ class Deployer:
         self._deployed: list[Deployed] = []
         self.held: list[set[str]] = [set() for _ in names]
 
-    def deploy(self, route: Route, instead_of: Deployed | None = None) -> Deployed:
+    def deploy(self, route: Route, instead_of: Sequence[Deployed] = ()) -> Deployed:
         """What it replaces is dropped first, so that the two never need memory at once."""
         graph = self._entry.graph
         nodes = {node.name: node for node in graph.nodes}
@@ -102,15 +102,19 @@ class Deployer:
         }
 
         if instead_of:
-            self.keep_only([deployed for deployed in self._deployed if deployed is not instead_of], weights)
+            self.keep_only([deployed for deployed in self._deployed if deployed not in instead_of], weights)
 
         def load(device: int) -> list[Any]:
             self._send(device, weights[device])
             return self._crew.ask(device, "load", route=key, stages=specs[device])
 
         granted = on_each(devices, load)
-        covers = [tuple(Choice(*choice) for choice in granted[device].pop(0)) for device in devices]
-        self._deployed.append(Deployed(key, route, devices, wirings, covers, weights))
+        choices = {
+            node: Choice(*choice)
+            for device, region in zip(devices, regions, strict=True)
+            for node, choice in zip(region.nodes, granted[device].pop(0), strict=True)
+        }
+        self._deployed.append(Deployed(key, route, devices, wirings, choices, weights))
         return self._deployed[-1]
 
     def keep_only(self, kept: Sequence[Deployed], coming: Mapping[int, set[str]] | None = None) -> None:

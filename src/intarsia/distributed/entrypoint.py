@@ -62,9 +62,9 @@ def _start(entry: Entry, spread: Spread, sites: Mapping[str, Site]) -> Pipeline:
     with crew.closed_on_error():
         crew.connect()
         deployer, pipeline = Deployer(crew, entry, list(sites)), Pipeline(crew, entry)
-        pipeline.use(
-            {name: list(map(deployer.deploy, layout.routes)) for name, layout in spread.held.items()}
-        )
+        held = {layout.name: layout.routes for layout in spread.held.values()}
+        deployed = {name: list(map(deployer.deploy, routes)) for name, routes in held.items()}
+        pipeline.use({objective: deployed[name] for objective, name in spread.chosen.items()})
         # The workers' processors may be others than the plan was made on.
         check = entry.spot_check
         if check and check.inputs and (excess := spot_checks.excess(entry, check, pipeline)):
@@ -102,6 +102,8 @@ class SpreadEntryPoint(BaseEntryPoint):
     @property
     def room(self) -> int:
         """While the slowest replica finishes what it holds, the others need work."""
+        if self._runs_original:
+            return 1
         routes = self._pipeline.routes
         longest_ms = max(depth(deployed) * deployed.route.interval_ms for deployed in routes)
         return min(
@@ -117,7 +119,19 @@ class SpreadEntryPoint(BaseEntryPoint):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._pipeline.is_settling:
             raise InputError("A future's callback can't wait for another result. Use submit() there.")
+        if self._original is not None and self._runs_original and self._suits_original(args, kwargs):
+            self._tally.count("optimized_calls")
+            with torch.no_grad():
+                return self._original(*args, **kwargs)
         return self.submit(*args, **kwargs).result()
+
+    def _suits_original(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        self._pipeline.crew.check()
+        try:
+            tensors, _ = self._admit(self.entry.signature.name(args, kwargs))
+        except NotCoveredError:
+            return False
+        return not (self._skipper and self._skipper.groups(tensors))
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         self._pipeline.crew.check()

@@ -73,9 +73,9 @@ class Pipeline:
         crew.on_result, crew.on_end, crew.on_tick = self._receive, self._fail_all, self._check_progress
 
     def use(self, layouts: Mapping[str, Sequence[Deployed]]) -> None:
-        """With a layout for each of the two objectives, it switches between them as the load changes."""
-        self._layouts = layouts
-        self.monitor = Monitor(layouts["latency"][0].route.interval_ms / 1e3) if len(layouts) > 1 else None
+        """If the two objectives have different layouts, it switches between them as the load changes."""
+        self._layouts, switches = layouts, len(set(map(tuple, layouts.values()))) > 1
+        self.monitor = Monitor(layouts["latency"][0].route.interval_ms / 1e3) if switches else None
 
     @property
     def routes(self) -> Sequence[Deployed]:
@@ -106,7 +106,7 @@ class Pipeline:
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         """All of the graph's outputs from all its inputs, the state among both."""
         graph, updates = self._entry.graph, state_updates(self._entry)
-        self.set_state(dict(zip(graph.inputs, inputs, strict=True)))
+        self.reset_state(inputs)
         returned = self.submit(inputs, sizes, list).future.result()
         values = dict(zip(returned_values(self._entry), returned, strict=True))
         values |= {updates[name]: value for name, value in self.get_state().items()}
@@ -124,6 +124,10 @@ class Pipeline:
     def set_state(self, state: Named) -> None:
         for device, names in self._keepers().items():
             self.crew.ask(device, "set_state", {name: state[name] for name in names})
+
+    def reset_state(self, inputs: Sequence[torch.Tensor]) -> None:
+        """To the state among these, which are all the graph's inputs."""
+        self.set_state(dict(zip(self._entry.graph.inputs, inputs, strict=True)))
 
     def get_state(self) -> Named:
         self.drain()

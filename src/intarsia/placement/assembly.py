@@ -27,17 +27,17 @@ from intarsia.graph.scratch import Scratch
 from intarsia.hardware.accelerators import explaining_out_of_memory
 from intarsia.hardware.sites import are_cpus
 from intarsia.native.packed_weights import sharing
+from intarsia.placement.contest.task import Goal, Placed, Search, joined
 from intarsia.placement.generation import Steps
-from intarsia.placement.job import Job, capture_graphs, settle
+from intarsia.placement.job import Job, capture_for_devices, capture_graphs, settle
 from intarsia.placement.original import working_copy
 from intarsia.placement.padding import find_padding_mask, padding_notes, with_room_to_skip
 from intarsia.placement.parts_assembly import assemble_parts
 from intarsia.placement.planner import place
 from intarsia.placement.search.field import is_large
 from intarsia.placement.search.local import search_here
-from intarsia.placement.split.search import capture_for_devices, goal_for_generation, search_on
+from intarsia.placement.split.search import goal_for_generation, search_on
 from intarsia.placement.split.team import Team
-from intarsia.placement.task import Goal, Placed, Search, joined
 from intarsia.placement.tradeoffs import sweep
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs
 from intarsia.runtime.executable import EAGER, Executable, graph_to_run, obey, probe
@@ -124,8 +124,8 @@ def _assemble(
             entry_points[name] = EntryPoint(entry, run, stands_for, tally)
     join_graphs(entry_points)
     # Never after `load`, whose model is not the one that was verified.
-    if plan.runs_original and isinstance(first := entry_points[WHOLE], EntryPoint):
-        first.prefer_original()
+    if plan.runs_original:
+        entry_points[WHOLE].prefer_original()
     return job.conventions.module(plan, model_identity, entry_points, model, tally)
 
 

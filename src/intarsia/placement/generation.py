@@ -16,8 +16,8 @@ from intarsia.graph.capture import Capture, capture, trace
 from intarsia.graph.dimensions import resize
 from intarsia.graph.reference import agree, repeatable
 from intarsia.graph.signature import Call, Signature
+from intarsia.placement.contest.task import Goal, Placed
 from intarsia.placement.planner import place
-from intarsia.placement.task import Goal, Placed
 from intarsia.placement.verification.evidence import spread
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.plan import DECODE, PREFILL, Generation

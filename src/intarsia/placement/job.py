@@ -12,14 +12,15 @@ from torch.utils._pytree import tree_map_only
 
 from intarsia import backends, progress
 from intarsia.errors import BackendError, CaptureError, InputError, suggest
+from intarsia.graph import operators
 from intarsia.graph.capture import Capture, capture
 from intarsia.graph.ir import leaves
 from intarsia.graph.range_cover import cover_ranges
 from intarsia.graph.reference import device_of
 from intarsia.graph.signature import Call, Signature
 from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
+from intarsia.placement.contest.task import Goal
 from intarsia.placement.conventions import Conventions
-from intarsia.placement.task import Goal
 from intarsia.placement.verification.accuracy import USUAL_ERROR, Accuracy, Metric
 from intarsia.runtime.identity import Identity
 from intarsia.timing import Deadline
@@ -87,6 +88,35 @@ def capture_whole(job: Job, bounded: bool) -> Capture:
         return replace(
             fixed, notes=[f"Only the samples' shapes are covered, because with others {error}.", *fixed.notes]
         )
+
+
+def capture_for_devices(job: Job) -> Capture:
+    alone = "Optimize it without devices."
+    try:
+        capture, *others = capture_graphs(job, bounded=False)
+    except CaptureError as error:
+        raise CaptureError(
+            f"A model is spread as one graph, and this one doesn't export, because {error}. {alone}"
+        ) from error
+    if others:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in others[0].samples[0])
+        raise InputError(
+            f"A model is spread as one graph, but dynamic_shapes takes {1 + len(others)}: inputs of the "
+            f"shapes {shapes} need another. Declare a narrower range, or a multiple such as 8 * Dim('n'). "
+            + alone
+        )
+    for node in capture.entry.graph.nodes:
+        if operators.is_custom(node.op):
+            raise InputError(
+                f"The model uses the custom operator {node.op}, and workers are sent no code. {alone}"
+            )
+        if node.kind in operators.RANDOM:
+            raise InputError(
+                f"The model draws random numbers ({node.kind}), so its answers can't be checked. {alone}"
+            )
+    if not capture.entry.graph.ancestors(capture.entry.graph.outputs):
+        raise InputError(f"The model computes nothing, so there is nothing to spread. {alone}")
+    return capture
 
 
 def check_limits(tolerance: Any, budget_s: Any) -> None:

@@ -20,8 +20,8 @@ from intarsia.graph.reach import preserved
 from intarsia.graph.reference import cloned, run_model, try_call
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import flatten
+from intarsia.placement.contest.task import Goal
 from intarsia.placement.job import Job
-from intarsia.placement.task import Goal
 from intarsia.placement.verification.evidence import spread
 from intarsia.timing import Deadline
 

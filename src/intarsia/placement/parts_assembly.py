@@ -25,14 +25,14 @@ from intarsia.graph.reference import Tensors, cloned, run_model, try_call
 from intarsia.graph.signature import Call, Signature
 from intarsia.graph.structure import flatten
 from intarsia.graph.variants import nearby
+from intarsia.placement.contest.contender import ORIGINAL
+from intarsia.placement.contest.task import Goal, Placed, joined
 from intarsia.placement.conventions import Conventions
-from intarsia.placement.description import machine
 from intarsia.placement.job import Job
 from intarsia.placement.original import Answer, answer, confirm_copy, made_up
 from intarsia.placement.parts import MOST_CALLS, capture_parts
 from intarsia.placement.planner import place
-from intarsia.placement.search.contenders import ORIGINAL
-from intarsia.placement.task import Goal, Placed, joined
+from intarsia.placement.search.description import machine
 from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.placement.verification.evidence import (
     make_judge,

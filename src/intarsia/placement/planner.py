@@ -11,9 +11,9 @@ from intarsia.graph.envelopes import envelopes
 from intarsia.graph.ir import Graph
 from intarsia.graph.operators import CONVOLUTIONS
 from intarsia.graph.precisions import LEAST_REDUCED_ERROR, named
-from intarsia.placement.description import finite
+from intarsia.placement.contest.task import Goal, Placed, Search, Task
+from intarsia.placement.search.description import finite
 from intarsia.placement.search.local import search_here
-from intarsia.placement.task import Goal, Placed, Search, Task
 from intarsia.placement.verification.accuracy import LEAST_ROOM, MARGIN, MARGIN_WITHOUT_SAMPLES
 from intarsia.placement.verification.evidence import Evidence, spread
 from intarsia.placement.verification.user_model import UserModel

@@ -10,8 +10,8 @@ from intarsia.backends import FALLBACK
 from intarsia.errors import ToleranceError
 from intarsia.graph.capture import Capture
 from intarsia.graph.entry import solve_sizes
+from intarsia.placement.contest.task import Goal, Placed
 from intarsia.placement.planner import place
-from intarsia.placement.task import Goal, Placed
 from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.runtime.executable import Executable
 from intarsia.runtime.plan import WHOLE, Tradeoff

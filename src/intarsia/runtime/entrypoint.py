@@ -74,6 +74,7 @@ class BaseEntryPoint(ABC):
         self.entry, self._original, self._tally, self._watch = entry, original, tally, watch
         self._own_state = {name: tensor.clone() for name, tensor in entry.state.items() if original is None}
         self._skipper: PaddingSkipper | None = None
+        self._runs_original = False
         self._known_sizes: dict[object, dict[str, int]] = {}
         self._reads_strides = any(node.kind.startswith("aten.as_strided") for node in entry.graph.nodes)
 
@@ -89,6 +90,10 @@ class BaseEntryPoint(ABC):
     @abstractmethod
     def skip_padding(self, caller_ignores_it: bool) -> None:
         """An output for each token has values at the padding too, which only the caller can waive."""
+
+    def prefer_original(self) -> None:
+        """The model as it is won the race. The pieces then run only to skip padding."""
+        self._runs_original = self._original is not None
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         return settled(partial(self, *args, **kwargs))
@@ -184,7 +189,6 @@ class EntryPoint(BaseEntryPoint):
         self.executable = executable
         self._compute: Compiled = executable
         self._others: Sequence[EntryPoint] = ()
-        self._runs_original = False
         if entry.padding_mask is not None and executable.is_captured:
             self._compute = Bucketed(entry, executable)
         self.skip_padding(caller_ignores_it=False)
@@ -195,10 +199,6 @@ class EntryPoint(BaseEntryPoint):
         self._others = others
         for other in others:
             other._own_state = self._own_state
-
-    def prefer_original(self) -> None:
-        """The model as it is won the race. The pieces then run only to skip padding."""
-        self._runs_original = self._original is not None
 
     def skip_padding(self, caller_ignores_it: bool) -> None:
         self._skip_padding_of(self.executable, caller_ignores_it)

@@ -72,7 +72,7 @@ class OptimizedModule(nn.Module):
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Start a call. It blocks while the queue is full, and without `devices` until the call is done."""
         if WHOLE not in self._entry_points:
-            return settled(functools.partial(self._run, *args, **kwargs))
+            return self._call_now(*args, **kwargs)
         return self._entry_points[WHOLE].submit(*args, **kwargs)
 
     def map(self, inputs: Iterable[Any]) -> Iterator[Any]:
@@ -137,11 +137,15 @@ class OptimizedModule(nn.Module):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(*args, **kwargs)
 
+    def _call_now(self, *args: Any, **kwargs: Any) -> "Future[Any]":
+        return settled(functools.partial(self._run, *args, **kwargs))
+
     def _stream(self, inputs: Iterable[Any]) -> Iterator[Any]:
         whole, pending = self._entry_points.get(WHOLE), deque[Future[Any]]()
+        # With no room for a second call, each is a plain one.
+        start = self.submit if whole and whole.room > 1 else self._call_now
         futures = (
-            self.submit(**item) if isinstance(item, Mapping) else self.submit(*_as_arguments(item))
-            for item in inputs
+            start(**item) if isinstance(item, Mapping) else start(*_as_arguments(item)) for item in inputs
         )
         while True:
             try:

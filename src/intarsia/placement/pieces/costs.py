@@ -18,6 +18,8 @@ from intarsia.runtime.cover_times import time_covers
 from intarsia.runtime.executable import EAGER, Choice, Cover, Executable
 from intarsia.timing import Deadline, clock, finished, race
 
+QUICK_S = 1.5
+"""A trial that compiles this quickly is worth the time set aside for the final."""
 _SEGMENT_RACE_S = 0.3
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from intarsia.backends import Backend
 from intarsia.backends.base import FULL_PRECISION
+from intarsia.contracts.faults import Faults
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node
 from intarsia.runtime.executable import EAGER, Choice, Cover
@@ -41,6 +42,13 @@ class Support:
     def refuse(self, backend: str, nodes: Iterable[Node], reason: str) -> None:
         for node in nodes:
             self._reasons[backend].setdefault(node, reason)
+
+    def refuse_moved(self, before: Cover, after: Cover, found: Faults) -> None:
+        """The nodes that a contract took from their backend."""
+        for node, was, now in zip(self.graph.nodes, before, after, strict=True):
+            if was != now:
+                worst = min(found[node.name], key=lambda fault: (fault.is_guardable, fault))
+                self.refuse(was.backend, [node], str(worst))
 
     def cover(self, choice: Choice, nodes: Sequence[Node] | None = None) -> Cover:
         """The choice for each node that it suits, and the next best for the others."""

@@ -1,1 +1,1 @@
-"""Whole contenders: proposed, examined and raced."""
+"""The search in this process: which covers enter the field."""

@@ -9,9 +9,8 @@ from intarsia import progress
 from intarsia.backends.casting import CastingBackend
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING
-from intarsia.placement.search.contenders import Contender
-from intarsia.placement.search.field import OUT_OF_TIME, QUICK_S, Field
-from intarsia.placement.search.final import record_moves
+from intarsia.placement.pieces.costs import QUICK_S
+from intarsia.placement.search.field import OUT_OF_TIME, Covering, LocalField
 from intarsia.placement.search.ladder import Rung, climb
 from intarsia.placement.search.mixes import try_mixes, try_overlays
 from intarsia.placement.verification.diagnosis import find_culprit
@@ -24,7 +23,7 @@ _MOST_CULPRITS = 12
 _TOO_COARSE = "ruled out: {} is too coarse for the tolerance"
 
 
-def enter_candidates(field: Field) -> None:
+def enter_candidates(field: LocalField) -> None:
     guesses = {name: backend.compile_seconds(field.graph) for name, backend in field.support.backends.items()}
     waiting = sorted(guesses, key=guesses.__getitem__)
     if waiting[:1] == [EAGER.backend] and len(waiting) > 1 and guesses[waiting[1]] < QUICK_S:
@@ -45,13 +44,13 @@ def enter_candidates(field: Field) -> None:
     try_overlays(field)
 
 
-def _try_ladder(field: Field, guesses: Mapping[str, float]) -> None:
+def _try_ladder(field: LocalField, guesses: Mapping[str, float]) -> None:
     if not guesses:
         return
     offered = field.support.choices(next(iter(guesses)))
     coarse = [choice for choice in offered if field.evidence.accuracy.rules_out(choice.precision)]
     for choice in coarse:
-        field.enter(Contender(str(choice), outcome=_TOO_COARSE.format(choice.precision)))
+        field.enter(Covering(str(choice), outcome=_TOO_COARSE.format(choice.precision)))
     rungs = climb(field, [choice for choice in offered if choice not in coarse])
     passing = [rung for rung in rungs if rung.passes]
     for rung in rungs:
@@ -65,7 +64,7 @@ def _try_ladder(field: Field, guesses: Mapping[str, float]) -> None:
         compiled: list[Rung] = []
         faults = None
         for rung in passing:
-            contender, needed = Contender(rung.name_on(name)), not field.eligible
+            contender, needed = Covering(rung.name_on(name)), not field.eligible
             if len(compiled) >= _MOST_COMPILED or (compiled and rung.cost > _FAR_COSTLIER * compiled[0].cost):
                 contender.outcome = f"ruled out: {compiled[0].label} passes, and has quicker products"
             elif compiled and rung.cost < _AS_IN_8_BITS:
@@ -82,23 +81,23 @@ def _try_ladder(field: Field, guesses: Mapping[str, float]) -> None:
             field.enter_with_twin(contender)
 
 
-def _probe_ahead(field: Field, backend: str) -> Faults:
+def _probe_ahead(field: LocalField, backend: str) -> Faults:
     """A cover that obeys the contracts from the start is compiled only once."""
     cover = field.support.cover(Choice(backend))
     found = probe(field.graph, cover)
     allowed, faults = obey(field.graph, cover, found)
-    record_moves(field, cover, allowed, found)
+    field.support.refuse_moved(cover, allowed, found)
     return faults
 
 
-def _short_of_time(field: Field, guess: float) -> str:
+def _short_of_time(field: LocalField, guess: float) -> str:
     return f"{OUT_OF_TIME}: the budget was {math.ceil(field.shortfall_s(guess))} s short"
 
 
-def _try_backend(field: Field, name: str, guess: float) -> None:
+def _try_backend(field: LocalField, name: str, guess: float) -> None:
     evidence, support, is_first = field.evidence, field.support, not field.whole
     for choice in support.choices(name):
-        needed, contender = not field.eligible, Contender(str(choice))
+        needed, contender = not field.eligible, Covering(str(choice))
         if evidence.accuracy.rules_out(choice.precision):
             contender.outcome = _TOO_COARSE.format(choice.precision)
         elif field.graph.nodes and all(chosen.backend != name for chosen in support.cover(choice)):
@@ -117,14 +116,14 @@ def _try_backend(field: Field, name: str, guess: float) -> None:
 
 
 def _try_whole(
-    field: Field,
+    field: LocalField,
     name: str,
     backend: str,
     cover: Callable[[], Cover],
     guess: float,
     needed: bool,
     faults: Faults | None = None,
-) -> Contender:
+) -> Covering:
     """The backend on every node that it runs correctly. Those that it doesn't are found on the way."""
     progress.say(f"Compiling for {name}")
     for attempt in range(_MOST_CULPRITS):
@@ -149,7 +148,7 @@ def _try_whole(
     return contender
 
 
-def _refuse_narrowing(field: Field, contender: Contender) -> bool:
+def _refuse_narrowing(field: LocalField, contender: Covering) -> bool:
     """Narrowed float64 can spoil a result while each node alone looks right to the bisection."""
     faults, refused = probe(field.graph, contender.cover), False
     for node, choice in zip(field.graph.nodes, contender.cover, strict=True):

@@ -1,32 +1,32 @@
-"""The contenders so far, and the time left to add more."""
+"""The field in this process: covers of the graph, and the time left to add more."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from functools import partial
 
 import torch
 
 from intarsia import progress
 from intarsia.backends.base import Compiled
 from intarsia.contracts.faults import Faults
+from intarsia.contracts.judge import Score
 from intarsia.graph.ir import Graph
+from intarsia.placement.contest.contender import OUT_OF_MEMORY, Contender
+from intarsia.placement.contest.field import Field
+from intarsia.placement.contest.task import Task
+from intarsia.placement.pieces import costs
 from intarsia.placement.pieces.support import Support
-from intarsia.placement.search.contenders import (
-    CAPTURED,
-    OUT_OF_MEMORY,
-    Contender,
-    Original,
-    examine,
-    race_on_example,
-)
-from intarsia.placement.task import Task
-from intarsia.runtime.executable import EAGER, Choice, Cover, compile_region
+from intarsia.placement.verification.evidence import Case
+from intarsia.runtime.executable import EAGER, Choice, Cover, Executable, compile_region, obey, probe
 from intarsia.runtime.plan import WHOLE
+from intarsia.timing import Deadline, Estimate, finished, race
 from intarsia.units import format_ms
 
 LARGE_BYTES = 2**29
 """Above this many bytes of weights, only one contender is in memory at a time."""
-QUICK_S = 1.5
-"""A trial that compiles this quickly is worth the time set aside for the final."""
 OUT_OF_TIME = "not tried"
+_CAPTURED = ", captured"
+_LAST_RESORT = "eager (last resort)"
 _COPIES_IN_A_SEARCH = 16
 
 
@@ -37,25 +37,39 @@ def is_large(weight_bytes: int, device: torch.device) -> bool:
     return _COPIES_IN_A_SEARCH * weight_bytes > torch.accelerator.get_memory_info(device)[0] + cached
 
 
-class Field:
-    def __init__(self, task: Task, support: Support) -> None:
-        goal, evidence, deadline = task.goal, task.evidence, task.goal.deadline
-        self.support, self.graph, self.evidence = support, support.graph, evidence
-        self.deadline, self.favourite, self.captures = deadline, goal.favourite, goal.captures
-        # It stands apart, since an artifact needs the best of the others too.
-        self.original = Original(task.model, competes=task.name == WHOLE and not goal.exclusive)
-        self.contenders: list[Contender] = []
-        self.whole: dict[Choice, Contender] = {}
-        self.large = is_large(self.graph.weight_bytes, self.graph.device)
-        self.race_s = min(4.0, max(deadline.left_s / 25, 0.05), 0.5 + len(self.graph.nodes) / 40)
-        # How long a trial takes apart from compiling, and how this machine compiles beside the guesses.
-        self.checking_s = evidence.answer_all() + self.race_s / 4
-        self.slowness = 1.0
-        self._compiled: dict[object, Compiled] = {}
+@dataclass(eq=False)
+class Covering(Contender):
+    """A contender that runs a cover in this process."""
+
+    cover: Cover = ()
+    executable: Executable | None = None
+    # None until the backend has been probed, which only finalists are.
+    faults: Faults | None = None
+    guard_cost: float | None = None
+    piece_errors: list[float] = field(default_factory=list)
 
     @property
-    def eligible(self) -> list[Contender]:
-        return [contender for contender in self.contenders if not contender.outcome]
+    def is_captured(self) -> bool:
+        """It runs from a captured graph, such as a CUDA graph."""
+        return self.name.endswith(_CAPTURED)
+
+    @property
+    def is_exact(self) -> bool:
+        return not any(choice.rounds for choice in self.cover)
+
+
+class LocalField(Field[Covering]):
+    def __init__(self, task: Task, support: Support) -> None:
+        goal = task.goal
+        super().__init__(task, original_competes=task.name == WHOLE and not goal.exclusive)
+        self.support, self.favourite, self.captures = support, goal.favourite, goal.captures
+        self.whole: dict[Choice, Covering] = {}
+        self.large = is_large(self.graph.weight_bytes, self.graph.device)
+        self.race_s = min(4.0, max(self.deadline.left_s / 25, 0.05), 0.5 + len(self.graph.nodes) / 40)
+        # How long a trial takes apart from compiling, and how this machine compiles beside the guesses.
+        self.checking_s = self.evidence.answer_all() + self.race_s / 4
+        self.slowness = 1.0
+        self._compiled: dict[object, Compiled] = {}
 
     @property
     def spare_s(self) -> float:
@@ -73,22 +87,53 @@ class Field:
         return self.shortfall_s(compile_s) <= 0
 
     def compile_guess(self, cover: Cover) -> float:
-        guesses = [
-            self.support.backends[name].compile_seconds(self.graph)
-            for name in {c.backend for c in cover} - {EAGER.backend}
-        ]
-        return max(guesses, default=0.0)
+        names = {choice.backend for choice in cover} - {EAGER.backend}
+        return max((self.support.backends[name].compile_seconds(self.graph) for name in names), default=0.0)
 
-    def examine(self, name: str, cover: Cover, faults: Faults | None = None) -> Contender:
-        return examine(name, self.graph, cover, self.evidence, self._compile, faults)
+    def prepare(self, contender: Covering) -> None:
+        for rival in self.contenders:
+            if self.large and rival.outcome:
+                rival.executable = None
+        run = contender.executable or Executable(self.graph, contender.cover, contender.faults, self._compile)
+        if contender.is_captured and not run.is_captured:
+            run = run.captured()
+            # A shape's first call is not captured.
+            for case in self.evidence.choosing:
+                run(case.inputs, case.sizes)
+        contender.executable = run
 
-    def enter(self, contender: Contender) -> Contender:
+    def score_on(self, contender: Covering, case: Case) -> Score:
+        assert contender.executable is not None
+        return self.evidence.scores(contender.executable, [case])[0]
+
+    def call_on(self, contender: Covering, case: Case) -> Callable[[], object]:
+        assert contender.executable is not None
+        return finished(partial(contender.executable, case.inputs, case.sizes), self.graph.device)
+
+    def check(self, contender: Covering, needs_margin: bool = True) -> Covering:
+        if super().check(contender, needs_margin).score is None:
+            contender.executable = None
+        return contender
+
+    def examine(self, name: str, cover: Cover, faults: Faults | None = None) -> Covering:
+        return self.check(Covering(name, cover=cover, faults=faults))
+
+    def errors_by_piece(
+        self, whole: Covering, parts: Sequence[slice], deadline: Deadline, total: float | None = None
+    ) -> list[float]:
+        """How its error, or a `total` of it, divides among these parts."""
+        assert whole.worst_case is not None and whole.score is not None
+        total = whole.score.error if total is None else total
+        return costs.segment_errors(
+            self.graph, self.evidence, parts, whole.cover, whole.worst_case, total, deadline
+        )
+
+    def enter(self, contender: Covering) -> Covering:
         """Add a contender, with a first, short race."""
         self.contenders.append(contender)
         if contender.executable:
-            seconds = self.race_s / (2 if self.large else 5)
             try:
-                race_on_example([contender], self.original, self.graph, self.evidence.example, seconds)
+                self.race_on_example([self.original, contender], self.race_s / (2 if self.large else 5))
             except torch.OutOfMemoryError:
                 contender.executable, contender.outcome = None, OUT_OF_MEMORY
         if contender.executable:
@@ -102,29 +147,63 @@ class Field:
             contender.executable = None
         return contender
 
-    def enter_with_twin(self, contender: Contender) -> Contender:
+    def enter_with_twin(self, contender: Covering) -> Covering:
         """On an accelerator it also races from a captured graph, on the same compiled stages."""
         plain = contender.executable
         self.enter(contender)
         if plain is not None and not contender.outcome and self.graph.device.type != "cpu":
-            name = contender.name + CAPTURED
-            if refusal := plain.capture_refusal() or (
-                "" if self.captures else "padding would change its answers"
-            ):
-                self.enter(Contender(name, outcome=f"ruled out: {refusal}"))
+            name, refusal = contender.name + _CAPTURED, plain.capture_refusal()
+            if refusal or not self.captures:
+                self.enter(Covering(name, f"ruled out: {refusal or 'padding would change its answers'}"))
             else:
-                self.enter(
-                    examine(
-                        name,
-                        self.graph,
-                        contender.cover,
-                        self.evidence,
-                        self._compile,
-                        contender.faults,
-                        plain,
-                    )
-                )
+                twin = Covering(name, cover=contender.cover, executable=plain, faults=contender.faults)
+                self.enter(self.check(twin))
         return contender
+
+    def enter_safer(self) -> bool:
+        """Eager is the last resort even when the caller excluded it: a wrong answer never ships."""
+        if any(contender.name == _LAST_RESORT for contender in self.contenders):
+            return False
+        last = Covering(_LAST_RESORT, cover=self.support.cover(EAGER), faults={})
+        self.enter(self.check(last, needs_margin=False))
+        return True
+
+    def is_safe(self, leader: Covering) -> bool:
+        """Probe its operators, and put a guarded version in its place if they break a contract."""
+        if leader.faults is not None:
+            return True
+        needs_s = self.compile_guess(leader.cover) * self.slowness
+        if needs_s > max(self.deadline.left_s, 1) and len(self.eligible) > 1:
+            leader.outcome = f"{OUT_OF_TIME}: no budget was left to probe its operators"
+        elif found := probe(self.graph, leader.cover):
+            self._replace_by_guarded(leader, found)
+        else:
+            leader.faults = {}
+        return leader.faults is not None
+
+    def _replace_by_guarded(self, leader: Covering, found: Faults) -> None:
+        progress.say(f"Guarding {leader.name} against the contracts that it breaks")
+        cover, faults = obey(self.graph, leader.cover, found)
+        safe = self.examine(leader.name, cover, faults)
+        if safe.failure:
+            # The backend can't run the guards themselves.
+            pairs = zip(self.graph.nodes, cover, strict=True)
+            cover = tuple(EAGER if node.name in found else choice for node, choice in pairs)
+            safe = self.examine(leader.name, cover, {})
+        self.support.refuse_moved(leader.cover, safe.cover, found)
+        self.contenders.remove(leader)
+        if not (leader.executable and safe.executable):
+            self.enter(safe)
+            return
+        # It inherits the leader's times, scaled by how the two compare.
+        assert leader.latency is not None
+        example = self.evidence.example
+        calls = {"heir": self.call_on(safe, example), "source": self.call_on(leader, example)}
+        ratio = race(calls, self.race_s / 2).speedup("source", over="heir").median
+        safe.latency = Estimate(*(ms * ratio for ms in astuple(leader.latency)))
+        safe.relative, safe.guard_cost = leader.relative * ratio, ratio - 1
+        safe.at_ends, safe.ends_ms = leader.at_ends, leader.ends_ms
+        self.contenders.append(safe)
 
     def _compile(self, backend: str, region: Graph, precisions: Mapping[str, str]) -> Compiled:
         """Contenders share the stages that they have in common."""

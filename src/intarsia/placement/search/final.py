@@ -1,161 +1,78 @@
-"""The final: everything races end to end, and the fastest that can be made safe and confirmed wins."""
+"""The final in this process: everything races end to end, and the best also at the ends of the ranges."""
+
+from collections.abc import Sequence
+from dataclasses import astuple
 
 from intarsia import progress
-from intarsia.contracts.faults import Faults
-from intarsia.contracts.judge import ROUNDING, Score
-from intarsia.errors import InputError, ToleranceError, summarize
-from intarsia.placement.search.contenders import (
-    REFERENCE,
-    Contender,
-    inherit_times,
-    race_at_ends,
-    race_on_example,
-    run_off,
-)
-from intarsia.placement.search.field import LARGE_BYTES, OUT_OF_TIME, QUICK_S, Field
-from intarsia.runtime.executable import EAGER, Cover, obey, probe
+from intarsia.placement.contest.contender import Original
+from intarsia.placement.pieces.costs import QUICK_S
+from intarsia.placement.search.field import LARGE_BYTES, Covering, LocalField
 from intarsia.runtime.plan import CHOSEN, RUNNER_UP
+from intarsia.timing import Estimate
 
 _FINALISTS_AT_ENDS = 3
 # A contender this much slower on the example is not raced at the ends of the ranges.
 _FAR_BEHIND = 2.0
 _CLOSE = 1.5
+# Entry points that run alike share their packed weights, which is worth this much time.
+_FAVOUR = 1.1
 _MOST_ON_A_DEVICE = 4
 _ROOM_FOR_TWO_BYTES = 3 * LARGE_BYTES
 
 
-def decide(field: Field) -> Contender:
+def decide(field: LocalField) -> Covering:
     """The best contender that is made of pieces. The original's outcome says if it beat that one."""
-    winner = _best_of_pieces(field)
-    original, evidence = field.original, field.evidence
-    if original.outcome:
-        return winner
-    are_at_ends = original.at_ends and winner.at_ends
-    if original.rank > winner.rank if are_at_ends else original.relative > winner.relative:
-        original.outcome = REFERENCE
-        return winner
-    if objection := original.model.objection():
-        original.outcome = f"ruled out: {objection}"
-        return winner
-    original.score = Score(original.model.error_on(evidence.cases))
-    if evidence.accuracy.allows(original.score.error):
-        original.outcome, winner.outcome = CHOSEN, RUNNER_UP
-    else:
-        original.outcome = "too inexact"
+    if field.graph.device.type != "cpu":
+        _free_stragglers(field)
+    elif field.large and field.graph.weight_bytes < _ROOM_FOR_TWO_BYTES:
+        _recompile_close_leaders(field)
+    if running := [contender for contender in field.contenders if contender.executable]:
+        progress.say(f"Racing {len(running)} contenders end to end")
+        field.race_on_example([field.original, *running], field.race_s)
+        if best := [contender for contender in _leaders(field) if contender.executable][:_FINALISTS_AT_ENDS]:
+            _race_finalists(field, best if field.original.outcome else [*best, field.original])
+    for contender in field.contenders:
+        if contender.name == field.favourite:
+            contender.handicap = 1 / _FAVOUR
+    winner = field.winner()
+    winner.outcome = RUNNER_UP if field.original_wins() else CHOSEN
     return winner
 
 
-def _best_of_pieces(field: Field) -> Contender:
-    graph, evidence = field.graph, field.evidence
-    if field.large and graph.device.type == "cpu" and graph.weight_bytes < _ROOM_FOR_TWO_BYTES:
-        _recompile_close_leaders(field)
-    if graph.device.type != "cpu":
-        _free_stragglers(field)
-    if running := [contender for contender in field.contenders if contender.executable]:
-        progress.say(f"Racing {len(running)} contenders end to end")
-        race_on_example(running, field.original, graph, evidence.example, field.race_s)
-        raced = [contender for contender in field.eligible if contender.executable]
-        best = sorted(raced, key=lambda contender: contender.relative)[:_FINALISTS_AT_ENDS]
-        if best and not field.original.outcome:
-            best.append(field.original)
-        if len(near := [c for c in best if c.relative < _CLOSE * best[0].relative]) > 1:
-            run_off(near, graph, evidence.example, field.race_s / 2)
-        if best and evidence.range_ends and not field.large:
-            close = [contender for contender in best if contender.relative < _FAR_BEHIND * best[0].relative]
-            race_at_ends(close, graph, evidence.range_ends, field.race_s)
-    for contender in field.contenders:
-        contender.is_favourite = contender.name == field.favourite
-    while leader := min(field.eligible, key=lambda contender: contender.rank, default=None):
-        if leader.faults is None:
-            _make_safe(field, leader)
-        elif _confirm(field, leader):
-            return leader
-    # Eager is the last resort even when the caller excluded it: a wrong answer never ships.
-    last = field.enter(field.examine("eager (last resort)", field.support.cover(EAGER), {}))
-    if last.score is not None and _confirm(field, last):
-        return last
-    if last.score is not None and last.score.error > ROUNDING and last.worst_case in evidence.hard:
-        raise ToleranceError(
-            f"On padded rows or flat pictures, the exported graph is off by {last.score.error:.1e}. The "
-            "model takes another path there than when exported, so optimize the submodules below that branch."
-        )
-    raise ToleranceError(
-        f"Nothing stays within the tolerance {evidence.accuracy}, not even the graph on PyTorch's own "
-        f"operators ({last.outcome}). Raise the tolerance."
-    )
+def _leaders(field: LocalField) -> list[Covering]:
+    return sorted(field.eligible, key=lambda contender: contender.relative)
 
 
-def _free_stragglers(field: Field) -> None:
+def _race_finalists(field: LocalField, finalists: Sequence[Covering | Original]) -> None:
+    first, ends = finalists[0], field.evidence.range_ends
+    assert first.latency is not None
+    if len(near := [finalist for finalist in finalists if finalist.relative < _CLOSE * first.relative]) > 1:
+        # A run-off, since beside slow contenders they got too few rounds to be told apart.
+        result = field.race(near, field.evidence.example, field.race_s / 2)
+        for finalist in near[1:]:
+            ratio = result.speedup(first.name, over=finalist.name)
+            finalist.relative = first.relative * ratio.median
+            finalist.latency = Estimate(*(first.latency.median * share for share in astuple(ratio)))
+    close = [finalist for finalist in finalists if finalist.relative < _FAR_BEHIND * first.relative]
+    for case in () if field.large else ends:
+        result = field.race(close, case, field.race_s / len(ends))
+        for finalist in close:
+            finalist.at_ends.append(1 / result.speedup(finalist.name, over=first.name).median)
+            finalist.ends_ms.append(result.latency_ms(finalist.name).median)
+
+
+def _free_stragglers(field: LocalField) -> None:
     """Each holds weights and working memory on the device. Their first race is enough to rank them."""
-    leaders = sorted(field.eligible, key=lambda contender: contender.relative)[:_MOST_ON_A_DEVICE]
+    leaders = _leaders(field)[:_MOST_ON_A_DEVICE]
     for contender in field.contenders:
         if contender not in leaders:
             contender.executable = None
 
 
-def _recompile_close_leaders(field: Field) -> None:
+def _recompile_close_leaders(field: LocalField) -> None:
     """A large model's contenders have only raced apart, which can't settle a small difference."""
-    leaders = sorted(field.eligible, key=lambda contender: contender.relative)[:2]
+    leaders = _leaders(field)[:2]
     if len(leaders) == 2 and leaders[1].relative < _CLOSE * leaders[0].relative:
         for contender in leaders:
             if field.compile_guess(contender.cover) < max(field.deadline.left_s / 4, QUICK_S):
-                contender.executable = contender.build(field.graph)
-
-
-def _make_safe(field: Field, leader: Contender) -> None:
-    """Probe the leader's operators, and put a guarded version in its place if they break a contract."""
-    needs_s = field.compile_guess(leader.cover) * field.slowness
-    if needs_s > max(field.deadline.left_s, 1) and len(field.eligible) > 1:
-        leader.outcome = f"{OUT_OF_TIME}: no budget was left to probe its operators"
-        return
-    found = probe(field.graph, leader.cover)
-    if not found:
-        leader.faults = {}
-        return
-    progress.say(f"Guarding {leader.name} against the contracts that it breaks")
-    cover, faults = obey(field.graph, leader.cover, found)
-    safe = field.examine(leader.name, cover, faults)
-    if safe.failure:
-        # The backend can't run the guards themselves.
-        cover = tuple(
-            EAGER if node.name in found else choice
-            for node, choice in zip(field.graph.nodes, cover, strict=True)
-        )
-        safe = field.examine(leader.name, cover, {})
-    record_moves(field, leader.cover, safe.cover, found)
-    field.contenders.remove(leader)
-    if leader.executable and safe.executable:
-        safe.guard_cost = (
-            inherit_times(safe, leader, field.graph, field.evidence.example, field.race_s / 2) - 1
-        )
-        field.contenders.append(safe)
-    else:
-        field.enter(safe)
-
-
-def record_moves(field: Field, before: Cover, after: Cover, found: Faults) -> None:
-    for node, was, now in zip(field.graph.nodes, before, after, strict=True):
-        if was != now:
-            field.support.refuse(
-                was.backend, [node], str(min(found[node.name], key=lambda fault: (fault.is_guardable, fault)))
-            )
-
-
-def _confirm(field: Field, contender: Contender) -> bool:
-    evidence = field.evidence
-    assert contender.score is not None
-    if evidence.held_out:
-        progress.say(f"Confirming {contender.name} on {len(evidence.held_out)} held-out samples")
-    executable = contender.executable or contender.build(field.graph)
-    try:
-        score = evidence.confirm(executable, contender.score)
-    except InputError:
-        raise
-    except Exception as error:
-        contender.outcome = f"failed on a held-out sample: {summarize(error)}"
-        return False
-    if not evidence.accuracy.allows(score.error):
-        contender.outcome = f"too inexact on a held-out sample: {score.error:.1e}"
-        return False
-    contender.executable, contender.confirmed, contender.outcome = executable, score, CHOSEN
-    return True
+                field.prepare(contender)

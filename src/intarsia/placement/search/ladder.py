@@ -8,12 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from intarsia.contracts.judge import Score
 from intarsia.graph.precisions import named
 from intarsia.graph.sizes import evaluate
-from intarsia.placement.pieces import costs, segments, solver
-from intarsia.placement.search.contenders import Contender
-from intarsia.placement.search.field import Field
+from intarsia.placement.pieces import segments, solver
+from intarsia.placement.search.field import Covering, LocalField
 from intarsia.placement.search.mixes import tighten
 from intarsia.runtime.executable import EAGER, Choice, Cover
 from intarsia.timing import Deadline
@@ -31,7 +29,7 @@ class Rung:
     label: str
     precisions: Sequence[str]
     cost: float
-    contender: Contender
+    contender: Covering
 
     @property
     def passes(self) -> bool:
@@ -40,12 +38,12 @@ class Rung:
     def name_on(self, backend: str) -> str:
         return str(Choice(backend, self.label))
 
-    def cover_on(self, backend: str, field: Field) -> Cover:
+    def cover_on(self, backend: str, field: LocalField) -> Cover:
         pairs = zip(field.graph.nodes, self.precisions, strict=True)
         return tuple(field.support.nearest(Choice(backend, precision), node) for node, precision in pairs)
 
 
-def climb(field: Field, choices: Sequence[Choice]) -> list[Rung]:
+def climb(field: LocalField, choices: Sequence[Choice]) -> list[Rung]:
     """Each of these choices' precisions as a whole, and mixes of them. The quickest comes first."""
     rungs = [
         _rung(field, choice.precision, [chosen.precision for chosen in field.support.cover(choice)])
@@ -55,7 +53,7 @@ def climb(field: Field, choices: Sequence[Choice]) -> list[Rung]:
     return sorted(rungs, key=lambda rung: rung.cost)
 
 
-def _rung(field: Field, label: str, precisions: Sequence[str]) -> Rung:
+def _rung(field: LocalField, label: str, precisions: Sequence[str]) -> Rung:
     flops = _flops(field, slice(None))
     cost = sum(work * named(precision).cost for work, precision in zip(flops, precisions, strict=True))
     cover = tuple(Choice(EAGER.backend, precision) for precision in precisions)
@@ -63,14 +61,14 @@ def _rung(field: Field, label: str, precisions: Sequence[str]) -> Rung:
     return Rung(label, precisions, cost / (sum(flops) or 1), field.examine(name, cover))
 
 
-def _flops(field: Field, part: slice) -> list[int]:
+def _flops(field: LocalField, part: slice) -> list[int]:
     graph, sizes = field.graph, field.evidence.example.sizes
     return [
         evaluate(graph.flops(node), sizes) if segments.is_heavy(node) else 0 for node in graph.nodes[part]
     ]
 
 
-def _mixes(field: Field, rungs: Sequence[Rung]) -> Iterator[Rung]:
+def _mixes(field: LocalField, rungs: Sequence[Rung]) -> Iterator[Rung]:
     """The quick precision that comes nearest to passing, wherever the error budget has room for it."""
     best = min((rung.cost for rung in rungs if rung.passes), default=0)
     scored = [(rung, score) for rung in rungs if (score := rung.contender.score)]
@@ -85,22 +83,16 @@ def _mixes(field: Field, rungs: Sequence[Rung]) -> Iterator[Rung]:
     budget = field.evidence.allowed_error(score)
     fine = [rung for rung, found in scored if rung.passes and found.error <= _NEGLIGIBLE * budget]
     if fine:
-        yield from _mixed(
-            field, parts, quick, score, min(fine, key=lambda rung: rung.cost), _WORTHWHILE * best
-        )
+        exact = min(fine, key=lambda rung: rung.cost)
+        yield from _mixed(field, parts, quick, exact, budget, _WORTHWHILE * best)
 
 
 def _mixed(
-    field: Field, parts: Sequence[slice], quick: Rung, score: Score, exact: Rung, most_cost: float
+    field: LocalField, parts: Sequence[slice], quick: Rung, exact: Rung, budget: float, most_cost: float
 ) -> Iterator[Rung]:
-    evidence, case = field.evidence, quick.contender.worst_case
-    assert case is not None
     # Any product may change its precision at no cost here, so each is a piece of its own.
     parts = [smaller for part in parts for smaller in segments.divide(field.graph, part)]
-    deadline = Deadline(field.spare_s / 4)
-    errors = costs.segment_errors(
-        field.graph, evidence, parts, quick.contender.cover, case, score.error, deadline
-    )
+    errors = field.errors_by_piece(quick.contender, parts, Deadline(field.spare_s / 4))
     total = sum(_flops(field, slice(None))) or 1
     shares = [sum(_flops(field, part)) / total for part in parts]
     options = [
@@ -112,7 +104,7 @@ def _mixed(
     ]
     tried: list[Rung] = []
 
-    def attempt(path: solver.Path) -> Contender | None:
+    def attempt(path: solver.Path) -> Covering | None:
         if path.ms > most_cost:
             return None
         precisions: list[str] = []
@@ -121,5 +113,5 @@ def _mixed(
         tried[:] = [_rung(field, f"{quick.label} + {exact.label}", precisions)]
         return tried[0].contender
 
-    if tighten(field, evidence.allowed_error(score), partial(solver.solve, options, lambda *_: 0.0), attempt):
+    if tighten(field, budget, partial(solver.solve, options, lambda *_: 0.0), attempt):
         yield from tried

@@ -10,13 +10,13 @@ from intarsia.backends.evolved import EvolvedKernels, find_matches
 from intarsia.errors import BackendError
 from intarsia.graph.codec import structure_digest
 from intarsia.graph.matcher import gather
-from intarsia.placement.description import describe
+from intarsia.placement.contest.task import Placed, Task
 from intarsia.placement.pieces.costs import machine_key
 from intarsia.placement.pieces.support import Support
 from intarsia.placement.search.candidates import enter_candidates
-from intarsia.placement.search.field import OUT_OF_TIME, Field
+from intarsia.placement.search.description import describe
+from intarsia.placement.search.field import OUT_OF_TIME, LocalField
 from intarsia.placement.search.final import decide
-from intarsia.placement.task import Placed, Task
 from intarsia.runtime.executable import Choice, Executable, obey, probe
 from intarsia.runtime.plan import Plan
 
@@ -27,7 +27,7 @@ def search_here(task: Task) -> Placed:
     key = _cache_key(task, support)
     if recalled := _recall(key, task):
         return recalled
-    field = Field(task, support)
+    field = LocalField(task, support)
     enter_candidates(field)
     winner = decide(field)
     plan = describe(task.name, field, winner)

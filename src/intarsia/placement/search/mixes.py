@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from intarsia.placement.pieces import costs, segments, solver
-from intarsia.placement.search.contenders import Contender
-from intarsia.placement.search.field import QUICK_S, Field
+from intarsia.placement.pieces.costs import QUICK_S
+from intarsia.placement.search.field import Covering, LocalField
 from intarsia.runtime.executable import Choice, Cover
 from intarsia.timing import Deadline
 
@@ -31,7 +31,7 @@ class _Piece:
         return min(filter(None, self.errors.values()), default=0.0)
 
 
-def try_mixes(field: Field, within: str | None) -> None:
+def try_mixes(field: LocalField, within: str | None) -> None:
     """Measure the pieces, solve, and enter the solution: for one backend's precisions, or across backends."""
     parts = segments.cut(field.graph)
     choices = _promising(field, parts, within)
@@ -60,7 +60,7 @@ def try_mixes(field: Field, within: str | None) -> None:
         call, switch = hand_overs[following]
         return call + (switch + hand_overs[previous][1] if previous else 0)
 
-    def attempt(path: solver.Path) -> Contender | None:
+    def attempt(path: solver.Path) -> Covering | None:
         cover: Cover = ()
         for piece, option in zip(pieces, path.options, strict=True):
             cover += field.support.cover(
@@ -78,11 +78,11 @@ def try_mixes(field: Field, within: str | None) -> None:
 
 
 def tighten(
-    field: Field,
+    field: LocalField,
     budget: float,
     solve: Callable[[float], solver.Path | None],
-    attempt: Callable[[solver.Path], Contender | None],
-) -> Contender | None:
+    attempt: Callable[[solver.Path], Covering | None],
+) -> Covering | None:
     """The first mix that isn't too inexact. Where errors don't add up as measured, it asks for less."""
     for tightening in _TIGHTENINGS:
         if (path := solve(budget)) is None or (mix := attempt(path)) is None:
@@ -94,7 +94,7 @@ def tighten(
     return None
 
 
-def try_overlays(field: Field) -> None:
+def try_overlays(field: LocalField) -> None:
     """Give a backend that can't be cut up all of its regions, and the rest to each of the two best plans."""
     for name, backend in field.support.backends.items():
         whole = field.whole.get(Choice(name))
@@ -115,24 +115,24 @@ def try_overlays(field: Field) -> None:
                 field.enter(field.examine(f"{name} + {other.name}", cover))
 
 
-def _divide(field: Field, piece: _Piece, deadline: Deadline) -> list[_Piece]:
+def _divide(field: LocalField, piece: _Piece, deadline: Deadline) -> list[_Piece]:
     """One or two products often cause most of a segment's error. It stays whole if time runs out."""
     parts = segments.divide(field.graph, piece.nodes)
     if len(parts) < 2 or deadline.left_s <= 0:
         return [piece]
     times = costs.segment_times(field.support, parts, list(piece.errors), field.evidence.example, deadline)
-    errors = {choice: [0.0] * len(parts) for choice in piece.errors}
-    for choice, total in piece.errors.items():
-        if total and (case := field.whole[choice].worst_case):
-            errors[choice] = costs.segment_errors(
-                field.graph, field.evidence, parts, field.support.cover(choice), case, total, deadline
-            )
+    errors = {
+        choice: field.errors_by_piece(field.whole[choice], parts, deadline, total)
+        if total
+        else [0.0] * len(parts)
+        for choice, total in piece.errors.items()
+    }
     if deadline.left_s <= 0 or any(measured.keys() != piece.errors.keys() for measured in times):
         return [piece]
     return [_Piece(part, times[n], {c: errors[c][n] for c in errors}) for n, part in enumerate(parts)]
 
 
-def _promising(field: Field, parts: Sequence[slice], within: str | None) -> list[Choice]:
+def _promising(field: LocalField, parts: Sequence[slice], within: str | None) -> list[Choice]:
     """The choices whose pieces are worth measuring, as far as time allows."""
     ran = {choice: c for choice, c in field.whole.items() if c.latency and not (c.is_exact and c.outcome)}
     ran = {choice: c for choice, c in ran.items() if field.support.backends[choice.backend].runs_single_nodes}
@@ -157,20 +157,13 @@ def _promising(field: Field, parts: Sequence[slice], within: str | None) -> list
     return chosen if len({choice.backend for choice in chosen}) > 1 else []
 
 
-def _errors_of(field: Field, choice: Choice, parts: Sequence[slice], deadline: Deadline) -> Sequence[float]:
+def _errors_of(
+    field: LocalField, choice: Choice, parts: Sequence[slice], deadline: Deadline
+) -> Sequence[float]:
     whole = field.whole[choice]
     if whole.is_exact or not whole.outcome:
         # If the whole model fits the budget at this precision, any part of it should.
         return [0.0] * len(parts)
     if not whole.piece_errors:
-        assert whole.worst_case is not None and whole.score is not None
-        whole.piece_errors = costs.segment_errors(
-            field.graph,
-            field.evidence,
-            parts,
-            field.support.cover(choice),
-            whole.worst_case,
-            whole.score.error,
-            deadline,
-        )
+        whole.piece_errors = field.errors_by_piece(whole, parts, deadline)
     return whole.piece_errors

@@ -1,1 +1,1 @@
-"""Placing one graph on several devices."""
+"""The search on several devices: which layouts enter the field."""

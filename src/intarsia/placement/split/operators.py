@@ -12,11 +12,11 @@ from intarsia.graph import operators
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.sizes import evaluate
-from intarsia.placement.description import module_span, piece_of
+from intarsia.placement.pieces.description import module_span, pieces_of
 from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.split.problem import HOST, Assignment, Operator, Problem, Value
 from intarsia.runtime.executable import Choice
-from intarsia.runtime.layout import Piece, Route, Stage
+from intarsia.runtime.layout import Route, Stage
 from intarsia.runtime.plan import WHOLE
 
 
@@ -88,6 +88,11 @@ class Operators:
             for nodes in self.nodes
         ]
 
+    def bytes_of(self, group: Sequence[int]) -> int:
+        """What these operators need on one device."""
+        weights = {name for index in group for name in self.needs[index][0]}
+        return sum(self.weight_bytes[name] for name in weights) + max(self.needs[index][1] for index in group)
+
     def route(
         self, problem: Problem, assignment: Assignment, choices: Sequence[Mapping[Node, Choice]]
     ) -> Route:
@@ -97,11 +102,12 @@ class Operators:
             stages.append(Stage(problem.devices[problem.source], []))
         for group in problem.stages(assignment):
             device, nodes = assignment[group[0]], [node for index in group for node in self.nodes[index]]
+            chosen = {node: choices[device][node] for node in nodes}
             weights = {name for index in group for name in problem.operators[index].weights}
             stages.append(
                 Stage(
                     problem.devices[device],
-                    self.pieces(nodes, [choices[device][node] for node in nodes], problem.devices[device]),
+                    [piece for piece, _ in pieces_of(WHOLE, self.graph, chosen, problem.devices[device])],
                     module_span(nodes),
                     sum(problem.operators[index].ms[device] for index in group),
                     sum(problem.weight_bytes[name] for name in weights),
@@ -109,12 +115,6 @@ class Operators:
             )
         cost = problem.cost(assignment)
         return Route(stages, cost.latency_ms, cost.interval_ms)
-
-    def pieces(self, nodes: Sequence[Node], cover: Sequence[Choice], device: str) -> list[Piece]:
-        runs = itertools.groupby(zip(cover, nodes, strict=True), key=lambda pair: pair[0])
-        return [
-            piece_of(WHOLE, self.graph, [node for _, node in run], choice, device) for choice, run in runs
-        ]
 
     @cached_property
     def _resident(self) -> dict[str, str]:

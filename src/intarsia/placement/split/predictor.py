@@ -25,7 +25,7 @@ from intarsia.placement.split.networks import random_network
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.problem import Assignment, Objective, Problem
 from intarsia.placement.split.survey import ask_about, candidate_backends, in_waves
-from intarsia.placement.split.team import Team
+from intarsia.placement.split.team import Team, objectives
 from intarsia.runtime.executable import EAGER, Choice
 from intarsia.timing import Deadline
 
@@ -160,7 +160,7 @@ def judge_cut(cut: int, costs: torch.Tensor) -> tuple[float, float]:
 
 
 def shortlist(
-    crew: Crew, team: Team, operators: Operators, problem: Problem, objective: Objective, notes: list[str]
+    crew: Crew, team: Team, operators: Operators, problem: Problem, notes: list[str]
 ) -> list[Assignment]:
     """The best predicted cuts, if this is a CNN and a predictor was trained for these two devices."""
     is_cnn = any(node.kind in kinds.CONVOLUTIONS for node in operators.graph.nodes)
@@ -174,7 +174,7 @@ def shortlist(
     except (safetensors.SafetensorError, RuntimeError, OSError):
         notes.append("The split predictor for these devices is damaged. Run `intarsia predictor` again.")
         return []
-    cuts = model.ranked_cuts(cnn, problem.links[0, 1], objective)[:_SHORTLIST]
+    cuts = model.ranked_cuts(cnn, problem.links[0, 1], objectives(team.objective)[0])[:_SHORTLIST]
     notes.append(
         f"The split predictor shortlisted cuts after {', '.join(map(str, cuts))} of {len(cnn.layers)} layers."
     )

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from intarsia.hardware.links import Link
@@ -98,6 +98,25 @@ class Problem:
             for resource, ms in self.transfer_loads(start, end, nbytes):
                 loads[resource] += ms
         return Cost(latency_ms, dict(loads))
+
+    def corrected(self, assignment: Assignment, stage_ms: Sequence[float]) -> "Problem":
+        """With each stage's operators scaled to its real time, and a device's others by its average.
+
+        A first time beyond those of the stages is that of passing on the inputs.
+        """
+        ms, groups = [list(operator.ms) for operator in self.operators], self.stages(assignment)
+        timed = list(zip(groups, stage_ms[len(stage_ms) - len(groups) :], strict=True))
+        for device in set(assignment):
+            here = [(group, took) for group, took in timed if assignment[group[0]] == device]
+            expected = [sum(ms[index][device] for index in group) for group, _ in here]
+            factors = [sum(took for _, took in here) / sum(expected)] * len(ms)
+            for (group, took), expected_ms in zip(here, expected, strict=True):
+                for index in group:
+                    factors[index] = took / expected_ms
+            for row, factor in zip(ms, factors, strict=True):
+                row[device] *= factor
+        pairs = zip(self.operators, ms, strict=True)
+        return replace(self, operators=[replace(operator, ms=tuple(row)) for operator, row in pairs])
 
     def all_on(self, device: int) -> Assignment:
         return (device,) * len(self.operators)

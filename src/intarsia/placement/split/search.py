@@ -6,38 +6,50 @@ from dataclasses import replace
 import torch
 
 from intarsia import backends, progress
-from intarsia.contracts.judge import Score
 from intarsia.distributed.crew import Crew
-from intarsia.distributed.deployer import Deployer
 from intarsia.distributed.pipeline import Pipeline
-from intarsia.errors import BackendError, CaptureError, InputError, ToleranceError
-from intarsia.graph import operators as kinds
-from intarsia.graph.capture import Capture
-from intarsia.placement.description import verified_plan
-from intarsia.placement.job import Job, capture_graphs
+from intarsia.errors import BackendError
+from intarsia.placement.contest.task import Goal, Placed, Task
 from intarsia.placement.split import layouts, predictor
-from intarsia.placement.split.contest import Contest
+from intarsia.placement.split.field import TeamField
 from intarsia.placement.split.links import measure_links, shared_cores
+from intarsia.placement.split.offers import ever_safer_offers
 from intarsia.placement.split.operators import Operators
-from intarsia.placement.split.precisions import ever_safer_offers
 from intarsia.placement.split.problem import HOST, Problem
 from intarsia.placement.split.survey import Survey, in_waves
-from intarsia.placement.split.team import Team, objectives
-from intarsia.placement.split.trials import Trials
-from intarsia.placement.task import Goal, Placed, Task
-from intarsia.placement.verification.evidence import Evidence
-from intarsia.runtime.layout import MeasuredLink, Spread
+from intarsia.placement.split.team import Team
+from intarsia.runtime.layout import MeasuredLink
 from intarsia.runtime.plan import Plan
 
 
 def search_on(team: Team, crew: Crew, task: Task) -> Placed:
     crew.check()
-    operators = Operators(replace(task.entry, graph=task.graph))
+    operators, evidence = Operators(replace(task.entry, graph=task.graph)), task.evidence
     progress.say("Connecting the workers")
     crew.connect()
-    pipeline = Pipeline(crew, operators.entry)
-    plan = _place(operators, pipeline, task.evidence, task.goal, team)
-    return Placed(task.entry, pipeline, plan, task.evidence.accuracy)
+    pipeline, devices, notes = Pipeline(crew, operators.entry), range(len(team.sites)), list(crew.notes)
+    if team.objective == "adaptive" and task.entry.state:
+        notes.append("The model keeps state, which lives in its stages, so only the throughput plan is held.")
+    problem = Problem(
+        team.names,
+        [],
+        operators.values,
+        measure_links(crew),
+        operators.weight_bytes,
+        {device: team.memory_bytes.get(device, crew.facts(device)["memory_bytes"]) for device in devices},
+        shared_cores(crew),
+        team.source,
+    )
+    shortlist = predictor.shortlist(crew, team, operators, problem, notes)
+    survey, until = Survey(crew, operators, evidence, problem.memory_bytes), task.goal.share(0.5).deadline
+    timed = in_waves(
+        devices, problem.shared, lambda device: survey.time(device, team.backends.get(device), until)
+    )
+    timings = [timed[device] for device in devices]
+    notes += [note for measured in timings for note in measured.notes]
+    offers = ever_safer_offers(operators, survey, timings, evidence, task.goal.share(0.3).deadline, notes)
+    field = TeamField(task, team, pipeline, operators, problem, offers, shortlist)
+    return Placed(task.entry, pipeline, _decide(field, team, crew, notes), evidence.accuracy)
 
 
 def goal_for_generation(goal: Goal, team: Team, device: torch.device) -> tuple[Goal, list[str]]:
@@ -57,120 +69,38 @@ def goal_for_generation(goal: Goal, team: Team, device: torch.device) -> tuple[G
     return replace(goal, backends=found, exclusive=backends.FALLBACK not in found) if found else goal, notes
 
 
-def capture_for_devices(job: Job) -> Capture:
-    alone = "Optimize it without devices."
-    try:
-        capture, *others = capture_graphs(job, bounded=False)
-    except CaptureError as error:
-        raise CaptureError(
-            f"A model is spread as one graph, and this one doesn't export, because {error}. {alone}"
-        ) from error
-    if others:
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in others[0].samples[0])
-        raise InputError(
-            f"A model is spread as one graph, but dynamic_shapes takes {1 + len(others)}: inputs of the "
-            f"shapes {shapes} need another. Declare a narrower range, or a multiple such as 8 * Dim('n'). "
-            + alone
-        )
-    for node in capture.entry.graph.nodes:
-        if kinds.is_custom(node.op):
-            raise InputError(
-                f"The model uses the custom operator {node.op}, and workers are sent no code. {alone}"
-            )
-        if node.kind in kinds.RANDOM:
-            raise InputError(
-                f"The model draws random numbers ({node.kind}), so its answers can't be checked. {alone}"
-            )
-    if not capture.entry.graph.ancestors(capture.entry.graph.outputs):
-        raise InputError(f"The model computes nothing, so there is nothing to spread. {alone}")
-    return capture
-
-
-def _place(operators: Operators, pipeline: Pipeline, evidence: Evidence, goal: Goal, team: Team) -> Plan:
-    crew, devices, wanted, notes = (
-        pipeline.crew,
-        range(len(team.sites)),
-        objectives(team.objective),
-        list(pipeline.crew.notes),
-    )
-    if len(wanted) > 1 and operators.entry.state:
-        wanted = wanted[:1]
-        notes.append("The model keeps state, which lives in its stages, so only the throughput plan is held.")
-    memory_bytes = {device: crew.facts(device)["memory_bytes"] for device in devices} | dict(
-        team.memory_bytes
-    )
-    problem = Problem(
-        team.names,
-        [],
-        operators.values,
-        measure_links(crew),
-        operators.weight_bytes,
-        memory_bytes,
-        shared_cores(crew),
-        team.source,
-    )
-    shortlist = predictor.shortlist(crew, team, operators, problem, wanted[0], notes)
-    survey, until = Survey(crew, operators, evidence, problem.memory_bytes), goal.share(0.5).deadline
-    timed = in_waves(
-        devices, problem.shared, lambda device: survey.time(device, team.backends.get(device), until)
-    )
-    timings = [timed[device] for device in devices]
-    notes += [note for measured in timings for note in measured.notes]
-    deployer, runner = (
-        Deployer(crew, operators.entry, team.names),
-        Trials(pipeline, operators.entry, evidence.example),
-    )
-    failure = ""
-    for offers in ever_safer_offers(operators, survey, timings, evidence, goal.share(0.3).deadline, notes):
-        contest = Contest(operators, problem, offers, deployer, runner, evidence, goal.deadline)
-        try:
-            score = contest.run(wanted, shortlist)
-        except (ToleranceError, BackendError) as error:
-            progress.say(failure := str(error))
-            notes.append(f"A faster plan was dropped. {failure.rstrip('.')}.")
-            continue
-        held = {winner.name: contest.routes_of(winner) for winner in contest.winners.values()}
-        pipeline.use(
-            held if len(held) == 1 else {o: held[winner.name] for o, winner in contest.winners.items()}
-        )
-        if len(held) < len(wanted):
-            notes.append("One layout is the best under any load, so there is nothing to switch to.")
-        return _plan(contest, crew, team, score, evidence, notes)
-    raise ToleranceError(
-        f"Nothing on these devices stays within the tolerance {evidence.accuracy}: {failure}."
-    )
-
-
-def _plan(
-    contest: Contest, crew: Crew, team: Team, score: Score, evidence: Evidence, notes: Sequence[str]
-) -> Plan:
-    problem, names = contest.problem, [*team.names, "the caller"]
-    winners = {winner.name: objective for objective, winner in contest.winners.items()}
-    spread = Spread(
+def _decide(field: TeamField, team: Team, crew: Crew, earlier_notes: Sequence[str]) -> Plan:
+    winners = field.decide()
+    held, names = list(dict.fromkeys(winners.values())), [*team.names, "the caller"]
+    runs_original, notes = field.original_wins(), [*earlier_notes, *field.notes]
+    if len(held) < len(winners):
+        notes.append("One layout is the best under any load, so there is nothing to switch to.")
+    if runs_original:
+        notes.append("submit() doesn't wait for its result, so it still runs on the workers.")
+    spread = layouts.spread_of(
         team.objective,
-        {objective: name for name, objective in winners.items()},
-        list(map(contest.describe, contest.candidates)),
-        layouts.device_uses(
-            problem,
-            [crew.facts(device)["model"] for device in range(len(team.sites))],
-            [assignment for winner in contest.winners.values() for assignment in winner.assignments],
-        ),
-        [
-            MeasuredLink(names[start], names[end], link.latency_ms, link.bytes_per_ms / 1e3)
-            for (start, end), link in problem.links.items()
-            if link.medium or HOST not in (start, end)
-        ],
-        team.timeout_s,
+        field.problem,
+        [crew.facts(device)["model"] for device in range(len(team.sites))],
+        winners,
+        [field.describe(candidate, candidate in held) for candidate in field.contenders],
     )
-    held = list(spread.held.values())
-    return verified_plan(
-        evidence,
-        score,
-        pieces=[piece for route in held[0].routes for stage in route.stages for piece in stage.pieces],
-        latency_ms=held[-1].latency_ms or 0.0,
-        baselines_ms={layout.name: layout.latency_ms for layout in spread.layouts if layout.latency_ms},
+    links = [
+        MeasuredLink(names[start], names[end], link.latency_ms, link.bytes_per_ms / 1e3)
+        for (start, end), link in field.problem.links.items()
+        if link.medium or HOST not in (start, end)
+    ]
+    baselines = {layout.name: layout.latency_ms for layout in spread.layouts if layout.latency_ms}
+    if (original := field.describe(field.original)).latency_ms:
+        spread = replace(spread, layouts=[*spread.layouts, original])
+        baselines[backends.FALLBACK] = original.latency_ms
+    running = [original] if runs_original else list(spread.held.values())
+    return field.plan(
+        held,
+        pieces=layouts.pieces_of(spread),
+        latency_ms=running[-1].latency_ms or 0.0,
+        throughput_per_s=running[0].throughput_per_s,
+        baselines_ms=baselines,
         machine=", ".join(team.names),
         notes=list(dict.fromkeys(notes)),
-        throughput_per_s=held[0].throughput_per_s,
-        spread=spread,
+        spread=replace(spread, links=links, timeout_s=team.timeout_s),
     )

@@ -15,7 +15,6 @@ from intarsia.errors import BackendError, InputError, suggest
 from intarsia.graph.codec import encode_graph
 from intarsia.graph.ir import Graph
 from intarsia.placement.pieces import costs, segments
-from intarsia.placement.search.field import QUICK_S
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.verification.diagnosis import inputs_of
 from intarsia.placement.verification.evidence import Evidence
@@ -79,7 +78,7 @@ class Survey:
         starts = sorted({operators.index_at(part.start) for part in segments.cut(graph)})
         self.groups: list[range] = []
         for group in itertools.starmap(range, itertools.pairwise([*starts, len(operators.nodes)])):
-            fits = self._bytes_of(group) <= min(memory_bytes.values())
+            fits = operators.bytes_of(group) <= min(memory_bytes.values())
             self.groups += [group] if fits else [range(index, index + 1) for index in group]
         self.segments = [
             slice(operators.cuts[group.start], operators.cuts[group.stop]) for group in self.groups
@@ -93,7 +92,7 @@ class Survey:
         fitting = [
             n
             for n, alike in enumerate(self._alike)
-            if self._bytes_of(self.groups[alike[0]]) <= self._memory[device]
+            if self._operators.bytes_of(self.groups[alike[0]]) <= self._memory[device]
         ]
         choices = self._choices(device, named, fitting, deadline, timings.notes) if fitting else []
         progress.say(
@@ -165,7 +164,7 @@ class Survey:
             deploying_s = _DEPLOYMENTS * offer["compile_s"] * math.sqrt(len(self.groups))
             if (
                 not chosen
-                or offer["compile_s"] < QUICK_S / 2
+                or offer["compile_s"] < costs.QUICK_S / 2
                 or promised_s + timing_s + deploying_s < deadline.left_s
             ):
                 chosen += allowed
@@ -175,13 +174,6 @@ class Survey:
         if untried:
             notes.append(f"On {site}, the budget was too short to try {', '.join(untried)}.")
         return chosen or [EAGER]
-
-    def _bytes_of(self, group: range) -> int:
-        needs = [self._operators.needs[index] for index in group]
-        weights = {name for names, _ in needs for name in names}
-        return sum(self._operators.weight_bytes[name] for name in weights) + max(
-            working for _, working in needs
-        )
 
     def _tensors_of(self, region: Graph, floating: bool) -> dict[str, torch.Tensor]:
         """The region's real inputs and weights: all of them, or only those such as indices and masks."""

@@ -6,7 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
+from intarsia.backends import FALLBACK
 from intarsia.errors import InputError, suggest
+from intarsia.graph.entry import Entry
 from intarsia.hardware import find_devices
 from intarsia.hardware.sites import Site, parse_sites
 from intarsia.placement.split.problem import HOST, Objective
@@ -36,6 +40,21 @@ class Team:
     @property
     def names(self) -> list[str]:
         return list(map(str, self.sites))
+
+    def objectives_for(self, entry: Entry) -> tuple[Objective, ...]:
+        """State lives in the stages of one layout, so there can be no second to switch to."""
+        return objectives(self.objective)[: 1 if entry.state else None]
+
+    def admits_the_original(self, device: torch.device, nbytes: int) -> bool:
+        """Whether the caller may run its model itself, on all of `device`, and keep to these wishes."""
+        return any(
+            (site.address, site.torch_device) == (None, str(device))
+            and (not site.cores or os.sched_getaffinity(0).issubset(site.cores))
+            and self.source in (HOST, index)
+            and FALLBACK in self.backends.get(index, [FALLBACK])
+            and nbytes <= self.memory_bytes.get(index, nbytes)
+            for index, site in enumerate(self.sites)
+        )
 
 
 def objectives(name: object) -> tuple[Objective, ...]:

@@ -1,59 +1,33 @@
-"""Running routes on their workers, to time them and to check their answers."""
+"""Timing routes on their workers."""
 
 import statistics
-from collections import deque
-from collections.abc import Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
-from dataclasses import dataclass
-
-import torch
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from intarsia.distributed.deployer import Deployed
 from intarsia.distributed.pipeline import Pipeline, Request, depth
-from intarsia.graph.entry import Entry
 from intarsia.placement.verification.evidence import Case
 from intarsia.timing import Deadline
 
 
-@dataclass(frozen=True)
-class Trials:
-    pipeline: Pipeline
-    entry: Entry
-    example: Case
-
-    def answer(
-        self, route: Deployed, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]
-    ) -> list[torch.Tensor]:
-        self.pipeline.use({"": [route]})
-        return self.pipeline(inputs, sizes)
-
-    def alone(self, routes: Sequence[Deployed], seconds: float) -> list[Request]:
-        """One request at a time, after one that wakes the workers."""
-        self.pipeline.use({"": routes})
-        deadline, done = Deadline(seconds), list[Request]()
-        while len(done) < 2 or deadline.left_s > 0:
-            self.pipeline.set_state(dict(zip(self.entry.graph.inputs, self.example.inputs, strict=True)))
-            done.append(self.pipeline.submit(self.example.inputs, self.example.sizes, lambda _: None))
-            done[-1].future.result()
-        return done[1:]
-
-    def crowded(self, routes: Sequence[Deployed], seconds: float) -> list[Request]:
-        """The requests that finished while every route was kept full."""
-        self.pipeline.use({"": routes})
-        deadline, room = Deadline(seconds), sum(map(depth, routes)) + 1
-        pending, started = deque[Request](), list[Request]()
-        while len(started) < room + 2 * len(routes) + 1 or deadline.left_s > 0:
-            started.append(self.pipeline.submit(self.example.inputs, self.example.sizes, lambda _: None))
-            pending.append(started[-1])
-            if len(pending) > room:
-                next(
-                    iter(wait([request.future for request in pending], return_when=FIRST_COMPLETED).done)
-                ).result()
-                pending = deque(request for request in pending if not request.future.done())
-        self.pipeline.drain()
-        for request in started:
-            request.future.result()
-        return sorted(started, key=lambda request: request.finished_s)[: -room + 2 or None]
+def serve(
+    pipeline: Pipeline, routes: Sequence[Deployed], case: Case, seconds: float, is_crowded: bool
+) -> list[Request]:
+    """The requests that finished while every route was kept full, or else one at a time."""
+    pipeline.use({"": routes})
+    room = sum(map(depth, routes)) + 1 if is_crowded else 0
+    deadline, pending, started = Deadline(seconds), set[Future[None]](), list[Request]()
+    while len(started) < (room + 2 * len(routes) + 1 if is_crowded else 2) or deadline.left_s > 0:
+        pipeline.reset_state(case.inputs)
+        started.append(pipeline.submit(case.inputs, case.sizes, lambda _: None))
+        pending.add(started[-1].future)
+        if len(pending) > room:
+            pending = wait(pending, return_when=FIRST_COMPLETED).not_done
+    for request in started:
+        request.future.result()
+    started.sort(key=lambda request: request.finished_s)
+    # The last of a crowd find the routes emptying, and the first of a series wakes the workers.
+    return started[: 2 - room or None] if is_crowded else started[1:]
 
 
 def latency_ms(requests: Sequence[Request]) -> float:

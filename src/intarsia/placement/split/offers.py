@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION
-from intarsia.errors import BackendError, summarize
+from intarsia.contracts.judge import Score
+from intarsia.errors import summarize
 from intarsia.graph.ir import Node
 from intarsia.placement.pieces import costs, solver
 from intarsia.placement.pieces.support import Support, exact_nodes
-from intarsia.placement.search.contenders import examine
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.survey import Survey, Timings
 from intarsia.placement.verification.evidence import Evidence
-from intarsia.runtime.executable import EAGER, Choice, compile_region
+from intarsia.runtime.executable import EAGER, Choice, Executable
 from intarsia.timing import Deadline
 
 _HAND_OVER_MS = 0.15
@@ -83,10 +83,9 @@ def _errors(
     """What each segment adds to the error, and how much is allowed. The workers' weights are made up."""
     graph = operators.graph
     support = Support(graph, operators.entry, {choice.backend: backends.find(choice.backend)}, False)
-    whole = examine(str(choice), graph, support.cover(choice), evidence, compile_region)
-    if (score := whole.score) is None or (worst := whole.worst_case) is None:
-        raise BackendError(whole.outcome.removeprefix("failed: "))
-    cover, whole.executable = whole.cover, None
+    scores = evidence.scores(Executable(graph, cover := support.cover(choice)), evidence.choosing)
+    score, errors = Score.worst(scores), [found.error for found in scores]
+    worst = evidence.choosing[errors.index(max(errors))]
     allowed = evidence.allowed_error(score)
     # If the whole model fits the budget, an even share for each segment is exact enough.
     until = deadline if score.error > allowed else Deadline(0)

@@ -20,15 +20,14 @@ from intarsia.graph.sizes import evaluate
 from intarsia.hardware.catalog import Catalog, Datasheet
 from intarsia.hardware.links import Link
 from intarsia.hardware.sites import MOST_DEVICES
-from intarsia.placement.job import Job, settle
+from intarsia.placement.job import Job, capture_for_devices, settle
 from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.split import layouts
 from intarsia.placement.split.operators import Operators
 from intarsia.placement.split.problem import HOST, Problem
-from intarsia.placement.split.search import capture_for_devices
 from intarsia.placement.split.team import by_device, memory_limit, objectives
 from intarsia.runtime.executable import Choice
-from intarsia.runtime.layout import Layout, Spread
+from intarsia.runtime.layout import Layout
 from intarsia.runtime.plan import Plan
 
 # Assumptions, and the same for every device.
@@ -110,33 +109,21 @@ def what_if(
     choices = [{node: choice for node, (_, choice) in by_node.items()} for by_node in fastest]
 
     def describe(candidate: layouts.Candidate) -> Layout:
-        if candidate.outcome:
-            return Layout(candidate.name, [], outcome=candidate.outcome)
+        layout = candidate.estimated(list(map(problem.cost, candidate.assignments)))
         prices = [sheets[names[device]].usd_per_hour for device in set().union(*candidate.assignments)]
-        usd = sum(filter(None, prices)) if all(prices) else None
-        per_s = 1e3 / candidate.predict(problem, "throughput")
-        won = [aim for aim, winner in winners.items() if winner is candidate]
-        return Layout(
-            candidate.name,
-            [operators.route(problem, assignment, choices) for assignment in candidate.assignments],
-            candidate.predict(problem, "latency"),
-            per_s,
+        usd = sum(filter(None, prices)) if prices and all(prices) else None
+        return replace(
+            layout,
+            routes=[operators.route(problem, assignment, choices) for assignment in candidate.assignments],
             usd_per_hour=usd,
-            requests_per_usd=usd and 3600 * per_s / usd,
-            outcome=f"chosen for {' and '.join(won)}" if won else "no faster",
+            requests_per_usd=usd and layout.predicted_per_s and 3600 * layout.predicted_per_s / usd,
         )
 
-    spread = Spread(
-        objective,
-        {aim: winner.name for aim, winner in winners.items()},
-        list(map(describe, candidates)),
-        layouts.device_uses(
-            problem, [s.name for s in sheets.values()], [a for w in winners.values() for a in w.assignments]
-        ),
-    )
+    models = [sheet.name for sheet in sheets.values()]
+    spread = layouts.spread_of(objective, problem, models, winners, list(map(describe, candidates)))
     held = list(spread.held.values())
     return Plan(
-        pieces=[piece for route in held[0].routes for stage in route.stages for piece in stage.pieces],
+        pieces=layouts.pieces_of(spread),
         tolerance=math.nan,
         error=math.nan,
         latency_ms=held[-1].predicted_latency_ms or 0.0,

@@ -1,0 +1,1 @@
+"""The one contest, in this process or on workers: contenders are checked, raced and confirmed."""
