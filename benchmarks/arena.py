@@ -62,9 +62,8 @@ class Arena:
         theirs_only = subprocess.check_output(
             [python, "-I", "-c", "import sys; print(*sys.path, sep='\\n')"], text=True
         )
-        here = Path(__file__).parent
         rest = sys.path if python == sys.executable else theirs_only.splitlines()
-        with mock.patch.object(sys, "path", [str(here), str(source), *rest]):
+        with mock.patch.object(sys, "path", [str(source.with_name("benchmarks")), str(source), *rest]):
             self._processes[-1].start()
         theirs.close()
         return pipe

@@ -173,15 +173,31 @@ def test_a_mask_in_which_true_hides_is_read_that_way():
     assert torch.equal(x, call["src"] * ~mask[..., None])
 
 
-def test_a_plan_that_fails_only_on_padding_is_not_chosen():
+def test_a_prompts_variant_is_padded_on_the_left():
+    ids = torch.randint(5, 100, (1, 12))
+    prompts = captured(tiny_bert(), [{"input_ids": ids, "attention_mask": torch.ones_like(ids)}])
+    ((padded, mask),) = hard_variants(replace(prompts, pads_on_the_left=True))
+    assert torch.equal(padded, F.pad(ids[:, [0, 1, -1]], (9, 0)))
+    assert torch.equal(mask, (padded > 0).long())
+
+
+@pytest.mark.parametrize("has_padded_sample", [False, True])
+def test_a_plan_that_fails_only_on_padding_gets_no_padded_call(has_padded_sample, tmp_path):
     def forward(m, x, mask):
         # Padding sits on a steep slope.
-        return torch.where(mask[..., None], m.layer(x), torch.sin(1000 * m.layer(x + 1)))
+        y = m.layer(x + 1)
+        return torch.where(mask[..., None], y, torch.sin(300 * y))
 
     model = Function(forward, layer=nn.Linear(256, 256))
     first, *samples = [(x, torch.ones(1, 64, dtype=torch.bool)) for x in torch.randn(4, 1, 64, 256)]
-    outcomes = {trial.name: trial.outcome for trial in optimize(model, first, samples=samples).plan.trials}
-    assert outcomes["native int16"].startswith("too inexact")
+    padded = first[0], torch.arange(64)[None] != 20
+    fast = optimize(model, first, samples=[*samples, padded] if has_padded_sample else samples)
+    outcomes = {trial.entry: trial.outcome for trial in fast.plan.trials if trial.name == "native int16"}
+    assert outcomes["forward" if has_padded_sample else "forward#2"].startswith("too inexact")
+    for module in (fast, reloaded(fast, tmp_path)):
+        assert (relative_error(module(*first), model(*first)) > 1e-5) != has_padded_sample
+        assert relative_error(module(*padded), model(*padded)) < 1e-3
+        assert module.stats == {"optimized_calls": 2, "fallbacks": 0}
 
 
 def test_pictures_get_a_dark_and_a_pale_variant():

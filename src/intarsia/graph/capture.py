@@ -32,6 +32,7 @@ class Capture:
     samples: Sequence[Tensors]
     range_ends: Sequence[Tensors]
     notes: Sequence[str]
+    pads_on_the_left: bool = False
 
 
 @dataclass(frozen=True)

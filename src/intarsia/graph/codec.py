@@ -80,6 +80,7 @@ def encode_entry(entry: Entry) -> Json:
         "result_orders": entry.result_orders,
         "assumes": _encode(dict(entry.assumes)),
         "padding_mask": entry.padding_mask,
+        "unpadded": entry.unpadded,
     }
 
 
@@ -129,6 +130,7 @@ def decode_entry(
         graph=graph,
         signature=signature,
         padding_mask=data.get("padding_mask"),
+        unpadded=(unpadded[0], unpadded[1]) if (unpadded := data.get("unpadded")) else None,
         result=_decode_tree(data["result"], output_base),
         input_dtypes=tuple(map(decode_dtype, data["input_dtypes"])),
         result_dtypes=tuple(map(decode_dtype, data["result_dtypes"])),

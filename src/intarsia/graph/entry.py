@@ -37,6 +37,8 @@ class Entry:
     `assumes` describes all that a submodule reaches, which the Python around it could change.
     `padding_mask` is the index of an input that marks each row's tokens, if no answer for a row or for one of
     its tokens depends on other rows, or on the padding after it.
+    With `unpadded`, it takes only calls in which the input of that index holds nothing but that value, or
+    whose padding nobody reads.
     """
 
     graph: Graph
@@ -50,6 +52,7 @@ class Entry:
     writes: tuple[int, ...]
     assumes: Mapping[str, Any] = field(default_factory=dict)
     padding_mask: int | None = None
+    unpadded: tuple[int, int] | None = None
     spot_check: SpotCheck | None = None
 
     @property

@@ -33,7 +33,7 @@ from intarsia.placement.job import Job, capture_for_devices, capture_graphs, set
 from intarsia.placement.original import working_copy
 from intarsia.placement.padding import find_padding_mask, padding_notes, with_room_to_skip
 from intarsia.placement.parts_assembly import assemble_parts
-from intarsia.placement.planner import place
+from intarsia.placement.planner import place, place_padding_apart
 from intarsia.placement.search.field import is_large
 from intarsia.placement.search.local import search_here
 from intarsia.placement.split.search import goal_for_generation, search_on
@@ -110,7 +110,7 @@ def _assemble(
         whole = replace(
             whole, entry=replace(whole.entry, padding_mask=find_padding_mask(whole, goal.accuracy))
         )
-    placed, plan = _place_whole(job, whole, others, goal, team, search, sweeps)
+    placed, plan = _place_whole(job, whole, others, goal, team, search, sweeps, is_borrowed)
     if is_borrowed:
         model, runs = _on_copied_weights(model, placed)
     else:
@@ -164,6 +164,7 @@ def _place_whole(
     team: Team | None,
     search: Search,
     sweeps: bool,
+    is_borrowed: bool,
 ) -> tuple[dict[str, Placed], Plan]:
     steps, notes = None, padding_notes(whole.entry)
     try:
@@ -179,8 +180,13 @@ def _place_whole(
     # The example's graph keeps a whole share, and all the others have one between them. A split needs
     # its time more than the steps do.
     shares = 1 + bool(others) + sweeps + (0 if not steps else 0.5 if team else 1.5)
-    placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares), search)}
-    plan, goal = placed[WHOLE].plan, replace(goal, accuracy=placed[WHOLE].accuracy)
+    # Looking for padding in a call would wait for an accelerator, and a large model has room for one plan.
+    if team or others or sweeps or job.device.type != "cpu" or is_borrowed:
+        placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares), search)}
+    else:
+        placed = place_padding_apart(whole, job.model, goal.share(1 / shares))
+    plan = replace(placed[WHOLE].plan, error=max(each.plan.error for each in placed.values()))
+    goal = replace(goal, accuracy=placed[WHOLE].accuracy)
     if sweeps:
         plan = replace(plan, sweep=sweep(whole, job.model, placed[WHOLE], goal.share(1 / (shares - 1))))
     for done, other in enumerate(others):

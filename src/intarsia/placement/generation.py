@@ -51,7 +51,10 @@ class Steps:
         shapes = {name: {0: batch, 1: length} for name in calls[0]}
         first = capture(prefill, Signature.of(prefill), calls, shapes, bounded)
         steps = [_step_after(call, prefill(**call)["added"]) for call in calls]
-        self.captures = {PREFILL: first, DECODE: self._capture_decode(steps, bounded)}
+        self.captures = {
+            PREFILL: replace(first, pads_on_the_left=True),
+            DECODE: self._capture_decode(steps, bounded),
+        }
         self._takes_buckets = first.entry.graph.device.type != "cpu" and self._ignores_left_padding(calls[0])
 
     def place(self, forward: Placed, goal: Goal) -> Generating:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from intarsia import progress
 from intarsia.graph.balances import balances
 from intarsia.graph.capture import Capture
 from intarsia.graph.entry import Entry, SpotCheck
@@ -16,21 +17,62 @@ from intarsia.placement.search.description import finite
 from intarsia.placement.search.local import search_here
 from intarsia.placement.verification.accuracy import LEAST_ROOM, MARGIN, MARGIN_WITHOUT_SAMPLES
 from intarsia.placement.verification.evidence import Evidence, spread
+from intarsia.placement.verification.hard_inputs import find_mask
 from intarsia.placement.verification.user_model import UserModel
 from intarsia.runtime import spot_checks
-from intarsia.runtime.executable import Executable, graph_to_run
+from intarsia.runtime.executable import EAGER, Executable, graph_to_run
+from intarsia.runtime.plan import WHOLE, graph_name
+from intarsia.units import format_ms
 
 _MOST_BALANCED_ON = 4
+_SHARE_OF_UNPADDED = 0.8
 
 
 def place(name: str, capture: Capture, model: nn.Module, goal: Goal, search: Search = search_here) -> Placed:
+    task, notes = _task(name, capture, model, goal)
+    return _finished(task, search(task), notes)
+
+
+def place_padding_apart(capture: Capture, model: nn.Module, goal: Goal) -> dict[str, Placed]:
+    """A plan for calls like the samples, which have no padding, and if need be a second for calls with some.
+
+    A model's outputs at padded positions mean nothing, but often err several times as much as the others.
+    """
+    task, notes = _task(WHOLE, capture, model, goal)
+    if (unpadded := task.evidence.unpadded()) is None:
+        return {WHOLE: _finished(task, search_here(task), notes)}
+    quick = search_here(replace(task, evidence=unpadded, goal=goal.share(_SHARE_OF_UNPADDED)))
+    score, holds = task.evidence.verify(quick.run)
+    if holds:
+        plan = replace(quick.plan, error=max(quick.plan.error, score.error), samples=len(task.evidence.cases))
+        return {WHOLE: _finished(task, replace(quick, plan=plan), notes)}
+    progress.say("Placing calls with padding")
+    used = {EAGER.backend, *(choice.backend for choice in quick.executable.cover)}
+    backends = {name: backend for name, backend in goal.backends.items() if name in used}
+    careful = search_here(replace(task, name=graph_name(2), goal=replace(goal.share(1), backends=backends)))
+    quick = replace(quick, entry=replace(quick.entry, unpadded=find_mask(capture)))
+    note = (
+        f"Outputs at padded positions err by up to {score.error:.1e} on these pieces. So calls that return "
+        f"them run on {graph_name(2)}, which takes {format_ms(careful.plan.latency_ms)}."
+    )
+    return {WHOLE: _finished(task, quick, [*notes, note]), graph_name(2): _finished(task, careful, [])}
+
+
+def _task(name: str, capture: Capture, model: nn.Module, goal: Goal) -> tuple[Task, list[str]]:
     evidence, notes = Evidence(capture, goal.accuracy), list[str]()
     user_model = UserModel(model, capture, evidence)
     if goal.accuracy.is_default and user_model.is_half and capture.entry.graph.device.type != "cpu":
         evidence.accuracy, notes = goal.accuracy.or_own_error(user_model.error_on(evidence.cases))
-    placed = search(Task(name, *_prepare(capture.entry, evidence), evidence, user_model, goal))
+    return Task(name, *_prepare(capture.entry, evidence), evidence, user_model, goal), [
+        *capture.notes,
+        *notes,
+    ]
+
+
+def _finished(task: Task, placed: Placed, notes: list[str]) -> Placed:
+    evidence, user_model = task.evidence, task.model
     entry = replace(placed.entry, spot_check=_spot_check(placed, evidence))
-    notes = [*capture.notes, *notes, *placed.plan.notes]
+    notes = [*notes, *placed.plan.notes]
     if not evidence.held_out and evidence.limit and not evidence.accuracy.is_own_error:
         notes.append(
             f"There were no samples to confirm on, so the plan keeps a wider margin: it may use only "

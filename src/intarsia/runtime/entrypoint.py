@@ -24,7 +24,7 @@ from intarsia.graph.structure import unflatten
 from intarsia.hardware.accelerators import fp32_products
 from intarsia.runtime.buckets import Bucketed
 from intarsia.runtime.executable import Executable
-from intarsia.runtime.padding import PaddingSkipper
+from intarsia.runtime.padding import PaddingSkipper, shows_padding
 from intarsia.runtime.plan import is_whole
 
 _SHAPES_KEPT = 4096
@@ -195,7 +195,7 @@ class EntryPoint(BaseEntryPoint):
         self._turns = threading.Lock() if entry.state else contextlib.nullcontext()
 
     def share_calls_with(self, others: Sequence["EntryPoint"]) -> None:
-        """The same model's graphs for other sizes. They all update one state."""
+        """The same model's graphs for other sizes, or for padding. They all update one state."""
         self._others = others
         for other in others:
             other._own_state = self._own_state
@@ -217,6 +217,8 @@ class EntryPoint(BaseEntryPoint):
             ):
                 self._tally.count("optimized_calls")
                 return self._original(*args, **kwargs)
+            if shows_padding(self.entry, tensors):
+                return self._pass_on(call, "it has padding")
             return self._run([*tensors, *self.state.values()], sizes)
 
     def _pass_on(self, call: Call, reason: str) -> Any:

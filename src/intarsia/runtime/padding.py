@@ -28,6 +28,14 @@ def ignoring_padding() -> Iterator[None]:
         _IS_IGNORED.reset(token)
 
 
+def shows_padding(entry: Entry, inputs: Sequence[Tensor]) -> bool:
+    """Whether the call has padding that this entry was not verified on."""
+    if entry.unpadded is None or (entry.padding_mask == entry.unpadded[0] and _IS_IGNORED.get()):
+        return False
+    mask, real = entry.unpadded
+    return bool((inputs[mask] != real).any())
+
+
 def group_rows(lengths: Sequence[int], call_tokens: int = CALL_TOKENS) -> list[Group]:
     """The groups with the fewest tokens in all, counting `call_tokens` for each. The shortest comes first."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__)

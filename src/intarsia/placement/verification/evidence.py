@@ -1,5 +1,6 @@
 """The inputs that a plan is judged on, with the model's own answers to them."""
 
+import copy
 import math
 import statistics
 import time
@@ -17,7 +18,7 @@ from intarsia.graph.entry import solve_sizes
 from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.structure import Tree, unflatten
 from intarsia.placement.verification.accuracy import USUAL_ERROR, Accuracy, Metric
-from intarsia.placement.verification.hard_inputs import hard_variants
+from intarsia.placement.verification.hard_inputs import find_mask, hard_variants, without_padding
 
 # A large error lets logits change their order, so the share of rows that pick another class has a limit.
 _MOST_DISAGREEMENT = 0.035
@@ -47,32 +48,41 @@ class Evidence:
     """
 
     def __init__(self, capture: Capture, accuracy: Accuracy) -> None:
-        self._answering_s, entry = 0.0, capture.entry
-
-        def answer(tensors: Tensors) -> Tensors:
-            started = time.monotonic()
-            outputs = capture.reference.outputs(tensors)
-            self._answering_s += time.monotonic() - started
-            return outputs
-
-        def case(tensors: Tensors) -> Case:
-            sizes = solve_sizes(entry.input_types, tensors)
-            return Case([*tensors, *entry.state.values()], sizes, lambda: answer(tensors))
-
+        self._capture, self._answering_s, entry, case = capture, 0.0, capture.entry, self._case
         self.example, *samples = map(case, capture.samples)
         self.range_ends = list(map(case, capture.range_ends))
         self.held_out = spread(samples[::2], _MOST_HELD_OUT)
         self.real = [self.example, *spread(samples[1::2], _MOST_CHOOSING)]
         self.hard = [variant for variant in map(case, hard_variants(capture)) if _has_an_answer(variant)]
-        self.choosing = [*self.real, *self.hard, *self.range_ends]
-        self.cases = [*self.choosing, *self.held_out]
         self.accuracy, self._device = accuracy, entry.graph.device
         typical = [case.expected for case in self.real[:_TYPICAL]]
         self.judge = make_judge(typical, entry.result, accuracy.metric)
 
     @property
+    def choosing(self) -> list[Case]:
+        return [*self.real, *self.hard, *self.range_ends]
+
+    @property
+    def cases(self) -> list[Case]:
+        return [*self.choosing, *self.held_out]
+
+    @property
     def limit(self) -> float:
         return self.accuracy.limit(bool(self.held_out))
+
+    def unpadded(self) -> "Evidence | None":
+        """The same with the padded variants cut to their tokens, if they alone have padding."""
+        if (found := find_mask(self._capture)) is None or self._capture.entry.state:
+            return None
+        mask, real = found
+        padded = [case for case in self.cases if (case.inputs[mask] != real).any()]
+        if not padded or not set(padded) <= set(self.hard):
+            return None
+        cut = (without_padding(self._capture.entry, case.inputs, mask, real) for case in padded)
+        narrower = copy.copy(self)
+        narrower.hard = [case for case in self.hard if case not in padded]
+        narrower.hard += filter(_has_an_answer, map(self._case, filter(None, cut)))
+        return narrower
 
     def answer_all(self) -> float:
         """Get the model's answers to the cases that plans are chosen on, and return the seconds per pass."""
@@ -124,6 +134,16 @@ class Evidence:
         if score.error > _allowed_by_agreement(score):
             return f"its top-1 agreement is {score.top1_agreement:.1%}"
         return f"its error varies from {min(score.sampled):.1e} to {max(score.sampled):.1e} between samples"
+
+    def _case(self, tensors: Tensors) -> Case:
+        def answer() -> Tensors:
+            started = time.monotonic()
+            outputs = self._capture.reference.outputs(tensors)
+            self._answering_s += time.monotonic() - started
+            return outputs
+
+        entry = self._capture.entry
+        return Case([*tensors, *entry.state.values()], solve_sizes(entry.input_types, tensors), answer)
 
     def _allowed_by_spread(self, score: Score) -> float:
         if len(score.sampled) < _FEWEST_FOR_DEVIATION:

@@ -23,13 +23,27 @@ _LEAST_SIDE = 16
 def hard_variants(capture: Capture) -> Iterator[Tensors]:
     """Rows that are nearly all padding, and a dark and a pale picture. The model may refuse some."""
     first, last = capture.samples[0], capture.samples[-1]
-    for index, label in enumerate(capture.entry.signature.labels):
-        if (real := _real_value(first[index], label)) is not None:
-            yield from (_padded(capture, sample, index, real) for sample in capture.samples[:2])
-            break
+    if mask := find_mask(capture):
+        yield from (_padded(capture, sample, *mask) for sample in capture.samples[:2])
     if any(map(_is_picture, first)):
         for sample, ground in ((first, torch.amin), (last, torch.amax)):
             yield [torch.lerp(ground(x, (2, 3), True), x, _CONTRAST) if _is_picture(x) else x for x in sample]
+
+
+def find_mask(capture: Capture) -> tuple[int, int] | None:
+    """The index of the padding mask among the inputs, and what marks a real token in it."""
+    reals = map(_real_value, capture.samples[0], capture.entry.signature.labels)
+    return next(((index, real) for index, real in enumerate(reals) if real is not None), None)
+
+
+def without_padding(entry: Entry, variant: Tensors, mask: int, real: int) -> Tensors | None:
+    """A padded variant cut to its tokens, if the graph takes that length."""
+    kept = variant[mask][0] == real
+    cut = [x[:, kept] if x.shape[:2] == variant[mask].shape else x for x in variant]
+    with contextlib.suppress(NotCoveredError):
+        entry.sizes_for(entry.as_given(cut))
+        return cut
+    return None
 
 
 def _is_picture(x: Tensor) -> bool:
@@ -59,7 +73,7 @@ def _lengthened(entry: Entry, sample: Tensors, mask: int) -> Tensors:
 
 
 def _padded(capture: Capture, sample: Tensors, mask: int, real: int) -> Tensors:
-    """Each row's start and its closing token, and then padding."""
+    """Each row's start and its closing token, with padding after them, or before them in a prompt."""
     padded = [x.clone() for x in _lengthened(capture.entry, sample, mask)]
     by_token = [x.shape[:2] == padded[mask].shape and x is not padded[mask] for x in padded]
     has_signal = any(x.is_floating_point() for x, cut in zip(padded, by_token, strict=True) if cut)
@@ -72,6 +86,8 @@ def _padded(capture: Capture, sample: Tensors, mask: int, real: int) -> Tensors:
             x[:, kept - 1 : kept], x[:, kept:] = given.gather(1, closing), _pad_id(capture.reference.model)
         elif cut and x.is_floating_point():
             x[:, kept:] = 0
+    if capture.pads_on_the_left:
+        return [x.roll(-kept, 1) if x.shape[:2] == padded[mask].shape else x for x in padded]
     return padded
 
 

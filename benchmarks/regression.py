@@ -1,0 +1,87 @@
+"""The cases of latency.py, encode.py and generation.py, in turns against another checkout of Intarsia.
+
+    python benchmarks/regression.py CHECKOUT [CASE ...] [--backends eager,native] [--json]
+
+Each side makes its own plan, and runs its own copy of those scripts. A ratio above 1 means we are slower.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import workloads  # isort: skip
+import encode
+import generation
+import latency
+from arena import SOURCE, Arena
+
+import intarsia
+from intarsia.timing import Estimate
+
+TOLERANCE = 1e-3
+TURN_S = dict.fromkeys(workloads.CASES, latency.TURN_S) | {"encode": 0, "generation": None}
+
+
+def prepare(case: str, source: Path, folder: Path, options: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    assert Path(intarsia.__file__).is_relative_to(source)
+    backends = options.backends.split(",")
+    intarsia.optimize = partial(intarsia.optimize, backends=backends, budget_s=options.budget)
+    if case == "encode":
+        return encode.prepare(encode.OURS, workloads.MINILM, TOLERANCE)
+    settings = argparse.Namespace(artifact=None, budget=options.budget, model=workloads.SMOLLM)
+    if case != "generation":
+        return latency.prepare(
+            case, folder / "answers.pt", partial(latency.ours, options=settings, tolerance=TOLERANCE)
+        )
+    settings.artifact = str(folder / "model.intarsia")
+    command = ["-m", "intarsia", "optimize", settings.model, "-o", settings.artifact]
+    command += ["--backends", options.backends, "--budget", str(2 * options.budget)]
+    subprocess.run([sys.executable, *command], env=os.environ | {"PYTHONPATH": str(source)}, check=True)
+    return generation.prepare(generation.OURS, settings)
+
+
+def measure(case: str, options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    with Arena(TURN_S[case]) as arena, tempfile.TemporaryDirectory() as folder:
+        for name, source in {"ours": SOURCE, "other": options.checkout / "src"}.items():
+            arena.enter(name, partial(prepare, case, source, Path(folder), options), source=source)
+        if arena.failures:
+            sys.exit(f"{case} failed: {arena.failures}")
+        rounds = arena.race(options.rounds if TURN_S[case] else options.rounds // 3).rounds_ms
+    ratios: dict[str, list[float]] = {}
+    for ours, other in zip(rounds["ours"], rounds["other"], strict=True):
+        for part, ms in ours.items() if case == "generation" else [("", ours)]:
+            ratios.setdefault(f"{case} {part}".strip(), []).append(ms / (other[part] if part else other))
+    errors = {f"{name}_error": facts["error"] for name, facts in arena.facts.items()}
+    return {name: vars(Estimate.of(each)) | errors for name, each in ratios.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checkout", type=lambda text: Path(text).resolve(), metavar="CHECKOUT")
+    parser.add_argument("cases", nargs="*", default=list(TURN_S), metavar="CASE")
+    parser.add_argument("--backends", default="eager,native")
+    parser.add_argument("--budget", type=float, default=60, help="seconds for each plan")
+    parser.add_argument("--rounds", type=int, default=27, help="a third as many for encode and generation")
+    parser.add_argument("--json", action="store_true")
+    options, rows = parser.parse_args(), {}
+    if unknown := set(options.cases) - TURN_S.keys():
+        parser.error(f"{min(unknown)} is not one of {', '.join(TURN_S)}")
+    line = "{median:.3f} ({low:.3f} to {high:.3f}); error {ours_error:.1e}, against {other_error:.1e}"
+    for case in options.cases:
+        rows |= (measured := measure(case, options))
+        for name, row in () if options.json else measured.items():
+            print(f"{name:<22} {line.format(**row)}", flush=True)
+    if options.json:
+        print(json.dumps({"machine": workloads.machine(), "figures": "measured", "cases": rows}, indent=2))
+    else:
+        print(f"\nOur time as a share of the other's, measured on {workloads.machine()}")
+
+
+if __name__ == "__main__":
+    main()
