@@ -15,11 +15,11 @@ from collections import Counter
 from pathlib import Path
 
 from intarsia.fleet import best_layout
-from intarsia.fleet.inputs.scenario import read_scenario
 from intarsia.fleet.inputs.traces import random_trace
 from intarsia.fleet.planner.replicas import BASELINES, Planner
-from intarsia.fleet.planner.sizing import make_plan
+from intarsia.fleet.scenario import read_scenario
 from intarsia.fleet.simulator.simulation import Simulation, traces_of
+from intarsia.fleet.sizing import make_plan
 
 MODELS = [
     ("Qwen--Qwen3-8B", 40, 900, 50),

@@ -4,9 +4,9 @@ import json
 
 import yaml
 
-from intarsia.fleet.inputs.scenario import read_scenario
 from intarsia.fleet.planner.replicas import Planner
-from intarsia.fleet.planner.sizing import make_plan
+from intarsia.fleet.scenario import read_scenario
+from intarsia.fleet.sizing import make_plan
 
 PRICES = """instance_type,region,gpu,gpu_count,gpu_memory_mib,network_mbps,usd_per_hour
 small,east,l4,1,22888,10000,0.8

@@ -81,6 +81,11 @@ def import_extra(module: str, extra: str) -> Any:
         ) from error
 
 
+def refuse_newer_format(path: object, version: int, known: int) -> None:
+    if version > known:
+        raise InputError(f"{path} has format version {version}, and this Intarsia reads {known}. Upgrade it.")
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or else all of them."""
     choices = sorted(known)

@@ -48,6 +48,11 @@ def format_table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]
     return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
+def format_tables(tables: Mapping[str, Sequence[Sequence[str]]]) -> list[str]:
+    """Each under its title, unless it has only a header."""
+    return [line for title, rows in tables.items() if rows[1:] for line in ("", title, *format_table(rows))]
+
+
 def printable(text: str) -> str:
     """Names come from files, and must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

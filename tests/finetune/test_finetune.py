@@ -319,7 +319,7 @@ def test_the_sliced_loss_matches_float64(tokens, vocabulary, rows, cap, scale):
         loss.absorb(range(vocabulary)[cut], weight[cut], bias[cut])
     mean, of_hidden = loss.finish()
     for cut in cuts:
-        loss.add_gradient(range(vocabulary)[cut], weight[cut], bias[cut], *(own[cut] for own in gradients))
+        loss.add_gradient(range(vocabulary)[cut], weight[cut], bias[cut], [own[cut] for own in gradients])
     assert mean == pytest.approx(expected.item(), rel=1e-5, abs=1e-5)
     wanted = [own.float() for own in torch.autograd.grad(expected, exact)]
     torch.testing.assert_close([of_hidden, *gradients], wanted, rtol=1e-4, atol=1e-4)

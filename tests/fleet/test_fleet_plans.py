@@ -17,10 +17,10 @@ from helpers import command, command_json
 
 import intarsia
 from intarsia.fleet.deployment.targets import emit
-from intarsia.fleet.inputs.scenario import read_scenario
 from intarsia.fleet.inputs.stock import Stock
 from intarsia.fleet.inputs.traces import random_trace
 from intarsia.fleet.plan import read_plan
+from intarsia.fleet.scenario import read_scenario
 from intarsia.fleet.simulator.replay import attainment_on
 from intarsia.fleet.simulator.simulation import Simulation, StockChange, traces_of
 from intarsia.fleet.transition import Room, next_moves

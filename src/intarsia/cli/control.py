@@ -72,18 +72,14 @@ def status(state: State = None, as_json: Json = False) -> None:
 
     with _opened(state) as store:
         data = administration.status(store)
-    rows = [
-        [
-            *(resource[key] for key in ("resource_id", "state", "health")),
-            f"{resource['evidence']} {resource['evidence_level']}",
-            f"{resource['holder']}, for {format_duration(resource['expires_in_s'])}"
-            if resource["holder"]
-            else "",
-            ", ".join(resource["waiting"]),
-        ]
-        for resource in data["resources"]
-    ]
-    lines = format_table([["resource", "state", "health", "evidence", "holder", "waiting"], *rows], indent="")
+    rows = [["resource", "state", "health", "evidence", "holder", "waiting"]]
+    for resource in data["resources"]:
+        condition = [resource[key] for key in ("resource_id", "state", "health")]
+        evidence = f"{resource['evidence']} {resource['evidence_level']}"
+        if holder := resource["holder"]:
+            holder += f", for {format_duration(resource['expires_in_s'])}"
+        rows.append([*condition, evidence, holder or "", ", ".join(resource["waiting"])])
+    lines = format_table(rows, indent="")
     lines += [f"\n{resource['reason']}" for resource in data["resources"] if resource["reason"]]
     if data["approvals"]:
         lines += ["", "Awaiting approval", *map(_describe_request, data["approvals"])]
@@ -236,10 +232,7 @@ def _describe_request(request: dict[str, Any]) -> str:
 
 def _describe_entry(entry: dict[str, Any]) -> str:
     hidden = ("number", "time", "event", "hash", "contract")
-    facts = (
-        f"{key}={json.dumps(value)}"
-        for key, value in entry.items()
-        if key not in hidden and value is not None
-    )
+    shown = {key: value for key, value in entry.items() if key not in hidden and value is not None}
+    facts = (f"{key}={json.dumps(value)}" for key, value in shown.items())
     when = datetime.datetime.fromtimestamp(entry["time"])
     return f"{entry['number']:>5}  {when:%Y-%m-%d %H:%M:%S}  {entry['event']}  {' '.join(facts)}"

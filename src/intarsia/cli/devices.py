@@ -53,16 +53,9 @@ def _list_catalog(extra: list[Path], as_json: bool) -> None:
     from intarsia.hardware.catalog import load_catalog
 
     sheets = load_catalog(extra).sheets
-    rows = [
-        (
-            sheet.name,
-            *(
-                f"{figure:g}" if figure else ""
-                for figure in (sheet.memory_gib, sheet.memory_gb_per_s, sheet.fp16_tflops, sheet.usd_per_hour)
-            ),
-            sheet.source,
-        )
-        for sheet in sheets
-    ]
-    table = format_table([("name", "GiB", "GB/s", "fp16 TFLOPS", "$ an hour", "source"), *rows], indent="")
+    rows = [["name", "GiB", "GB/s", "fp16 TFLOPS", "$ an hour", "source"]]
+    for sheet in sheets:
+        figures = sheet.memory_gib, sheet.memory_gb_per_s, sheet.fp16_tflops, sheet.usd_per_hour
+        rows.append([sheet.name, *(f"{figure:g}" if figure else "" for figure in figures), sheet.source])
+    table = format_table(rows, indent="")
     emit({"datasheets": [sheet.model_dump() for sheet in sheets]}, printable("\n".join(table)), as_json)

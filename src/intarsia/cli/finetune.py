@@ -72,45 +72,33 @@ def finetune(
         options = Options(
             memory, offload_dir, max_grad_norm, device, precision, freeze or (), lora_rank, lora_alpha
         )
-        result = job.finetune(model, options, recipe, output, resume, dry_run)
+        facts, spans = job.finetune(model, options, recipe, output, resume, dry_run)
         if dry_run and (report or trace):
             warn("--dry-run trains nothing, so it writes no report and no trace.")
         if report and not dry_run:
             from intarsia.report import trainings
 
-            trainings.finetune_page(model, result.facts, result.spans).write(report)
+            trainings.finetune_page(model, facts, spans).write(report)
         if trace and not dry_run:
-            write_trace(trace, result.spans)
-    emit(result.facts, _forecast(result.facts) if dry_run else _summary(result.facts), as_json)
+            write_trace(trace, spans)
+    emit(facts, _forecast(facts) if dry_run else _summary(facts), as_json)
 
 
 def _forecast(facts: dict[str, Any]) -> str:
-    state = ", ".join(
-        f"{format_bytes(size)} {_TIERS[tier]}" for tier, size in facts["state_bytes"].items() if size
-    )
+    trained = f"{facts['trained_parameters']:,} of {facts['parameters']:,} parameters"
+    tiers = [f"{format_bytes(size)} {_TIERS[tier]}" for tier, size in facts["state_bytes"].items() if size]
+    peak, budget = format_bytes(facts["predicted_peak_bytes"]), format_bytes(facts["memory_budget_bytes"])
+    disk = format_bytes(facts["predicted_disk_bytes"])
+    step, total = format_duration(facts["predicted_step_s"]), format_duration(facts["predicted_total_s"])
     rows = [
-        (
-            "Trained",
-            f"{facts['trained_parameters']:,} of {facts['parameters']:,} parameters, in "
-            f"{facts['precision']} on {facts['device']}",
-        ),
-        ("State", state),
-        (
-            "Peak memory",
-            f"{format_bytes(facts['predicted_peak_bytes'])} of {format_bytes(facts['memory_budget_bytes'])}",
-        ),
-        *(
-            [("Device memory", format_bytes(facts["predicted_device_bytes"]))]
-            if facts["predicted_device_bytes"]
-            else []
-        ),
-        ("Disk", f"{format_bytes(facts['predicted_disk_bytes'])}, with checkpoints and the saved model"),
-        (
-            "Time",
-            f"{format_duration(facts['predicted_step_s'])} a step of full rows, and "
-            f"{format_duration(facts['predicted_total_s'])} in all",
-        ),
+        ("Trained", f"{trained}, in {facts['precision']} on {facts['device']}"),
+        ("State", ", ".join(tiers)),
+        ("Peak memory", f"{peak} of {budget}"),
     ]
+    if facts["predicted_device_bytes"]:
+        rows.append(("Device memory", format_bytes(facts["predicted_device_bytes"])))
+    rows.append(("Disk", f"{disk}, with checkpoints and the saved model"))
+    rows.append(("Time", f"{step} a step of full rows, and {total} in all"))
     heading = f"Estimated for {plural(facts['steps'], 'step')} on {plural(facts['examples'], 'example')}:"
     return "\n".join([heading, *format_table(rows), *facts["notes"]])
 

@@ -1,9 +1,8 @@
 """`intarsia fleet plan`, `estimate` and `simulate`."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -16,11 +15,7 @@ from intarsia.units import format_bytes, format_ms, format_table, printable
 FleetFile = Annotated[
     Path, typer.Argument(metavar="fleet.yaml", help="The models, their demand, prices and stock.")
 ]
-
-
-class Layouts(StrEnum):
-    STOCK = "stock"
-    ALL = "all"
+Layouts = Literal["stock", "all"]
 
 
 def plan(
@@ -38,16 +33,16 @@ def plan(
     ] = None,
     layouts: Annotated[
         Layouts, typer.Option(help="`all` adds split phases and mixed stages, which stock vLLM doesn't run.")
-    ] = Layouts.STOCK,
+    ] = "stock",
     report: Report = None,
     as_json: Json = False,
 ) -> None:
     """Find the cheapest GPUs that serve these LLMs within their latency targets."""
     from intarsia.fleet.deployment import targets
-    from intarsia.fleet.inputs.scenario import read_scenario
     from intarsia.fleet.plan import read_plan
     from intarsia.fleet.planner.replicas import Planner
-    from intarsia.fleet.planner.sizing import ATTAINMENT, make_plan
+    from intarsia.fleet.scenario import read_scenario
+    from intarsia.fleet.sizing import ATTAINMENT, make_plan
 
     check_report(report)
     if output:
@@ -61,7 +56,7 @@ def plan(
     with working():
         running = read_plan(current).replicas if current else None
         scenario = read_scenario(file)
-        new_plan = make_plan(Planner(scenario, layouts is Layouts.ALL), running)
+        new_plan = make_plan(Planner(scenario, layouts == "all"), running)
         if output:
             new_plan.save(output)
         written = targets.emit(target[0], new_plan, scenario, target[1], warn) if target else []
@@ -72,11 +67,8 @@ def plan(
     lines = list(new_plan.lines())
     if written:
         lines += ["", *(f"Wrote {path}." for path in written)]
-    emit(
-        new_plan.model_dump(mode="json") | {"emitted": list(map(str, written))},
-        printable("\n".join(lines)),
-        as_json,
-    )
+    data = new_plan.model_dump(mode="json") | {"emitted": list(map(str, written))}
+    emit(data, printable("\n".join(lines)), as_json)
     if new_plan.missing or min(new_plan.simulated_attainment.values(), default=1) < ATTAINMENT:
         warn(printable(new_plan.notes[0]))
         raise typer.Exit(1)
@@ -117,7 +109,8 @@ def estimate(
     from intarsia.fleet.costs.calibration import engine_key
     from intarsia.fleet.costs.estimates import estimate_one, estimate_table
     from intarsia.fleet.costs.measurements import CostModel, read_measurements
-    from intarsia.fleet.costs.setups import Setup, cache_format_of
+    from intarsia.fleet.costs.setups import Setup
+    from intarsia.fleet.inputs.demand import cache_format_of
     from intarsia.fleet.inputs.spec import MeasurementFile
     from intarsia.hardware.catalog import load_catalog
     from intarsia.inputs.model_shape import load_shape
@@ -136,17 +129,9 @@ def estimate(
             text = f"Estimated {data['predicted']} of {data['rows']} rows, and wrote {output}."
         else:
             assert shape and gpu
+            sheet, key, cache = sheets.find(gpu), engine_key(engine, ""), cache_format_of(kv_dtype)
             setup = Setup(
-                shape,
-                sheets.find(gpu),
-                tp,
-                batch,
-                input_tokens,
-                output_tokens,
-                1,
-                engine_key(engine, ""),
-                False,
-                cache_format_of(kv_dtype),
+                shape, sheet, tp, batch, input_tokens, output_tokens, engine=key, cache_format=cache
             )
             data = estimate_one(setup, cost_model)
             text = _describe_estimate(data)
@@ -159,13 +144,11 @@ def _describe_estimate(data: dict[str, Any]) -> str:
     weights = format_bytes(data["weight_bytes"])
     if not data["fits"]:
         return f"Its {weights} of weights and one request don't fit. Raise --tp, or choose another GPU."
+    rate = f"{data['requests_per_s']:.3g} requests and {data['output_tokens_per_s']:,.0f} tokens a second"
     rows = [
         ("First token", format_ms(data["ttft_ms"])),
         ("Each other", format_ms(data["tpot_ms"])),
-        (
-            "Throughput",
-            f"{data['requests_per_s']:.3g} requests and {data['output_tokens_per_s']:,.0f} tokens a second",
-        ),
+        ("Throughput", rate),
         ("Memory", f"{weights} of weights, and room for {data['sequences_that_fit']} such requests"),
         ("Estimated from", data["rests_on"]),
     ]
@@ -197,12 +180,12 @@ def simulate(
 ) -> None:
     """Replay requests against a plan, and report goodput, latency and cost."""
     from intarsia.files.settings import read_document
-    from intarsia.fleet.inputs.scenario import read_scenario
     from intarsia.fleet.inputs.traces import read_trace
     from intarsia.fleet.plan import is_plan, read_plan
     from intarsia.fleet.planner.replicas import Planner
-    from intarsia.fleet.planner.sizing import make_plan
+    from intarsia.fleet.scenario import read_scenario
     from intarsia.fleet.simulator.simulation import Simulation, read_stock_changes, traces_of
+    from intarsia.fleet.sizing import make_plan
 
     check_finite("--replan-minutes", replan_minutes)
     check_finite("--minutes", minutes)
@@ -228,38 +211,21 @@ def simulate(
 
 
 def _describe_simulation(data: dict[str, Any]) -> str:
-    rows = [
-        [
-            name,
-            *(str(outcome[key]) for key in ("requests", "unserved")),
-            f"{outcome['attainment']:.1%}",
-            f"{outcome['goodput_per_s']:.3g}",
-            *(
-                " / ".join("-" if ms is None else f"{ms:.0f}" for ms in outcome[key].values())
-                for key in ("ttft_ms", "tpot_ms")
-            ),
-        ]
-        for name, outcome in data["models"].items()
-    ]
-    header = [
-        "model",
-        "requests",
-        "unserved",
-        "in time",
-        "goodput/s",
-        "first token ms p50/95/99",
-        "each other ms p50/95/99",
-    ]
+    times = {"ttft_ms": "first token ms p50/95/99", "tpot_ms": "each other ms p50/95/99"}
+    rows = [["model", "requests", "unserved", "in time", "goodput/s", *times.values()]]
+    for name, outcome in data["models"].items():
+        row = [name, str(outcome["requests"]), str(outcome["unserved"])]
+        row += [f"{outcome['attainment']:.1%}", f"{outcome['goodput_per_s']:.3g}"]
+        for key in times:
+            row.append(" / ".join("-" if ms is None else f"{ms:.0f}" for ms in outcome[key].values()))
+        rows.append(row)
     events = [
         (f"{event['time_s']:.0f} s", event["event"], event["model"], " + ".join(event["instances"]))
         for event in data["events"]
     ]
-    return "\n".join(
-        [
-            f"Simulated {data['seconds'] / 60:.1f} minutes: {data['attainment']:.1%} of {data['requests']} "
-            f"requests met both targets, for ${data['usd']:,.2f} (${data['usd_per_hour']:,.2f} an hour).",
-            "",
-            *format_table([header, *rows]),
-            *(["", "Changes", *format_table(events)] if events else []),
-        ]
+    headline = (
+        f"Simulated {data['seconds'] / 60:.1f} minutes: {data['attainment']:.1%} of {data['requests']} "
+        f"requests met both targets, for ${data['usd']:,.2f} (${data['usd_per_hour']:,.2f} an hour)."
     )
+    changes = ["", "Changes", *format_table(events)] if events else []
+    return "\n".join([headline, "", *format_table(rows), *changes])

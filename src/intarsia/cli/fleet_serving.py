@@ -36,7 +36,7 @@ def serve(
 
     Clients must send one of the keys in INTARSIA_API_KEYS, which has commas between them.
     """
-    from intarsia.fleet.inputs.scenario import read_scenario
+    from intarsia.fleet.scenario import read_scenario
     from intarsia.fleet.serving import reports
     from intarsia.fleet.serving.local import KEYS_VARIABLE
 
@@ -52,12 +52,8 @@ def serve(
             def ready(url: str) -> None:
                 announce({"url": url, "state": str(state)}, f"Serving at {url}", as_json, stdout)
 
-            service.serve(
-                scenario,
-                service.Options(host, port, keys, state, keep),
-                ready,
-                lambda text: warn(printable(text)),
-            )
+            options = service.Options(host, port, keys, state, keep)
+            service.serve(scenario, options, ready, lambda text: warn(printable(text)))
             return
         data = reports.dry_run(scenario, state)
     emit(data, printable(reports.describe_dry_run(data)), as_json)

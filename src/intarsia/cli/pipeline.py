@@ -58,27 +58,19 @@ def profile(
         torch.set_num_threads(threads or torch.get_num_threads())
         place = training_device(device)
         progress.say(f"Timing {model} on {place}")
-        layers = profiler_for(model, batch_size, length, place, choose_dtype(precision, place)).measure(
-            budget
-        )
+        profiler = profiler_for(model, batch_size, length, place, choose_dtype(precision, place))
+        layers = profiler.measure(budget)
         if output:
             write_profile(output, layers)
-    rows = [("Layer", "Forward, ms", "Input gradient", "Weight gradient", "Activations", "State")] + [
-        (
-            layer.layer,
-            *(f"{ms:.2f}" for ms in (layer.f_ms, layer.input_grad_ms, layer.weight_grad_ms)),
-            *map(format_bytes, (layer.activation_bytes, layer.state_bytes)),
-        )
-        for layer in layers
-    ]
+    rows = [["Layer", "Forward, ms", "Input gradient", "Weight gradient", "Activations", "State"]]
+    for layer in layers:
+        times = [f"{ms:.2f}" for ms in (layer.f_ms, layer.input_grad_ms, layer.weight_grad_ms)]
+        rows.append([layer.layer, *times, *map(format_bytes, (layer.activation_bytes, layer.state_bytes))])
     text = "\n".join([f"Measured on {place}:", *format_table(rows)])
     if output:
         text += f"\nSaved {output}."
-    emit(
-        {"layers": [asdict(layer) for layer in layers], "device": str(place), "figures": "measured"},
-        text,
-        as_json,
-    )
+    facts = {"layers": [asdict(layer) for layer in layers], "device": str(place), "figures": "measured"}
+    emit(facts, text, as_json)
 
 
 def plan(
@@ -132,12 +124,11 @@ def plan(
         if path.resolve() == profile.resolve():
             raise InputError(f"Can't write {path}: it is the profile. Choose another name.")
     rate = 125_000 * (link_gbps or math.inf)
-    problem = Problem(
-        read_profile(profile), microbatches, _speeds(speeds, ranks), _limits(memory, ranks), link_ms, rate
-    )
-    if memory and not any(layer.activation_bytes or layer.state_bytes for layer in problem.layers):
+    layers = read_profile(profile)
+    problem = Problem(layers, microbatches, _speeds(speeds, ranks), _limits(memory, ranks), link_ms, rate)
+    if memory and not any(layer.activation_bytes or layer.state_bytes for layer in layers):
         raise InputError(f"{profile} has no activation_bytes, so --memory can't be kept. Add the column.")
-    if link_gbps and not any(layer.output_bytes for layer in problem.layers):
+    if link_gbps and not any(layer.output_bytes for layer in layers):
         raise InputError(
             f"{profile} has no output_bytes, which --link-gbps needs. Add the column, or use --link-ms."
         )
@@ -198,20 +189,9 @@ def train(
             f"{plan} is for {checked.ranks} ranks, and this job has {started}. Start it with: "
             f"torchrun --nproc-per-node {checked.ranks} -m intarsia pipeline train ..."
         )
+    accumulate = checked.microbatches
     recipe = Recipe(
-        *(
-            data,
-            steps,
-            epochs,
-            batch_size,
-            checked.microbatches,
-            length,
-            lr,
-            weight_decay,
-            schedule,
-            warmup,
-            seed,
-        ),
+        *(data, steps, epochs, batch_size, accumulate, length, lr, weight_decay, schedule, warmup, seed),
         *(eval_data, eval_fraction, eval_every, checkpoint_every),
     )
     shared.check_outputs(output, report if is_first else None, None)

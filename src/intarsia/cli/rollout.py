@@ -5,9 +5,8 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -24,22 +23,9 @@ if TYPE_CHECKING:
     from intarsia.rollout.engine import Policy
 
 _PROGRESS_S = 5
-
-
-class Drawer(StrEnum):
-    vulkan = "vulkan"
-    opengl = "opengl"
-
-
-class Mode(StrEnum):
-    auto = "auto"
-    overlap = "overlap"
-    serial = "serial"
-
-
-class Loop(StrEnum):
-    data = "data"
-    rl = "rl"
+Drawer = Literal["vulkan", "opengl"]
+Mode = Literal["auto", "overlap", "serial"]
+Loop = Literal["data", "rl"]
 
 
 def _count(text: str) -> Any:
@@ -61,7 +47,7 @@ def rollout(
         typer.Option(help="Under rl, the policy sees the frames. [default: rl with --policy, else data]"),
     ] = None,
     renderer: Annotated[Drawer | None, typer.Option(help="[default: vulkan, if it starts]")] = None,
-    mode: Annotated[Mode, typer.Option(help="Auto measures, and takes the faster.")] = Mode.auto,
+    mode: Annotated[Mode, typer.Option(help="Auto measures, and takes the faster.")] = "auto",
     groups: Annotated[int | None, _count("Groups of environments under rl. [default: measured]")] = None,
     size: Annotated[str, typer.Option(metavar="WxH", help="A frame's pixels.")] = "96x96",
     camera: Annotated[
@@ -88,8 +74,8 @@ def rollout(
     if not (pixels := re.fullmatch(r"([0-9]{1,9})(?:[xX,]([0-9]{1,9}))?", size)):
         raise InputError(f"--size must be a width and a height, such as 128x96, not {size!r}.")
     width, height = int(pixels[1]), int(pixels[2] or pixels[1])
-    loop = loop or (Loop.rl if policy else Loop.data)
-    if groups and loop == Loop.data:
+    loop = loop or ("rl" if policy else "data")
+    if groups and loop == "data":
         raise InputError("--groups needs --loop rl. Generating data overlaps steps, and not groups.")
     with working(), contextlib.ExitStack() as stack:
         from intarsia.report.rollouts import rollout_page, sentences
@@ -117,7 +103,7 @@ def rollout(
         writer = stack.enter_context(dataset.Writer(folder, steps, simulator.step_s)) if folder else None
 
         frames, states = hashlib.sha256(), hashlib.sha256()
-        for record in _announced((run.generate if loop == Loop.data else run.interact)(steps, act), steps):
+        for record in _announced((run.generate if loop == "data" else run.interact)(steps, act), steps):
             frames.update(record["rgb"].data)
             states.update(dataset.states(record).tobytes())
             if writer:
@@ -164,16 +150,16 @@ def _renderer(
 ) -> tuple[Drawer, "Renderer"]:
     import intarsia.rollout as parts
 
-    if wanted != Drawer.opengl:
+    if wanted != "opengl":
         try:
-            return Drawer.vulkan, parts.VulkanRenderer(
+            return "vulkan", parts.VulkanRenderer(
                 simulator.model, simulator.envs, width, height, camera=camera
             )
         except BackendError as error:
             if wanted:
                 raise
             warn_of_fallback(f"Drawing with OpenGL. {error}")
-    return Drawer.opengl, parts.OpenGLRenderer(simulator.model, width, height, camera=camera)
+    return "opengl", parts.OpenGLRenderer(simulator.model, width, height, camera=camera)
 
 
 def _announced(records: Iterator["Record"], steps: int) -> Iterator["Record"]:

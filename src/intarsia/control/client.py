@@ -17,7 +17,7 @@ from intarsia.errors import InputError, import_extra
 _RETRY_S = (0.1, 0.5, 2)
 
 
-class Client:
+class Client(contextlib.AbstractContextManager["Client"]):
     """Each method returns its tool's JSON, or raises `RefusalError`."""
 
     def __init__(self, transport: Transport, resources: contextlib.ExitStack) -> None:
@@ -48,9 +48,6 @@ class Client:
             for lease in list(self._leases):
                 lease.release()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -73,7 +70,7 @@ class Client:
                     raise
 
 
-class Lease:
+class Lease(contextlib.AbstractContextManager["Lease"]):
     """It renews itself until it is released."""
 
     def __init__(self, client: Client, granted: dict[str, Any]) -> None:
@@ -115,9 +112,6 @@ class Lease:
             # Unrenewed, it ends either way. Raising would hide the error that ended its block.
             if refusal.code not in ("LEASE_EXPIRED", "UNAVAILABLE"):
                 raise
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

@@ -13,6 +13,7 @@ from pydantic import Field
 from intarsia import files
 from intarsia.control import machine
 from intarsia.control.contract import Contract, Name
+from intarsia.control.refusals import RefusalError
 from intarsia.errors import InputError, suggest
 from intarsia.files.settings import Settings, read_settings
 
@@ -76,6 +77,10 @@ class Principal(Settings):
 
     def may_use(self, resource_id: str) -> bool:
         return self.resources is None or resource_id in self.resources
+
+    def check_use(self, resource_id: str) -> None:
+        if not self.may_use(resource_id):
+            raise RefusalError("POLICY_DENIED", f"{self.name} may not use {resource_id}.")
 
 
 class Token(Principal):

@@ -128,9 +128,8 @@ class Recovery(Block):
         return self
 
     def is_due(self, value: float) -> bool:
-        return (self.above is not None and value > self.above) or (
-            self.below is not None and value < self.below
-        )
+        is_high = self.above is not None and value > self.above
+        return is_high or (self.below is not None and value < self.below)
 
 
 class Budget(Block):

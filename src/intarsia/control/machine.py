@@ -55,14 +55,10 @@ def confine(name: str) -> tuple[Local, dict[str, str]]:
 def _pick(name: str, gpus: Mapping[str, Local]) -> Local:
     if name in gpus:
         return gpus[name]
+    message = f"This machine has no {name}. It has: {', '.join(['cpu', *gpus])}."
     if instances := [other for other in gpus if other.startswith(f"{name}.")]:
-        raise RefusalError(
-            "RESOURCE_NOT_FOUND",
-            f"{name} is divided by MIG. Name an instance: {', '.join(instances)}.",
-        )
-    raise RefusalError(
-        "RESOURCE_NOT_FOUND", f"This machine has no {name}. It has: {', '.join(['cpu', *gpus])}."
-    )
+        message = f"{name} is divided by MIG. Name an instance: {', '.join(instances)}."
+    raise RefusalError("RESOURCE_NOT_FOUND", message)
 
 
 def _gpus() -> dict[str, Local]:
@@ -90,8 +86,7 @@ def _ask(*options: str) -> str:
     if done.returncode not in (0, _NO_GPU_FOUND):
         said = " ".join(_GPU.sub("", done.stdout + done.stderr).split())[:300].rstrip(".")
         raise RefusalError(
-            "UNAVAILABLE",
-            f"nvidia-smi can't list the GPUs (status {done.returncode}): {said}.",
+            "UNAVAILABLE", f"nvidia-smi can't list the GPUs (status {done.returncode}): {said}."
         )
     return done.stdout
 

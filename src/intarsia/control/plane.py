@@ -3,10 +3,9 @@
 import contextlib
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from intarsia.control import machine
 from intarsia.control.adapters.link import Link
@@ -25,18 +24,15 @@ class Plane:
     def __init__(self, store: Store, config: Config) -> None:
         self.store, self.config = store, config
         self.ids = [entry.id for entry in config.resources]
-        self.links = {
-            entry.id: Link(store.resource_folder(entry.id), entry)
-            for entry in config.resources
-            if entry.adapter
-        }
+        adapted = [entry for entry in config.resources if entry.adapter]
+        self.links = {entry.id: Link(store.resource_folder(entry.id), entry) for entry in adapted}
         self._closing = threading.Event()
-        self._workers = ThreadPoolExecutor(2 * len(self.ids))
+        self.workers = ThreadPoolExecutor(2 * len(self.ids))
         self._watches: list[threading.Thread] = []
         self._calls, self._idle = 0, threading.Condition()
 
     def start(self) -> None:
-        contracts = list(self._workers.map(self._enrol, self.config.resources))
+        contracts = list(self.workers.map(self._enrol, self.config.resources))
         for name, contract in zip(self.ids, contracts, strict=True):
             if contract.safety and name in self.links:
                 period_s = min(_WATCH_S, contract.safety.max_telemetry_age_s / 3)
@@ -49,7 +45,7 @@ class Plane:
         self._closing.set()
         with self._idle:
             self._idle.wait_for(lambda: not self._calls)
-        self._workers.shutdown()
+        self.workers.shutdown()
         for watch in self._watches:
             watch.join()
         for link in self.links.values():
@@ -68,15 +64,11 @@ class Plane:
                 self._calls -= 1
                 self._idle.notify_all()
 
-    def in_background(self, work: Callable[..., Any], *arguments: Any) -> None:
-        self._workers.submit(work, *arguments)
-
     def check_access(self, principal: Principal, resource_id: str) -> None:
         """A device of this machine becomes a resource when it is first named."""
         if resource_id not in self.ids and not machine.is_device(resource_id):
             raise lifecycle.not_found(resource_id, list(filter(principal.may_use, self.ids)))
-        if not principal.may_use(resource_id):
-            raise RefusalError("POLICY_DENIED", f"{principal.name} may not use {resource_id}.")
+        principal.check_use(resource_id)
         if resource_id not in self.ids:
             contract = machine.find(resource_id).contract
             with self.store.transaction(durable=False):

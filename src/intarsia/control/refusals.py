@@ -5,20 +5,18 @@ from typing import Any
 from intarsia.errors import IntarsiaError
 
 # The same request may succeed later.
-_RETRYABLE = frozenset(
-    {
-        "APPROVAL_REQUIRED",
-        "DOSE_EXCEEDED",
-        "RECONCILIATION_FAILED",
-        "REQUEST_IN_PROGRESS",
-        "RESOURCE_BUSY",
-        "RESOURCE_RESTING",
-        "RESOURCE_UNFIT",
-        "TELEMETRY_STALE",
-        "UNAVAILABLE",
-    }
-)
-_BAD_INPUT = frozenset({"INADMISSIBLE", "INVALID_ARGUMENT", "RESOURCE_NOT_FOUND"})
+_RETRYABLE = {
+    "APPROVAL_REQUIRED",
+    "DOSE_EXCEEDED",
+    "RECONCILIATION_FAILED",
+    "REQUEST_IN_PROGRESS",
+    "RESOURCE_BUSY",
+    "RESOURCE_RESTING",
+    "RESOURCE_UNFIT",
+    "TELEMETRY_STALE",
+    "UNAVAILABLE",
+}
+_BAD_INPUT = {"INADMISSIBLE", "INVALID_ARGUMENT", "RESOURCE_NOT_FOUND"}
 
 
 class RefusalError(IntarsiaError):

@@ -148,9 +148,8 @@ def _choices(needs: Needs, load: Load) -> Iterator[_Choice]:
     for share in (1, 0.5, 0) if needs.footprint.kept_bytes else (0,):
         yield from (_Choice(_WINDOWS[0], load.widest, share, has_buffers) for has_buffers in (False, True))
     for least in (min(_EFFICIENT_TOKENS, load.widest), 0):
-        yield from (
-            _Choice(window, tokens, 0, True) for window in _WINDOWS for tokens in limits if tokens >= least
-        )
+        for window in _WINDOWS:
+            yield from (_Choice(window, tokens, 0, True) for tokens in limits if tokens >= least)
 
 
 def _bare(needs: Needs, load: Load, room: Room, choice: _Choice) -> Layout:
@@ -223,18 +222,15 @@ def _fits(layout: Layout, room: Room) -> bool:
 
 def _fill(layout: Layout, room: Room) -> Layout:
     """A record saves more traffic for its size than state does. A step can't prefetch its first units."""
-    count = min(
-        int(_USABLE * room.host - layout.host_bytes) // (4 * layout.record_size), len(layout.recorded)
-    )
+    spare = int(_USABLE * room.host - layout.host_bytes)
+    count = min(spare // (4 * layout.record_size), len(layout.recorded))
     host_bytes = layout.host_bytes + 4 * layout.record_size * count
     layout = replace(layout, host_bytes=host_bytes, records_on_disk=len(layout.recorded) - count)
     for unit in sorted(layout.homes, key=lambda unit: unit.size > PIECE):
         size, homes = Home.RAM.bytes_for(unit), layout.homes
-        on_device = replace(
-            layout, device_bytes=layout.device_bytes + size, homes={**homes, unit: Home.DEVICE}
-        )
         in_ram = replace(layout, host_bytes=layout.host_bytes + size, homes={**homes, unit: Home.RAM})
-        candidates = [in_ram] if room.device is None else [on_device, in_ram]
+        aboard = replace(layout, device_bytes=layout.device_bytes + size, homes={**homes, unit: Home.DEVICE})
+        candidates = [in_ram] if room.device is None else [aboard, in_ram]
         layout = next((candidate for candidate in candidates if _fits(candidate, room)), layout)
     return layout
 

@@ -58,9 +58,8 @@ class Engine:
 
     def step(self, given: object, lr: float, weight_decay: float) -> Outcome:
         batches, update = self._prepare(given), Update(lr, weight_decay)
-        outcome = Outcome(
-            math.nan, math.nan, sum(batch.input_ids.numel() for batch in batches), count_targets(batches)
-        )
+        tokens = sum(batch.input_ids.numel() for batch in batches)
+        outcome = Outcome(math.nan, math.nan, tokens, count_targets(batches))
         if outcome.targets:
             loss, norm = self._run(batches, update)
             outcome, self.spans = replace(outcome, loss=loss, grad_norm=norm), self._window.spans
@@ -86,23 +85,17 @@ class Engine:
 
     def save(self, folder: Path, dtype: torch.dtype) -> None:
         with self._settled() as fill:
-
-            def weights(name: str, start: int, out: torch.Tensor) -> None:
-                fill(f"weights/{name}", start, out)
-
             if self.setup.adapters:
-                self.setup.adapters.save(folder, weights, dtype)
+                self.setup.adapters.save(folder, _weights_of(fill), dtype)
             else:
-                self.setup.stack.source.save(folder, self.setup.trained_shapes, weights, dtype)
+                self.setup.stack.source.save(folder, self.setup.trained_shapes, _weights_of(fill), dtype)
 
     def save_checkpoint(self, folder: Path, run: dict[str, Any]) -> Path:
         stack = self.setup.stack
         stack.source.check_destination(folder)
         with self._settled() as fill, checkpoints.writing(folder):
             checkpoints.write_share(checkpoints.begin(folder), self.setup.trained_shapes, fill, stack.device)
-            updates = {
-                name: count for state in self._states.values() for name, count in state.updates.items()
-            }
+            updates = {name: n for state in self._states.values() for name, n in state.updates.items()}
             state = checkpoints.State(self.steps, stack.source.fingerprint(), updates, run)
             return checkpoints.commit(folder, state)
 
@@ -125,33 +118,21 @@ class Engine:
     def _prepare(self, given: object) -> list[Inputs]:
         self._check_whole()
         batches = read_batches(given, self.setup.stack)
-        shapes = [batch.input_ids.shape for batch in batches]
-        load = Load(
-            sum(shape.numel() for shape in shapes),
-            sum(shape[0] for shape in shapes),
-            max(shape[1] for shape in shapes),
-            max(shape.numel() for shape in shapes),
-        ).covering(self.layout.load)
+        sizes = [batch.input_ids.numel() for batch in batches]
+        rows, lengths = zip(*(batch.input_ids.shape for batch in batches), strict=True)
+        load = Load(sum(sizes), sum(rows), max(lengths), max(sizes)).covering(self.layout.load)
         if load != self.layout.load:
             with explaining_out_of_memory(self.setup.stack.device, _MAKE_ROOM):
                 self._rearrange(self.setup.arrange(load, self._room))
-        return [
-            batch.rows(start, start + rows)
-            for batch in batches
-            for rows in [max(self.layout.most_tokens // batch.input_ids.shape[1], 1)]
-            for start in range(0, len(batch.input_ids), rows)
-        ]
+        pieces = []
+        for batch in batches:
+            most = max(self.layout.most_tokens // batch.input_ids.shape[1], 1)
+            pieces += [batch.rows(start, start + most) for start in range(0, len(batch.input_ids), most)]
+        return pieces
 
     def _run(self, batches: Sequence[Inputs], update: Update | None) -> tuple[float, float]:
-        work = Pass(
-            self.setup,
-            self._states,
-            self._records,
-            batches,
-            update is not None,
-            self.layout.kept_share,
-            self._keep_heap_small,
-        )
+        learns, kept = update is not None, self.layout.kept_share
+        work = Pass(self.setup, self._states, self._records, batches, learns, kept, self._keep_heap_small)
         with (
             explaining_out_of_memory(self.setup.stack.device, _MAKE_ROOM),
             memory.keeping_the_heap(),
@@ -191,7 +172,7 @@ class Engine:
                 # Those that shrink go first.
                 for unit in sorted(moving, key=lambda unit: -list(Home).index(layout.homes[unit])):
                     state = self._new_state(unit, layout.homes[unit])
-                    state.fill_with(lambda name, start, out: fill(f"weights/{name}", start, out), fill)
+                    state.fill_with(_weights_of(fill), fill)
                     state.updates, self._states[unit] = self._states[unit].updates, state
                 self.layout = layout
             finally:
@@ -218,3 +199,7 @@ class Engine:
             raise IntarsiaError(
                 "An update failed half-way, so the trainer's state is lost. Load a checkpoint."
             )
+
+
+def _weights_of(fill: Fill) -> Fill:
+    return lambda name, start, out: fill(f"weights/{name}", start, out)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from intarsia.errors import InputError, IntarsiaError, summarize
-from intarsia.finetune.storage import aligned, allocate
+from intarsia.finetune.storage import aligned, allocate, stored_at
 from intarsia.finetune.tape import Keeper
 from intarsia.training.anatomy import Call
 from intarsia.training.stack import Inputs, LayerStack
@@ -67,34 +67,25 @@ def kinds_of_block(stack: LayerStack) -> dict[int, int]:
     """The first block of each kind, and how many there are."""
     kinds: dict[object, list[int]] = {}
     for index, block in enumerate(stack.blocks):
-        kind = tuple(
-            (name, parameter.shape, parameter.requires_grad) for name, parameter in block.named_parameters()
-        )
+        kind = tuple((name, value.shape, value.requires_grad) for name, value in block.named_parameters())
         kinds.setdefault(kind, []).append(index)
     return {indices[0]: len(indices) for indices in kinds.values()}
 
 
 def zeroed(stack: LayerStack, parameters: Iterable[nn.Parameter]) -> contextlib.AbstractContextManager[None]:
     """Zeros that are only read take none of the host's memory."""
-    return stack.bound(
-        {
-            parameter: allocate(parameter.numel())
-            .view(stack.dtype)[: parameter.numel()]
-            .view(parameter.shape)
-            .to(stack.device)
-            for parameter in parameters
-        }
-    )
+    zeros = {
+        parameter: stored_at(allocate(parameter.numel()), 0, parameter.shape, stack.dtype).to(stack.device)
+        for parameter in parameters
+    }
+    return stack.bound(zeros)
 
 
 def enter(stack: LayerStack, rows: int, length: int, is_padded: bool) -> tuple[torch.Tensor, list[Call]]:
     ids = torch.zeros(rows, length, dtype=torch.long)
-    extras = (
-        {"attention_mask": (torch.arange(length) < length - 1).long().expand(rows, -1)} if is_padded else {}
-    )
-    embedded = torch.randn(
-        rows, length, stack.embedding.embedding_dim, dtype=stack.dtype, device=stack.device
-    )
+    mask = (torch.arange(length) < length - 1).long().expand(rows, -1)
+    extras, width = {"attention_mask": mask} if is_padded else {}, stack.embedding.embedding_dim
+    embedded = torch.randn(rows, length, width, dtype=stack.dtype, device=stack.device)
     with zeroed(stack, map(stack.parameters.__getitem__, stack.anatomy.stem)), torch.no_grad():
         return stack.stem(Inputs(ids, ids, extras).to(stack.device), embedded)
 
@@ -127,12 +118,8 @@ def _measure(stack: LayerStack) -> Footprint:
         sum({id(leaf): leaf.nbytes for leaf in tree_leaves(calls) if isinstance(leaf, torch.Tensor)}.values())
         for _, calls in entries
     )
-    trained = [
-        parameter.nbytes
-        for block in stack.blocks
-        for parameter in block.parameters()
-        if parameter.requires_grad
-    ]
+    parameters = (parameter for block in stack.blocks for parameter in block.parameters())
+    trained = [parameter.nbytes for parameter in parameters if parameter.requires_grad]
     return Footprint(
         saves,
         Growth.through(shared),
@@ -140,7 +127,7 @@ def _measure(stack: LayerStack) -> Footprint:
         # A GPU computes a result in less time than it would take to cross the bus.
         kept_bytes if stack.device.type == "cpu" else 0.0,
         max(trained, default=0),
-        _draws_numbers(stack),
+        any(map(_draws_numbers, stack.model.modules())),
     )
 
 
@@ -167,14 +154,9 @@ def _saved(block: nn.Module) -> Iterator[_Saved]:
         yield saved
 
 
-def _draws_numbers(stack: LayerStack) -> bool:
+def _draws_numbers(module: nn.Module) -> bool:
     """Dropout is a module, or a number that one keeps."""
-    return any(
-        module.p
-        if isinstance(module, nn.Dropout)
-        else any(
-            isinstance(value, float) and value > 0 and ("drop" in key or "jitter" in key)
-            for key, value in vars(module).items()
-        )
-        for module in stack.model.modules()
-    )
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    rates = [value for key, value in vars(module).items() if "drop" in key or "jitter" in key]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)

@@ -67,9 +67,8 @@ def _compute_seconds(setup: Setup, layout: Layout) -> tuple[float, float]:
     weight = hidden.new_zeros(len(unit.rows), stack.head.in_features)
     states = weight.new_zeros(rows * load.length, weight.shape[1])
     targets = torch.zeros(len(states), dtype=torch.long, device=stack.device)
-    (head,) = _seconds(
-        setup, lambda: setup.make_loss(states, targets, stack.anatomy, True).absorb(unit.rows, weight, None)
-    )
+    loss = partial(setup.make_loss, states, targets, stack.anatomy, True)
+    (head,) = _seconds(setup, lambda: loss().absorb(unit.rows, weight, None))
     head *= len(setup.units.head)
     share = load.tokens / len(states)
     return share * (forward + head), share * (backward + head if unit.trained else backward)

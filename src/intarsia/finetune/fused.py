@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from intarsia.errors import summarize
-from intarsia.finetune.loss import Loss, SlicedLoss
+from intarsia.finetune.loss import Loss, SlicedLoss, Totals
 from intarsia.training.anatomy import Anatomy
 from intarsia.training.stack import LayerStack
 
@@ -63,17 +63,11 @@ class FusedLoss:
 
     def __init__(self, liger: Any, hidden: Tensor, targets: Tensor, anatomy: Anatomy, learns: bool) -> None:
         self._hidden, self._learns = hidden.detach().requires_grad_(learns), learns
-        self._loss = partial(
-            liger.liger_fused_linear_cross_entropy,
-            target=targets,
-            softcap=anatomy.cap,
-            accum_dtype=torch.float32,
-        )
+        kernel = liger.liger_fused_linear_cross_entropy
+        self._loss = partial(kernel, target=targets, softcap=anatomy.cap, accum_dtype=torch.float32)
 
     def absorb(self, rows: range, weight: Tensor, bias: Tensor | None) -> None:
-        head = [
-            tensor.detach().requires_grad_(self._learns) for tensor in (weight, bias) if tensor is not None
-        ]
+        head = [part.detach().requires_grad_(self._learns) for part in (weight, bias) if part is not None]
         with torch.enable_grad():
             loss = self._loss(self._hidden, head[0], bias=None if bias is None else head[1])
         self._mean = float(loss.detach())
@@ -82,15 +76,8 @@ class FusedLoss:
     def finish(self) -> tuple[float, Tensor | None]:
         return self._mean, self._gradients[0] if self._learns else None
 
-    def add_gradient(
-        self,
-        rows: range,
-        weight: Tensor,
-        bias: Tensor | None,
-        of_weight: Tensor | None,
-        of_bias: Tensor | None,
-    ) -> None:
-        for total, gradient in zip((of_weight, of_bias), self._gradients[1:], strict=False):
+    def add_gradient(self, rows: range, weight: Tensor, bias: Tensor | None, totals: Totals) -> None:
+        for total, gradient in zip(totals, self._gradients[1:], strict=False):
             if total is not None:
                 total += gradient
 
@@ -107,24 +94,20 @@ def _forwards(liger: Any, stack: LayerStack) -> Iterator[tuple[nn.Module, Forwar
     for module in stack.model.modules():
         if candidates := list(_candidates(liger, module)):
             settings = [setting for setting in vars(module).items() if isinstance(setting[1], float)]
-            if (
-                kind := f"{module}{settings}{[parameter.shape for parameter in module.parameters()]}"
-            ) not in verdicts:
+            kind = f"{module}{settings}{[parameter.shape for parameter in module.parameters()]}"
+            if kind not in verdicts:
                 verdicts[kind] = [_agrees(stack, module, forward) for forward in candidates]
             yield module, next(itertools.compress(candidates, verdicts[kind]), None)
 
 
 def _candidates(liger: Any, module: Any) -> Iterator[Forward]:
-    children = dict(module.named_children())
+    is_gated = dict(module.named_children()).keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if type(module).__name__.endswith("RMSNorm") and epsilon and getattr(module, "weight", None) is not None:
         # Gemma stores its weights less one.
         yield lambda x: liger.liger_rms_norm(x, module.weight, epsilon, 0.0, "llama", False)
         yield lambda x: liger.liger_rms_norm(x, module.weight, epsilon, 1.0, "gemma", False)
-    elif (
-        children.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
-        and "SiLU" in type(module.act_fn).__name__
-    ):
+    elif is_gated and "SiLU" in type(module.act_fn).__name__:
         yield lambda x: module.down_proj(liger.liger_swiglu(module.gate_proj(x), module.up_proj(x)))
 
 

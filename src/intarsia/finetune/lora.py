@@ -31,19 +31,16 @@ class Adapters:
         self._is_transposed = any(map(is_transposed_linear, self._targets.values()))
         stack.model.requires_grad_(False)
         self._seeds: dict[str, int] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
         for name, module in self._targets.items():
             outputs, inputs = module.weight.shape[:: -1 if is_transposed_linear(module) else 1]
             for letter, shape in {"A": (rank, inputs), "B": (outputs, rank)}.items():
                 matrix = nn.Linear(shape[1], shape[0], bias=False, device="meta")
                 matrix.weight = nn.Parameter(stack.hollow(shape))
                 module.add_module(f"lora_{letter}", matrix)
-                self._seeds[f"{name}.lora_{letter}.weight"] = int(torch.randint(2**62, ()))
+                key = f"{name}.lora_{letter}.weight"
+                self._seeds[key], self._shapes[key] = int(torch.randint(2**62, ())), shape
             module.register_forward_hook(self._adapt)
-        self._shapes = {
-            name: tuple(parameter.shape)
-            for name, parameter in stack.parameters.items()
-            if name in self._seeds
-        }
 
     def fill(self, name: str, start: int, out: torch.Tensor) -> None:
         """First values. B is zero, so that training starts from the model as it is."""
@@ -64,12 +61,11 @@ class Adapters:
         source.check_destination(folder)
         if (folder / "config.json").exists():
             raise InputError(f"{folder} holds a whole model. Save the adapter in a folder of its own.")
+        is_local = Path(source.name).expanduser().is_dir()
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": str(source.folder)
-            if Path(source.name).expanduser().is_dir()
-            else source.name,
+            "base_model_name_or_path": str(source.folder) if is_local else source.name,
             "r": self._rank,
             "lora_alpha": self._alpha,
             "lora_dropout": 0.0,

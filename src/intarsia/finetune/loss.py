@@ -4,7 +4,7 @@ A running maximum and sum give the softmax's denominator, as in tiled attention,
 gradient of the hidden states. The head's own gradient needs that denominator, so it takes a second pass.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -13,6 +13,8 @@ from torch.nn.functional import linear
 from intarsia.training.anatomy import Anatomy
 
 Tensor = torch.Tensor
+Totals = Sequence[Tensor | None]
+"""The gradients of a slice's weight and bias, where they are trained."""
 
 
 def most_logits(device: torch.device) -> int:
@@ -26,14 +28,7 @@ class Loss(Protocol):
     def finish(self) -> tuple[float, Tensor | None]:
         """The mean loss, and its gradient for the hidden states."""
 
-    def add_gradient(
-        self,
-        rows: range,
-        weight: Tensor,
-        bias: Tensor | None,
-        of_weight: Tensor | None,
-        of_bias: Tensor | None,
-    ) -> None: ...
+    def add_gradient(self, rows: range, weight: Tensor, bias: Tensor | None, totals: Totals) -> None: ...
 
 
 class SlicedLoss:
@@ -66,15 +61,8 @@ class SlicedLoss:
         (others, chosen), self._rows = self._rows, None
         return loss, others.addcmul_(chosen, -self._others[:, None]) * self._factor[:, None]
 
-    def add_gradient(
-        self,
-        rows: range,
-        weight: Tensor,
-        bias: Tensor | None,
-        of_weight: Tensor | None,
-        of_bias: Tensor | None,
-    ) -> None:
-        factor = self._factor
+    def add_gradient(self, rows: range, weight: Tensor, bias: Tensor | None, totals: Totals) -> None:
+        factor, (of_weight, of_bias) = self._factor, totals
         for at, logits, slope, (token, column) in self._chunks(rows, weight, bias):
             errors = logits.sub_(self._top[at, None]).exp_()
             errors[token, column] = -self._others[at][token]

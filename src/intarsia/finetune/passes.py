@@ -42,9 +42,8 @@ class Pass:
         self._offsets = [0, *itertools.accumulate(sizes)]
         # Dropout must draw its numbers in the order of ordinary training, a whole microbatch at a time.
         everyone = range(len(batches))
-        self._groups = (
-            [range(n, n + 1) for n in everyone] if learns and setup.footprint.is_random else [everyone]
-        )
+        is_random = learns and setup.footprint.is_random
+        self._groups = [range(n, n + 1) for n in everyone] if is_random else [everyone]
         pairs = itertools.zip_longest(self._units.head, self._units.embedding)
         self._trained_tables = [
             unit for unit in dict.fromkeys(itertools.chain(*pairs)) if unit and unit.trained and learns
@@ -111,9 +110,8 @@ class Pass:
 
     def _layer(self, index: int, number: int, hidden: Tensor) -> Tensor:
         if index == 0:
-            hidden, self._calls[number] = self._stack.stem(
-                self._batches[number].to(self._stack.device), hidden
-            )
+            inputs = self._batches[number].to(self._stack.device)
+            hidden, self._calls[number] = self._stack.stem(inputs, hidden)
             return hidden
         if index > len(self._stack.blocks):
             return self._stack.tail(hidden)
@@ -159,15 +157,14 @@ class Pass:
                 visit.reached.add(name)
             if unit in self._units.head:
                 gradients = visit.gradients.get(weight), visit.gradients.get(bias)
-                loss.add_gradient(unit.rows, *self._head(visit), *gradients)
+                loss.add_gradient(unit.rows, *self._head(visit), gradients)
             if embedding in visit.gradients:
                 padding = self._stack.embedding.padding_idx
                 for batch, flow in zip(self._batches, flows, strict=True):
                     ids = batch.input_ids.to(flow.device)
                     inside = _within(ids, unit.rows) & (ids != (-1 if padding is None else padding))
-                    visit.gradients[embedding].index_add_(
-                        0, ids[inside] - unit.rows.start, flow[inside].float()
-                    )
+                    rows = ids[inside] - unit.rows.start
+                    visit.gradients[embedding].index_add_(0, rows, flow[inside].float())
 
     def _head(self, visit: Visit) -> tuple[Tensor, Tensor | None]:
         _, weight, bias = self._setup.table_names
@@ -187,13 +184,11 @@ class Pass:
             visit.reached.add(name)
             parameter.grad = None
 
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                self._stack.bound({self._parameters[n]: values for n, values in visit.weights.items()})
-            )
+        weights = {self._parameters[name]: values for name, values in visit.weights.items()}
+        with self._stack.bound(weights), contextlib.ExitStack() as hooks:
             for name in visit.gradients:
                 hook = self._parameters[name].register_post_accumulate_grad_hook(partial(collect, name))
-                stack.callback(hook.remove)
+                hooks.callback(hook.remove)
             yield
         self._after_layer()
 

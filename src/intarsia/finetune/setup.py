@@ -49,9 +49,8 @@ class Setup:
         if device.type != "cpu":
             torch.accelerator.set_device_index(device)
         folder = options.offload_dir
-        self.disk = Disk(
-            files.cache_folder("scratch") if folder is None else files.as_path(folder).expanduser()
-        )
+        folder = files.cache_folder("scratch") if folder is None else files.as_path(folder).expanduser()
+        self.disk = Disk(folder)
         self.stack = stack = LayerStack(Pretrained(model), device, choose_dtype(options.precision, device))
         self.adapters = _adapt(stack, options)
         _freeze(stack, options.freeze)
@@ -64,15 +63,22 @@ class Setup:
             raise InputError("Every parameter is frozen, so there is nothing to train.")
         self.footprint = measure_footprint(stack)
         embedding, weight, *bias = stack.names([stack.embedding.weight, *stack.head.parameters()])
-        self._rates = functools.cache(functools.partial(measure_rates, self.disk, stack.dtype))
+        self._needs = Needs(
+            self.units,
+            self.footprint,
+            stack.dtype.itemsize,
+            most_logits(device),
+            clips=self.max_grad_norm is not None,
+            rates=functools.cache(functools.partial(measure_rates, self.disk, stack.dtype)),
+            fused_loss_bytes=0 if self.make_loss is SlicedLoss else fused.loss_bytes(stack),
+        )
         self.table_names = embedding, weight, "".join(bias)
 
     @property
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
+        parameters = self.stack.parameters
         names = {part.name for unit in self.units.all for part in unit.parts if part.is_trained}
-        return {
-            name: tuple(parameter.shape) for name, parameter in self.stack.parameters.items() if name in names
-        }
+        return {name: tuple(parameters[name].shape) for name in parameters if name in names}
 
     def room(self, most_base: int | None = None, kept_disk: int = 0) -> Room:
         """`kept_disk` is needed for other things. What the process holds beyond `most_base` is not ours."""
@@ -86,18 +92,7 @@ class Setup:
         return Room(host, base, self.disk.free_bytes - kept_disk, free)
 
     def arrange(self, load: Load, room: Room) -> Layout:
-        stack = self.stack
-        clips = self.max_grad_norm is not None
-        needs = Needs(
-            self.units,
-            self.footprint,
-            stack.dtype.itemsize,
-            most_logits(stack.device),
-            clips,
-            self._rates,
-            0 if self.make_loss is SlicedLoss else fused.loss_bytes(stack),
-        )
-        layout = arrange(needs, load, room)
+        layout = arrange(self._needs, load, room)
         if layout.disk_bytes and self.disk.is_memory:
             raise InputError(
                 f"{self.disk.folder} is kept in memory, so offloading there saves none. Choose a folder on "
@@ -139,9 +134,7 @@ def _freeze(stack: LayerStack, patterns: str | Sequence[str]) -> None:
     """A pattern names parameters, or a module with all that is in it."""
     named = dict(stack.model.named_parameters(remove_duplicate=False))
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matches = [
-            name for name in named if any(fnmatch.fnmatchcase(name, f"{pattern}{end}") for end in ("", ".*"))
-        ]
+        matches = fnmatch.filter(named, f"{pattern}") + fnmatch.filter(named, f"{pattern}.*")
         if not matches:
             raise InputError(
                 f"No parameter matches {pattern!r}, so it can't be frozen. Names look like "

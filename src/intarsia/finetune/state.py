@@ -84,9 +84,8 @@ class UnitState:
         def apply(start: int, count: int, buffers: torch.Tensor) -> None:
             assert update is not None
             piece = self._current[0].read(start, count, weights[start:])
-            self._adamw(
-                start, piece, self.gradient.read(start, count, buffers[2]), update, self._current, buffers
-            )
+            gradient = self.gradient.read(start, count, buffers[2])
+            self._adamw(start, piece, gradient, update, self._current, buffers)
 
         if update is not None:
             self.is_torn = True
@@ -134,10 +133,8 @@ class UnitState:
         if saved is None:
             jobs.append((self._current[0], 0, unit.trained, weights, ""))
         else:
-            jobs += [
-                (array, 0, unit.trained, saved, f"{kind}/")
-                for array, kind in zip(self._current, KINDS, strict=True)
-            ]
+            for array, kind in zip(self._current, KINDS, strict=True):
+                jobs.append((array, 0, unit.trained, saved, f"{kind}/"))
         for array, low, high, fill, prefix in jobs:
             for start in range(low, high, PIECE):
                 piece = buffer[: min(PIECE, high - start)].zero_()
@@ -154,9 +151,8 @@ class UnitState:
         """
         if at := _overlap(part.first, part.size, start, len(out)):
             array = self._current[KINDS.index(kind)] if part.is_trained else self._frozen
-            first = (
-                part.offset - (0 if part.is_trained else self.unit.trained) + start + at.start - part.first
-            )
+            offset = part.offset if part.is_trained else part.offset - self.unit.trained
+            first = offset + start + at.start - part.first
             skip, count = first % PAGE, at.stop - at.start
             out[at] = array.read(first - skip, aligned(skip + count), buffer)[skip : skip + count]
 
@@ -185,11 +181,13 @@ class UnitState:
             gradient.mul_(update.clip)
         overlaps = list(self._overlaps(start, len(weights)))
         steps = torch.tensor([float(self.updates[part.name]) for part, _ in overlaps], device=weights.device)
-        weight_parts, gradient_parts, first_parts, second_parts = (
-            [flat[at] for _, at in overlaps] for flat in (weights, gradient, first, second)
-        )
         adamw(
-            *(weight_parts, gradient_parts, first_parts, second_parts, [], list(steps)),
+            params=[weights[at] for _, at in overlaps],
+            grads=[gradient[at] for _, at in overlaps],
+            exp_avgs=[first[at] for _, at in overlaps],
+            exp_avg_sqs=[second[at] for _, at in overlaps],
+            max_exp_avg_sqs=[],
+            state_steps=list(steps),
             fused=True,
             amsgrad=False,
             maximize=False,

@@ -10,7 +10,6 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
@@ -43,17 +42,9 @@ def stored_at(flat: torch.Tensor, offset: int, shape: torch.Size, dtype: torch.d
     return flat[offset:].view(dtype)[: shape.numel()].view(shape)
 
 
-class Array(Protocol):
-    def read(self, start: int, count: int, buffer: torch.Tensor) -> torch.Tensor:
-        """The values: in place if they are in memory, and otherwise in `buffer`."""
-
-    def room(self, start: int, count: int, buffer: torch.Tensor) -> torch.Tensor:
-        """Where to prepare values for `write`, so that none is copied twice."""
-
-    def write(self, start: int, values: torch.Tensor) -> None: ...
-
-
 class InMemory:
+    """`read` gives values in place, and `room` is where to prepare some, so that none is copied twice."""
+
     def __init__(self, values: torch.Tensor) -> None:
         self._values = values
 
@@ -68,6 +59,8 @@ class InMemory:
 
 
 class OnDisk:
+    """The same, through `buffer`."""
+
     def __init__(self, file: "_File", offset: int) -> None:
         self._file, self._offset = file, offset
 
@@ -80,6 +73,9 @@ class OnDisk:
 
     def write(self, start: int, values: torch.Tensor) -> None:
         self._file.move(values, self._offset + start, writes=True)
+
+
+Array = InMemory | OnDisk
 
 
 class Disk:
@@ -102,12 +98,9 @@ class Disk:
     def is_memory(self) -> bool:
         with contextlib.suppress(OSError):
             device = self.existing.stat().st_dev
+            number = f"{os.major(device)}:{os.minor(device)}"
             mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines()]
-            kinds = {
-                mount[mount.index("-") + 1]
-                for mount in mounts
-                if mount[2] == f"{os.major(device)}:{os.minor(device)}"
-            }
+            kinds = {mount[mount.index("-") + 1] for mount in mounts if mount[2] == number}
             return bool(kinds & {"tmpfs", "ramfs"})
         return False
 

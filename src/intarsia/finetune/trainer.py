@@ -50,6 +50,3 @@ class StreamingTrainer(Trainer[Engine]):
     def plan(self) -> dict[str, Any]:
         """Where the state is kept, and the predicted peak, for the largest batch so far."""
         return describe(self._engine.setup, self._engine.layout)
-
-    def _release(self, engine: Engine) -> None:
-        engine.close()

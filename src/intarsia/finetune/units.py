@@ -72,9 +72,8 @@ class Units:
         return next((index for index, unit in enumerate(self.layers) if unit.trained), len(self.layers))
 
     def parameters(self, only_trained: bool = False) -> int:
-        return sum(
-            part.size for unit in self.all for part in unit.parts if part.is_trained or not only_trained
-        )
+        parts = [part for unit in self.all for part in unit.parts]
+        return sum(part.size for part in parts if part.is_trained or not only_trained)
 
 
 def divide(stack: LayerStack, whole_tables: bool) -> Units:
@@ -98,12 +97,8 @@ def divide(stack: LayerStack, whole_tables: bool) -> Units:
     def slices(name: str, module: nn.Module) -> list[Unit]:
         names = stack.names(module.parameters())
         rows, width = parameters[names[0]].shape
-        count = (
-            1
-            if whole_tables
-            else min(math.ceil(rows * width / max(block.size for block in blocks)), _MOST_SLICES)
-        )
-        step = math.ceil(rows / count)
+        count = min(math.ceil(rows * width / max(block.size for block in blocks)), _MOST_SLICES)
+        step = rows if whole_tables else math.ceil(rows / count)
         return [
             unit(f"{name} {n}", names, range(start, min(start + step, rows)))
             for n, start in enumerate(range(0, rows, step))

@@ -50,7 +50,7 @@ class _Slot:
 
     host: torch.Tensor
     on_device: torch.Tensor | None
-    inputs: torch.Tensor
+    inputs: torch.Tensor = field(default_factory=lambda: torch.empty(0))
     staging: torch.Tensor | None = None
     job: Future[Any] | None = None
 
@@ -77,11 +77,7 @@ class Window:
             for _ in range(layout.slots)
         ]
         self._gradient_slots = [
-            _Slot(
-                allocate(trained, crosses),
-                torch.empty(trained, device=device) if crosses else None,
-                torch.empty(0),
-            )
+            _Slot(allocate(trained, crosses), torch.empty(trained, device=device) if crosses else None)
             for _ in range(layout.gradient_slots)
         ]
         self.spans: list[Span] = []
@@ -160,9 +156,8 @@ class Window:
     def _stage(self, values: torch.Tensor, slot: _Slot, start: int) -> torch.Tensor:
         assert slot.on_device is not None
         at = slice(start, start + len(values))
-        return self._movers.stage(
-            values, None if slot.staging is None else slot.staging[at], slot.on_device[at]
-        )
+        pinned = None if slot.staging is None else slot.staging[at]
+        return self._movers.stage(values, pinned, slot.on_device[at])
 
     def _write(
         self, stop: Stop, visit: Visit, gradient: torch.Tensor | None, spare: _Slot | None, done: Any
@@ -173,9 +168,8 @@ class Window:
             with self._timed("write-back", "save inputs", state.unit.name):
                 with self._movers.aside():
                     for offset, values in visit.to_save.items():
-                        stored_at(visit.saved, offset, values.shape, values.dtype).copy_(
-                            values, non_blocking=True
-                        )
+                        place = stored_at(visit.saved, offset, values.shape, values.dtype)
+                        place.copy_(values, non_blocking=True)
                 # Only now have the copies ended.
                 visit.to_save.clear()
                 stop.record.write(stop.stretch.start, visit.saved)

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt
 
 from intarsia import files
-from intarsia.errors import InputError
+from intarsia.errors import InputError, refuse_newer_format
 from intarsia.files.settings import read_document, validate
 from intarsia.fleet.inputs.stock import Place
-from intarsia.units import format_table, plural
+from intarsia.units import format_tables, plural
 
 FORMAT = "intarsia-fleet-plan"
 VERSION = 1
@@ -51,13 +51,15 @@ class Replica(_Data):
     @property
     def identity(self) -> str:
         """Equal for replicas that can stand in for each other."""
-        return files.digest(
-            self.model_dump(include={"model", "instances", "region", "stages", "phase", "copies"})
-        )[:8]
+        fixed = {"model", "instances", "region", "stages", "phase", "copies"}
+        return files.digest(self.model_dump(include=fixed))[:8]
 
     @property
     def places(self) -> list[Place]:
         return [(instance, self.region) for instance in self.instances]
+
+    def replace(self, **changes: Any) -> "Replica":
+        return self.model_copy(update=changes)
 
     def describe_layout(self) -> str:
         def describe(stage: ReplicaStage) -> str:
@@ -103,47 +105,25 @@ class FleetPlan(_Data):
             scratch.write_text(json.dumps(self.model_dump(mode="json"), indent=2) + "\n")
 
     def tables(self) -> dict[str, list[list[str]]]:
-        replicas = [
-            [
-                replica.model,
-                str(replica.count),
-                replica.describe_instances(),
-                replica.region,
-                replica.describe_layout(),
-                f"{replica.rate:.3g}",
-                f"{replica.usd_per_hour:.2f}",
-            ]
-            for replica in self.replicas
-        ]
-        models = [
-            [
-                name,
-                *(f"{rates[name]:.4g}" for rates in (self.demand, self.served)),
-                f"{self.headroom[name]:.2f}x",
-                f"{self.simulated_attainment[name]:.1%}" if name in self.simulated_attainment else "",
-            ]
-            for name in self.demand
-        ]
-        baselines = [
-            [
-                name.replace("_", " "),
-                "can't serve it" if usd is None else f"{usd:.2f}",
-                f"{usd / self.usd_per_hour:.2f}x" if usd and self.usd_per_hour else "",
-                f"{sum(self.baselines_served[name].values()):.4g}",
-            ]
-            for name, usd in self.baselines.items()
-        ]
-        tables = {
-            "Replicas": [
-                ["model", "count", "instances", "region", "layout", "requests/s each", "$/h each"],
-                *replicas,
-            ],
-            "Models": [["model", "requests/s", "served", "headroom", "trace in time (simulated)"], *models],
-            "Baselines": [["baseline", "$/h", "of this plan", "requests/s served"], *baselines],
-        }
-        return tables | {
-            "Models": [row[: None if self.simulated_attainment else 3] for row in tables["Models"]]
-        }
+        replicas = [["model", "count", "instances", "region", "layout", "requests/s each", "$/h each"]]
+        for replica in self.replicas:
+            what = replica.describe_instances(), replica.region, replica.describe_layout()
+            each = f"{replica.rate:.3g}", f"{replica.usd_per_hour:.2f}"
+            replicas.append([replica.model, str(replica.count), *what, *each])
+        models = [["model", "requests/s", "served", "headroom", "trace in time (simulated)"]]
+        for name, rate in self.demand.items():
+            in_time = f"{self.simulated_attainment[name]:.1%}" if name in self.simulated_attainment else ""
+            rates = f"{rate:.4g}", f"{self.served[name]:.4g}"
+            models.append([name, *rates, f"{self.headroom[name]:.2f}x", in_time])
+        if not self.simulated_attainment:
+            models = [row[:3] for row in models]
+        baselines = [["baseline", "$/h", "of this plan", "requests/s served"]]
+        for name, usd in self.baselines.items():
+            cost = "can't serve it" if usd is None else f"{usd:.2f}"
+            ratio = f"{usd / self.usd_per_hour:.2f}x" if usd and self.usd_per_hour else ""
+            served = sum(self.baselines_served[name].values())
+            baselines.append([name.replace("_", " "), cost, ratio, f"{served:.4g}"])
+        return {"Replicas": replicas, "Models": models, "Baselines": baselines}
 
     def lines(self) -> Iterator[str]:
         startup = f", and ${self.startup_usd_per_hour:.2f} to start it" if self.startup_usd_per_hour else ""
@@ -156,9 +136,7 @@ class FleetPlan(_Data):
             )
         if self.missing:
             yield f"It serves only {sum(self.served.values()) / sum(self.demand.values()):.0%} of the demand."
-        for title, rows in self.tables().items():
-            if len(rows) > 1:
-                yield from ["", title, *format_table(rows)]
+        yield from format_tables(self.tables())
         if self.notes:
             yield from ["", "Notes", *(f"  - {note}" for note in self.notes)]
 
@@ -170,8 +148,6 @@ def is_plan(document: Any) -> bool:
 def read_plan(path: Path) -> FleetPlan:
     if not is_plan(document := read_document(path)):
         raise InputError(f"{path} is not a fleet's plan. `intarsia fleet plan -o` writes those.")
-    if isinstance(version := document.get("version"), int) and version > VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this Intarsia reads {VERSION}. Upgrade it."
-        )
+    if isinstance(version := document.get("version"), int):
+        refuse_newer_format(path, version, VERSION)
     return validate(document, FleetPlan, str(path))

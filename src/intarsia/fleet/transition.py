@@ -42,22 +42,13 @@ def difference(plan: Sequence[Replica], rented: Sequence[R]) -> tuple[list[Repli
     """What the plan still lacks, one replica an item, and which of the rented ones it keeps and doesn't."""
     wanted = Counter({replica.identity: replica.count for replica in plan})
     kept, surplus = list[R](), list[R]()
-    for rental in sorted(
-        (rental for rental in rented if rental.state != "draining"),
-        key=lambda rental: rental.state != "ready",
-    ):
+    active = [rental for rental in rented if rental.state != "draining"]
+    for rental in sorted(active, key=lambda rental: rental.state != "ready"):
         is_wanted = wanted[rental.replica.identity] > 0 and not rental.is_outdated
         (kept if is_wanted else surplus).append(rental)
         wanted[rental.replica.identity] -= is_wanted
-    return (
-        [
-            replica.model_copy(update={"count": 1})
-            for replica in plan
-            for _ in range(wanted[replica.identity])
-        ],
-        kept,
-        surplus,
-    )
+    lacking = [replica.replace(count=1) for replica in plan for _ in range(wanted[replica.identity])]
+    return lacking, kept, surplus
 
 
 @dataclass(frozen=True)
@@ -68,13 +59,10 @@ class Room:
     def holds(self, replicas: Sequence[Replica], new: Replica | None = None) -> bool:
         """With `new`, only the stock of its own types matters."""
         together = [*replicas, new] if new else replicas
-        places = [
-            place for replica in together for place in replica.places if not new or place[0] in new.instances
-        ]
-        within_cap = (
-            sum(replica.usd_per_hour for replica in together) <= (self.max_usd_per_hour or math.inf) + 1e-9
-        )
-        return within_cap and self.stock.allows(places)
+        places = [place for replica in together for place in replica.places]
+        if sum(replica.usd_per_hour for replica in together) > (self.max_usd_per_hour or math.inf) + 1e-9:
+            return False
+        return self.stock.allows(place for place in places if not new or place[0] in new.instances)
 
 
 def next_moves(
@@ -88,15 +76,11 @@ def next_moves(
     lacking, kept, surplus = difference(plan, rented)
     start, blocked = list[Replica](), list[Replica]()
     for replica in (replica for replica in lacking if replica.model not in paused):
-        (start if room.holds([*(rental.replica for rental in rented), *start], replica) else blocked).append(
-            replica
-        )
-    unready = {replica.model for replica in lacking} | {
-        rental.replica.model for rental in kept if rental.state != "ready"
-    }
-    drain = [
-        rental for rental in surplus if rental.state == "starting" or rental.replica.model not in unready
-    ]
+        has_room = room.holds([*(rental.replica for rental in rented), *start], replica)
+        (start if has_room else blocked).append(replica)
+    unready = {replica.model for replica in lacking}
+    unready |= {rental.replica.model for rental in kept if rental.state != "ready"}
+    drain = [old for old in surplus if old.state == "starting" or old.replica.model not in unready]
     # Room is made for one replica at a time, and only once nothing else is on its way.
     if blocked and not start and not drain and all(rental.state == "ready" for rental in rented):
         drain = _to_make_room(blocked[0], rates, kept, surplus, room)
@@ -122,8 +106,6 @@ def _to_make_room(
         )
 
     now = [rental.replica for rental in (*kept, *surplus)]
-    is_needed = (
-        not room.holds(now) or not serve(now, [new.model]) or any(rental.is_outdated for rental in going)
-    )
+    is_needed = not (room.holds(now) and serve(now, [new.model])) or any(old.is_outdated for old in going)
     # Saving money is no reason to leave a model short while its replacement loads, or fails to.
     return going if is_needed or serve(staying, (rental.replica.model for rental in going)) else []

@@ -45,11 +45,9 @@ def graphics_lines(graphics: Mapping[str, Any]) -> Iterator[str]:
             lacks = [] if route["vulkan_extension"] else [_EXTERNAL_QUEUE.decode()]
             if not route["cuda_attribute"]:
                 lacks.append("CUDA's support for it")
-            verdict = (
-                f"not offered, for lack of {' and '.join(lacks)}"
-                if lacks
-                else "offered. Intarsia doesn't use it"
-            )
+            verdict = "offered. Intarsia doesn't use it"
+            if lacks:
+                verdict = f"not offered, for lack of {' and '.join(lacks)}"
             yield f"  {'':<12} Simultaneous compute and graphics (CUDA in Graphics): {verdict}"
 
 
@@ -67,14 +65,12 @@ def _adapters() -> list[dict[str, Any]] | str:
     if status := vulkan.vkCreateInstance(request, None, ctypes.byref(instance)):
         return f"no driver starts (VkResult {status}). Install your GPU's, or Debian's mesa-vulkan-drivers"
     vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), None)
-    vulkan.vkEnumeratePhysicalDevices(
-        instance, ctypes.byref(count), handles := (ctypes.c_void_p * count.value)()
-    )
+    handles = (ctypes.c_void_p * count.value)()
+    vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
     adapters = []
     for handle in map(ctypes.c_void_p, handles):
-        vulkan.vkGetPhysicalDeviceProperties(
-            handle, properties := ctypes.create_string_buffer(_PROPERTIES_BYTES)
-        )
+        properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
+        vulkan.vkGetPhysicalDeviceProperties(handle, properties)
         version, _, vendor, _, kind, name = _PROPERTIES.unpack_from(properties.raw)
         vulkan.vkEnumerateDeviceExtensionProperties(handle, None, ctypes.byref(count), None)
         extensions = ctypes.create_string_buffer(_EXTENSION.size * count.value)

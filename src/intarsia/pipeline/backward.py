@@ -47,9 +47,7 @@ class Run:
             torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad else None
             for tensor in tensors_in(output)
         ]
-        self._output: Value | None = each(
-            output, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad)
-        )
+        self._output: Value | None = each(output, as_leaf)
 
     def take_output(self) -> Value:
         output, self._output = self._output, None
@@ -57,13 +55,9 @@ class Run:
         return output
 
     def input_gradient(self, gradients: Gradients) -> Gradients:
-        pairs = [
-            (edge, gradient)
-            for edge, gradient in zip(self._edges, gradients, strict=True)
-            if edge and gradient is not None
-        ]
-        if pairs:
-            torch.autograd.backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
+        pairs = zip(self._edges, gradients, strict=True)
+        if reached := [(edge, gradient) for edge, gradient in pairs if edge and gradient is not None]:
+            torch.autograd.backward([edge for edge, _ in reached], [gradient for _, gradient in reached])
         inputs, self._inputs, self._edges = self._inputs, (), []
         return tuple(tensor.grad for tensor in inputs)
 
@@ -84,6 +78,10 @@ def tensors_in(value: object) -> tuple[Tensor, ...]:
 
 def each(value: Value, change: Callable[[Tensor], Tensor]) -> Value:
     return tuple(map(change, value)) if isinstance(value, tuple) else change(value)
+
+
+def as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 def gradient_of(parameter: Tensor) -> Tensor:
@@ -157,16 +155,11 @@ class _Product(torch.autograd.Function):
         (x,), weight, gradient = context.saved_tensors, context.weight, gradient.contiguous()
         sides = [side.reshape(-1, side.shape[-1]) for side in (gradient, x)]
         context.jobs.append(partial(_add_product, weight, *sides[:: -1 if context.is_flipped else 1]))
-        of_input, _, of_bias, *_ = context.needs_input_grad
+        needs_input, _, needs_bias, *_ = context.needs_input_grad
         matrix = weight.T if context.is_flipped else weight
+        of_input = gradient @ matrix.to(gradient.dtype) if needs_input else None
         # Autograd sums the bias's gradient down to its shape.
-        return (
-            gradient @ matrix.to(gradient.dtype) if of_input else None,
-            None,
-            gradient if of_bias else None,
-            None,
-            None,
-        )
+        return of_input, None, gradient if needs_bias else None, None, None
 
 
 class _Lookup(torch.autograd.Function):

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,28 +31,6 @@ class Step:
     tokens: int
     targets: int
     signature: int
-
-
-class Chain(Protocol):
-    names: list[str]
-    kinds: Sequence[object]
-    """Layers of one kind take the same time."""
-
-    def tensors(self, layer: int) -> dict[str, Tensor]:
-        """Its parameters and lasting buffers. One that is tied goes by one name everywhere."""
-
-    def load(self, layers: Collection[int]) -> None: ...
-
-    def read(self, given: object, microbatches: int) -> Step: ...
-
-    def run(self, layer: int, value: Any, context: Any) -> Any:
-        """The last layer gives this microbatch's share of the step's loss."""
-
-    def set_training(self, is_training: bool) -> None: ...
-
-    def fingerprint(self) -> str: ...
-
-    def save(self, folder: Path, fill: Fill, dtype: torch.dtype) -> None: ...
 
 
 @dataclass
@@ -105,10 +83,8 @@ class LanguageModel:
             return stack.block(layer - 1, value, self._calls(context)[layer - 1])
         counted = inputs.targets >= 0
         logits = stack.anatomy.logits(stack.head(stack.tail(value)[counted]))
-        return (
-            functional.cross_entropy(logits.float(), inputs.targets[counted], reduction="sum")
-            / context.step_targets
-        )
+        loss = functional.cross_entropy(logits.float(), inputs.targets[counted], reduction="sum")
+        return loss / context.step_targets
 
     def set_training(self, is_training: bool) -> None:
         self.stack.model.train(is_training)
@@ -154,13 +130,10 @@ class Modules:
             self._layers[layer].to(self._device)
 
     def read(self, given: object, microbatches: int) -> Step:
-        if (
-            not isinstance(given, Sequence)
-            or not given
-            or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in given)
-        ):
+        pairs = given if isinstance(given, Sequence) else ()
+        if not pairs or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
             raise InputError("A step takes a list of microbatches, each a tuple (input, target).")
-        moved = _pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self._device), list(given))
+        moved = _pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self._device), list(pairs))
         count = len(moved)
         return Step([pair[0] for pair in moved], [(pair[1], count) for pair in moved], count, count, count)
 
@@ -193,8 +166,12 @@ class Modules:
             )
 
     def _state(self) -> dict[str, Tensor]:
-        return {
-            key: tensor
-            for key, tensor in self._whole.state_dict(keep_vars=True).items()
-            if isinstance(tensor, Tensor)
-        }
+        state = self._whole.state_dict(keep_vars=True)
+        return {key: tensor for key, tensor in state.items() if isinstance(tensor, Tensor)}
+
+
+Chain = LanguageModel | Modules
+"""Layers of one of its `kinds` take the same time. The last one gives a microbatch's share of the loss.
+
+A layer's `tensors` are its parameters and lasting buffers. One that is tied goes by one name everywhere.
+"""

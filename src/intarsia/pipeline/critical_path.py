@@ -42,9 +42,8 @@ def candidate_moves(schedule: Schedule) -> list[tuple[int, int, int]]:
             for other in range(max(first, last - _FARTHEST), last):
                 moves += [(device, other, last), (device, last, other)]
             # The wait before the run may have room for a weight gradient that is due later.
-            later = [
-                n for n in range(first + 1, last + 1) if schedule.orders[device][n] >= 2 * schedule.work.each
-            ]
+            order = schedule.orders[device]
+            later = [n for n in range(first + 1, last + 1) if order[n] >= 2 * schedule.work.each]
             moves += [(device, place, first) for place in later[:_FARTHEST]]
             run = []
     return moves
@@ -57,10 +56,9 @@ def reordered(schedule: Schedule, move: tuple[int, int, int]) -> Schedule | None
     task = order.pop(old)
     for other in order[min(old, new) : max(old, new)]:
         first, second = (other, task) if new < old else (task, other)
-        is_chain = first % count == second % count and (first < 2 * work.each)
-        if first // count == second // count or (
-            is_chain and (second < 2 * work.each or second == first + work.each)
-        ):
+        is_chain = first % count == second % count and first < 2 * work.each
+        is_needed = is_chain and (second < 2 * work.each or second == first + work.each)
+        if is_needed or first // count == second // count:
             return None
     order.insert(new, task)
     if work.peak_bytes(device, order) > work.problem.memory[device]:

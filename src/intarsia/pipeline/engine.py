@@ -35,9 +35,8 @@ class Engine:
     ) -> None:
         self._chain, self._team, self._max_grad_norm, self.steps = chain, team, max_grad_norm, 0
         self._microbatches = plan.microbatches
-        team.insist_on_one(
-            files.digest(plan.stages, plan.order, plan.stage_ms), "The ranks were given different plans."
-        )
+        digest = files.digest(plan.stages, plan.order, plan.stage_ms)
+        team.insist_on_one(digest, "The ranks were given different plans.")
         if (plan.ranks, plan.layers) != (team.size, len(chain.names)):
             raise InputError(
                 f"The plan is for {plan.layers} layers on {plan.ranks} ranks, but the model has "
@@ -54,26 +53,19 @@ class Engine:
                 self._tensors[name] = tensor
                 holders.setdefault(name, set()).add(owner)
         self._holders = {name: tuple(sorted(ranks)) for name, ranks in holders.items()}
-        team.insist_on_one(
-            files.digest(self._holders), "The ranks' models differ in their tensors or in their ties."
-        )
+        digest = files.digest(self._holders)
+        team.insist_on_one(digest, "The ranks' models differ in their tensors or in their ties.")
         self._held = {name: tensor for name, tensor in self._tensors.items() if team.rank in holders[name]}
-        self.parameters = {
-            name: tensor for name, tensor in self._held.items() if isinstance(tensor, nn.Parameter)
-        }
-        self._groups = {
-            ranks: team.group(ranks) for ranks in sorted(set(self._holders.values())) if len(ranks) > 1
-        }
+        self.parameters = {name: held for name, held in self._held.items() if isinstance(held, nn.Parameter)}
+        tied = {ranks for ranks in self._holders.values() if len(ranks) > 1}
+        self._groups = {ranks: team.group(ranks) for ranks in sorted(tied)}
         for name, tensor in self._held.items():
             if group := self._groups.get(self._holders[name]):
-                team.exchange(
-                    tensor.detach(), partial(dist.broadcast, src=self._holders[name][0], group=group)
-                )
+                source = self._holders[name][0]
+                team.exchange(tensor.detach(), partial(dist.broadcast, src=source, group=group))
         self._executor = Executor(chain, plan, team, dtype)
-        trained = [{"params": list(self.parameters.values())}]
-        self._optimizer = torch.optim.AdamW(
-            trained, fused=not any(tensor.is_complex() for tensor in self._held.values())
-        )
+        is_real = not any(tensor.is_complex() for tensor in self._held.values())
+        self._optimizer = torch.optim.AdamW([{"params": list(self.parameters.values())}], fused=is_real)
 
     def backward(self, given: object) -> Outcome:
         """Leave the step's whole gradient, clipped, in `.grad`."""
@@ -83,9 +75,7 @@ class Engine:
                 return Outcome(math.nan, math.nan, step.tokens, 0)
             loss = self._executor.run(step.inputs, step.contexts, learns=True)
         self._join_ties()
-        gradients = {
-            name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None
-        }
+        gradients = {name: held.grad for name, held in self.parameters.items() if held.grad is not None}
         counted = [gradient.to_dense() for name, gradient in gradients.items() if self._speaks_for(name)]
         loss, squares = self._team.total([loss, float(nn.utils.get_total_norm(counted)) ** 2])
         outcome = Outcome(loss, math.sqrt(squares), step.tokens, step.targets)
@@ -152,62 +142,57 @@ class Engine:
         team, states = self._team, self._optimizer.state
         if isinstance(self._chain, LanguageModel):
             self._chain.stack.source.check_destination(folder)
-        for name, tensor in self._tensors.items():
-            if tensor.requires_grad and (tensor.is_complex() or tensor.itemsize > 4):
+        shapes = self._trained_shapes
+        for name in shapes:
+            if (tensor := self._tensors[name]).is_complex() or tensor.itemsize > 4:
                 raise InputError(
                     f"A checkpoint holds weights in fp32, which would lose part of {name}, a {tensor.dtype}."
                 )
         self.check_shared(folder)
         share = {name: tensor for name, tensor in self._held.items() if self._speaks_for(name)}
-        trained = {name: tensor for name, tensor in share.items() if tensor.requires_grad}
-        values = {f"weights/{name}": tensor for name, tensor in trained.items()}
-        for name, kind in ((name, kind) for name in trained for kind in checkpoints.KINDS[1:]):
-            values[f"{kind}/{name}"] = states.get(share[name], {}).get(
-                kind, torch.zeros(()).expand_as(share[name])
-            )
-        names = [name for name, tensor in self._tensors.items() if tensor.requires_grad]
-        counts = team.total(
-            [float(states.get(share[name], {}).get("step", 0)) if name in share else 0 for name in names]
-        )
+        extras = {name: tensor for name, tensor in share.items() if name not in shapes}
+        trained = {name: shapes[name] for name in share if name in shapes}
+        values, steps = {}, dict.fromkeys(shapes, 0.0)
+        for name in trained:
+            state = states.get(tensor := share[name], {})
+            values[f"weights/{name}"], steps[name] = tensor, float(state.get("step", 0))
+            for kind in checkpoints.KINDS[1:]:
+                values[f"{kind}/{name}"] = state.get(kind, torch.zeros(()).expand_as(tensor))
+        updates = dict(zip(steps, map(int, team.total(list(steps.values()))), strict=True))
         with checkpoints.writing(folder, is_leader=not team.rank):
             with team.together():
-                if not team.rank:
-                    checkpoints.begin(folder)
+                scratch = checkpoints.scratch_of(folder) if team.rank else checkpoints.begin(folder)
             with team.together():
-                shapes = {name: tuple(tensor.shape) for name, tensor in trained.items()}
-                extras = {name: tensor for name, tensor in share.items() if name not in trained}
-                checkpoints.write_share(
-                    checkpoints.scratch_of(folder), shapes, fill_from(values), team.device, team.rank, extras
-                )
+                checkpoints.write_share(scratch, trained, fill_from(values), team.device, team.rank, extras)
             with team.together():
-                updates = dict(zip(names, map(int, counts), strict=True))
-                state = checkpoints.State(self.steps, self._chain.fingerprint(), updates, run)
-                return folder if team.rank else checkpoints.commit(folder, state)
+                whole = checkpoints.State(self.steps, self._chain.fingerprint(), updates, run)
+                return folder if team.rank else checkpoints.commit(folder, whole)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self._team.insist_on_one(
             checkpoint.folder.name, "The ranks see different checkpoints. They need one shared folder."
         )
         with self._team.together():
-            shapes = {
-                name: tuple(tensor.shape) for name, tensor in self._tensors.items() if tensor.requires_grad
-            }
+            shapes = self._trained_shapes
             checkpoint.check(self._chain.fingerprint(), shapes)
             self._optimizer.state.clear()
             for name, tensor in self._held.items():
-                tensor.detach().copy_(
-                    checkpoint.read(f"{'weights' if name in shapes else 'extras'}/{name}", tensor)
-                )
+                key = f"weights/{name}" if name in shapes else f"extras/{name}"
+                tensor.detach().copy_(checkpoint.read(key, tensor))
                 if count := checkpoint.state.updates.get(name):
-                    moments = {
-                        kind: checkpoint.read(f"{kind}/{name}", tensor) for kind in checkpoints.KINDS[1:]
-                    }
-                    self._optimizer.state[tensor] = {
-                        "step": torch.tensor(float(count), device=tensor.device),
-                        **moments,
-                    }
+                    state = self._optimizer.state[tensor]
+                    state["step"] = torch.tensor(float(count), device=tensor.device)
+                    for kind in checkpoints.KINDS[1:]:
+                        state[kind] = checkpoint.read(f"{kind}/{name}", tensor)
             checkpoint.restore_random_state(self._team.device, self._team.rank)
         self.steps = checkpoint.state.step
+
+    def close(self) -> None:
+        self._team.close()
+
+    @property
+    def _trained_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self._tensors.items() if tensor.requires_grad}
 
     def _read(self, given: object) -> Step:
         with self._team.together():

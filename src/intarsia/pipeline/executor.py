@@ -33,9 +33,8 @@ class Executor:
                 memory.keeping_the_heap(),
             ):
                 for start in range(0, len(inputs), size):
-                    losses += self._round(
-                        inputs[start : start + size], contexts[start : start + size], learns
-                    )
+                    turn = slice(start, start + size)
+                    losses += self._round(inputs[turn], contexts[turn], learns)
         except BaseException as error:
             self._post.fail(error)
             raise
@@ -48,7 +47,7 @@ class Executor:
         post.open(len(inputs), learns)
         for cell in self._plan.order[self._team.rank]:
             stage, action, number = cell
-            if number >= len(inputs) or not (learns or action == "F"):
+            if not cell.is_due(len(inputs), learns):
                 continue
             if action == "F":
                 value = post.take(Cell(stage - 1, "F", number)) if stage else inputs[number]
@@ -61,11 +60,10 @@ class Executor:
                 if not learns:
                     del runs[stage, number]
             if action in "IB":
-                given = (
-                    post.take(Cell(stage + 1, "I", number))
-                    if stage < last
-                    else (torch.ones_like(losses[number]),)
-                )
+                if stage < last:
+                    given = post.take(Cell(stage + 1, "I", number))
+                else:
+                    given = (torch.ones_like(losses[number]),)
                 gradients = runs[stage, number].input_gradient(given)
                 # It needn't wait for the weight gradients of a B.
                 if stage:

@@ -13,7 +13,7 @@ from intarsia.pipeline.plan import Plan
 from intarsia.pipeline.team import Team
 from intarsia.training.arguments import number
 from intarsia.training.corpus import PACKED_LENGTH
-from intarsia.training.course import Course, sole_writer
+from intarsia.training.course import Course
 from intarsia.training.recipe import Recipe
 
 
@@ -29,34 +29,31 @@ def train(
 ) -> dict[str, Any]:
     limit = None if max_grad_norm is None else number("max_grad_norm", max_grad_norm, positive=True)
     dtype = team.choose_dtype(precision)
-    progress.say(
-        f"Using {', '.join(team.devices)}" + (f", joined by {team.backend}" if team.size > 1 else "")
-    )
+    joined = f", joined by {team.backend}" if team.size > 1 else ""
+    progress.say(f"Using {', '.join(team.devices)}{joined}")
     torch.manual_seed(recipe.seed + team.rank)
     with contextlib.ExitStack() as stack:
         with team.together():
             progress.say(f"Opening {model}")
             chain = LanguageModel(model, team.device)
-            chain.stack.source.check_destination(folder)
-            progress.say(f"Reading {recipe.data}")
-            course = Course(recipe, chain.stack, {"max_grad_norm": limit}, folder if resume else None)
-            stack.callback(course.close)
+            course = Course(recipe, chain.stack, {"max_grad_norm": limit}, folder, resume)
+            stack.enter_context(course)
             if course.recipe.length is None and course.longest > PACKED_LENGTH:
                 course.notes.append(
                     f"The longest example has {course.longest:,} tokens. The plan's memory and times hold "
                     f"only if its profile had --length {course.longest}."
                 )
-            if is_locked := folder.exists() and not team.rank:
-                stack.enter_context(sole_writer(folder))
-            checkpoint = course.starting_point(folder, resume)
+            if folder.exists() and not team.rank:
+                course.lock()
+            checkpoint = course.starting_point()
             if not team.rank:
                 trained = sum(parameter.numel() for parameter in chain.stack.parameters.values())
-                course.claim_disk(folder, trained, chain.stack.source.saved_bytes())
+                course.claim_disk(trained, chain.stack.source.saved_bytes())
         progress.say("Loading the weights")
         engine = Engine(chain, plan, team, dtype, limit)
         with team.together():
-            if not (team.rank or is_locked):
-                stack.enter_context(sole_writer(folder))
+            if not team.rank:
+                course.lock()
         if course.checkpoints_at_once:
             engine.check_shared(folder)
         for note in course.notes:
@@ -67,9 +64,5 @@ def train(
         if checkpoint:
             progress.say(f"Resuming from {checkpoint.folder}")
             engine.restore(checkpoint)
-        course.follow(engine, folder, agree=lambda is_due: bool(team.total([is_due])[0]))
-        progress.say(f"Saving {folder}")
-        engine.save(folder, torch.float32)
-    facts = {"ranks": team.size, "examples": course.examples, "output": str(folder), "notes": course.notes}
-    facts |= {"devices": team.devices, "length": course.longest}
-    return facts | course.history.to_dict() | {"figures": "measured"}
+        measured = course.follow(engine, agree=lambda is_due: bool(team.total([is_due])[0]))
+    return {"ranks": team.size, "devices": team.devices} | course.describe() | measured

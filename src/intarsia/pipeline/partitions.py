@@ -41,9 +41,8 @@ def _shift_a_run(
     """Move some adjacent cuts by one layer, which takes a layer from one stage and gives one to another."""
 
     def imbalance(by_device: Sequence[float]) -> float:
-        return sum(
-            (load / capacity) ** 3 * load for load, capacity in zip(by_device, capacities, strict=True)
-        )
+        pairs = zip(by_device, capacities, strict=True)
+        return sum((load / capacity) ** 3 * load for load, capacity in pairs)
 
     best: tuple[float, range, int, list[float]] = 0.999999 * imbalance(loads), range(0), 0, loads
     for giver in (index for index in range(len(devices)) if cuts[index + 1] - cuts[index] > 1):
@@ -68,11 +67,8 @@ def packed(problem: Problem) -> Stages | None:
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         owners[index] = room.index(max(room))
         room[owners[index]] -= sizes[index]
-    return (
-        merged([Stage(index, index + 1, owner) for index, owner in enumerate(owners)])
-        if min(room) >= 0
-        else None
-    )
+    stages = [Stage(index, index + 1, owner) for index, owner in enumerate(owners)]
+    return merged(stages) if min(room) >= 0 else None
 
 
 def merged(stages: Sequence[Stage]) -> Stages:
@@ -94,16 +90,10 @@ def hand_over(stages: Stages, index: int, device: int, draw: random.Random) -> S
     stage = stages[index]
     cut = draw.choice([stage.first + 1, stage.end - 1, draw.randint(stage.first, stage.end)])
     owners = draw.sample([stage.device, device], 2) if stage.first < cut < stage.end else [device, device]
-    halves = [
-        half
-        for half in (Stage(stage.first, cut, owners[0]), Stage(cut, stage.end, owners[1]))
-        if half.first < half.end
-    ]
-    return (*stages[:index], *halves, *stages[index + 1 :])
+    halves = Stage(stage.first, cut, owners[0]), Stage(cut, stage.end, owners[1])
+    return (*stages[:index], *(half for half in halves if half.first < half.end), *stages[index + 1 :])
 
 
 def swap_devices(stages: Stages, first: int, second: int) -> Stages:
     devices = {first: stages[second].device, second: stages[first].device}
-    return tuple(
-        stage._replace(device=devices.get(index, stage.device)) for index, stage in enumerate(stages)
-    )
+    return tuple(stage._replace(device=devices.get(at, stage.device)) for at, stage in enumerate(stages))

@@ -41,11 +41,6 @@ class Plan:
     def microbatches(self) -> int:
         return 1 + max(cell.microbatch for order in self.order for cell in order)
 
-    def receiver(self, cell: Cell) -> int | None:
-        """The stage that takes this cell's result."""
-        stage = cell.stage + {"F": 1, "W": len(self.stages)}.get(cell.action, -1)
-        return stage if 0 <= stage < len(self.stages) else None
-
     @cached_property
     def transfers(self) -> list[tuple[Cell, int, int]]:
         """Each cell whose result changes ranks, with both ranks, after every transfer that it waits for.
@@ -61,12 +56,12 @@ class Plan:
         except timeline.Deadlock as error:
             waiting = ", ".join(str(cells[task]) for task in error.waiting[:8])
             raise InputError(f"The plan would deadlock: {waiting} can never start. Reorder them.") from None
-        return [
-            (cell, source, self.stages[taker].device)
-            for cell in (cells[task] for task in sorted(ends, key=ends.__getitem__))
-            if (taker := self.receiver(cell)) is not None
-            and (source := self.stages[cell.stage].device) != self.stages[taker].device
-        ]
+        transfers = []
+        for cell in (cells[task] for task in sorted(ends, key=ends.__getitem__)):
+            taker = cell.stage + 1 if cell.action == "F" else cell.stage - 1
+            if cell.action != "W" and 0 <= taker < stages:
+                transfers.append((cell, self.stages[cell.stage].device, self.stages[taker].device))
+        return [(cell, source, target) for cell, source, target in transfers if source != target]
 
     def write_for_pytorch(self, path: Path) -> None:
         """The CSV that `torch.distributed.pipelining` loads, with a row for each rank."""
@@ -99,11 +94,9 @@ def read_plan(given: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
         raise InputError(f"{origin} has format {document['format']!r}. Upgrade Intarsia to read it.")
     stored = validate(document, _Stored, origin)
     stages = [Stage(*stage.layers, stage.device) for stage in stored.stages]
-    times = (
-        stored.stage_ms
-        if stored.stage_ms and len(stored.stage_ms) == len(stages)
-        else [(1, 1, 1)] * len(stages)
-    )
+    times: Sequence[Sequence[float]] = stored.stage_ms or ()
+    if len(times) != len(stages):
+        times = [(1, 1, 1)] * len(stages)
     plan = Plan(stages, [[_cell(text, origin) for text in order] for order in stored.order], times)
     if fault := _stage_fault(plan) or _order_fault(plan):
         raise InputError(f"{origin} can't be run: {fault}.")

@@ -24,6 +24,10 @@ class Planned:
     def schedules(self) -> dict[str, Schedule]:
         return {TUNED: self.tuned, **self.baselines}
 
+    @property
+    def fitting_ms(self) -> dict[str, float]:
+        return {name: schedule.makespan_ms for name, schedule in self.baselines.items() if schedule.fits}
+
     def to_dict(self) -> dict[str, Any]:
         tuned, problem = self.tuned, self.problem
         return {
@@ -33,9 +37,7 @@ class Planned:
             "microbatches": problem.microbatches,
             **_figures(tuned),
             "lower_bound_ms": min(problem.lower_bound_ms(), tuned.makespan_ms),
-            "baselines": {
-                name: schedule.makespan_ms for name, schedule in self.baselines.items() if schedule.fits
-            },
+            "baselines": self.fitting_ms,
             "baseline_details": {
                 name: _figures(schedule) | {"fits": schedule.fits}
                 for name, schedule in self.baselines.items()
@@ -50,45 +52,35 @@ class Planned:
     def headline(self) -> str:
         ms, bound = self.tuned.makespan_ms, self.problem.lower_bound_ms()
         text = f"A step takes {ms:,.2f} ms, simulated, in {plural(len(self.tuned.work.stages), 'stage')}."
-        if fitting := {
-            name: schedule.makespan_ms for name, schedule in self.baselines.items() if schedule.fits
-        }:
+        if fitting := self.fitting_ms:
             name = min(fitting, key=fitting.__getitem__)
             text += f" That is {fitting[name] / ms:.2f} times as fast as {name}, the best baseline that fits."
         return f"{text} No plan can take less than {bound:,.2f} ms."
 
     def tables(self) -> dict[str, list[list[str]]]:
         tuned = self.tuned
-        schedules = [["Schedule", "Step, ms", "Idle", "Peak memory"]] + [
-            [
-                name,
-                f"{schedule.makespan_ms:,.2f}",
-                f"{1 - sum(schedule.busy_ms) / len(schedule.busy_ms) / schedule.makespan_ms:.1%}",
-                format_bytes(max(schedule.peak_bytes)) + ("" if schedule.fits else ", over the limit"),
-            ]
-            for name, schedule in self.schedules.items()
-        ]
+        schedules = [["Schedule", "Step, ms", "Idle", "Peak memory"]]
+        for name, schedule in self.schedules.items():
+            idle_share = 1 - sum(schedule.busy_ms) / len(schedule.busy_ms) / schedule.makespan_ms
+            memory = format_bytes(max(schedule.peak_bytes)) + ("" if schedule.fits else ", over the limit")
+            schedules.append([name, f"{schedule.makespan_ms:,.2f}", f"{idle_share:.1%}", memory])
         ranks = [["Rank", "Busy, ms", "Idle before", "between", "after", "Peak memory", "Layers"]]
-        for rank, (busy, idle, peak) in enumerate(
-            zip(tuned.busy_ms, tuned.idle_ms, tuned.peak_bytes, strict=True)
-        ):
+        for rank, peak in enumerate(tuned.peak_bytes):
             spans = [(stage.first, stage.end - 1) for stage in tuned.work.stages if stage.device == rank]
             layers = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
-            times = (f"{ms:,.1f}" for ms in (busy, *idle))
+            times = (f"{ms:,.1f}" for ms in (tuned.busy_ms[rank], *tuned.idle_ms[rank]))
             ranks.append([str(rank), *times, format_bytes(peak), layers or "none: it would slow the others"])
         return {"Schedules": schedules, "Ranks": ranks}
 
     def __str__(self) -> str:
-        return "\n\n".join(
-            [self.headline(), *("\n".join(format_table(rows)) for rows in self.tables().values())]
-        )
+        tables = ["\n".join(format_table(rows)) for rows in self.tables().values()]
+        return "\n\n".join([self.headline(), *tables])
 
 
 def plan(problem: Problem, seconds: float, seed: int = 0) -> Planned:
     """A baseline with more stages than there are layers is left out."""
-    baselines = {
-        name: schedule for name, baseline in BASELINES.items() if (schedule := baseline.evenly(problem))
-    }
+    schedules = {name: baseline.evenly(problem) for name, baseline in BASELINES.items()}
+    baselines = {name: schedule for name, schedule in schedules.items() if schedule}
     return Planned(problem, tune(problem, list(baselines.values()), seconds, seed), baselines)
 
 

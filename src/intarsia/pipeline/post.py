@@ -49,19 +49,11 @@ class Post:
                 )
             self._failure, self._boxes = None, {}
         self._compute = self._streams.current_stream(self._team.device)
-        lanes = [
-            [
-                transfer
-                for transfer in lane
-                if transfer[0].microbatch < microbatches and (learns or transfer[0].action == "F")
-            ]
-            for lane in self._lanes.values()
-        ]
-        self._threads = [
-            threading.Thread(target=self._carry, args=(lane,), daemon=True) for lane in lanes if lane
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads = []
+        for lane in self._lanes.values():
+            if due := [transfer for transfer in lane if transfer[0].is_due(microbatches, learns)]:
+                self._threads.append(thread := threading.Thread(target=self._carry, args=(due,), daemon=True))
+                thread.start()
 
     def put(self, cell: Cell, parcel: Parcel) -> None:
         ready = self._streams.Event()
@@ -70,8 +62,7 @@ class Post:
 
     def take(self, cell: Cell) -> Any:
         """What that cell gave, here or on another rank."""
-        parcel, _ = self._collect(cell)
-        return parcel
+        return self._collect(cell)[0]
 
     def finish(self) -> None:
         for thread in self._threads:
@@ -121,13 +112,12 @@ class Post:
         tensors = parcel if isinstance(parcel, tuple) else (parcel,)
         header = [int(isinstance(parcel, tuple)), len(tensors)]
         for tensor in tensors:
-            if tensor is not None and tensor.dtype not in _DTYPES:
+            if tensor is None:
+                header.append(_ABSENT)
+            elif tensor.dtype in _DTYPES:
+                header += [_DTYPES.index(tensor.dtype), tensor.requires_grad, tensor.dim(), *tensor.shape]
+            else:
                 raise InputError(f"Stage {cell.stage} gives {tensor.dtype}, which can't be sent.")
-            header += (
-                [_ABSENT]
-                if tensor is None
-                else [_DTYPES.index(tensor.dtype), tensor.requires_grad, tensor.dim(), *tensor.shape]
-            )
         if len(header) > _HEADER:
             raise InputError(
                 f"Stage {cell.stage} gives {len(tensors)} tensors, which is too many. Stack them."
@@ -137,9 +127,8 @@ class Post:
             dist.send(torch.tensor(header + [0] * (_HEADER - len(header))), target, self._team.control)
             for tensor in tensors:
                 if tensor is not None and tensor.numel():
-                    dist.send(
-                        _as_bytes(tensor.detach().contiguous().to(self._team.carrier)), target, self._group
-                    )
+                    carried = tensor.detach().contiguous().to(self._team.carrier)
+                    dist.send(_as_bytes(carried), target, self._group)
             self._drain()
 
     def _receive(self, cell: Cell, source: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from intarsia.errors import InputError
 from intarsia.files.tables import Row, read_table, write_table
 
-_TIMES = ("f_ms", "input_grad_ms", "weight_grad_ms")
+TIMES = ("f_ms", "input_grad_ms", "weight_grad_ms")
 _MOST_TURNS = 50_000
 _MOST_MS = 1e12
 
@@ -78,17 +78,12 @@ class Problem:
 
 def read_profile(path: Path) -> list[Layer]:
     columns = {field.name: () for field in fields(Layer)}
-    table = read_table(path, columns, required=["layer", *_TIMES])
-    layers = [
-        Layer(
-            row.text("layer"),
-            _time(row, "f_ms"),
-            _time(row, "input_grad_ms"),
-            _time(row, "weight_grad_ms"),
-            **{column: row.count(column) for column in list(columns)[4:] if column in table.positions},
-        )
-        for row in table.rows
-    ]
+    table = read_table(path, columns, required=["layer", *TIMES])
+    sized, layers = [column for column in list(columns)[4:] if column in table.positions], []
+    for row in table.rows:
+        forward, of_input, of_weights = (_time(row, column) for column in TIMES)
+        sizes = {column: row.count(column) for column in sized}
+        layers.append(Layer(row.text("layer"), forward, of_input, of_weights, **sizes))
     if (last := table.rows[-1]).is_total:
         raise last.error("this row is a total, and would be planned as a layer. Remove it")
     if not any(layer.ms for layer in layers):

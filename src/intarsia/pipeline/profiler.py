@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils import _pytree
 from intarsia.errors import InputError, IntarsiaError, summarize
 from intarsia.hardware import memory
 from intarsia.hf.sources import load_source
-from intarsia.pipeline.backward import Run, each, tensors_in
+from intarsia.pipeline.backward import Run, as_leaf, each, tensors_in
 from intarsia.pipeline.chains import Chain, LanguageModel, Modules
 from intarsia.pipeline.profile import Layer
 from intarsia.timing import finished, time_in_sequence
@@ -43,32 +43,15 @@ class Profiler:
     def measure(self, seconds: float) -> list[Layer]:
         calls = [finished(call, self._device) for layer in self._inputs for call in self._calls(layer)]
         with memory.keeping_the_heap(), torch.enable_grad():
-            medians = iter(
-                [round(statistics.median(rounds_ms), 3) for rounds_ms in time_in_sequence(calls, seconds)]
-            )
-        rows = {
-            layer: Layer("", next(medians), next(medians), next(medians), *self._sizes[layer])
-            for layer in self._inputs
-        }
-        return [
-            replace(rows[stand_in], layer=name)
-            for stand_in, name in zip(self._stand_ins, self._chain.names, strict=True)
-        ]
+            medians = (round(statistics.median(rounds), 3) for rounds in time_in_sequence(calls, seconds))
+        times = {layer: (next(medians), next(medians), next(medians)) for layer in self._inputs}
+        pairs = zip(self._chain.names, self._stand_ins, strict=True)
+        return [Layer(name, *times[first], *self._sizes[first]) for name, first in pairs]
 
     def _start(self, layer: int) -> Run:
-        value = self._inputs[layer]
-        fresh = (
-            each(value, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
-            if layer
-            else value
-        )
-        return Run(
-            lambda given: self._chain.run(layer, given, self._context),
-            fresh,
-            not layer,
-            self._dtype,
-            self._device,
-        )
+        value = each(self._inputs[layer], as_leaf) if layer else self._inputs[layer]
+        forward = partial(self._chain.run, layer, context=self._context)
+        return Run(forward, value, not layer, self._dtype, self._device)
 
     def _calls(self, layer: int) -> list[Callable[[], object]]:
         runs: list[Run] = []
@@ -102,23 +85,16 @@ def profiler_for(model: str, rows: int, length: int, device: torch.device, dtype
     """
     if ".py:" in model:
         source = load_source(model)
-        if (
-            not isinstance(source.model, nn.Sequential)
-            or source.example is None
-            or len(source.example[0]) != 1
-        ):
+        inputs = source.example[0] if source.example else ()
+        if not isinstance(source.model, nn.Sequential) or len(inputs) != 1:
             raise InputError(f"{model} must return an nn.Sequential and its one input.")
-        return Profiler(
-            Modules(source.model.train(), _mean, device), (source.example[0][0], None), device, dtype
-        )
+        return Profiler(Modules(source.model.train(), _mean, device), (inputs[0], None), device, dtype)
     chain = LanguageModel(model, device)
-    ids = torch.randint(
-        chain.stack.embedding.num_embeddings, (rows, min(length, chain.stack.max_length or length))
-    )
+    length = min(length, chain.stack.max_length or length)
+    ids = torch.randint(chain.stack.embedding.num_embeddings, (rows, length))
     return Profiler(chain, {"input_ids": ids, "labels": ids}, device, dtype)
 
 
 def _mean(output: object, _: object) -> Tensor:
-    return torch.stack(
-        [leaf.float().mean() for leaf in _pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
-    ).sum()
+    leaves = [leaf for leaf in _pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
+    return torch.stack([leaf.float().mean() for leaf in leaves]).sum()

@@ -4,13 +4,14 @@ For speed a task is a number: that of its kind, its stage and its microbatch, in
 """
 
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from intarsia import timeline
-from intarsia.pipeline.profile import Problem
+from intarsia.pipeline.profile import TIMES, Problem
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
 KINDS = {"F": "forward", "I": "input gradient", "W": "weight gradient", "B": "both gradients"}
@@ -26,6 +27,10 @@ class Cell(NamedTuple):
     stage: int
     action: str
     microbatch: int
+
+    def is_due(self, microbatches: int, learns: bool) -> bool:
+        """A round may have fewer microbatches than its plan, and an evaluation has only forwards."""
+        return self.microbatch < microbatches and (learns or self.action == "F")
 
     def __str__(self) -> str:
         return f"{self.stage}{self.action}{self.microbatch}"
@@ -46,21 +51,17 @@ class Work:
         self.problem, self.stages = problem, stages
         self.each = len(stages) * problem.microbatches
         groups = [problem.layers[stage.first : stage.end] for stage in stages]
-        self.stage_ms = [
-            [
-                sum(getattr(layer, name) for layer in group) / problem.speeds[stage.device]
-                for group, stage in zip(groups, stages, strict=True)
-            ]
-            for name in ("f_ms", "input_grad_ms", "weight_grad_ms")
-        ]
+        self.stage_ms: list[list[float]] = [[] for _ in TIMES]
+        self.state = [0] * problem.ranks
+        for stage, group in zip(stages, groups, strict=True):
+            self.state[stage.device] += sum(layer.state_bytes for layer in group)
+            for times, name in zip(self.stage_ms, TIMES, strict=True):
+                times.append(sum(getattr(layer, name) for layer in group) / problem.speeds[stage.device])
         self.activations = [sum(layer.activation_bytes for layer in group) for group in groups]
         self.delays = [
             problem.transfer_ms(giver.end - 1) if giver.device != taker.device else 0.0
             for giver, taker in itertools.pairwise(stages)
         ]
-        self.state = [0] * problem.ranks
-        for stage, group in zip(stages, groups, strict=True):
-            self.state[stage.device] += sum(layer.state_bytes for layer in group)
 
     @cached_property
     def durations(self) -> list[float]:
@@ -137,9 +138,7 @@ class Schedule:
 
     @property
     def fits(self) -> bool:
-        return all(
-            peak <= limit for peak, limit in zip(self.peak_bytes, self.work.problem.memory, strict=True)
-        )
+        return all(map(operator.le, self.peak_bytes, self.work.problem.memory))
 
     @cached_property
     def busy_ms(self) -> list[float]:
@@ -169,14 +168,8 @@ class Schedule:
 
     def split(self) -> "Schedule":
         """With every weight gradient a task of its own, which is never slower."""
-        orders = [
-            [
-                part
-                for task in order
-                for part in ((task, task + self.work.each) if task in self.fused else (task,))
-            ]
-            for order in self.orders
-        ]
+        parts = {task: (task, task + self.work.each) for task in self.fused}
+        orders = [[part for task in order for part in parts.get(task, (task,))] for order in self.orders]
         return Schedule(self.work, orders)
 
     def spans(self) -> list[timeline.Span]:

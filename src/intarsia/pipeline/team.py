@@ -91,9 +91,8 @@ class Team:
             raise
         for rank, failure in enumerate(self.gather("")):
             if failure:
-                raise (InputError if failure[0] == "2" else CapacityError)(
-                    f"Rank {rank} failed: {failure[1:]}"
-                )
+                kind = InputError if failure[0] == "2" else CapacityError
+                raise kind(f"Rank {rank} failed: {failure[1:]}")
 
     def close(self) -> None:
         """This closes the connections, so that ranks which still wait for this one learn of it."""

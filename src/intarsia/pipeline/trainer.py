@@ -39,7 +39,7 @@ class PipelineTrainer(Trainer[Engine]):
         super().__init__(lr, weight_decay)
         limit = None if max_grad_norm is None else number("max_grad_norm", max_grad_norm, positive=True)
         checked = read_plan(plan)
-        self._team = team = Team(device, number("timeout_s", timeout_s, positive=True))
+        team = Team(device, number("timeout_s", timeout_s, positive=True))
         try:
             with team.together():
                 chain = _chain(model, loss_fn, team.device)
@@ -60,9 +60,6 @@ class PipelineTrainer(Trainer[Engine]):
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return iter(self._engine.parameters.values())
-
-    def _release(self, engine: Engine) -> None:
-        self._team.close()
 
 
 def _chain(model: object, loss_fn: Callable[..., torch.Tensor] | None, device: torch.device) -> Chain:

@@ -9,7 +9,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from intarsia.errors import CapacityError
@@ -31,10 +31,10 @@ _STAGE_COST = 1e-4
 _HEAT = 3e-3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class _Design:
-    policy: Policy
-    schedule: Schedule
+    policy: Policy = field(compare=False)
+    schedule: Schedule = field(compare=False)
     cost: float
 
     @property
@@ -45,9 +45,8 @@ class _Design:
 def tune(problem: Problem, known: Sequence[Schedule], seconds: float, seed: int) -> Schedule:
     """Never slower than any `known` schedule that fits."""
     best = _Tuner(problem, seconds, seed).run(known)
-    return min(
-        [best, *(schedule for schedule in known if schedule.fits)], key=lambda schedule: schedule.makespan_ms
-    )
+    fitting = [schedule for schedule in known if schedule.fits]
+    return min([best, *fitting], key=lambda schedule: schedule.makespan_ms)
 
 
 class _Tuner:
@@ -60,24 +59,17 @@ class _Tuner:
 
     def run(self, known: Sequence[Schedule]) -> Schedule:
         fixed = [schedule for schedule in (*known, *self._rebalanced_baselines()) if schedule.fits]
-        designs = sorted(
-            self._starts([tuple(schedule.work.stages) for schedule in fixed]), key=lambda design: design.cost
-        )
+        designs = sorted(self._starts([tuple(schedule.work.stages) for schedule in fixed]))
         if not designs and not fixed:
             raise _no_room(self._problem)
         designs = designs[:_FINALISTS]
         rounds = len(designs).bit_length()
         for left in range(rounds, 0, -1):
             share = (0.7 - self._spent) / left / len(designs)
-            designs = sorted(
-                (self._improve(design, self._spent + share) for design in designs),
-                key=lambda design: design.cost,
-            )
+            designs = sorted(self._improve(design, self._spent + share) for design in designs)
             designs = designs[: max(len(designs) // 2, 1)]
-        best = min(
-            [*(design.schedule for design in designs), *(schedule.split() for schedule in fixed)], key=_cost
-        )
-        return self._reorder(best)
+        finalists = [design.schedule for design in designs] + [schedule.split() for schedule in fixed]
+        return self._reorder(min(finalists, key=_cost))
 
     @property
     def _spent(self) -> float:
@@ -89,9 +81,8 @@ class _Tuner:
         return max(share, 1 - self._deadline.left_s / self._seconds - 0.2)
 
     def _cut(self, devices: Sequence[int]) -> Stages:
-        return partitions.balanced(
-            [layer.ms for layer in self._problem.layers], self._problem.speeds, devices
-        )
+        weights = [layer.ms for layer in self._problem.layers]
+        return partitions.balanced(weights, self._problem.speeds, devices)
 
     def _rebalanced_baselines(self) -> Iterator[Schedule]:
         problem = self._problem
@@ -104,9 +95,8 @@ class _Tuner:
         problem, count = self._problem, self._problem.microbatches
         is_limited = not math.isinf(min(problem.memory))
         sizes = sum(layer.activation_bytes for layer in problem.layers) or 1
-        fitting = min(
-            (sum(problem.memory) - sum(layer.state_bytes for layer in problem.layers)) / sizes, count
-        )
+        room = sum(problem.memory) - sum(layer.state_bytes for layer in problem.layers)
+        fitting = min(room / sizes, count)
         seen, has_design = set(), False
         for stages in itertools.chain(self._cuts(), known):
             if stages in seen or (has_design and self._spent > 0.2):
@@ -121,7 +111,7 @@ class _Tuner:
             ]
             if designs := [design for policy in policies if (design := self._try(work, policy))]:
                 has_design = True
-                yield min(designs, key=lambda design: design.cost)
+                yield min(designs)
 
     def _cuts(self) -> Iterator[Stages]:
         problem = self._problem
@@ -157,11 +147,10 @@ class _Tuner:
             heat = _HEAT * (until - spent) / (until - began)
             for change in self._by_promise(design.schedule):
                 tries = (change(design) for _ in range(_STALL) if self._spent < 1)
-                if better := next(
-                    (tried for tried in tries if tried and self._accepts(tried.cost, design.cost, heat)), None
-                ):
+                accepted = (new for new in tries if new and self._accepts(new.cost, design.cost, heat))
+                if better := next(accepted, None):
                     design, is_gain = better, better.cost < design.cost
-                    best = min(best, design, key=lambda design: design.cost)
+                    best = min(best, design)
                     if is_gain:
                         break
         return best
@@ -189,9 +178,8 @@ class _Tuner:
         stages = design.stages
         giver = self._pick(design, busiest=True)
         near = min(max(giver + self._draw.choice([-2, -1, 1, 2]), 0), len(stages) - 1)
-        return self._with(
-            design, partitions.move_layer(stages, giver, self._draw.choice([near, self._pick(design, False)]))
-        )
+        taker = self._draw.choice([near, self._pick(design, busiest=False)])
+        return self._with(design, partitions.move_layer(stages, giver, taker))
 
     def _replace(self, design: _Design) -> _Design | None:
         stages, draw = design.stages, self._draw
@@ -231,9 +219,8 @@ class _Tuner:
         while moves and (spent := self._spent) < 1 and best.makespan_ms > self._bound * (1 + 1e-9):
             moved = reordered(schedule, self._draw.choice(moves))
             self._count(schedule.work, 0.25 if moved else 0.02)
-            if moved and self._accepts(
-                moved.makespan_ms, schedule.makespan_ms, _HEAT / 3 * (1 - spent) / (1 - began)
-            ):
+            heat = _HEAT / 3 * (1 - spent) / (1 - began)
+            if moved and self._accepts(moved.makespan_ms, schedule.makespan_ms, heat):
                 schedule, moves = moved, candidate_moves(moved)
                 best = min(best, schedule, key=lambda schedule: schedule.makespan_ms)
         return best

@@ -85,20 +85,13 @@ class Writer(contextlib.ExitStack):
         first.save(self._folder / PREVIEW, save_all=True, append_images=rest, duration=self._frame_ms, loop=0)
 
     def _open(self, found: dict[str, Array]) -> None:
-        needed, free = (
-            self._steps * sum(array.nbytes for array in found.values()),
-            shutil.disk_usage(self._folder).free,
-        )
-        if needed > free:
+        needed = self._steps * sum(array.nbytes for array in found.values())
+        if needed > (free := shutil.disk_usage(self._folder).free):
             raise CapacityError(
                 f"The output would take {format_bytes(needed)}, and the disk has {format_bytes(free)} free. "
                 "Use fewer steps, fewer environments or smaller frames."
             )
         for name, values in found.items():
             file = self._files[name] = self.enter_context((self._folder / f"{name}.npy").open("wb"))
-            header = {
-                "descr": values.dtype.str,
-                "fortran_order": False,
-                "shape": (self._steps, *values.shape),
-            }
-            np.lib.format.write_array_header_1_0(file, header)
+            header = {"descr": values.dtype.str, "fortran_order": False}
+            np.lib.format.write_array_header_1_0(file, header | {"shape": (self._steps, *values.shape)})

@@ -32,17 +32,10 @@ class Drawing:
             if geom.objtype in starts:
                 kind = mujoco.mjtGeom(geom.type).name.removeprefix("mjGEOM_").lower()
                 # Every mesh is followed by its convex hull.
-                number = {"mesh": geom.dataid // 2, "sdf": geom.dataid // 2, "hfield": geom.dataid}.get(
-                    kind, 0
-                )
-                item = [
-                    *_size(view, geom, kind),
-                    *_colour(model, geom),
-                    starts[geom.objtype] + geom.objid,
-                    geom.emission,
-                    0,
-                    0,
-                ]
+                mesh = geom.dataid // 2
+                number = {"mesh": mesh, "sdf": mesh, "hfield": geom.dataid}.get(kind, 0)
+                pose = starts[geom.objtype] + geom.objid
+                item = [*_size(view, geom, kind), *_colour(model, geom), pose, geom.emission, 0, 0]
                 by_shape.setdefault((bool(geom.rgba[3] < 1), kind, number), []).append(item)
         if not by_shape:
             raise InputError("The scene has no geom to draw.")
@@ -93,11 +86,8 @@ def _size(view: View, geom: Any, kind: str) -> list[float]:
     x, y, z = geom.size
     match kind:
         case "plane":
-            return [
-                *(size or 2 * view.eye.frustum_far for size in view.model.geom_size[geom.objid, :2]),
-                1,
-                0,
-            ]
+            x, y = (size or 2 * view.eye.frustum_far for size in view.model.geom_size[geom.objid, :2])
+            return [x, y, 1, 0]
         case "capsule":
             return [x, x, x, z]
         case "mesh" | "sdf" | "hfield":

@@ -1,6 +1,7 @@
 """A simulator and a renderer that work at the same time, and the loops that keep both busy."""
 
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -8,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,7 +34,7 @@ class _Pending(NamedTuple):
     future: Future[None]
 
 
-class Rollout:
+class Rollout(contextlib.AbstractContextManager["Rollout"]):
     """Step `t` holds a state, its frame, and the action that is taken from it."""
 
     def __init__(
@@ -102,7 +103,8 @@ class Rollout:
                     f"This would overwrite step {pending.number - self._ring.first}, which is still awaited. "
                     "Call wait_step() and wait_render() first."
                 )
-        self._keep_actions(actions, number, envs)
+        kept = self._ring.writable(number, envs, ["action"])["action"]
+        kept[...] = episodes.fitted(actions, kept.shape, "The actions")
         self._ring.latest[envs] += 1
         self._simulate(number + 1, envs)
 
@@ -139,9 +141,7 @@ class Rollout:
     def interact(self, steps: int, policy: Policy) -> Iterator[Record]:
         """The policy sees each group's newest frames, while other groups are simulated and drawn."""
         steps = whole("The number of steps", steps, 0)
-        return self._loop(
-            "rl", self._group_counts(), steps, lambda n, groups: self._interact(n, groups, policy)
-        )
+        return self._loop("rl", self._group_counts(), steps, functools.partial(self._interact, policy=policy))
 
     def step(self, actions: ArrayLike) -> Record:
         """One step of all environments and its frames. A group is drawn while the next is simulated."""
@@ -168,9 +168,8 @@ class Rollout:
 
     def timeline(self) -> list[Span]:
         """Each side's latest work, in milliseconds of `time.perf_counter`."""
-        return [
-            span for side in (self._simulating, self._rendering, self._acting) for span in list(side.spans)
-        ]
+        sides = self._simulating, self._rendering, self._acting
+        return [span for side in sides for span in list(side.spans)]
 
     def close(self) -> None:
         """Also closes a simulator or a renderer that has a `close`, unless it has stalled."""
@@ -180,9 +179,6 @@ class Rollout:
                 if side.settle(min(self._timeout_s, 5)) and hasattr(part, "close"):
                     part.close()
                 side.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -284,10 +280,6 @@ class Rollout:
 
     def _whole(self, record: Record) -> Record:
         return self._ring.record(record.step + self._ring.first, self._all, self._ring.arrays)
-
-    def _keep_actions(self, actions: ArrayLike, number: int, envs: slice) -> None:
-        kept = self._ring.writable(number, envs, ["action"])["action"]
-        kept[...] = episodes.fitted(actions, kept.shape, "The actions")
 
     def _simulate(self, number: int, envs: slice) -> None:
         earlier = self._steps[-1].future if self._steps else None

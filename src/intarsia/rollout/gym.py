@@ -29,16 +29,13 @@ class RolloutEnv(gymnasium.vector.VectorEnv):  # type: ignore[misc]
         for name in set(self._names) - set(fields):
             raise InputError(f"There is no field {name!r} to observe. {suggest(name, fields)}")
         self.num_envs, self.render_mode = simulator.envs, "rgb_array" if "rgb" in fields else None
-        self.metadata = {
-            "autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP,
-            "render_modes": ["rgb_array"],
-        }
+        autoreset = gymnasium.vector.AutoresetMode.NEXT_STEP
+        self.metadata = {"autoreset_mode": autoreset, "render_modes": ["rgb_array"]}
         if step_s := getattr(simulator, "step_s", None):
             self.metadata["render_fps"] = max(1, round(1 / step_s))
         self.single_observation_space = spaces.Dict({name: _any_of(*fields[name]) for name in self._names})
-        self.single_action_space = spaces.Box(
-            *np.array([simulator.action_low, simulator.action_high], np.float32)
-        )
+        low, high = np.array([simulator.action_low, simulator.action_high], np.float32)
+        self.single_action_space = spaces.Box(low, high)
         self.observation_space, self.action_space = (
             gymnasium.vector.utils.batch_space(space, self.num_envs)
             for space in (self.single_observation_space, self.single_action_space)
@@ -56,13 +53,8 @@ class RolloutEnv(gymnasium.vector.VectorEnv):  # type: ignore[misc]
 
     def step(self, actions: Array) -> tuple[Observation, Array, Array, Array, dict[str, Any]]:
         seen = self._seen = self.rollout.step(actions)
-        return (
-            self._observe(seen),
-            seen["reward"].copy(),
-            seen["terminated"].copy(),
-            seen["truncated"].copy(),
-            {},
-        )
+        reward, terminated, truncated = (seen[name].copy() for name in ("reward", "terminated", "truncated"))
+        return self._observe(seen), reward, terminated, truncated, {}
 
     def render(self) -> tuple[Array, ...] | None:
         return tuple(self._seen["rgb"].copy()) if self._seen and self.render_mode else None
@@ -76,8 +68,6 @@ class RolloutEnv(gymnasium.vector.VectorEnv):  # type: ignore[misc]
 
 def _any_of(shape: tuple[int, ...], dtype: Any) -> Any:
     dtype = np.dtype(dtype)
-    low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(dtype.kind) or (
-        np.iinfo(dtype).min,
-        np.iinfo(dtype).max,
-    )
+    bounds = {"f": (-np.inf, np.inf), "b": (0, 1)}
+    low, high = bounds.get(dtype.kind) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return gymnasium.spaces.Box(low, high, shape, dtype)

@@ -37,9 +37,8 @@ class OpenGLRenderer:
         try:
             # Without a choice by the user, MuJoCo would want a window.
             is_headless = sys.platform == "linux" and not os.environ.get("MUJOCO_GL")
-            self._gl = (importlib.import_module("mujoco.egl") if is_headless else mujoco).GLContext(
-                width, height
-            )
+            platform = importlib.import_module("mujoco.egl") if is_headless else mujoco
+            self._gl = platform.GLContext(width, height)
             with self._gl.as_current():
                 self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
                 mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
@@ -66,11 +65,10 @@ class OpenGLRenderer:
                 rgb[...], depth[...] = self._rgb[::-1], self._depth[::-1]
         # The buffer runs from 1 at the near plane to 0 at the far one.
         near, far, depth = view.eye.frustum_near, view.eye.frustum_far, frames["depth"]
-        depth[...] = (
-            far - depth * (far - near)
-            if view.eye.orthographic
-            else near * far / (near + depth * (far - near))
-        )
+        if view.eye.orthographic:
+            depth[...] = far - depth * (far - near)
+        else:
+            depth[...] = near * far / (near + depth * (far - near))
 
     def close(self) -> None:
         if self._gl is not None:

@@ -18,35 +18,24 @@ def triangles(model: Any, kind: str, number: int) -> Array:
     dome = np.stack([np.cos(rise), np.sin(rise)] * 2 + [np.ones_like(rise)], axis=1)
     match kind:
         case "plane":
-            return _flat(
-                np.array([[[-1, -1, 0], [1, -1, 0], [1, 1, 0]], [[-1, -1, 0], [1, 1, 0], [-1, 1, 0]]])
-            )
+            a, b, c, d = [-1, -1, 0], [1, -1, 0], [1, 1, 0], [-1, 1, 0]
+            return _flat(np.array([[a, b, c], [a, c, d]]))
         case "box":
             top = triangles(model, "plane", 0)[..., :3] + [0, 0, 1]
             sides = itertools.product((top, top * [-1, 1, -1]), range(3))
             return _flat(np.concatenate([np.roll(side, turn, axis=-1) for side, turn in sides]))
         case "sphere" | "ellipsoid" | "capsule":
-            return _lathed(
-                np.concatenate([(dome * [1, -1, 1, -1, -1])[::-1], dome]), slices, kind == "capsule"
-            )
+            bowl = (dome * [1, -1, 1, -1, -1])[::-1]
+            return _lathed(np.concatenate([bowl, dome]), slices, kind == "capsule")
         case "cylinder":
-            outline = [
-                [0, -1, 0, -1],
-                [1, -1, 0, -1],
-                [1, -1, 1, 0],
-                [1, 1, 1, 0],
-                [1, 1, 0, 1],
-                [0, 1, 0, 1],
-            ]
-            return _lathed(np.pad(outline, [(0, 0), (0, 1)]), slices, False)
+            top = np.array([[1, 1, 1, 0, 0], [1, 1, 0, 1, 0], [0, 1, 0, 1, 0]])
+            return _lathed(np.concatenate([(top * [1, -1, 1, -1, 1])[::-1], top]), slices, False)
         case "hfield":
             return _terrain(model, number)
     faces = slice(start := model.mesh_faceadr[number], start + model.mesh_facenum[number])
     corners = model.mesh_vert[model.mesh_vertadr[number] + model.mesh_face[faces]]
-    found, smooth = (
-        _flat(corners),
-        model.mesh_normal[model.mesh_normaladr[number] + model.mesh_facenormal[faces]],
-    )
+    found = _flat(corners)
+    smooth = model.mesh_normal[model.mesh_normaladr[number] + model.mesh_facenormal[faces]]
     # Across a sharp edge, a vertex's normal says little about its faces.
     is_smooth = (smooth * found[..., 3:6]).sum(axis=-1) > 0.8
     found[..., 3:6][is_smooth] = smooth[is_smooth]
@@ -77,10 +66,8 @@ def _terrain(model: Any, number: int) -> Array:
     heights = top * model.hfield_data[start : start + rows * columns].reshape(rows, columns)
     across = np.meshgrid(np.linspace(-half_x, half_x, columns), np.linspace(-half_y, half_y, rows))
     # A border that repeats the edge at the base's depth makes the four walls.
-    grid = [
-        *(np.pad(coordinate, 1, "edge") for coordinate in across),
-        np.pad(heights, 1, constant_values=-base),
-    ]
+    grid = [np.pad(coordinate, 1, "edge") for coordinate in across]
+    grid.append(np.pad(heights, 1, constant_values=-base))
     return _flat(_cells(np.stack(grid, axis=-1)))
 
 

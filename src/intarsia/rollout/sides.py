@@ -30,15 +30,8 @@ class Side:
         yield
         end = time.perf_counter()
         self.busy_s += end - start
-        self.spans.append(
-            Span(
-                self.name,
-                f"environments {envs.start}-{envs.stop - 1}",
-                f"step {step}",
-                1e3 * start,
-                1e3 * end,
-            )
-        )
+        which = f"environments {envs.start}-{envs.stop - 1}"
+        self.spans.append(Span(self.name, which, f"step {step}", 1e3 * start, 1e3 * end))
 
     def submit(self, work: Callable[[], None], in_thread: bool) -> Future[None]:
         future: Future[None] = Future()

@@ -12,6 +12,7 @@ _MOST_PIXELS = 4096
 _FREE = "free"
 # Room for what is neither a geom nor a site, such as the segments of tendons.
 _SPARE_GEOMS = 2000
+_STAGES = mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight, mujoco.mj_flex, mujoco.mj_tendon
 
 
 class View:
@@ -41,13 +42,7 @@ class View:
 
     def update(self) -> None:
         """From the positions in `data`."""
-        for stage in (
-            mujoco.mj_kinematics,
-            mujoco.mj_comPos,
-            mujoco.mj_camlight,
-            mujoco.mj_flex,
-            mujoco.mj_tendon,
-        ):
+        for stage in _STAGES:
             stage(self.model, self.data)
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(

@@ -21,6 +21,7 @@ wgpu = import_extra("wgpu", "rollout")
 _MOST_ROWS, _ROW_ALIGNMENT, _PIXEL_BYTES, _POSE_BYTES = 4096, 256, 4, 48
 _FORMATS, _DEPTH_FORMAT = ("rgba8unorm", "r32float"), "depth32float"
 _BUNDLES_KEPT = 1024
+_RANKS = {"DiscreteGPU": 0, "CPU": 2}
 _MIXING = {"src_factor": "src-alpha", "dst_factor": "one-minus-src-alpha", "operation": "add"}
 
 
@@ -31,19 +32,11 @@ def _device() -> Any:
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
         # Its OpenGL backend would disturb MuJoCo's. This fails if the program has used wgpu already.
         with contextlib.suppress(RuntimeError):
-            import_extra("wgpu.backends.wgpu_native.extras", "rollout").set_instance_extras(
-                backends=["Vulkan"]
-            )
-        adapters = [
-            adapter
-            for adapter in wgpu.gpu.enumerate_adapters_sync()
-            if adapter.info["backend_type"] == "Vulkan"
-        ]
-        if adapters:
-            best = min(
-                adapters,
-                key=lambda adapter: {"DiscreteGPU": 0, "CPU": 2}.get(adapter.info["adapter_type"], 1),
-            )
+            extras = import_extra("wgpu.backends.wgpu_native.extras", "rollout")
+            extras.set_instance_extras(backends=["Vulkan"])
+        found = wgpu.gpu.enumerate_adapters_sync()
+        if adapters := [adapter for adapter in found if adapter.info["backend_type"] == "Vulkan"]:
+            best = min(adapters, key=lambda adapter: _RANKS.get(adapter.info["adapter_type"], 1))
             return best.request_device_sync(required_features=["clip-distances"])
         problem = "there is no adapter"
     except (RuntimeError, ValueError, wgpu.GPUError) as error:
@@ -84,10 +77,8 @@ class VulkanRenderer:
             np.stack(np.meshgrid(range(envs), draw.items, indexing="ij"), axis=-1) for draw in self._draws
         ]
         self._instances = self._buffer("VERTEX", np.concatenate(instances, axis=None).astype(np.uint32))
-        self._vertices, self._indices = (
-            self._buffer("VERTEX", drawing.vertices),
-            self._buffer("INDEX", drawing.indices),
-        )
+        self._vertices = self._buffer("VERTEX", drawing.vertices)
+        self._indices = self._buffer("INDEX", drawing.indices)
         self._poses = self._buffer("STORAGE", envs * self._pose_bytes)
         # One buffer for colours and depths, since each mapping is a round trip through two threads.
         self._readback = self._buffer("MAP_READ", 2 * envs * self._frame_bytes)
@@ -187,10 +178,9 @@ class VulkanRenderer:
 
     def _page(self, kind: str) -> Any:
         size = self._view.width, self._tiles * self._view.height, 1
-        self._owned.append(
-            self._device.create_texture(size=size, format=kind, usage="RENDER_ATTACHMENT|COPY_SRC")
-        )
-        return self._owned[-1]
+        page = self._device.create_texture(size=size, format=kind, usage="RENDER_ATTACHMENT|COPY_SRC")
+        self._owned.append(page)
+        return page
 
     def _pipeline(self, shader: Any, tables: tuple[Any, ...], is_translucent: bool) -> tuple[Any, Any]:
         def attribute(location: int, kind: str, offset: int) -> dict[str, Any]:
@@ -225,6 +215,5 @@ class VulkanRenderer:
             },
         )
         entries = [{"binding": number, "resource": {"buffer": table}} for number, table in enumerate(tables)]
-        return pipeline, self._device.create_bind_group(
-            layout=pipeline.get_bind_group_layout(0), entries=entries
-        )
+        bindings = self._device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+        return pipeline, bindings

@@ -72,19 +72,15 @@ def run_stem(
 def dissect(model: Any) -> Anatomy:
     """Raises `Unsupported` unless the parts give the model's own logits and loss."""
     config = model.config.get_text_config()
-    lists = [
-        module
-        for module in model.get_decoder().modules()
-        if isinstance(module, nn.ModuleList) and len(module) == getattr(config, "num_hidden_layers", None)
-    ]
+    depth = getattr(config, "num_hidden_layers", None)
+    modules = model.get_decoder().modules()
+    lists = [module for module in modules if isinstance(module, nn.ModuleList) and len(module) == depth]
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not lists or not isinstance(embedding, nn.Embedding) or type(head) is not nn.Linear:
         raise Unsupported("it is not an embedding, a list of blocks and a linear head")
     if getattr(config, "output_router_logits", False) or getattr(config, "layerdrop", 0):
         raise Unsupported("its config.json turns on output_router_logits or layerdrop")
-    blocks = list(
-        max(lists, key=lambda modules: sum(parameter.numel() for parameter in modules.parameters()))
-    )
+    blocks = list(max(lists, key=lambda listed: sum(map(torch.numel, listed.parameters()))))
     inside = [id(parameter) for block in blocks for parameter in block.parameters()]
     if len(set(inside)) < len(inside):
         raise Unsupported("its blocks share weights")
@@ -200,11 +196,8 @@ def _dissect(model: Any, anatomy: Anatomy) -> Anatomy:
     tail_scale = float(wanted.detach().double().norm() / tail.norm())
     names = {parameter: name for name, parameter in model.named_parameters()}
     stem, after = _leaves(trial.first_input) - {trial.rows}, _leaves(wanted) - {trial.outputs[-1]}
-    elsewhere = {
-        parameter
-        for part in (*anatomy.blocks, model.get_input_embeddings())
-        for parameter in part.parameters()
-    }
+    others = *anatomy.blocks, model.get_input_embeddings()
+    elsewhere = {parameter for part in others for parameter in part.parameters()}
     if stem & after or (stem | after) & elsewhere or not stem | after <= names.keys():
         raise Unsupported("what comes before or after its blocks reaches into other parts")
     anatomy = replace(
@@ -241,7 +234,5 @@ def _leaves(tensor: torch.Tensor) -> set[torch.Tensor]:
     """The tensors that a gradient would flow into."""
     nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(tensor).node]
     for node in nodes:
-        nodes += [
-            earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes
-        ]
+        nodes += {earlier for earlier, _ in node.next_functions} - {None, *nodes}
     return {node.variable for node in nodes if hasattr(node, "variable")}

@@ -12,12 +12,8 @@ _KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 
 
 def read_batches(given: object, stack: LayerStack) -> list[Inputs]:
-    batches = [given] if isinstance(given, Mapping) else given
-    if (
-        not isinstance(batches, Sequence)
-        or not batches
-        or not all(isinstance(batch, Mapping) for batch in batches)
-    ):
+    batches = [given] if isinstance(given, Mapping) else given if isinstance(given, Sequence) else ()
+    if not batches or not all(isinstance(batch, Mapping) for batch in batches):
         raise InputError("A batch is a dict with input_ids and labels, or a list of one or more such dicts.")
     return [_read(batch, stack) for batch in batches]
 
@@ -67,7 +63,5 @@ def _as_integers(key: str, value: object) -> torch.Tensor:
 
 def _check_range(key: str, values: torch.Tensor, end: int) -> None:
     if len(outside := values[(values < 0) | (values >= end)]):
-        raise InputError(
-            f"{key} holds {int(outside[0])}, outside the model's 0 to {end - 1}."
-            + (f" Mask a label with {IGNORED}." if key == "labels" else "")
-        )
+        hint = f" Mask a label with {IGNORED}." if key == "labels" else ""
+        raise InputError(f"{key} holds {int(outside[0])}, outside the model's 0 to {end - 1}.{hint}")

@@ -89,10 +89,6 @@ def latest(folder: Path) -> Checkpoint | None:
     return Checkpoint(folders[-1]) if (folders := _complete(folder)) else None
 
 
-def checkpoint_bytes(parameters: int) -> int:
-    return 4 * len(KINDS) * parameters
-
-
 def begin(folder: Path) -> Path:
     discard_unfinished(folder)
     scratch_of(folder).mkdir(parents=True)
@@ -153,9 +149,8 @@ def writing(folder: Path, is_leader: bool = True) -> Iterator[None]:
             discard_unfinished(folder)
         if not isinstance(error, OSError):
             raise
-        kept = "".join(
-            f" {last.name} is intact, and a run can resume from it." for last in _complete(folder)[-1:]
-        )
+        earlier = _complete(folder)
+        kept = f" {earlier[-1].name} is intact, and a run can resume from it." if earlier else ""
         raise files.disk_error(f"Can't write a checkpoint in {folder}", error, kept) from error
 
 

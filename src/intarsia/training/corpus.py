@@ -3,7 +3,6 @@
 import array
 import functools
 import hashlib
-import itertools
 import os
 import sys
 import tempfile
@@ -73,11 +72,10 @@ class Corpus:
         """Padded on the right, where no real token sees it, so it needs no attention mask."""
         spans = [(self._ends[index], self._ends[index + 1]) for index in indices]
         raws = [bytearray(os.pread(self._file.fileno(), end - start, start)) for start, end in spans]
-        ids, labels = zip(
-            *(torch.frombuffer(raw, dtype=torch.int32).view(2, -1) for raw in raws), strict=True
-        )
+        rows = [torch.frombuffer(raw, dtype=torch.int32).view(2, -1).long() for raw in raws]
         pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
-        return {"input_ids": pad(list(ids)).long(), "labels": pad(list(labels), padding_value=IGNORED).long()}
+        labels = pad([labels for _, labels in rows], padding_value=IGNORED)
+        return {"input_ids": pad([ids for ids, _ in rows]), "labels": labels}
 
     def _examples(self, path: Path) -> Iterator[Tokens]:
         stream: list[int] = []
@@ -156,10 +154,9 @@ class Corpus:
             elif (answer := message["content"].rpartition("</think>")[2].strip()) and answer in text[start:]:
                 start = text.index(answer, start)
                 end = start + len(answer)
-                closers = [
-                    token for token in self._tokenizer.get_added_vocab() if text.startswith(token, end)
-                ]
-                spans.append((start, end + max(map(len, closers), default=0)))
+                added = self._tokenizer.get_added_vocab()
+                closer = max((len(token) for token in added if text.startswith(token, end)), default=0)
+                spans.append((start, end + closer))
             elif answer:
                 raise InputError(
                     f"{place}: message {index + 1} can't be found in what the chat template writes."
@@ -198,8 +195,3 @@ class Sampler:
             self._epoch = epoch
             self._order = np.random.RandomState([self._seed, epoch]).permutation(len(self._indices))
         return self._indices[self._order[position]]
-
-
-def in_groups(items: Sequence[int], size: int) -> list[list[int]]:
-    iterator = iter(items)
-    return list(iter(lambda: list(itertools.islice(iterator, size)), []))

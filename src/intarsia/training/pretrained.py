@@ -209,8 +209,5 @@ def _shard(specs: Mapping[str, Spec]) -> dict[str, dict[str, Spec]]:
 
 def is_weights_file(file: str) -> bool:
     """An earlier save's, which `from_pretrained` might take in place of the new ones."""
-    return bool(
-        re.fullmatch(
-            r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json", file
-        )
-    )
+    pattern = r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json"
+    return bool(re.fullmatch(pattern, file))

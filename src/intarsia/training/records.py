@@ -130,11 +130,8 @@ def _messages(given: object, place: str) -> list[dict[str, Any]]:
         content = fields.get("content", fields.get("value", "" if "tool_calls" in fields else None))
         if not role or content is None:
             raise InputError(f"{place}: each message needs a role and content.")
-        if isinstance(content, list) and all(
-            isinstance(part, Mapping) and "text" in part for part in content
-        ):
+        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
             content = "".join(str(part["text"]) for part in content)
-        messages.append(
-            {**fields, "role": _ROLES.get(role, role), "content": _text(content, "content", place)}
-        )
+        fields |= {"role": _ROLES.get(role, role), "content": _text(content, "content", place)}
+        messages.append(fields)
     return messages

@@ -98,9 +98,8 @@ class LayerStack:
 
     def private_randomness(self) -> contextlib.AbstractContextManager[None]:
         """For work that must not shift the dropout of later steps."""
-        return torch.random.fork_rng(
-            [self.device] if self.device.type != "cpu" else [], device_type=self.device.type
-        )
+        devices = [] if self.device.type == "cpu" else [self.device]
+        return torch.random.fork_rng(devices, device_type=self.device.type)
 
     def stem(self, inputs: Inputs, rows: torch.Tensor) -> tuple[torch.Tensor, list[Call]]:
         """The first block's input, from the tokens' embedding rows, and each block's other arguments."""

@@ -1,6 +1,5 @@
 """What the public trainers have in common."""
 
-import abc
 import os
 import warnings
 from pathlib import Path
@@ -29,11 +28,13 @@ class Learner(Protocol):
 
     def restore(self, checkpoint: checkpoints.Checkpoint) -> None: ...
 
+    def close(self) -> None: ...
+
 
 L = TypeVar("L", bound=Learner)
 
 
-class Trainer(abc.ABC, Generic[L]):
+class Trainer(Generic[L]):
     def __init__(self, lr: float, weight_decay: float) -> None:
         self.lr, self.weight_decay = number("lr", lr), number("weight_decay", weight_decay)
         self.grad_norm: float | None = None
@@ -81,10 +82,7 @@ class Trainer(abc.ABC, Generic[L]):
         """What wasn't saved is lost."""
         engine, self._open = self._open, None
         if engine is not None:
-            self._release(engine)
-
-    @abc.abstractmethod
-    def _release(self, engine: L) -> None: ...
+            engine.close()
 
     @property
     def _engine(self) -> L:

@@ -92,11 +92,9 @@ def serve(gate: Gate, folder: Path) -> None:
                         caller.close()
                         break
                     callers.add(caller)
-                threads = [
-                    *filter(threading.Thread.is_alive, threads),
-                    threading.Thread(target=answer, args=(caller,)),
-                ]
-                threads[-1].start()
+                threads = list(filter(threading.Thread.is_alive, threads))
+                threads.append(thread := threading.Thread(target=answer, args=(caller,)))
+                thread.start()
         for thread in threads:
             thread.join()
 

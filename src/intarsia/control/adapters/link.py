@@ -77,12 +77,9 @@ class Link:
                     raise ConnectionResetError
         except OSError as error:
             line.close()
-            is_late = isinstance(error, TimeoutError)
-            raise NoReplyError(
-                f"the adapter didn't answer within {timeout_s:.3g} s"
-                if is_late
-                else "the adapter's process ended"
-            ) from error
+            if isinstance(error, TimeoutError):
+                raise NoReplyError(f"the adapter didn't answer within {timeout_s:.3g} s") from error
+            raise NoReplyError("the adapter's process ended") from error
         self._idle.append(line)
         return json.loads(b"".join(chunks))
 

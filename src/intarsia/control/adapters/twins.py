@@ -189,14 +189,11 @@ class SolidState(Twin):
     def invoke(self, job: Job) -> list[float]:
         self.change(drift=0.015)
         loss = 0.1 * self.wear["drift"]
-        currents = (
-            sum(
-                volts * weight * (1 - loss * decay)
-                for volts, (weight, decay) in zip(job.input, row, strict=True)
-            )
-            for row in self._cells
-        )
-        return [job.parameters["gain"] * current + self.noise.gauss(0, 0.001) for current in currents]
+        gain, currents = job.parameters["gain"], []
+        for row in self._cells:
+            cells = zip(job.input, row, strict=True)
+            currents.append(sum(volts * weight * (1 - loss * decay) for volts, (weight, decay) in cells))
+        return [gain * current + self.noise.gauss(0, 0.001) for current in currents]
 
     def recover(self, job: Job) -> None:
         job.sleep(0.01 / self.speed)

@@ -101,12 +101,8 @@ def _be_keeper(
             if os.getppid() != holder:
                 _release(store, lease)
     except Exception as error:
-        failure = (
-            (error.code, error.message)
-            if isinstance(error, RefusalError)
-            else ("UNAVAILABLE", summarize(error))
-        )
-        os.write(report, json.dumps(failure).encode())
+        refusal = error if isinstance(error, RefusalError) else RefusalError("UNAVAILABLE", summarize(error))
+        os.write(report, json.dumps([refusal.code, refusal.message]).encode())
     return status
 
 

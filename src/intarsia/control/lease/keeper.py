@@ -47,9 +47,8 @@ def keep(
                 _check(store, lease, 2 * grace_s)
                 if os.getppid() != holder:
                     raise RefusalError("LEASE_EXPIRED", "Its holder has gone.")
-                if (
-                    received := signal.sigtimedwait(AWAITED, min(_POLL_S, grace_s / 2))
-                ) and received.si_signo in PASSED_ON:
+                received = signal.sigtimedwait(AWAITED, min(_POLL_S, grace_s / 2))
+                if received and received.si_signo in PASSED_ON:
                     with contextlib.suppress(PermissionError):
                         child.signal(received.si_signo)
             return shell_status(status)

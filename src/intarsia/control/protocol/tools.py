@@ -12,20 +12,17 @@ from pydantic import Field
 
 from intarsia.control.adapters.link import Link
 from intarsia.control.config import Principal, Scope
-from intarsia.control.contract import MOST_INPUTS
 from intarsia.control.plane import Plane
 from intarsia.control.refusals import RefusalError
 from intarsia.control.runs import candidates, dispatch
-from intarsia.control.runs.candidates import Arguments, Needs, Text
+from intarsia.control.runs.candidates import Arguments, Needs, RequestKey, Text
+from intarsia.control.runs.dispatch import Invoke
 from intarsia.control.state import audit, leases, lifecycle
 from intarsia.control.state.health import Health
 from intarsia.control.state.idempotency import Key
 from intarsia.errors import suggest
 
 Ttl = Annotated[Annotated[float, Field(gt=0)] | None, Field(description="Seconds until the lease expires.")]
-RequestKey = Annotated[
-    Text | None, Field(description="A repeat with this key gives the first call's result.")
-]
 _WORTH_A_FALLBACK = ("RESOURCE_BUSY", "RESOURCE_QUARANTINED", "TELEMETRY_STALE")
 _LONGEST_MESSAGE = 500
 
@@ -59,18 +56,6 @@ class Release(Arguments):
     """End a lease, so that the next in line gets the resource."""
 
     lease_id: Text
-
-
-class Invoke(Arguments):
-    """Run an operation on a leased resource, within the bounds that `describe_resource` gives."""
-
-    lease_id: Text
-    operation: Text
-    input: list[float] = Field(default_factory=list, max_length=MOST_INPUTS)
-    parameters: dict[Text, float] = Field(default_factory=dict, max_length=256)
-    max_telemetry_age_s: Annotated[float, Field(gt=0)] | None = None
-    wait: bool = Field(True, description="If false, return once it has started, and ask `get_run` later.")
-    idempotency_key: RequestKey = None
 
 
 class GetRun(Arguments):
@@ -123,11 +108,8 @@ class Call:
         with self.plane.store.transaction(durable=False):
             resource = lifecycle.load(self.plane.store, given.resource_id)
             contract = resource.contract.model_dump(mode="json", exclude_none=True)
-            return {
-                **candidates.summary(resource),
-                "telemetry": Health(resource).signals,
-                "contract": contract,
-            }
+            telemetry = Health(resource).signals
+            return candidates.summary(resource) | {"telemetry": telemetry, "contract": contract}
 
     def reserve(self, given: Reserve) -> dict[str, Any]:
         choices = [given.resource_id, *given.fallback]
@@ -158,22 +140,15 @@ class Call:
     def invoke(self, given: Invoke) -> dict[str, Any]:
         store, synced_s = self.plane.store, self.plane.store.sync_s
         what = given.lease_id, given.operation, given.parameters, given.input
-        order = dispatch.Order(
-            Key(self.principal.name, given.idempotency_key, what), *what, given.max_telemetry_age_s
-        )
-        run = dispatch.Run(store, order, self._link_of)
+        run = dispatch.Run(store, Key(self.principal.name, given.idempotency_key, what), given, self._link_of)
         if not isinstance(begun := run.begin(), dispatch.Dispatch):
             # Until the operation starts, the key stands for a recovery, which isn't the run asked for.
             if begun["status"] == "running" and (given.wait or "recoveries" not in begun):
-                raise RefusalError(
-                    "REQUEST_IN_PROGRESS",
-                    "The first call with this key is still running.",
-                    run_id=begun["run_id"],
-                    retry_after_s=0.1,
-                )
+                message = "The first call with this key is still running."
+                raise RefusalError("REQUEST_IN_PROGRESS", message, run_id=begun["run_id"], retry_after_s=0.1)
             return dispatch.raise_if_failed(begun)
         if not given.wait:
-            self.plane.in_background(run.complete, begun)
+            self.plane.workers.submit(run.complete, begun)
             return {"run_id": begun.message["run_id"], "status": "running", **begun.request}
         result = dispatch.raise_if_failed(run.complete(begun))
         spent = {"device": run.device_s, "sync": store.sync_s - synced_s + run.device_sync_s}
@@ -189,8 +164,7 @@ class Call:
 
     def _link_of(self, resource_id: str) -> Link | None:
         # The lease may date from before this principal's rights were cut.
-        if not self.principal.may_use(resource_id):
-            raise RefusalError("POLICY_DENIED", f"{self.principal.name} may not use {resource_id}.")
+        self.principal.check_use(resource_id)
         return self.plane.links.get(resource_id)
 
 

@@ -13,6 +13,9 @@ from intarsia.control.state.health import Health
 from intarsia.control.state.lifecycle import Resource, State
 
 Text = Annotated[str, Field(min_length=1, max_length=200)]
+RequestKey = Annotated[
+    Text | None, Field(description="A repeat with this key gives the first call's result.")
+]
 _BEST_FIRST = ("healthy", "unmonitored", "needs recovery", "unfit", "unknown")
 _UNKNOWN = float("inf")
 

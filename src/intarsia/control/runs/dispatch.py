@@ -7,12 +7,15 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from intarsia.control.adapters.link import Link, NoReplyError, NotSentError
-from intarsia.control.contract import Contract
+from intarsia.control.contract import MOST_INPUTS, Contract
 from intarsia.control.refusals import RefusalError
 from intarsia.control.runs import admission
+from intarsia.control.runs.candidates import Arguments, RequestKey, Text
 from intarsia.control.state import approvals, audit, leases, lifecycle
 from intarsia.control.state.health import Health
 from intarsia.control.state.idempotency import Key
@@ -24,14 +27,16 @@ _REPORT_S = 2
 _MOST_RECOVERIES = 6
 
 
-@dataclass(frozen=True)
-class Order:
-    key: Key
-    lease_id: str
-    operation: str
-    parameters: dict[str, float]
-    input: list[float]
-    max_telemetry_age_s: float | None = None
+class Invoke(Arguments):
+    """Run an operation on a leased resource, within the bounds that `describe_resource` gives."""
+
+    lease_id: Text
+    operation: Text
+    input: list[float] = Field(default_factory=list, max_length=MOST_INPUTS)
+    parameters: dict[Text, float] = Field(default_factory=dict, max_length=256)
+    max_telemetry_age_s: Annotated[float, Field(gt=0)] | None = None
+    wait: bool = Field(True, description="If false, return once it has started, and ask `get_run` later.")
+    idempotency_key: RequestKey = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,8 @@ class Run:
     """The serving of one order. Its time at the device and the disk is counted apart."""
 
     store: Store
-    order: Order
+    key: Key
+    order: Invoke
     link_of: Callable[[str], Link | None]
     recoveries: list[str] = field(default_factory=list)
     device_s: float = 0
@@ -64,13 +70,13 @@ class Run:
         store, order = self.store, self.order
         while True:
             with store.transaction(writes=False):
-                resource_id = leases.owned(store, order.key.principal, order.lease_id).resource
+                resource_id = leases.owned(store, self.key.principal, order.lease_id).resource
                 version = store.one("SELECT version FROM resources WHERE id = ?", resource_id)
             link = self.link_of(resource_id)
             reading = link.telemetry() if link else {"fault": "this server has no adapter for it"}
             with store.transaction():
-                if earlier := order.key.recall(store):
-                    return view(store, order.key.principal, earlier)
+                if earlier := self.key.recall(store):
+                    return view(store, self.key.principal, earlier)
                 dispatch = self._admit(version, reading, link)
             if not dispatch.is_recovery:
                 return dispatch
@@ -100,7 +106,7 @@ class Run:
 
     def _admit(self, version: int, reading: dict[str, Any], link: Link | None) -> Dispatch:
         order = self.order
-        resource, lease = leases.held(self.store, order.key.principal, order.lease_id)
+        resource, lease = leases.held(self.store, self.key.principal, order.lease_id)
         if link and link.digest != resource.adapter:
             message = f"Another server has registered {resource.id} with other settings. Restart this one."
             raise RefusalError("UNAVAILABLE", message)
@@ -112,13 +118,8 @@ class Run:
             raise RefusalError("RESOURCE_BUSY", f"{resource.id} is at another run of this lease.")
         admission.check_dose(resource, dose := operation.dose.of(parameters) if operation.dose else 0)
         asked = {"resource_id": resource.id, "principal": lease.principal, **resource.contract.provenance}
-        request = {
-            **asked,
-            "operation": order.operation,
-            "parameters": parameters,
-            "input": order.input,
-            "dose": dose,
-        }
+        what = {"operation": order.operation, "parameters": parameters, "input": order.input, "dose": dose}
+        request = asked | what
         approval = approvals.require(resource, request) if operation.needs_approval else None
         admission.check_rest(resource)
         health = Health(resource, reading)
@@ -161,7 +162,7 @@ class Run:
         resource.due = store.now() + timeout_s + _REPORT_S
         row = run_id, resource.id, request["principal"], json.dumps(request)
         store.execute("INSERT INTO runs VALUES (?, ?, ?, 'running', ?, '{}')", row)
-        self.order.key.remember(store, run_id)
+        self.key.remember(store, run_id)
         if request["dose"]:
             dose = run_id, resource.id, request["dose"], resource.due
             store.execute("INSERT INTO doses VALUES (?, ?, ?, ?)", dose)
@@ -200,7 +201,7 @@ class Run:
             row = store.now(), 0 if status == "refused" else dispatch.request["dose"], run_id
             store.execute("UPDATE doses SET ended = ?, dose = ? WHERE run = ?", row)
         if status == "refused" or dispatch.is_recovery:
-            self.order.key.forget(store, run_id)
+            self.key.forget(store, run_id)
         if not is_current:
             # It was given up while this server stood still. Only an operator lifts a quarantine.
             audit.record(store, f"run {status} late", resource_id=resource.id, run_id=run_id)
@@ -216,18 +217,14 @@ class Run:
 
 
 def view(store: Store, principal: str, run_id: str) -> dict[str, Any]:
-    if not (
-        resource_id := store.one(
-            "SELECT resource FROM runs WHERE id = ? AND principal = ?", run_id, principal
-        )
-    ):
+    resource_id = store.one("SELECT resource FROM runs WHERE id = ? AND principal = ?", run_id, principal)
+    if not resource_id:
         raise RefusalError("RUN_NOT_FOUND", f"{principal} has no run {run_id!r}.")
     # Loading gives up a run that is overdue.
     lifecycle.load(store, resource_id)
-    status, *parts = store.execute(
-        "SELECT status, request, result FROM runs WHERE id = ?", (run_id,)
-    ).fetchone()
-    return {"run_id": run_id, "status": status, **json.loads(parts[0]), **json.loads(parts[1])}
+    query = "SELECT status, request, result FROM runs WHERE id = ?"
+    status, request, result = store.execute(query, (run_id,)).fetchone()
+    return {"run_id": run_id, "status": status, **json.loads(request), **json.loads(result)}
 
 
 def raise_if_failed(run: dict[str, Any]) -> dict[str, Any]:

@@ -78,19 +78,10 @@ class Resource:
 
     def save(self, event: str, **facts: Any) -> None:
         self.store.execute(
-            "UPDATE resources SET state = ?, version = ?, token = ?, lease = ?, run = ?, due = ?, reason = ?,"
-            " used_at = ?, calibrated_at = ?, telemetry = ? WHERE id = ?",
-            (
-                *(
-                    str(self.state),
-                    self.version,
-                    self.token,
-                    self.lease and self.lease.id,
-                    self.run,
-                    self.due,
-                ),
-                *(self.reason, self.used_at, self.calibrated_at, self.telemetry, self.id),
-            ),
+            "UPDATE resources SET state = :state, version = :version, token = :token, lease = :lease,"
+            " run = :run, due = :due, reason = :reason, used_at = :used_at, calibrated_at = :calibrated_at,"
+            " telemetry = :telemetry WHERE id = :id",
+            vars(self) | {"state": str(self.state), "lease": self.lease and self.lease.id},
         )
         audit.record(self.store, event, resource_id=self.id, state=self.state, token=self.token, **facts)
 

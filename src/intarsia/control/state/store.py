@@ -13,7 +13,7 @@ import platformdirs
 
 from intarsia import files
 from intarsia.control.refusals import RefusalError
-from intarsia.errors import InputError
+from intarsia.errors import InputError, refuse_newer_format
 
 VERSION = 1
 STATE_VARIABLE = "INTARSIA_STATE_DIR"
@@ -142,10 +142,7 @@ class Store:
     def _check_format(self) -> None:
         if not self._is_empty() and self.one("PRAGMA application_id") != _APPLICATION:
             raise InputError(f"{self._path} is not the control plane's state. Name another --state.")
-        if (version := self.one("PRAGMA user_version")) > VERSION:
-            raise InputError(
-                f"{self._path} has format version {version}, and this Intarsia reads {VERSION}. Upgrade it."
-            )
+        refuse_newer_format(self._path, self.one("PRAGMA user_version"), VERSION)
 
     def _use_write_ahead_log(self) -> None:
         deadline = time.monotonic() + _LOCK_WAIT_S

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import re
 from collections.abc import Mapping
 from importlib import resources
@@ -45,11 +44,10 @@ def chip_of(gpu: Datasheet) -> str:
 
 def constants_for(gpu: Datasheet, engine: str = "vllm", values: Mapping[str, Any] | None = None) -> Constants:
     values = values or fitted()
-    factors = [values["engines"].get(engine, {}), values["gpus"].get(_stand_in(gpu, values["gpus"]), {})]
-    common = values["common"].items()
-    return with_limits(
-        {name: value * math.prod(factor.get(name, 1) for factor in factors) for name, value in common}
-    )
+    of_engine = values["engines"].get(engine, {})
+    of_gpu = values["gpus"].get(_stand_in(gpu, values["gpus"]), {})
+    factors = {name: of_engine.get(name, 1) * of_gpu.get(name, 1) for name in values["common"]}
+    return with_limits({name: value * factors[name] for name, value in values["common"].items()})
 
 
 def with_limits(values: Mapping[str, Any]) -> Constants:
@@ -68,9 +66,8 @@ def evidence_for(gpu: Datasheet) -> str:
     if kind := fitted()["evidence"].get(gpu.name):
         return f"published {kind} measurements"
     chip = _stand_in(gpu, fitted()["gpus"])
-    return "no measurement, only its datasheet and " + (
-        f"the efficiency of {chip}" if chip else "typical efficiency"
-    )
+    efficiency = f"the efficiency of {chip}" if chip else "typical efficiency"
+    return f"no measurement, only its datasheet and {efficiency}"
 
 
 def _stand_in(gpu: Datasheet, known: Mapping[str, Any]) -> str:

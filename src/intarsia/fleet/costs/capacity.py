@@ -48,9 +48,8 @@ class Unit:
         """The time between a sequence's tokens. `tokens` of prompts are in each of the batches."""
         batch = most(decodes / self.stages, least(decodes, 1))
         sending_ms = (self.stages > 1) * (batch + tokens) * 2 * self.shard.token_bytes / self.bytes_per_ms
-        return self.stages * (
-            steps.step_ms(self.shard, self.constants, layers, batch, context, tokens, prompt) + sending_ms
-        )
+        step_ms = steps.step_ms(self.shard, self.constants, layers, batch, context, tokens, prompt)
+        return self.stages * (step_ms + sending_ms)
 
     def sequences(self, layers: Number, context: Number) -> Number:
         return self.shard.sequences(layers, context, is_whole=self.stages == 1)
@@ -65,12 +64,8 @@ def rates(
         by_pace = [_prefilling(unit, service, held, chunk, handover_ms_per_byte)] * (1 + len(_PACES))
     else:
         by_pace = _decoding(unit, service, held, chunk, phase == "both")
-    best = np.concatenate(
-        [
-            np.broadcast_to(by_load.max(axis=-1), (len(CHUNKS), len(layers)))[: 4 if paced else None]
-            for paced, by_load in enumerate(by_pace)
-        ]
-    )
+    own, *paced = (np.broadcast_to(by_load.max(axis=-1), (len(CHUNKS), len(layers))) for by_load in by_pace)
+    best = np.concatenate([own, *(by_chunk[:4] for by_chunk in paced)])
     if phase != "both":
         handover_ms = handover_ms_per_byte * layers * unit.shard.cache_bytes(service.lengths.input)
         best = np.minimum(best, _MOST_NETWORK_USE / handover_ms)
@@ -80,10 +75,8 @@ def rates(
 def most_sequences(unit: Unit, service: Service, layers: int) -> int:
     """How many may decode at once: as many as fit, while a step stays within the target."""
     counts, context = np.arange(1, MOST_SEQUENCES + 1), service.lengths.context
-    allowed = (counts <= unit.sequences(layers, context)) & (
-        unit.cycle_ms(layers, counts, context) <= service.tpot_ms
-    )
-    return max(int(allowed.sum()), 1)
+    is_in_time = unit.cycle_ms(layers, counts, context) <= service.tpot_ms
+    return max(int(is_in_time[counts <= unit.sequences(layers, context)].sum()), 1)
 
 
 def _decoding(unit: Unit, service: Service, layers: Number, chunk: Number, prefills: bool) -> list[Number]:
@@ -126,10 +119,8 @@ def _prefilling(
     unit: Unit, service: Service, layers: Number, chunk: Number, handover_ms_per_byte: float
 ) -> Number:
     lengths, budget = service.lengths, chunk * unit.stages
-    cycles = [
-        unit.cycle_ms(layers, 0, 0, tokens, lengths.prompt)
-        for tokens in (chunk, np.minimum(lengths.long_input, chunk))
-    ]
+    sizes = chunk, np.minimum(lengths.long_input, chunk)
+    cycles = [unit.cycle_ms(layers, 0, 0, tokens, lengths.prompt) for tokens in sizes]
     per_ms = np.linspace(0.005, 0.995, _LOADS) * budget / (lengths.input * cycles[0])
     handover_ms = handover_ms_per_byte * layers * unit.shard.cache_bytes(lengths.long_input)
     return per_ms * (handover_ms + _first_token_ms(unit, service, per_ms, budget, *cycles) <= service.ttft_ms)
@@ -143,14 +134,9 @@ def _first_token_ms(
     work_ms = lengths.input / budget * full_ms
     busy = per_ms * work_ms
     tail = np.log(np.maximum(busy / _LATE_SHARE, 1))
-    wait_ms = np.where(
-        busy < 1, tail * work_ms * (1 + lengths.spread) / 2 / np.maximum(1 - busy, 1e-9), math.inf
-    )
+    queued_ms = tail * work_ms * (1 + lengths.spread) / 2 / np.maximum(1 - busy, 1e-9)
+    wait_ms = np.where(busy < 1, queued_ms, math.inf)
     # It may just miss a cycle, and then share its own with other prompts.
     shared_ms = np.minimum(busy / (5 * _LATE_SHARE), 1) * np.minimum(full_ms, long_ms + wait_ms)
-    return (
-        unit.constants.first_token_ms
-        + np.ceil(lengths.long_input / budget) * long_ms
-        + wait_ms
-        + shared_ms / 2
-    )
+    own_ms = np.ceil(lengths.long_input / budget) * long_ms
+    return unit.constants.first_token_ms + own_ms + wait_ms + shared_ms / 2

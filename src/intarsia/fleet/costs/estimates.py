@@ -31,11 +31,8 @@ def estimate_one(setup: Setup, cost_model: CostModel) -> dict[str, Any]:
         return figures
     times = cost_model.predict(setup)
     per_s = 1e3 * setup.batch * setup.ranks / times.e2e_ms
-    return (
-        figures
-        | times._asdict()
-        | {"requests_per_s": per_s, "output_tokens_per_s": per_s * setup.output_tokens}
-    )
+    throughput = {"requests_per_s": per_s, "output_tokens_per_s": per_s * setup.output_tokens}
+    return figures | times._asdict() | throughput
 
 
 def estimate_table(
@@ -64,12 +61,8 @@ def estimate_table(
     for reason, count in failures.items():
         warn(f"There is no prediction for {plural(count, 'row')}. {reason}")
     write_table(output, rows)
-    return {
-        "figures": "estimated",
-        "rows": len(rows) - 1,
-        "predicted": len(rows) - 1 - failures.total(),
-        "output": str(output),
-    }
+    predicted = len(table.records) - failures.total()
+    return {"figures": "estimated", "rows": len(table.records), "predicted": predicted, "output": str(output)}
 
 
 def _doubt(setup: Setup) -> str:

@@ -29,6 +29,8 @@ _PRINTED = {
 _ROUNDS = 30
 # One run with a long queue would otherwise move the prefill's cost without bound.
 _MOST_SCALE = 20
+Named = Callable[[str], ModelShape | None]
+"""The shape of a model that is being planned, by its name or id. With no name, the only one."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,7 @@ class CostModel:
 
     def _nearest(self, shape: ModelShape, gpu: Datasheet, tp: int, engine: str) -> list[Measured]:
         alike = [
-            measured
-            for measured in self.measurements
-            if (measured.setup.shape, measured.setup.gpu.name, measured.setup.engine)
-            == (shape, gpu.name, engine)
+            measured for measured in self.measurements if measured.setup.subject == (shape, gpu.name, engine)
         ]
         return [measured for measured in alike if measured.setup.tp == tp] or alike
 
@@ -78,26 +77,16 @@ def _scale_to(constants: Constants, measurements: Sequence[Measured]) -> Constan
     """Each of the two times depends on both scales, but mostly on one, so taking turns converges."""
     for _ in range(_ROUNDS if measurements else 0):
         for time, scale in (("tpot_ms", "decode_scale"), ("ttft_ms", "prefill_scale")):
-            known = [measured for measured in measurements if getattr(measured, time)]
-            ratios = [
-                getattr(measured, time) / getattr(measured.setup.predict(constants), time)
-                for measured in known
-            ]
+            known = [(ms, measured.setup) for measured in measurements if (ms := getattr(measured, time))]
+            ratios = [ms / getattr(setup.predict(constants), time) for ms, setup in known]
             value = getattr(constants, scale) * statistics.geometric_mean(ratios or [1])
             constants = replace(constants, **{scale: min(max(value, 1 / _MOST_SCALE), _MOST_SCALE)})
     return constants
 
 
 def read_measurements(
-    entries: Sequence[MeasurementFile],
-    folder: Path,
-    catalog: Catalog,
-    named: Callable[[str], ModelShape | None],
+    entries: Sequence[MeasurementFile], folder: Path, catalog: Catalog, named: Named
 ) -> list[Measured]:
-    """`named` gives the shape of a model that is being planned, by its name or id.
-
-    With no name, the only one.
-    """
     measurements: list[Measured] = []
     for entry in entries:
         path = folder / entry.file
@@ -108,9 +97,7 @@ def read_measurements(
     return measurements
 
 
-def _from_table(
-    path: Path, catalog: Catalog, named: Callable[[str], ModelShape | None]
-) -> Iterator[Measured]:
+def _from_table(path: Path, catalog: Catalog, named: Named) -> Iterator[Measured]:
     find, table = shape_finder([path.parent]), read_setups(path)
     if table.positions.keys().isdisjoint(("ttft_ms", "tpot_ms")):
         raise InputError(f"{path} has no column ttft_ms or tpot_ms, so it holds no measurements.")
@@ -125,9 +112,7 @@ def _from_table(
             yield Measured(setup_of(row, shape, catalog), *times)
 
 
-def _from_benchmark(
-    path: Path, entry: MeasurementFile, catalog: Catalog, named: Callable[[str], ModelShape | None]
-) -> Measured:
+def _from_benchmark(path: Path, entry: MeasurementFile, catalog: Catalog, named: Named) -> Measured:
     data: Any
     if path.suffix.lower() == ".json":
         data = read_document(path)
@@ -150,7 +135,5 @@ def _from_benchmark(
         )
     # By Little's law, which also holds for a run at a fixed rate.
     batch = per_s * (ttft_ms + (outputs / completed - 1) * tpot_ms) / 1e3
-    setup = Setup(
-        shape, catalog.find(str(gpu)), entry.tp, max(batch, 1), inputs / completed, outputs / completed
-    )
-    return Measured(setup, ttft_ms, tpot_ms)
+    lengths = inputs / completed, outputs / completed
+    return Measured(Setup(shape, catalog.find(str(gpu)), entry.tp, max(batch, 1), *lengths), ttft_ms, tpot_ms)

@@ -58,39 +58,30 @@ class Rater:
         """One stage's rates for each setting, and for 1, 2, ... layers. They never rise with the layers."""
         unit, layers = self.unit(kind, tp, stages, spans_nodes), self.service.shape.layers
         table, held = np.zeros((len(capacity.SETTINGS), layers), np.float32), np.arange(1, layers + 1)
-        # Within a node, the stages are alike and so as equal as can be.
-        held = (
-            held[unit.sequences(held, self.service.max_tokens) >= 1]
-            if spans_nodes
-            else held[[(layers - 1) // stages]]
-        )
+        if spans_nodes:
+            held = held[unit.sequences(held, self.service.max_tokens) >= 1]
+        else:
+            # Within a node, the stages are alike and so as equal as can be.
+            held = held[[(layers - 1) // stages]]
         if len(held):
             # All of a node's GPUs hand their caches over through its one network.
             table[:, held - 1] = capacity.rates(unit, self.service, phase, held, kind.gpus / _network(kind))
-        return (
-            np.minimum.accumulate(table, axis=1)
-            if spans_nodes
-            else np.maximum.accumulate(table[:, ::-1], axis=1)[:, ::-1]
-        )
+        if spans_nodes:
+            return np.minimum.accumulate(table, axis=1)
+        return np.maximum.accumulate(table[:, ::-1], axis=1)[:, ::-1]
 
     def stage_rates(self, replica: Replica, kinds: Sequence[NodeKind]) -> list[list[float]]:
         """For each stage, the rate of each of its nodes, at the pace that suits the replica best."""
         chunk = min(capacity.CHUNKS, key=lambda tokens: abs(tokens - replica.chunk_tokens))
-        is_uniform = len(set(kinds)) == 1 and all(len(stage.nodes) == 1 for stage in replica.stages)
-        rates = [
-            np.array(
-                [
-                    self.table(kinds[node], tp, len(replica.stages), len(kinds) > 1, replica.phase)[
-                        :, stage.layers - 1
-                    ]
-                    for node, tp in zip(stage.nodes, stage.tensor_parallel, strict=True)
-                ]
-            )
-            for stage in replica.stages
-        ]
-        allowed = np.array(
-            [tokens == chunk and bool(pace or is_uniform) for tokens, pace in capacity.SETTINGS]
-        )
+        rates = []
+        for stage in replica.stages:
+            tables = [
+                self.table(kinds[node], tp, len(replica.stages), len(kinds) > 1, replica.phase)
+                for node, tp in zip(stage.nodes, stage.tensor_parallel, strict=True)
+            ]
+            rates.append(np.array([table[:, stage.layers - 1] for table in tables]))
+        is_alike = len(set(kinds)) == 1 and all(len(stage.nodes) == 1 for stage in replica.stages)
+        allowed = np.array([tokens == chunk and bool(pace or is_alike) for tokens, pace in capacity.SETTINGS])
         setting = (np.minimum.reduce([by_node.sum(axis=0) for by_node in rates]) * allowed).argmax()
         return [(by_node[:, setting] * allowed[setting]).tolist() for by_node in rates]
 
@@ -98,15 +89,13 @@ class Rater:
         return replica.copies * min(map(sum, self.stage_rates(replica, kinds)))
 
     def members(self, replica: Replica, kinds: Sequence[NodeKind]) -> list[Member]:
-        return [
-            Member(
-                self.unit(kinds[node], tp, len(replica.stages), len(kinds) > 1),
-                stage.layers,
-                rate / sum(rates) if all(rates) else 1 / len(rates),
-            )
-            for stage, rates in zip(replica.stages, self.stage_rates(replica, kinds), strict=True)
-            for node, tp, rate in zip(stage.nodes, stage.tensor_parallel, rates, strict=True)
-        ]
+        members = []
+        for stage, rates in zip(replica.stages, self.stage_rates(replica, kinds), strict=True):
+            for node, tp, rate in zip(stage.nodes, stage.tensor_parallel, rates, strict=True):
+                unit = self.unit(kinds[node], tp, len(replica.stages), len(kinds) > 1)
+                share = rate / sum(rates) if all(rates) else 1 / len(rates)
+                members.append(Member(unit, stage.layers, share))
+        return members
 
     def handover_ms_per_token(self, replica: Replica, kinds: Sequence[NodeKind]) -> float:
         context, members = self.service.lengths.input, self.members(replica, kinds)

@@ -10,15 +10,15 @@ from intarsia.errors import InputError, suggest
 from intarsia.files.tables import Row, Table, read_table
 from intarsia.fleet.costs import steps
 from intarsia.fleet.costs.calibration import engine_key
+from intarsia.fleet.inputs.demand import cache_format_of
 from intarsia.hardware.catalog import Catalog, Datasheet
 from intarsia.inputs.model_shape import ModelShape, load_shape
 
 PROTOCOLS = ("closed_loop", "closed_loop_mixed_lengths", "static_batch")
 _COLUMNS = {
-    **dict.fromkeys(
-        ["dataset", "protocol", "model", "config", "gpu", "gpu_count", "attention_dp", "engine"], ()
-    ),
-    **dict.fromkeys(["dtype", "kv_dtype", "batch", "concurrency", "ttft_ms", "tpot_ms", "e2e_ms"], ()),
+    **dict.fromkeys(["dataset", "protocol", "model", "config", "gpu", "gpu_count", "attention_dp"], ()),
+    **dict.fromkeys(["engine", "dtype", "kv_dtype", "batch", "concurrency"], ()),
+    **dict.fromkeys(["ttft_ms", "tpot_ms", "e2e_ms"], ()),
     "tp": ("tensor_parallel",),
     "input_len": ("input_tokens",),
     "output_len": ("output_tokens",),
@@ -51,6 +51,11 @@ class Setup:
         return steps.shard_of(self.shape, self.gpu, self.tp, self.ranks, self.cache_format)
 
     @property
+    def subject(self) -> tuple[ModelShape, str, str]:
+        """What a measurement of it tells about."""
+        return self.shape, self.gpu.name, self.engine
+
+    @property
     def sequences_that_fit(self) -> float:
         return self.shard.sequences(self.shape.layers, self.input_tokens + self.output_tokens)
 
@@ -58,13 +63,6 @@ class Setup:
         protocol = steps.static_batch if self.is_static else steps.closed_loop
         ttft_ms, tpot_ms = protocol(self.shard, constants, self.batch, self.input_tokens, self.output_tokens)
         return Prediction(ttft_ms, tpot_ms, ttft_ms + (self.output_tokens - 1) * tpot_ms)
-
-
-def cache_format_of(name: str) -> str:
-    formats = {"fp8": "fp8", "fp16": "fp16", "bf16": "fp16", "auto": "fp16"}
-    if name.lower() not in formats:
-        raise InputError(f"There is no cache format {name!r}. {suggest(name, formats)}")
-    return formats[name.lower()]
 
 
 def read_setups(path: Path) -> Table:
@@ -103,23 +101,15 @@ def setup_of(row: Row, shape: ModelShape, catalog: Catalog) -> Setup:
     ranks = row.count("attention_dp", 1, default=1)
     tp = row.count("tp", 1, default=max(row.count("gpu_count", 1, default=1) // ranks, 1))
     batch = row.count("batch", 1) if row.text("batch") else max(row.count("concurrency", 1) / ranks, 1)
-    lengths = [row.count(column, 1) for column in ("input_len", "output_len")]
+    inputs, outputs = row.count("input_len", 1), row.count("output_len", 1)
     try:
         if protocol not in PROTOCOLS:
             raise InputError(f"There is no protocol {protocol!r}. {suggest(protocol, PROTOCOLS)}")
         # The published runs with 8-bit or 4-bit floating weights mostly keep their cache in 8 bits.
         cache_format = cache_format_of(row.text("kv_dtype") or ("fp8" if dtype in ("fp8", "fp4") else "fp16"))
-        return Setup(
-            shape if dtype in ("", "unstated", "auto") else shape.stored_as(dtype),
-            catalog.find(row.text("gpu")),
-            tp,
-            batch,
-            lengths[0],
-            lengths[1],
-            ranks,
-            engine_key(row.text("engine"), protocol),
-            protocol == "static_batch",
-            cache_format,
-        )
+        shape = shape if dtype in ("", "unstated", "auto") else shape.stored_as(dtype)
+        gpu, engine = catalog.find(row.text("gpu")), engine_key(row.text("engine"), protocol)
     except InputError as error:
         raise row.error(str(error)) from error
+    is_static = protocol == "static_batch"
+    return Setup(shape, gpu, tp, batch, inputs, outputs, ranks, engine, is_static, cache_format)

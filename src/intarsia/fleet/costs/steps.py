@@ -114,14 +114,8 @@ def shard_of(shape: ModelShape, gpu: Datasheet, tp: int, ranks: int = 1, cache_f
         return {"fp8": gpu.fp8_tflops, "fp4": gpu.fp4_tflops}.get(stored) or gpu.fp16_tflops
 
     def total(windowed: bool, amount: Any) -> float:
-        return (
-            sum(
-                attention.layers * amount(attention)
-                for attention in shape.attention
-                if bool(attention.window) == windowed
-            )
-            / layers
-        )
+        kinds = [attention for attention in shape.attention if bool(attention.window) == windowed]
+        return sum(attention.layers * amount(attention) for attention in kinds) / layers
 
     def cached(attention: Any) -> float:
         return attention.values_per_token * FORMAT_BYTES[cache_format] / min(tp, attention.kv_heads)
@@ -131,6 +125,9 @@ def shard_of(shape: ModelShape, gpu: Datasheet, tp: int, ranks: int = 1, cache_f
 
     layers, gpus, token_bytes = shape.layers, tp * ranks, 2 * shape.hidden
     exchanged = 4 * (tp - 1) / tp + 2 * (ranks - 1) / tp
+    dense_peak, expert_peak = peak(shape.dense_format), peak(shape.expert_format)
+    decode_factors = [(kind.decode_flops_per_pair or 0) / kind.flops_per_pair for kind in shape.attention]
+    activation_bytes = _ACTIVATION_BYTES_PER_HIDDEN * shape.hidden / tp**0.5
     return Shard(
         layers=layers,
         ranks=ranks,
@@ -139,17 +136,12 @@ def shard_of(shape: ModelShape, gpu: Datasheet, tp: int, ranks: int = 1, cache_f
         expert_bytes=shape.experts * FORMAT_BYTES[shape.expert_format] / layers / gpus,
         head_bytes=2 * shape.embedding / tp,
         head_flop_ms=2 * shape.embedding / tp / (gpu.fp16_tflops * 1e9),
-        dense_flop_ms=2 * shape.dense / layers / tp / (peak(shape.dense_format) * 1e9),
-        expert_flop_ms=2
-        * shape.experts
-        * shape.active_share
-        / layers
-        / tp
-        / (peak(shape.expert_format) * 1e9),
-        dense_doublings=math.log2(peak(shape.dense_format) / gpu.fp16_tflops),
-        expert_doublings=math.log2(peak(shape.expert_format) / gpu.fp16_tflops),
-        unpacks_dense=shape.dense_format != "fp16" and peak(shape.dense_format) == gpu.fp16_tflops,
-        unpacks_experts=shape.expert_format != "fp16" and peak(shape.expert_format) == gpu.fp16_tflops,
+        dense_flop_ms=2 * shape.dense / layers / tp / (dense_peak * 1e9),
+        expert_flop_ms=2 * shape.experts * shape.active_share / layers / tp / (expert_peak * 1e9),
+        dense_doublings=math.log2(dense_peak / gpu.fp16_tflops),
+        expert_doublings=math.log2(expert_peak / gpu.fp16_tflops),
+        unpacks_dense=shape.dense_format != "fp16" and dense_peak == gpu.fp16_tflops,
+        unpacks_experts=shape.expert_format != "fp16" and expert_peak == gpu.fp16_tflops,
         expert_layer_share=shape.expert_layers / layers,
         idle_expert_share=1 - shape.active_share,
         full_bytes=total(False, cached),
@@ -158,20 +150,11 @@ def shard_of(shape: ModelShape, gpu: Datasheet, tp: int, ranks: int = 1, cache_f
         window=max((attention.window or 0 for attention in shape.attention), default=0) or _NO_WINDOW,
         full_pair_ms=total(False, pair_ms),
         window_pair_ms=total(True, pair_ms),
-        decode_pair_factor=max(
-            (
-                (attention.decode_flops_per_pair or 0) / attention.flops_per_pair
-                for attention in shape.attention
-            ),
-            default=0,
-        )
-        or 1,
+        decode_pair_factor=max(decode_factors, default=0) or 1,
         token_bytes=token_bytes,
         exchange_ms=exchanged * token_bytes / peer_bytes_per_ms(gpu),
         bytes_per_ms=gpu.memory_gb_per_s * 1e6,
-        free_bytes=MEMORY_SHARE * gpu.memory_bytes
-        - _RESERVED_BYTES
-        - _ACTIVATION_BYTES_PER_HIDDEN * shape.hidden / tp**0.5,
+        free_bytes=MEMORY_SHARE * gpu.memory_bytes - _RESERVED_BYTES - activation_bytes,
         embedding_copies=2 - shape.is_tied,
         heaviest_layer=layers / (shape.expert_layers or layers),
     )
@@ -220,9 +203,8 @@ def step_ms(
     prompt: Number = 0,
 ) -> Number:
     """A step with prompts runs outside the recorded graphs, so launching kernels may be its limit."""
-    head_ms = _overlap(
-        s.head_bytes / (s.bytes_per_ms * c.bandwidth_share), decodes * s.head_flop_ms / c.compute_share
-    )
+    head_read_ms = s.head_bytes / (s.bytes_per_ms * c.bandwidth_share)
+    head_ms = _overlap(head_read_ms, decodes * s.head_flop_ms / c.compute_share)
     around_ms = head_ms + c.step_ms + decodes * c.sequence_ms
     decoding_ms = layers * layer_ms(s, c, decodes, context, 0, 0) + around_ms
     launching_ms = (tokens > 0) * layers * c.launch_ms * (1 + s.expert_layer_share)
@@ -239,9 +221,8 @@ def closed_loop(
     decoding_ms = step_ms(s, c, s.layers, running, context)
     mixed_ms = step_ms(s, c, s.layers, running - 1, context, prompt, prompt)
     # Prompts that wait together share a step.
-    marginal_ms = (step_ms(s, c, s.layers, running, context, prompt + 8192, prompt) - decoding_ms) / (
-        1 + 8192 / prompt
-    )
+    crowded_ms = step_ms(s, c, s.layers, running, context, prompt + 8192, prompt)
+    marginal_ms = (crowded_ms - decoding_ms) / (1 + 8192 / prompt)
     stalls_ms = c.stall * (running - 1) * most(mixed_ms - decoding_ms, marginal_ms) ** 0.5 * marginal_ms**0.5
     # Ranks step together, so another's prompt stalls this one too, unless both have one.
     tpot_ms = decoding_ms + stalls_ms * s.ranks**0.5 / output

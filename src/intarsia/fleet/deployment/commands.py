@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass
 
-from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.plan import Replica
+from intarsia.fleet.scenario import Scenario
 
 PORT = 8000
 VLLM_VERSION = "0.35.0"
@@ -27,9 +28,8 @@ class Command:
 def can_run(replica: Replica) -> bool:
     """Split phases run too, but only behind a proxy that joins them."""
     widths = {tp for stage in replica.stages for tp in stage.tensor_parallel}
-    per_node = {
-        sum(node in stage.nodes for stage in replica.stages) for node in range(len(replica.instances))
-    }
+    stages_on = Counter(node for stage in replica.stages for node in stage.nodes)
+    per_node = {stages_on[node] for node in range(len(replica.instances))}
     is_plain = len(widths) == len(per_node) == 1 and all(len(stage.nodes) == 1 for stage in replica.stages)
     return is_plain and (replica.phase != "decode" or len(replica.stages) == 1)
 
@@ -57,12 +57,10 @@ def command_for(replica: Replica, node: int, scenario: Scenario) -> Command:
     if len(offers) > 1:
         options |= {"distributed-executor-backend": "mp", "nnodes": len(offers), "node-rank": node}
     if replica.phase in _ROLES:
-        options["kv-transfer-config"] = json.dumps(
-            {"kv_connector": "NixlConnector", "kv_role": _ROLES[replica.phase]}
-        )
-    flags = [
-        word for name, value in options.items() if value is not None for word in (f"--{name}", str(value))
-    ]
+        transfer = {"kv_connector": "NixlConnector", "kv_role": _ROLES[replica.phase]}
+        options["kv-transfer-config"] = json.dumps(transfer)
+    given = {name: value for name, value in options.items() if value is not None}
+    flags = [word for name, value in given.items() for word in (f"--{name}", str(value))]
     if node > 0:
         flags.append("--headless")
     return Command([demand.weights, *flags], environment)

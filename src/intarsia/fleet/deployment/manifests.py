@@ -5,8 +5,8 @@ from typing import Any
 
 from intarsia import files
 from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE, PORT, REQUIRE_KEY, command_for, slug
-from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.plan import Replica
+from intarsia.fleet.scenario import Scenario
 
 MANAGED = {"app.kubernetes.io/managed-by": "intarsia"}
 REPLICA_LABEL = "intarsia/replica"
@@ -26,28 +26,21 @@ def workloads(
     With several nodes, `count` must be 1.
     """
     replica_labels = {**MANAGED, **labels, REPLICA_LABEL: name, _MODEL_LABEL: model_label(replica.model)}
-    service = _service(name, replica_labels, {**replica_labels, NODE_LABEL: "0"})
+    service = _service(name, replica_labels)
     if len(replica.instances) > 1:
         # The other nodes must find the first one before it is ready.
         service["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
-    deployments = [
-        {
-            "apiVersion": "apps/v1",
-            "kind": "Deployment",
-            "metadata": {"name": f"{name}-{node}", "labels": replica_labels},
-            "spec": {
-                "replicas": count,
-                # A rolling update would wait for a spare GPU.
-                "strategy": {"type": "Recreate"},
-                "selector": {"matchLabels": {**replica_labels, NODE_LABEL: str(node)}},
-                "template": {
-                    "metadata": {"labels": {**replica_labels, NODE_LABEL: str(node)}},
-                    "spec": _pod(replica, node, name, scenario),
-                },
-            },
+    deployments = []
+    for node in range(len(replica.instances)):
+        pod_labels = {**replica_labels, NODE_LABEL: str(node)}
+        spec = {
+            "replicas": count,
+            # A rolling update would wait for a spare GPU.
+            "strategy": {"type": "Recreate"},
+            "selector": {"matchLabels": pod_labels},
+            "template": {"metadata": {"labels": pod_labels}, "spec": _pod(replica, node, name, scenario)},
         }
-        for node in range(len(replica.instances))
-    ]
+        deployments.append(_object("apps/v1", "Deployment", f"{name}-{node}", replica_labels, spec))
     return [service, _policy(name, replica_labels), *deployments]
 
 
@@ -58,22 +51,22 @@ def is_pinned(image: str) -> bool:
 
 def model_service(model: str) -> Manifest:
     """It spreads requests evenly over the model's replicas, whatever their rates."""
-    labels = {**MANAGED, _MODEL_LABEL: model_label(model)}
-    return _service(model_label(model), labels, {**labels, NODE_LABEL: "0"})
+    return _service(model_label(model), {**MANAGED, _MODEL_LABEL: model_label(model)})
 
 
 def model_label(model: str) -> str:
     return model if slug(model) == model else f"{slug(model)}-{files.digest(model)[:6]}"
 
 
-def _service(name: str, labels: Mapping[str, str], selector: Mapping[str, str]) -> Manifest:
-    spec = {"selector": dict(selector), "ports": [{"name": "http", "port": PORT, "targetPort": PORT}]}
-    return {
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": {"name": name, "labels": dict(labels)},
-        "spec": spec,
-    }
+def _object(version: str, kind: str, name: str, labels: Mapping[str, str], spec: Manifest) -> Manifest:
+    metadata = {"name": name, "labels": dict(labels)}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def _service(name: str, labels: Mapping[str, str]) -> Manifest:
+    """For the first nodes with these labels."""
+    ports = [{"name": "http", "port": PORT, "targetPort": PORT}]
+    return _object("v1", "Service", name, labels, {"selector": {**labels, NODE_LABEL: "0"}, "ports": ports})
 
 
 def _policy(name: str, labels: Mapping[str, str]) -> Manifest:
@@ -87,16 +80,8 @@ def _policy(name: str, labels: Mapping[str, str]) -> Manifest:
         {"from": clients, "ports": [{"protocol": "TCP", "port": PORT}]},
         {"from": [{"podSelector": {"matchLabels": peers}}]},
     ]
-    return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": {"name": name, "labels": dict(labels)},
-        "spec": {
-            "podSelector": {"matchLabels": dict(labels)},
-            "policyTypes": ["Ingress"],
-            "ingress": ingress,
-        },
-    }
+    spec = {"podSelector": {"matchLabels": dict(labels)}, "policyTypes": ["Ingress"], "ingress": ingress}
+    return _object("networking.k8s.io/v1", "NetworkPolicy", name, labels, spec)
 
 
 def _pod(replica: Replica, node: int, service: str, scenario: Scenario) -> Manifest:
@@ -109,15 +94,13 @@ def _pod(replica: Replica, node: int, service: str, scenario: Scenario) -> Manif
     if len(replica.instances) > 1:
         arguments += ["--master-addr", service if node else "$(POD_IP)"]
     pod_address = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    token = {"name": "hugging-face", "key": "token", "optional": True}
     environment = [
         *({"name": name, "value": value} for name, value in command.environment.items()),
         {"name": "POD_IP", **pod_address},
         *([{"name": "VLLM_NIXL_SIDE_CHANNEL_HOST", **pod_address}] if replica.phase != "both" else []),
         {"name": ENGINE_KEY_VARIABLE, "valueFrom": {"secretKeyRef": KEY_SECRET}},
-        {
-            "name": "HF_TOKEN",
-            "valueFrom": {"secretKeyRef": {"name": "hugging-face", "key": "token", "optional": True}},
-        },
+        {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}},
     ]
     health = {"httpGet": {"path": "/health", "port": PORT}, "periodSeconds": 5}
     probes = {"startupProbe": {**health, "failureThreshold": _STARTUP_S // 5}, "readinessProbe": health}

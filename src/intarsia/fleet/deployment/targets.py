@@ -10,19 +10,10 @@ import yaml
 
 from intarsia import files, progress
 from intarsia.errors import InputError, suggest
-from intarsia.fleet.deployment import manifests
-from intarsia.fleet.deployment.commands import (
-    ENGINE_KEY_VARIABLE,
-    PORT,
-    REQUIRE_KEY,
-    VLLM_VERSION,
-    Command,
-    can_run,
-    command_for,
-    name_of,
-)
-from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.deployment import commands, manifests
+from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE, PORT, can_run, command_for, name_of
 from intarsia.fleet.plan import FleetPlan, Replica
+from intarsia.fleet.scenario import Scenario
 from intarsia.units import plural
 
 _MARK = "# Written by `intarsia fleet plan`, which replaces or removes it the next time."
@@ -60,11 +51,10 @@ def emit(
     if kind == "k8s" and not manifests.is_pinned(scenario.settings.image):
         warn(f"The image {scenario.settings.image} names no version, so replicas may differ. Add a tag.")
     written = dict(_WRITERS[kind]([replica for replica in plan.replicas if can_run(replica)], scenario))
+    pattern, shebang, mode = ("*.sh", "#!/bin/sh\n", 0o755) if kind == "vllm" else ("*.yaml", "", 0o644)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        earlier = {
-            path for path in folder.glob("*.sh" if kind == "vllm" else "*.yaml") if _is_ours(path, kind)
-        }
+        earlier = {path for path in folder.glob(pattern) if _is_ours(path, kind)}
     except OSError as error:
         raise files.disk_error(f"Can't write into {folder}", error) from error
     if taken := [name for name in written if (folder / name).exists() and folder / name not in earlier]:
@@ -73,10 +63,8 @@ def emit(
         )
     for name, text in written.items():
         with files.atomic_path(folder / name) as scratch:
-            scratch.write_text(
-                f"{'#!/bin/sh' + chr(10) if kind == 'vllm' else ''}{_MARK} ({kind})\n{text}", encoding="utf-8"
-            )
-            scratch.chmod(0o755 if kind == "vllm" else 0o644)
+            scratch.write_text(f"{shebang}{_MARK} ({kind})\n{text}", encoding="utf-8")
+            scratch.chmod(mode)
     for path in earlier - {folder / name for name in written}:
         path.unlink()
         progress.say(f"Removed {path}, which an earlier plan wrote")
@@ -88,52 +76,38 @@ def _is_ours(path: Path, kind: str) -> bool:
         return f"{_MARK} ({kind})".encode() in file.read(200)
 
 
-def _shell(command: Command, extra: str) -> str:
-    variables = "".join(
-        f"export {name}={shlex.quote(value)}\n" for name, value in command.environment.items()
-    )
-    serve = f"exec {shlex.join(['vllm', 'serve', *command.arguments])} {extra}".rstrip()
-    return f"{REQUIRE_KEY}\n{variables}{serve}\n"
+def _shell(replica: Replica, node: int, scenario: Scenario, listening: str, master: str) -> str:
+    """`listening` has the first node's flags, and `master` is its address. The shell expands both."""
+    command = command_for(replica, node, scenario)
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in command.environment.items()]
+    serve = f"exec {shlex.join(['vllm', 'serve', *command.arguments])}"
+    if node == 0:
+        serve += f" {listening}"
+    if len(replica.instances) > 1:
+        serve += f' --master-addr "{master}"'
+    return "\n".join([commands.REQUIRE_KEY, *exports, serve, ""])
 
 
 def _scripts(replicas: Sequence[Replica], scenario: Scenario) -> Files:
+    listening = f'--host "${{HOST:-127.0.0.1}}" --port "${{PORT:-{PORT}}}"'
     for replica in replicas:
-        is_spread = len(replica.instances) > 1
         for node, instance in enumerate(replica.instances):
-            extra = [f'--host "${{HOST:-127.0.0.1}}" --port "${{PORT:-{PORT}}}"'] if node == 0 else []
-            if is_spread:
-                extra.append('--master-addr "${MASTER_ADDR:?the address of node 0}"')
-            where = f"# Run it on {replica.count} x {instance!a} in {replica.region!a}.\n"
-            yield (
-                f"{name_of(replica)}-node{node}.sh" if is_spread else f"{name_of(replica)}.sh",
-                where + _shell(command_for(replica, node, scenario), " ".join(extra)),
-            )
+            name = f"{name_of(replica)}-node{node}" if len(replica.instances) > 1 else name_of(replica)
+            script = _shell(replica, node, scenario, listening, "${MASTER_ADDR:?the address of node 0}")
+            yield f"{name}.sh", f"# Run it on {replica.count} x {instance!a} in {replica.region!a}.\n{script}"
 
 
 def _kubernetes(replicas: Sequence[Replica], scenario: Scenario) -> Files:
     for replica in replicas:
-        name = name_of(replica)
-        groups = (
-            {name: replica.count}
-            if len(replica.instances) == 1
-            else {f"{name}-{n}": 1 for n in range(replica.count)}
-        )
-        yield (
-            f"{name}.yaml",
-            _yaml(
-                [
-                    manifest
-                    for n, count in groups.items()
-                    for manifest in manifests.workloads(replica, n, count, scenario, {})
-                ]
-            ),
-        )
-    whole = dict.fromkeys(
-        replica.model
-        for replica in replicas
-        if all(other.phase == "both" for other in replicas if other.model == replica.model)
-    )
-    if whole:
+        name, objects = name_of(replica), []
+        if len(replica.instances) == 1:
+            objects = manifests.workloads(replica, name, replica.count, scenario, {})
+        else:
+            for number in range(replica.count):
+                objects += manifests.workloads(replica, f"{name}-{number}", 1, scenario, {})
+        yield f"{name}.yaml", _yaml(objects)
+    split = {replica.model for replica in replicas if replica.phase != "both"}
+    if whole := dict.fromkeys(replica.model for replica in replicas if replica.model not in split):
         yield "services.yaml", _yaml(list(map(manifests.model_service, whole)))
 
 
@@ -142,6 +116,7 @@ def _skypilot(replicas: Sequence[Replica], scenario: Scenario) -> Files:
 
     None has `ports`, or a `service`, which needs them: SkyPilot opens those to the internet.
     """
+    listening = f'--host "$SERVE_HOST" --port {PORT}'
     for replica in replicas:
         nodes, name = range(len(replica.instances)), name_of(replica)
         is_uniform = len(set(replica.instances)) == 1
@@ -150,32 +125,20 @@ def _skypilot(replicas: Sequence[Replica], scenario: Scenario) -> Files:
             f"sky launch -c CLUSTER --secret {ENGINE_KEY_VARIABLE} FILE\n"
             f"# It opens no port. Reach it through: ssh -L {PORT}:localhost:{PORT} CLUSTER\n"
         )
-        master = (
-            '"$(echo "$SKYPILOT_NODE_IPS" | head -n 1)"'
-            if is_uniform
-            else '"${MASTER_ADDR:-$SKYPILOT_NODE_IPS}"'
-        )
-        scripts = []
-        for node in nodes:
-            extra = [f'--host "$SERVE_HOST" --port {PORT}'] if node == 0 else []
-            if len(nodes) > 1:
-                extra.append(f"--master-addr {master}")
-            scripts.append(_shell(command_for(replica, node, scenario), " ".join(extra)))
+        master = '$(echo "$SKYPILOT_NODE_IPS" | head -n 1)'
         if not is_uniform:
-            for node in nodes:
-                task = _task(f"{name}-node{node}", replica, node, scripts[node], scenario)
-                task["envs"] |= {"MASTER_ADDR": None} if node else {}
-                yield (f"{name}-node{node}.yaml", f"{how}# Launch node 0 before the others.\n{_yaml([task])}")
+            master = "${MASTER_ADDR:-$SKYPILOT_NODE_IPS}"
+        scripts = [_shell(replica, node, scenario, listening, master) for node in nodes]
+        if is_uniform:
+            cases = "".join(f"{node})\n{script};;\n" for node, script in enumerate(scripts))
+            run = f'case "$SKYPILOT_NODE_RANK" in\n{cases}esac\n' if len(nodes) > 1 else scripts[0]
+            task = _task(name, replica, 0, run, scenario) | {"num_nodes": len(nodes)}
+            yield f"{name}.yaml", how + _yaml([task])
             continue
-        cases = "".join(f"{node})\n{script};;\n" for node, script in enumerate(scripts))
-        task = _task(
-            name,
-            replica,
-            0,
-            f'case "$SKYPILOT_NODE_RANK" in\n{cases}esac\n' if len(nodes) > 1 else scripts[0],
-            scenario,
-        )
-        yield f"{name}.yaml", how + _yaml([task | {"num_nodes": len(nodes)}])
+        for node in nodes:
+            task = _task(f"{name}-node{node}", replica, node, scripts[node], scenario)
+            task["envs"] |= {"MASTER_ADDR": None} if node else {}
+            yield f"{name}-node{node}.yaml", f"{how}# Launch node 0 before the others.\n{_yaml([task])}"
 
 
 def _task(name: str, replica: Replica, node: int, run: str, scenario: Scenario) -> dict[str, Any]:
@@ -192,7 +155,7 @@ def _task(name: str, replica: Replica, node: int, run: str, scenario: Scenario) 
         "resources": resources,
         "envs": {"SERVE_HOST": "127.0.0.1"},
         "secrets": {ENGINE_KEY_VARIABLE: None},
-        "setup": f"pip install vllm=={VLLM_VERSION}\n",
+        "setup": f"pip install vllm=={commands.VLLM_VERSION}\n",
         "run": run,
     }
 
@@ -204,9 +167,8 @@ class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
         # Kubernetes reads more words as numbers or truth values than PyYAML does.
         is_plain = len(data) > 1 and data[0].isalpha()
-        return self.represent_scalar(
-            "tag:yaml.org,2002:str", data, "|" if "\n" in data else None if is_plain else '"'
-        )
+        style = "|" if "\n" in data else None if is_plain else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
@@ -216,8 +178,4 @@ def _yaml(documents: Sequence[Any]) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=200)
 
 
-_WRITERS: dict[str, Callable[[Sequence[Replica], Scenario], Files]] = {
-    "k8s": _kubernetes,
-    "skypilot": _skypilot,
-    "vllm": _scripts,
-}
+_WRITERS = {"k8s": _kubernetes, "skypilot": _skypilot, "vllm": _scripts}

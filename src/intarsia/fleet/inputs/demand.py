@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from intarsia.errors import InputError
-from intarsia.fleet.costs.setups import cache_format_of
+from intarsia.errors import InputError, suggest
 from intarsia.fleet.inputs import spec
 from intarsia.fleet.inputs.traces import Trace, read_trace
 from intarsia.inputs.model_shape import ModelShape, load_shape
@@ -36,8 +36,8 @@ class Lengths:
         return cls(input_tokens, output_tokens, input_tokens, output_tokens, input_tokens, context, 0)
 
     @classmethod
-    def of(cls, trace: Trace) -> "Lengths":
-        inputs, outputs = trace.input_tokens.astype(float), trace.output_tokens.astype(float)
+    def of(cls, input_tokens: ArrayLike, output_tokens: ArrayLike) -> "Lengths":
+        inputs, outputs = np.array(input_tokens, float), np.array(output_tokens, float)
         figures = [
             *(inputs.mean(), outputs.mean(), np.percentile(inputs, 98), np.percentile(outputs, 10)),
             *(np.average(inputs, weights=inputs), np.average(inputs + outputs / 2, weights=outputs)),
@@ -96,9 +96,7 @@ def demand_of(model: spec.Model, folder: Path, notes: list[str]) -> Demand:
             notes.append(
                 f"{model.name} takes {limit} tokens, and will refuse {refused_share:.1%} of its trace."
             )
-        lengths = Lengths.of(
-            Trace(trace.arrivals_s[fits], trace.input_tokens[fits], trace.output_tokens[fits])
-        )
+        lengths = Lengths.of(trace.input_tokens[fits], trace.output_tokens[fits])
         rate = trace.requests_per_s if model.requests_per_s is None else model.requests_per_s
         wanted = totals.max()
     else:
@@ -109,13 +107,19 @@ def demand_of(model: spec.Model, folder: Path, notes: list[str]) -> Demand:
             raise InputError(f"A request to {model.name} has {total:g} tokens, and {whose} {limit}.")
         wanted = 2 * total
     max_tokens = int(min(limit, model.max_tokens or max(1024 * math.ceil(wanted / 1024), _LEAST_MAX_TOKENS)))
-    service = Service(
-        shape, lengths, model.ttft_ms, model.tpot_ms, max_tokens, cache_format_of(model.kv_dtype)
-    )
+    cache_format = cache_format_of(model.kv_dtype)
+    service = Service(shape, lengths, model.ttft_ms, model.tpot_ms, max_tokens, cache_format)
     quantizes_to = shape.expert_format if shape != stored else ""
     # vLLM converts only to fp8 as it loads.
     weights = model.weights or (_weights(model.model, folder) if quantizes_to in ("", "fp8") else "")
     return Demand(model.name, service, rate, weights, quantizes_to, trace, refused_share)
+
+
+def cache_format_of(name: str) -> str:
+    formats = {"fp8": "fp8", "fp16": "fp16", "bf16": "fp16", "auto": "fp16"}
+    if name.lower() not in formats:
+        raise InputError(f"There is no cache format {name!r}. {suggest(name, formats)}")
+    return formats[name.lower()]
 
 
 def _weights(model: str, folder: Path) -> str:

@@ -88,10 +88,8 @@ def read_offers(paths: Sequence[Path], catalog: Catalog, notes: list[str]) -> li
                 skipped.setdefault(offer, {})[name] = None
             elif offer.usd_per_hour > offers.setdefault((name, offer.region), offer).usd_per_hour:
                 offers[name, offer.region] = offer
-        notes += [
-            f"In {path.name}, these are left out for {why}: {_some(list(names))}."
-            for why, names in skipped.items()
-        ]
+        for why, names in skipped.items():
+            notes.append(f"In {path.name}, these are left out for {why}: {_some(list(names))}.")
     if not offers:
         raise InputError(" ".join([f"{', '.join(map(str, paths))} has no usable GPU instance.", *notes]))
     return list(offers.values())

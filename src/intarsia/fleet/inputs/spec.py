@@ -3,15 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    ByteSize,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import ByteSize, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from intarsia.files.settings import Settings
 
@@ -82,7 +74,7 @@ class Serve(Settings):
     drain_timeout_s: PositiveFloat = 1800
     shortage_s: PositiveFloat = 900
     max_running: PositiveInt | None = None
-    max_waiting: NonNegativeInt = 256
+    max_waiting: Annotated[int, Field(ge=0)] = 256
     queue_timeout_s: PositiveFloat = 60
     answer_timeout_s: PositiveFloat = 600
     max_body_bytes: ByteSize = Field(default=ByteSize(8 * 2**20), gt=0)

@@ -3,20 +3,25 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
+
+from pydantic import BeforeValidator, PlainSerializer
 
 from intarsia.errors import InputError, suggest
 from intarsia.fleet.inputs.prices import Offer
 
 Place: TypeAlias = tuple[str, str]
 """An instance type and a region. With no region, it stands for all of them together."""
+# A key in JSON can't be a pair.
+_AS_PAIRS = PlainSerializer(lambda limits: list(limits.items()))
+_FROM_PAIRS = BeforeValidator(lambda pairs: {tuple(place): count for place, count in pairs})
 
 
 @dataclass(frozen=True)
 class Stock:
     """What isn't listed has no limit."""
 
-    limits: Mapping[Place, int] = field(default_factory=dict)
+    limits: Annotated[Mapping[Place, int], _AS_PAIRS, _FROM_PAIRS] = field(default_factory=dict)
 
     def places(self, instance_type: str, region: str) -> list[Place]:
         """The limits that one such instance counts against."""
@@ -27,9 +32,8 @@ class Stock:
         return all(count <= self.limits[place] for place, count in used.items())
 
     def lowered(self, limits: Mapping[Place, int]) -> "Stock":
-        return Stock(
-            {**self.limits, **{place: min(n, self.limits.get(place, n)) for place, n in limits.items()}}
-        )
+        lower = {place: min(count, self.limits.get(place, count)) for place, count in limits.items()}
+        return Stock({**self.limits, **lower})
 
 
 def parse_stock(available: Mapping[str, object], offers: Sequence[Offer], origin: str) -> Stock:
@@ -55,7 +59,6 @@ def parse_stock(available: Mapping[str, object], offers: Sequence[Offer], origin
         for region in ("", offer.region):
             if ("*", region) in limits and not named.places(offer.instance_type, offer.region):
                 # A type that is named in another region keeps its stock there.
-                rest[offer.instance_type, offer.region if offer.instance_type in listed else region] = limits[
-                    "*", region
-                ]
+                where = offer.region if offer.instance_type in listed else region
+                rest[offer.instance_type, where] = limits["*", region]
     return Stock({**rest, **named.limits})

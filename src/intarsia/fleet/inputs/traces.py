@@ -1,7 +1,7 @@
 """Traces of requests, in the layouts of Azure, Mooncake and BurstGPT."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,17 +23,10 @@ _UNIT_OF = {word: unit for unit, words in _UNITS.items() for word in words}
 _TIMES = ("time", "timestamp", "arrived_at", "arrival_time")
 # By their names for the input: Azure's times are dates, and Mooncake's and BurstGPT's are numbers.
 _USUAL_UNITS = {"contexttokens": "days", "inputlength": "ms", "requesttokens": "s"}
-_COLUMNS = {
-    "timestamp": ("time", *(f"{name}_{word}" for word in ("s", "", *_UNIT_OF) for name in _TIMES)),
-    "input_tokens": ("ContextTokens", "input_length", "input_len", "prompt_tokens", "Request tokens"),
-    "output_tokens": (
-        "GeneratedTokens",
-        "output_length",
-        "output_len",
-        "completion_tokens",
-        "Response tokens",
-    ),
-}
+_INPUTS = ("ContextTokens", "input_length", "input_len", "prompt_tokens", "Request tokens")
+_OUTPUTS = ("GeneratedTokens", "output_length", "output_len", "completion_tokens", "Response tokens")
+_STAMPS = ("time", *(f"{name}_{word}" for word in ("s", "", *_UNIT_OF) for name in _TIMES))
+_COLUMNS = {"timestamp": _STAMPS, "input_tokens": _INPUTS, "output_tokens": _OUTPUTS}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +42,7 @@ class Trace:
         return (len(self.arrivals_s) - 1) / float(self.arrivals_s[-1] - self.arrivals_s[0])
 
     def at_rate(self, requests_per_s: float) -> "Trace":
-        return Trace(
-            self.arrivals_s * self.requests_per_s / requests_per_s, self.input_tokens, self.output_tokens
-        )
+        return replace(self, arrivals_s=self.arrivals_s * self.requests_per_s / requests_per_s)
 
     def between(self, start_s: float, end_s: float) -> "Trace":
         window = slice(*np.searchsorted(self.arrivals_s, [start_s, end_s]))
@@ -64,9 +55,8 @@ def random_trace(
     """Poisson arrivals of equal requests."""
     random = np.random.default_rng(seed)
     arrivals = np.sort(random.uniform(0, seconds, random.poisson(requests_per_s * seconds)))
-    return Trace(
-        arrivals, *(np.full(len(arrivals), round(tokens)) for tokens in (input_tokens, output_tokens))
-    )
+    inputs, outputs = (np.full(len(arrivals), round(tokens)) for tokens in (input_tokens, output_tokens))
+    return Trace(arrivals, inputs, outputs)
 
 
 def read_trace(path: Path) -> Trace:
@@ -99,15 +89,13 @@ def _json_table(path: Path) -> Table:
         header = header or {column: given[column][0] for column in _COLUMNS}
     if not records:
         raise InputError(f"{path} is empty.")
-    return Table(
-        path, ",", list(header.values()), {column: at for at, column in enumerate(header)}, records, word
-    )
+    positions = {column: at for at, column in enumerate(header)}
+    return Table(path, ",", list(header.values()), positions, records, word)
 
 
 def _stated_unit(table: Table) -> str | None:
-    heading = re.sub(
-        "[\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}]", "u", table.header[table.positions["timestamp"]]
-    )
+    written = table.header[table.positions["timestamp"]]
+    heading = re.sub("[\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}]", "u", written)
     if heading.lower() in ("times", "timestamps"):
         return None
     units = {plain_name(name + word): unit for name in _TIMES for word, unit in _UNIT_OF.items()}

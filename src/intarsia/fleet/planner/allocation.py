@@ -88,9 +88,8 @@ def allocate(market: Market, seconds: float) -> Allocation:
     if most is None:
         return Allocation({}, {}, [0.0] * len(demand), 0, 0, 0)
     market = replace(market, demand=most.served)
-    return _search(
-        market, useful, False, Deadline(max(deadline.left_s, seconds / 4)), most.counts
-    ) or replace(most, bound=0)
+    as_much = _search(market, useful, False, Deadline(max(deadline.left_s, seconds / 4)), most.counts)
+    return as_much or replace(most, bound=0)
 
 
 def _undominated(market: Market) -> list[int]:
@@ -112,13 +111,12 @@ def _undominated(market: Market) -> list[int]:
 
     for (minus_rate, usd), index in sorted((rank(index), index) for index in range(len(market.columns))):
         column = market.columns[index]
+        job = column.model, column.phase
         in_stock = all(column.pools.count(pool) <= room[pool] for pool in column.pools)
-        if minus_rate and (column.running or (in_stock and usd < best[column.model, column.phase])):
+        if minus_rate and (column.running or (in_stock and usd < best[job])):
             kept.append(index)
             if not column.running:
-                best[column.model, column.phase] = min(
-                    best[column.model, column.phase], sum(endless[pool] for pool in column.pools)
-                )
+                best[job] = min(best[job], sum(endless[pool] for pool in column.pools))
     return kept
 
 
@@ -145,16 +143,13 @@ def _search(
     for share in (0.3, 1):
         is_all = count >= len(ranked)
         model = _Model(market, sorted({*ranked[:count], *small, *(start or ())}), for_most)
-        known = (
-            None
-            if start is None
-            else {variable: start.get(index, 0) for index, variable in model.counts.items()}
-        )
+        known = None
+        if start is not None:
+            known = {variable: start.get(index, 0) for index, variable in model.counts.items()}
         solution = model.program.solve(max(deadline.left_s, 0.2) * (1 if is_all else share), _GAP, known)
         if solution:
-            bound = max(
-                bound, min(solution.bound, math.inf if is_all else relaxed.cost + reduced[ranked[count]])
-            )
+            left_out = math.inf if is_all else relaxed.cost + reduced[ranked[count]]
+            bound = max(bound, min(solution.bound, left_out))
             if best is None or solution.cost < best[0].cost:
                 best, start = (solution, model), model.read(solution, 0).counts
         if is_all or (best and best[0].cost - bound <= _GAP * abs(best[0].cost)):
@@ -181,18 +176,16 @@ class _Model:
             demand = market.demand[column.model]
             usd = sum(market.supplies[supply].usd_per_hour for supply in column.supplies)
             most = min(math.ceil(demand / column.rate), column.running or math.inf)
-            self.counts[index] = count = program.variable(
-                weight * (usd + self._startup(column)), most, integer=True
-            )
+            cost = weight * (usd + self._startup(column))
+            self.counts[index] = count = program.variable(cost, most, integer=True)
             rent[count] = usd
             for phase in ("prefill", "decode") if column.phase == "both" else (column.phase,):
                 # More than the demand is no use, and saying so tightens the relaxation.
                 supplied[column.model, phase][count] = min(column.rate / demand, 1) if demand else 0
             for pool, nodes in Counter(column.pools).items():
                 pools[pool][count] = nodes
-            for limit, nodes in Counter(
-                limit for supply in column.supplies for limit in market.supplies[supply].limits
-            ).items():
+            taken = Counter(limit for supply in column.supplies for limit in market.supplies[supply].limits)
+            for limit, nodes in taken.items():
                 limits[limit][count] = nodes
         self._rented = {}
         for index, supply in enumerate(market.supplies):
@@ -221,9 +214,8 @@ class _Model:
         for index, count in self.counts.items():
             column, is_used = self._market.columns[index], self.program.variable(high=1, integer=True)
             chosen[column.model, column.phase][is_used] = 1
-            self.program.require(
-                {count: 1, is_used: -math.ceil(self._market.demand[column.model] / column.rate)}, high=0
-            )
+            most = math.ceil(self._market.demand[column.model] / column.rate)
+            self.program.require({count: 1, is_used: -most}, high=0)
         for terms in chosen.values():
             self.program.require(terms, high=1)
 
@@ -242,19 +234,11 @@ class _Model:
             column = market.columns[index]
             rates[column.model, column.phase] += count * column.rate
             nodes.update(column.supplies * count)
-        totals = [
-            rates[model, "both"] + min(rates[model, "prefill"], rates[model, "decode"])
-            for model in range(len(market.demand))
-        ]
-        return Allocation(
-            counts,
-            rented,
+        served = []
+        for model, wanted in enumerate(market.demand):
+            total = rates[model, "both"] + min(rates[model, "prefill"], rates[model, "decode"])
             # HiGHS may fall short by its tolerance.
-            [
-                wanted if total > wanted * (1 - 1e-5) else total
-                for wanted, total in zip(market.demand, totals, strict=True)
-            ],
-            sum(count * market.supplies[index].usd_per_hour for index, count in nodes.items()),
-            sum(count * self._startup(market.columns[index]) for index, count in counts.items()),
-            bound,
-        )
+            served.append(wanted if total > wanted * (1 - 1e-5) else total)
+        rent = sum(count * market.supplies[index].usd_per_hour for index, count in nodes.items())
+        startup = sum(count * self._startup(market.columns[index]) for index, count in counts.items())
+        return Allocation(counts, rented, served, rent, startup, bound)

@@ -57,7 +57,8 @@ def layout_with(
     stock = Counter(nodes)
     if not stock:
         return Layout(0.0, [])
-    table = np.array([_rates_of(kind, rates, layers) for kind in stock])
+    by_kind = {kind: _rates_of(kind, rates, layers) for kind in stock}
+    table = np.array(list(by_kind.values()))
     table = table[:, : max(table.any(axis=0).nonzero()[0].max(initial=0), 1) + 1]
     if math.prod((n + 1) * (n + 2) // 2 for n in stock.values()) * layers * table.shape[1] > _MOST_WORK:
         raise InputError(
@@ -69,13 +70,8 @@ def layout_with(
         return Layout(0.0, [])
     while left:
         group, held = search.last_stage(counts, stages, left)
-        members = (
-            kind
-            for kind, count, row in zip(stock, group, table, strict=True)
-            if row[held] > 0
-            for _ in range(count)
-        )
-        assignments.append(Assignment(held, tuple(members)))
+        members = [kind for kind, count in zip(stock, group, strict=True) for _ in range(count)]
+        assignments.append(Assignment(held, tuple(kind for kind in members if by_kind[kind][held] > 0)))
         counts, left = _without(counts, group), left - held
         stages = stages and stages - 1
     return Layout(rate, assignments)
@@ -92,11 +88,8 @@ class _Search:
         if any(counts) and stages != 0:
             _, rests, group_rates = self._choices(counts, stages)
             for held in range(1, group_rates.shape[1]):
-                np.maximum(
-                    best[held:],
-                    np.minimum(rests[:, :-held], group_rates[:, held, None]).max(axis=0),
-                    out=best[held:],
-                )
+                with_stage = np.minimum(rests[:, :-held], group_rates[:, held, None]).max(axis=0)
+                np.maximum(best[held:], with_stage, out=best[held:])
         best[0] = 0 if stages else math.inf
         return best
 

@@ -1,5 +1,6 @@
 """From a scenario to replicas, by way of its templates and the integer program."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ from intarsia.fleet.costs.capacity import Phase
 from intarsia.fleet.costs.rater import Rater
 from intarsia.fleet.inputs.demand import Service
 from intarsia.fleet.inputs.prices import Offer
-from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.inputs.stock import Stock
 from intarsia.fleet.plan import Replica
 from intarsia.fleet.planner.allocation import Allocation, Column, Market, Supply, allocate
 from intarsia.fleet.planner.templates import Limits, Template, replica_of, templates_for
+from intarsia.fleet.scenario import Scenario
 
 _NODES, _MIXED_NODES = 4, 3
 _SPLIT: tuple[Phase, ...] = ("prefill", "decode")
@@ -46,22 +47,16 @@ class Planner:
         mixed_nodes = (wanted or _MIXED_NODES) if all_layouts else 0
         self.limits = Limits(wanted or _NODES, mixed_nodes).within_reach(self.kinds)
         self.raters = {demand.name: Rater(demand.service, scenario.cost_model) for demand in scenario.demands}
-        self._candidates: dict[tuple[str, Phase], list[Candidate]] = {}
+        self._candidates: dict[str, dict[Phase, list[Candidate]]] = {model: {} for model in self.raters}
 
     def rate_anew(self, model: str, service: Service) -> None:
         """For when a model's requests turn out to have other lengths."""
         self.raters[model] = Rater(service, self.scenario.cost_model)
-        self._candidates = {
-            key: candidates for key, candidates in self._candidates.items() if key[0] != model
-        }
+        self._candidates[model].clear()
 
     def candidates(self, phases: Sequence[Phase]) -> list[Candidate]:
-        return [
-            candidate
-            for model in self.raters
-            for phase in phases
-            for candidate in self._candidates_for(model, phase)
-        ]
+        pairs = itertools.product(self.raters, phases)
+        return [candidate for model, phase in pairs for candidate in self._candidates_for(model, phase)]
 
     def can_serve(self, model: str) -> bool:
         return bool(self._candidates_for(model, "both"))
@@ -74,31 +69,16 @@ class Planner:
         return self._solve(candidates, rates, stock, running, seconds)
 
     def baseline(self, name: str, rates: Sequence[float], stock: Stock, seconds: float) -> Outcome:
+        candidates = self.candidates(_SPLIT if "phase" in name else ("both",))
+        plain = [candidate for candidate in candidates if candidate.template.is_stock]
         if name != "one_gpu_type":
-            uniform = [
-                candidate
-                for candidate in self.candidates(_SPLIT if "phase" in name else ("both",))
-                if len(set(candidate.template.nodes)) == 1
-            ]
-            return self._solve(
-                [candidate for candidate in uniform if candidate.template.is_stock],
-                rates,
-                stock,
-                None,
-                seconds,
-                uniform=True,
-            )
+            alike = [candidate for candidate in plain if len(set(candidate.template.nodes)) == 1]
+            return self._solve(alike, rates, stock, None, seconds, uniform=True)
         by_gpu: dict[str, list[Candidate]] = {kind.gpu.name: [] for kind in self.kinds}
-        for candidate in self.candidates(("both",)):
-            if (
-                len(gpus := {self.kinds[node].gpu.name for node in candidate.template.nodes}) == 1
-                and candidate.template.is_stock
-            ):
+        for candidate in plain:
+            if len(gpus := {self.kinds[node].gpu.name for node in candidate.template.nodes}) == 1:
                 by_gpu[gpus.pop()].append(candidate)
-        outcomes = [
-            self._solve(candidates, rates, stock, None, seconds / len(by_gpu))
-            for candidates in by_gpu.values()
-        ]
+        outcomes = [self._solve(some, rates, stock, None, seconds / len(by_gpu)) for some in by_gpu.values()]
         return min(
             outcomes, key=lambda outcome: (-round(sum(outcome.allocation.served), 6), outcome.allocation.cost)
         )
@@ -108,42 +88,29 @@ class Planner:
         if (offers := self.scenario.offers_of(replica)) is None:
             return None
         rate = self.raters[replica.model].rate(replica, [offer.kind for offer in offers])
-        return replica.model_copy(
-            update={"rate": rate, "usd_per_hour": sum(offer.usd_per_hour for offer in offers)}
-        )
+        return replica.replace(rate=rate, usd_per_hour=sum(offer.usd_per_hour for offer in offers))
 
     def _candidates_for(self, model: str, phase: Phase) -> list[Candidate]:
-        if (model, phase) not in self._candidates:
-            if phase == "both":
-                progress.say(f"Laying out {model}")
-            pools: dict[str, set[int]] = {}
-            for offer in self.scenario.offers:
-                pools.setdefault(offer.region, set()).add(self.kinds.index(offer.kind))
-            # Without all layouts, the split phases are wanted only for a baseline of uniform replicas.
-            groups = (
-                [range(len(self.kinds))]
-                if phase == "both" or self._all_layouts
-                else [[kind] for kind in range(len(self.kinds))]
-            )
-            templates = [
-                template._replace(nodes=tuple(group[node] for node in template.nodes))
-                for group in groups
-                for template in templates_for(
-                    self.raters[model], [self.kinds[kind] for kind in group], phase, self.limits
-                )
-            ]
-            index = list(self.raters).index(model)
-            self._candidates[model, phase] = [
-                Candidate(
-                    Column(index, phase, template.rate, tuple((region, node) for node in template.nodes)),
-                    template,
-                    phase,
-                )
-                for template in templates
-                for region, region_kinds in pools.items()
-                if region_kinds.issuperset(template.nodes)
-            ]
-        return self._candidates[model, phase]
+        if phase in self._candidates[model]:
+            return self._candidates[model][phase]
+        if phase == "both":
+            progress.say(f"Laying out {model}")
+        kinds_in: dict[str, set[int]] = {}
+        for offer in self.scenario.offers:
+            kinds_in.setdefault(offer.region, set()).add(self.kinds.index(offer.kind))
+        index, every_kind, candidates = list(self.raters).index(model), range(len(self.kinds)), []
+        # Without all layouts, the split phases are wanted only for a baseline of uniform replicas.
+        groups = [every_kind] if phase == "both" or self._all_layouts else [[kind] for kind in every_kind]
+        for group in groups:
+            kinds = [self.kinds[kind] for kind in group]
+            for template in templates_for(self.raters[model], kinds, phase, self.limits):
+                nodes = tuple(group[node] for node in template.nodes)
+                for region, offered in kinds_in.items():
+                    if offered.issuperset(nodes):
+                        column = Column(index, phase, template.rate, tuple((region, node) for node in nodes))
+                        candidates.append(Candidate(column, template._replace(nodes=nodes), phase))
+        self._candidates[model][phase] = candidates
+        return candidates
 
     def _solve(
         self,
@@ -155,26 +122,15 @@ class Planner:
         uniform: bool = False,
     ) -> Outcome:
         offers, settings, names = self.scenario.offers, self.scenario.settings, list(self.raters)
-        supplies = [
-            Supply(
-                (offer.region, self.kinds.index(offer.kind)),
-                offer.usd_per_hour,
-                tuple(stock.places(offer.instance_type, offer.region)),
-            )
-            for offer in offers
-        ]
+        supplies, columns = [], []
+        for offer in offers:
+            limits = tuple(stock.places(offer.instance_type, offer.region))
+            supplies.append(Supply((offer.region, self.kinds.index(offer.kind)), offer.usd_per_hour, limits))
         kept = [replica for replica in map(self.rerated, merged(running or ())) if replica and replica.rate]
-        columns = [
-            Column(
-                names.index(replica.model),
-                replica.phase,
-                replica.rate,
-                (),
-                tuple(offers.index(self.scenario.offer_at[place]) for place in replica.places),
-                replica.count,
-            )
-            for replica in kept
-        ]
+        for replica in kept:
+            nodes = tuple(offers.index(self.scenario.offer_at[place]) for place in replica.places)
+            model = names.index(replica.model)
+            columns.append(Column(model, replica.phase, replica.rate, (), nodes, replica.count))
         share = 0 if running is None else settings.startup_minutes / settings.interval_minutes
         columns += [candidate.column for candidate in candidates]
         market = Market(supplies, columns, rates, stock.limits, share, settings.max_usd_per_hour, uniform)
@@ -185,24 +141,21 @@ class Planner:
         replicas = []
         for index, count in allocation.counts.items():
             if index < len(kept):
-                replicas.append(kept[index].model_copy(update={"count": count}))
+                replicas.append(kept[index].replace(count=count))
                 continue
             column, template, phase = candidates[index - len(kept)]
+            name = names[column.model]
             alike = Counter(tuple(rented[pool].pop() for pool in column.pools) for _ in range(count))
             for node_offers, copies in alike.items():
-                replica = replica_of(
-                    template, names[column.model], phase, self.raters[names[column.model]], node_offers
-                )
-                replicas.append(replica.model_copy(update={"count": copies}))
-        return Outcome(
-            allocation,
-            sorted(merged(replicas), key=lambda replica: (names.index(replica.model), -replica.rate)),
-        )
+                replica = replica_of(template, name, phase, self.raters[name], node_offers)
+                replicas.append(replica.replace(count=copies))
+        ranked = sorted(merged(replicas), key=lambda replica: (names.index(replica.model), -replica.rate))
+        return Outcome(allocation, ranked)
 
 
 def merged(replicas: Sequence[Replica]) -> list[Replica]:
     alike: dict[str, Replica] = {}
     for replica in replicas:
         count = replica.count + (alike[replica.identity].count if replica.identity in alike else 0)
-        alike[replica.identity] = alike.get(replica.identity, replica).model_copy(update={"count": count})
+        alike[replica.identity] = alike.get(replica.identity, replica).replace(count=count)
     return list(alike.values())

@@ -16,7 +16,7 @@ from intarsia.fleet.costs.capacity import Phase
 from intarsia.fleet.costs.rater import Rater
 from intarsia.fleet.inputs.prices import NodeKind, Offer
 from intarsia.fleet.plan import Replica, ReplicaStage
-from intarsia.fleet.planner.layouts import best_rates, layout_with
+from intarsia.fleet.planner.layouts import Assignment, best_rates, layout_with
 
 MOST_STAGES = 8
 _MOST_SETS = 100_000
@@ -44,10 +44,8 @@ class Limits(NamedTuple):
 
     def within_reach(self, kinds: Sequence[NodeKind]) -> "Limits":
         def most(wanted: int, choices: int) -> int:
-            return max(
-                (n for n in range(1, wanted + 1) if math.comb(choices + n - 1, n) <= _MOST_SETS),
-                default=wanted,
-            )
+            counts = [n for n in range(1, wanted + 1) if math.comb(choices + n - 1, n) <= _MOST_SETS]
+            return max(counts, default=wanted)
 
         alike = max(sum(kind.gpus == other.gpus for other in kinds) for kind in kinds)
         return Limits(most(self.nodes, alike), most(self.mixed_nodes, len(kinds)))
@@ -55,9 +53,8 @@ class Limits(NamedTuple):
 
 def templates_for(rater: Rater, kinds: Sequence[NodeKind], phase: Phase, limits: Limits) -> list[Template]:
     """Without those whose nodes do as well apart, which loses nothing. They are cached."""
-    key = files.digest(
-        _model_version(), *map(repr, (rater.service, kinds, phase, limits, rater.cost_model.measurements))
-    )
+    question = rater.service, kinds, phase, limits, rater.cost_model.measurements
+    key = files.digest(_model_version(), *map(repr, question))
     if (stored := files.recall("templates", key)) is not None:
         return [Template(tuple(nodes), *rest) for nodes, *rest in stored]
     best: dict[tuple[int, ...], Template] = {}
@@ -67,20 +64,13 @@ def templates_for(rater: Rater, kinds: Sequence[NodeKind], phase: Phase, limits:
         if template.rate > (_WORTH_A_PIPELINE * best[template.nodes].rate if template.nodes in best else 0):
             best[template.nodes] = template
 
+    def either_way(nodes: tuple[int, ...]) -> float:
+        return max(apart(nodes), best[nodes].rate if nodes in best else 0)
+
     @functools.cache
     def apart(nodes: tuple[int, ...]) -> float:
-        halves = {
-            (part, _without(nodes, part))
-            for n in range(1, len(nodes) // 2 + 1)
-            for part in itertools.combinations(nodes, n)
-        }
-        return max(
-            (
-                sum(max(apart(half), best[half].rate if half in best else 0) for half in pair)
-                for pair in halves
-            ),
-            default=0,
-        )
+        parts = {part for n in range(1, len(nodes) // 2 + 1) for part in itertools.combinations(nodes, n)}
+        return max((either_way(part) + either_way(_without(nodes, part)) for part in parts), default=0)
 
     kept = [template for nodes, template in best.items() if template.rate > _WORTH_A_PIPELINE * apart(nodes)]
     files.remember("templates", key, kept)
@@ -94,17 +84,12 @@ def replica_of(
     kinds, layers = [offer.kind for offer in offers], rater.service.shape.layers
     widths = [template.tp or kind.gpus for kind in kinds]
     per_node = template.stages if len(kinds) == 1 else kinds[0].gpus // widths[0]
-    groups: list[tuple[int, tuple[int, ...]]] = [(layers, (0,))]
+    groups = [Assignment(layers, (0,))]
     if len(kinds) > 1:
-        tables = {
-            node: [
-                0,
-                *_node_table(rater, kinds[node], widths[node], template.stages, phase)[
-                    template.setting
-                ].tolist(),
-            ]
-            for node in range(len(kinds))
-        }
+        tables = {}
+        for node, (kind, tp) in enumerate(zip(kinds, widths, strict=True)):
+            table = _node_table(rater, kind, tp, template.stages, phase)
+            tables[node] = [0, *table[template.setting].tolist()]
         layout = layout_with(layers, list(tables), tables, template.stages // per_node)
         groups = _with_at_least(per_node, sorted(layout.stages, key=lambda stage: stage.nodes))
     stages = [
@@ -132,21 +117,17 @@ def replica_of(
         chunk_tokens=capacity.SETTINGS[template.setting][0],
         runs_on_stock_vllm=template.is_stock and phase == "both",
     )
-    members, shape = rater.members(replica, kinds), rater.service.shape
-    sequences = min(
-        capacity.most_sequences(member.unit, rater.service, member.layers) / member.share
-        for member in members
-    )
-    evidence = {
-        f"{kind.gpu.name}: {rater.cost_model.evidence(shape, kind.gpu, tp)}": None
+    members, service = rater.members(replica, kinds), rater.service
+    sequences = min(capacity.most_sequences(unit, service, held) / share for unit, held, share in members)
+    rests_on = [
+        f"{kind.gpu.name}: {rater.cost_model.evidence(service.shape, kind.gpu, tp)}"
         for kind, tp in zip(kinds, widths, strict=True)
-    }
-    rests_on = tuple(evidence)
+    ]
     if len(stages) > 1:
-        rests_on += ("pipelines: no measurement",)
+        rests_on.append("pipelines: no measurement")
     if phase != "both":
-        rests_on += ("split phases: no measurement",)
-    return replica.model_copy(update={"max_sequences": int(sequences), "rests_on": rests_on})
+        rests_on.append("split phases: no measurement")
+    return replica.replace(max_sequences=int(sequences), rests_on=tuple(dict.fromkeys(rests_on)))
 
 
 def _on_one_node(rater: Rater, kinds: Sequence[NodeKind], phase: Phase) -> Iterator[Template]:
@@ -155,15 +136,8 @@ def _on_one_node(rater: Rater, kinds: Sequence[NodeKind], phase: Phase) -> Itera
         for stages, tp in itertools.product(range(1, min(MOST_STAGES, layers) + 1), rater.widths(kind)):
             if kind.gpus % (tp * stages) == 0:
                 rates = rater.table(kind, tp, stages, False, phase)[:, (layers - 1) // stages]
-                setting = _best_setting(rates)
-                yield Template(
-                    (index,),
-                    float(rates[setting]) * (kind.gpus // (tp * stages)),
-                    tp,
-                    stages,
-                    int(setting),
-                    True,
-                )
+                setting, copies = int(_best_setting(rates)), kind.gpus // (tp * stages)
+                yield Template((index,), float(rates[setting]) * copies, tp, stages, setting, is_stock=True)
 
 
 def _across_nodes(
@@ -175,9 +149,8 @@ def _across_nodes(
         for tp in rater.widths(kind):
             families.setdefault((tp, kind.gpus // tp, kind.gpu.vendor, kind.gpu.has_bf16), []).append(index)
     for (tp, per_node, *_), members in families.items():
-        for count in range(
-            2, min(limits.nodes, min(MOST_STAGES, rater.service.shape.layers) // per_node) + 1
-        ):
+        most_nodes = min(limits.nodes, min(MOST_STAGES, rater.service.shape.layers) // per_node)
+        for count in range(2, most_nodes + 1):
             alone = [[node] for node in range(count)]
             yield from _screen(rater, kinds, members, tp, count * per_node, [alone], phase)
     members = [index for index, kind in enumerate(kinds) if kind.gpus in rater.widths(kind)]
@@ -197,17 +170,14 @@ def _screen(
     phase: Phase,
 ) -> Iterator[Template]:
     """Every set of these kinds, with its nodes grouped into stages in each of these patterns."""
-    tables = {
-        index: _node_table(rater, kinds[index], tp or kinds[index].gpus, stages, phase) for index in members
-    }
+    tables = {at: _node_table(rater, kinds[at], tp or kinds[at].gpus, stages, phase) for at in members}
     if not (members := [index for index in members if tables[index].any()]):
         return
     table, layers = np.array([tables[index] for index in members]), rater.service.shape.layers
     reach = table.any(axis=1).sum(axis=1)
     table = table[..., : reach.max()]
-    sets = np.array(
-        list(itertools.combinations_with_replacement(range(len(members)), sum(map(len, patterns[0]))))
-    )
+    size = sum(map(len, patterns[0]))
+    sets = np.array(list(itertools.combinations_with_replacement(range(len(members)), size)))
     sets = sets[reach[sets].sum(axis=1) >= layers]
     for start in range(0, len(sets), _SETS_AT_ONCE):
         batch = sets[start : start + _SETS_AT_ONCE]
@@ -218,9 +188,8 @@ def _screen(
         rates = np.maximum.reduce(by_pattern)
         # Only alike stages each keep their own pace.
         rates[(batch[:, 0] != batch[:, -1]) | (batch.shape[1] > len(patterns[0])), : len(capacity.CHUNKS)] = 0
-        for nodes, by_setting, setting in zip(
-            np.array(members)[batch].tolist(), rates.tolist(), _best_setting(rates).tolist(), strict=True
-        ):
+        rows = np.array(members)[batch].tolist(), rates.tolist(), _best_setting(rates).tolist()
+        for nodes, by_setting, setting in zip(*rows, strict=True):
             yield Template(tuple(nodes), by_setting[setting], tp, stages, setting, bool(tp))
 
 
@@ -236,15 +205,13 @@ def _best_setting(rates: NDArray[np.float32]) -> NDArray[np.intp]:
     return order[rates[..., order].argmax(axis=-1)]
 
 
-def _with_at_least(
-    least: int, stages: Sequence[tuple[int, tuple[int, ...]]]
-) -> list[tuple[int, tuple[int, ...]]]:
+def _with_at_least(least: int, stages: Sequence[Assignment]) -> list[Assignment]:
     """Each of a node's own stages needs a layer."""
-    held = [layers for layers, _ in stages]
+    held = [stage.layers for stage in stages]
     while min(held) < least:
         held[held.index(max(held))] -= 1
         held[held.index(min(held))] += 1
-    return [(layers, nodes) for layers, (_, nodes) in zip(held, stages, strict=True)]
+    return [Assignment(layers, stage.nodes) for layers, stage in zip(held, stages, strict=True)]
 
 
 def _partitions(items: list[int]) -> Iterator[list[list[int]]]:
@@ -267,9 +234,5 @@ def _without(nodes: tuple[int, ...], part: tuple[int, ...]) -> tuple[int, ...]:
 def _model_version() -> str:
     """Cached templates are as old as the code and the constants that made them."""
     fleet = Path(__file__).parents[1]
-    sources = [
-        fleet / "constants.json",
-        *sorted(fleet.glob("costs/*.py")),
-        *sorted(fleet.glob("planner/*.py")),
-    ]
-    return files.digest([source.read_text() for source in sources])
+    sources = [fleet / "constants.json", *fleet.glob("costs/*.py"), *fleet.glob("planner/*.py")]
+    return files.digest([source.read_text() for source in sorted(sources)])

@@ -18,9 +18,8 @@ async def whole_events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
     pending = b""
     async for chunk in content.iter_any():
         pending += chunk
-        if end := max(
-            (at + len(mark) for mark in (b"\n\n", b"\r\n\r\n") if (at := pending.rfind(mark)) >= 0), default=0
-        ):
+        ends = [at + len(mark) for mark in (b"\n\n", b"\r\n\r\n") if (at := pending.rfind(mark)) >= 0]
+        if end := max(ends, default=0):
             yield pending[:end]
             pending = pending[end:]
         elif len(pending) > MOST_ANSWER_BYTES:

@@ -1,7 +1,6 @@
 """Engines on Kubernetes. It lists only by this fleet's label, and changes only what it has listed."""
 
 import contextlib
-import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,8 +13,8 @@ from intarsia.errors import InputError, import_extra, summarize
 from intarsia.fleet.deployment import manifests
 from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE, PORT
 from intarsia.fleet.inputs import spec
-from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.plan import Replica
+from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving.launcher import LaunchError, Sighting
 from intarsia.hardware.keys import key_in
 from intarsia.hardware.sites import format_address
@@ -35,25 +34,23 @@ class ClusterLauncher:
         self._scenario, self._settings, self._labels = scenario, settings, {FLEET_LABEL: fleet_id}
         for demand in scenario.demands:
             demand.check_weights()
-        self._library = import_extra("kubernetes", "serve")
-        configuration = self._library.client.Configuration()
+        kubernetes = import_extra("kubernetes", "serve")
+        config = kubernetes.config
+        configuration = kubernetes.client.Configuration()
         try:
             # Never the default kubeconfig, whose current context may be any cluster at all.
             if settings.kubeconfig:
                 path = str(scenario.path.parent / settings.kubeconfig.expanduser())
-                self._library.config.load_kube_config(
-                    path, settings.context, configuration, persist_config=False
-                )
+                config.load_kube_config(path, settings.context, configuration, persist_config=False)
             else:
-                self._library.config.load_incluster_config(configuration)
+                config.load_incluster_config(configuration)
         except Exception as error:
             where = settings.kubeconfig or "the in-cluster setting"
             raise InputError(f"Can't find the cluster through {where}: {summarize(error)}") from error
         configuration.retries = 1
-        client = self._library.client.ApiClient(configuration)
-        self._apps = self._library.client.AppsV1Api(client)
-        self._core = self._library.client.CoreV1Api(client)
-        self._networking = self._library.client.NetworkingV1Api(client)
+        client, self._refusal = kubernetes.client.ApiClient(configuration), kubernetes.client.ApiException
+        self._apps, self._core = kubernetes.client.AppsV1Api(client), kubernetes.client.CoreV1Api(client)
+        self._networking = kubernetes.client.NetworkingV1Api(client)
         self._key = key_in(ENGINE_KEY_VARIABLE)
 
     def engine_name(self, model: str) -> str:
@@ -69,9 +66,8 @@ class ClusterLauncher:
         service, policy, *deployments = self._objects(id, replica)
         uid = create(self._core.create_namespaced_service, service)["metadata"]["uid"]
         # The cluster removes it with the Service, which goes only after the pods.
-        policy["metadata"]["ownerReferences"] = [
-            {"apiVersion": "v1", "kind": "Service", "name": id, "uid": uid}
-        ]
+        owner = {"apiVersion": "v1", "kind": "Service", "name": id, "uid": uid}
+        policy["metadata"]["ownerReferences"] = [owner]
         create(self._networking.create_namespaced_network_policy, policy)
         for deployment in deployments:
             create(self._apps.create_namespaced_deployment, deployment)
@@ -102,18 +98,15 @@ class ClusterLauncher:
         return manifests.workloads(replica, id, 1, self._scenario, self._labels)
 
     def _listed(self) -> list[dict[str, Objects]]:
+        """Deployments, pods and Services, each by their replica."""
+        apps, core = self._apps, self._core
+        listings = apps.list_namespaced_deployment, core.list_namespaced_pod, core.list_namespaced_service
         selector = ",".join(f"{key}={value}" for key, value in {**manifests.MANAGED, **self._labels}.items())
-        by_kind: list[dict[str, Objects]] = []
-        for listing in (
-            self._apps.list_namespaced_deployment,
-            self._core.list_namespaced_pod,
-            self._core.list_namespaced_service,
-        ):
-            by_kind.append(by_replica := defaultdict[str, Objects](list))
+        by_kind: list[dict[str, Objects]] = [defaultdict(list) for _ in listings]
+        for listing, by_replica in zip(listings, by_kind, strict=True):
             for resource in self._call(listing, label_selector=selector)["items"]:
-                if (id := resource["metadata"]["labels"].get(manifests.REPLICA_LABEL)) and not _is_overdue(
-                    resource
-                ):
+                id = resource["metadata"]["labels"].get(manifests.REPLICA_LABEL)
+                if id and not _is_overdue(resource):
                     by_replica[id].append(resource)
         return by_kind
 
@@ -123,20 +116,16 @@ class ClusterLauncher:
         url = None
         for deployment in deployments:
             for condition in _conditions(deployment, "ReplicaFailure", "True"):
-                is_quota = "exceeded quota" in condition.get("message", "")
-                return Sighting(
-                    None,
-                    condition.get("message", "its pod can't be made"),
-                    (_node_of(deployment["spec"]["template"]),) if is_quota else (),
-                )
+                why = condition.get("message", "its pod can't be made")
+                lacking = (_node_of(deployment["spec"]["template"]),) if "exceeded quota" in why else ()
+                return Sighting(failure=why, lacking=lacking)
         for pod in pods:
             status = pod.get("status", {})
             for condition in _conditions(pod, "PodScheduled", "False"):
                 # An autoscaler needs time to bring a node.
                 if _age_s(pod["metadata"]["creationTimestamp"]) > self._settings.unschedulable_s:
-                    return Sighting(
-                        None, condition.get("message", "its pod can't be scheduled"), (_node_of(pod),)
-                    )
+                    why = condition.get("message", "its pod can't be scheduled")
+                    return Sighting(failure=why, lacking=(_node_of(pod),))
             for container in status.get("containerStatuses", ()):
                 if (reason := container.get("state", {}).get("waiting", {}).get("reason")) in _HOPELESS:
                     return Sighting(failure=f"its pod is in {reason}")
@@ -146,13 +135,13 @@ class ClusterLauncher:
         return Sighting(url, key=self._key)
 
     def _change(self, method: Any, target: dict[str, Any], body: dict[str, Any]) -> None:
-        self._call(functools.partial(method, name=target["metadata"]["name"]), may_be_gone=True, body=body)
+        self._call(method, may_be_gone=True, name=target["metadata"]["name"], body=body)
 
     def _call(self, method: Any, may_be_gone: bool = False, **arguments: Any) -> Any:
         try:
             result = method(namespace=self._settings.namespace, _request_timeout=_TIMEOUT_S, **arguments)
             return self._core.api_client.sanitize_for_serialization(result)
-        except self._library.client.ApiException as error:
+        except self._refusal as error:
             if may_be_gone and error.status in (404, 409):
                 return None
             message = error.reason

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from typing import get_args
 
 from intarsia.errors import InputError
-from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving import recovery
 from intarsia.fleet.serving.launcher import Launcher, LaunchError
 from intarsia.fleet.serving.limits import Limits
-from intarsia.fleet.serving.members import Members
+from intarsia.fleet.serving.members import Members, keepable
 from intarsia.fleet.serving.meter import Meter
 from intarsia.fleet.serving.metrics import Metrics
 from intarsia.fleet.serving.replanner import Question, Replanner, Target
 from intarsia.fleet.serving.router import Router
 from intarsia.fleet.serving.store import RecordState, Store
-from intarsia.fleet.transition import Room, next_moves
+from intarsia.fleet.transition import next_moves
 
 # However many requests fail, the launcher is asked no more often than this.
 _LEAST_TICK_S = 0.05
@@ -36,29 +36,18 @@ class Controller:
         replanner: Replanner,
         warn: Callable[[str], None],
     ) -> None:
-        self._settings = scenario.settings.serve
-        self._store = store
-        self._replanner = replanner
-        self._warn = warn
+        self.settings = settings = scenario.settings.serve
+        self._store, self._replanner, self._warn = store, replanner, warn
         self._woken, names = asyncio.Event(), [demand.name for demand in scenario.demands]
-        self.routers = {name: Router(self._settings.max_waiting, self._woken.set) for name in names}
-        self.meters, self.metrics = {name: Meter(self._settings.replan_s) for name in names}, Metrics()
-        self._limits = Limits(scenario, store)
+        self.routers = {name: Router(settings.max_waiting, self._woken.set) for name in names}
+        self.meters, self.metrics = {name: Meter(settings.replan_s) for name in names}, Metrics()
+        self._limits = limits = Limits(scenario, store)
         self._demand, self._rates = recovery.demand_digest(scenario), recovery.last_rates(scenario, store)
-        self._members = Members(
-            recovery.adopt(scenario, store, launcher),
-            self._settings,
-            store,
-            launcher,
-            self._limits,
-            self.routers,
-            self._want_plan,
-        )
+        adopted = recovery.adopt(scenario, store, launcher)
+        self._members = Members(adopted, settings, store, launcher, limits, self.routers, self._want_plan)
         self._target: Target | None = None
         self._planning: asyncio.Task[None] | None = None
-        self._cause: str | None = (
-            "the controller restarted" if self._members.all else "this is the first plan"
-        )
+        self._cause: str | None = "the controller restarted" if adopted else "this is the first plan"
         self._reason, self._plan_after, self._replan_at = "", 0.0, math.inf
         self.is_stopping = False
         self._trouble: dict[str, str | None] = {}
@@ -70,7 +59,7 @@ class Controller:
             await self._tick()
             await asyncio.sleep(_LEAST_TICK_S)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), self._settings.check_s)
+                await asyncio.wait_for(self._woken.wait(), self.settings.check_s)
 
     async def stop_replicas(self) -> None:
         deadline = time.monotonic() + _MOST_STOPPING_S
@@ -121,15 +110,9 @@ class Controller:
     async def _plan(self, cause: str | None) -> None:
         rates = self._rates and {name: self._rate_for(name, rate) for name, rate in self._rates.items()}
         lengths = {name: seen for name, meter in self.meters.items() if (seen := meter.lengths())}
-        running = [
-            member.replica
-            for member in self._members.all
-            if member.state != "draining" and not member.is_outdated
-        ]
+        question = Question(self._limits.room, rates, lengths, keepable(self._members.all))
         try:
-            target = await self._replanner.ask(
-                Question(rates, lengths, self._limits.stock, self._limits.max_usd_per_hour, running)
-            )
+            target = await self._replanner.ask(question)
         except InputError as error:
             self._trouble["planner"] = f"The earlier plan still holds, since {error}."
             if self._target is None:
@@ -142,7 +125,7 @@ class Controller:
             for name, meter in self.meters.items()
         )
         self._reason = cause or f"the demand is now {demand}"
-        self._rates, self._replan_at = dict(target.rates), time.monotonic() + self._settings.replan_s
+        self._rates, self._replan_at = dict(target.rates), time.monotonic() + self.settings.replan_s
         self._store.set("rates", (self._demand, self._rates))
         for replica in target.replicas:
             self._members.rerate(replica)
@@ -150,41 +133,35 @@ class Controller:
 
     def _rate_for(self, model: str, planned: float) -> float:
         """Less than a whole interval can raise the rate, but not lower it."""
-        measured = self.meters[model].requests_per_s() * self._settings.headroom
+        measured = self.meters[model].requests_per_s() * self.settings.headroom
         return measured if self.meters[model].has_full_window else max(measured, planned)
 
     async def _move(self, target: Target) -> None:
-        room = Room(self._limits.stock, self._limits.max_usd_per_hour)
-        moves = next_moves(target.replicas, target.rates, self._members.all, room, self._members.paused)
+        members = self._members
+        moves = next_moves(target.replicas, target.rates, members.all, self._limits.room, members.paused)
         for member in moves.drain:
-            self._members.drain(member, self._reason)
+            members.drain(member, self._reason)
         # A stray's cost is unknown, so it must be gone first.
-        for replica in () if self._members.strays else moves.start:
-            if replica.model not in self._members.paused:
-                await self._members.start(replica, self._reason)
+        for replica in () if members.strays else moves.start:
+            if replica.model not in members.paused:
+                await members.start(replica, self._reason)
 
     def _report(self) -> None:
         members, target, now = self._members.all, self._target, time.time()
         usd_per_hour = sum(member.replica.usd_per_hour for member in members)
         before = self._store.get("status", {})
         missing = target.missing if target else {}
-        notes = [
-            *filter(None, (*self._trouble.values(), self._limits.complaint)),
-            *(target.notes if target else ()),
-        ]
-        notes += [*self._members.notes, *self._limits.notes]
+        notes = list(filter(None, (*self._trouble.values(), self._limits.complaint)))
+        notes += [*(target.notes if target else ()), *self._members.notes, *self._limits.notes]
         for note in set(notes) - self._notes:
             self._warn(note)
         self._notes = set(notes)
+        ready = [member.replica for member in members if member.state == "ready"]
         models = {
             name: {
                 "requests_per_s": meter.requests_per_s(),
                 "planned_per_s": target.rates[name] if target else None,
-                "ready_per_s": sum(
-                    member.replica.rate
-                    for member in members
-                    if member.replica.model == name and member.state == "ready"
-                ),
+                "ready_per_s": sum(replica.rate for replica in ready if replica.model == name),
                 "missing_per_s": missing.get(name, 0),
                 "waiting": self.routers[name].waiting,
             }
@@ -195,7 +172,7 @@ class Controller:
             "stopping": self.is_stopping,
             "demand": models,
             "usd_per_hour": usd_per_hour,
-            "max_usd_per_hour": self._limits.max_usd_per_hour,
+            "max_usd_per_hour": self._limits.cap,
             # Replicas cost money while the controller is down, too.
             "spent_usd": before.get("spent_usd", 0)
             + before.get("usd_per_hour", 0) * (now - before.get("time", now)) / 3600,

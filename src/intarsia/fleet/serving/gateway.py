@@ -5,13 +5,14 @@ import contextlib
 import json
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 import prometheus_client
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from yarl import URL
 
 from intarsia.errors import suggest
@@ -29,16 +30,15 @@ _ENGINE_FAILURES = (aiohttp.ClientError, TimeoutError)
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-class RefusalError(Exception):
+class Refusal(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
         self.status = status
         kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
     def response(self) -> web.Response:
-        return web.json_response(
-            self.body, status=self.status, headers={"Retry-After": "1"} if self.status in (429, 503) else None
-        )
+        headers = {"Retry-After": "1"} if self.status in (429, 503) else None
+        return web.json_response(self.body, status=self.status, headers=headers)
 
 
 @dataclass
@@ -50,6 +50,10 @@ class _Call:
     started: float
     usage: answers.Usage
     outcome: str = "cancelled"
+
+    def passed_on(self, part: bytes, engine: Engine, is_stream: bool) -> bytes:
+        self.usage.see(part, is_stream)
+        return answers.renamed(part, self.model) if engine.name != self.model else part
 
 
 class Gateway:
@@ -64,34 +68,29 @@ class Gateway:
         self._settings, self._keys = settings, [key.encode() for key in keys]
         self._routers, self._meters, self._metrics, self._created = routers, meters, metrics, int(time.time())
         self.app = web.Application(client_max_size=settings.max_body_bytes, middlewares=[self._guard])
-        self.app.add_routes(
-            [
-                web.get("/v1/models", self._models),
-                web.get("/v1/models/{model:.+}", self._model),
-                web.post("/v1/completions", self._complete),
-                web.post("/v1/chat/completions", self._complete),
-                web.get("/health", self._health),
-                web.get("/metrics", self._expose_metrics),
-            ]
-        )
+        routes = [
+            web.get("/v1/models", self._models),
+            web.get("/v1/models/{model:.+}", self._model),
+            web.post("/v1/completions", self._complete),
+            web.post("/v1/chat/completions", self._complete),
+            web.get("/health", self._health),
+            web.get("/metrics", self._expose_metrics),
+        ]
+        self.app.add_routes(routes)
 
     @web.middleware
-    async def _guard(
-        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-    ) -> web.StreamResponse:
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if request.path != "/health":
                 self._check_caller(request)
             return await handler(request)
         except web.HTTPRequestEntityTooLarge:
-            refusal = RefusalError(
-                413, "body_too_large", f"The body is over {self._settings.max_body_bytes} bytes."
-            )
+            message = f"The body is over {self._settings.max_body_bytes} bytes."
+            refusal = Refusal(413, "body_too_large", message)
         except web.HTTPException as error:
-            refusal = RefusalError(
-                error.status, "unknown_url", f"{error.reason}: {request.method} {request.path[:80]}"
-            )
-        except RefusalError as error:
+            message = f"{error.reason}: {request.method} {request.path[:80]}"
+            refusal = Refusal(error.status, "unknown_url", message)
+        except Refusal as error:
             refusal = error
         self._metrics.requests.labels("", str(refusal.status)).inc()
         return refusal.response()
@@ -100,19 +99,12 @@ class Gateway:
         if self._keys:
             scheme, _, key = request.headers.get("Authorization", "").partition(" ")
             given = key.strip().encode(errors="surrogateescape")
-            if scheme.lower() != "bearer" or not any(
-                secrets.compare_digest(given, known) for known in self._keys
-            ):
-                raise RefusalError(
-                    401, "invalid_api_key", "Send a valid key, as `Authorization: Bearer KEY`."
-                )
+            is_known = any(secrets.compare_digest(given, known) for known in self._keys)
+            if scheme.lower() != "bearer" or not is_known:
+                raise Refusal(401, "invalid_api_key", "Send a valid key, as `Authorization: Bearer KEY`.")
         # Without a key, any web page that the user opens could otherwise reach loopback.
-        elif not all(
-            _is_local(address) for address in (f"//{request.host}", request.headers.get("Origin")) if address
-        ):
-            raise RefusalError(
-                403, "foreign_origin", "With no API key, the gateway answers only this machine."
-            )
+        elif not all(map(_is_local, filter(None, [f"//{request.host}", request.headers.get("Origin")]))):
+            raise Refusal(403, "foreign_origin", "With no API key, the gateway answers only this machine.")
 
     async def _models(self, _: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": list(map(self._card, self._routers))})
@@ -122,19 +114,14 @@ class Gateway:
 
     def _card(self, model: str) -> dict[str, Any]:
         if model not in self._routers:
-            raise RefusalError(
-                404,
-                "model_not_found",
-                f"There is no model {model[:80]!r}. {suggest(model[:80], self._routers)}",
-            )
+            hint = suggest(model[:80], self._routers)
+            raise Refusal(404, "model_not_found", f"There is no model {model[:80]!r}. {hint}")
         return {"id": model, "object": "model", "created": self._created, "owned_by": "intarsia"}
 
     async def _health(self, _: web.Request) -> web.Response:
         """200 once every model can be served."""
-        is_ready = all(
-            any(engine.is_healthy and engine.is_open for engine in router.engines)
-            for router in self._routers.values()
-        )
+        routers = self._routers.values()
+        is_ready = all(any(engine.is_usable for engine in router.engines) for router in routers)
         return web.json_response({"ready": is_ready}, status=200 if is_ready else 503)
 
     async def _expose_metrics(self, _: web.Request) -> web.Response:
@@ -150,7 +137,7 @@ class Gateway:
         self._meters[call.model].arrived()
         try:
             return await self._try_engines(call)
-        except RefusalError as refusal:
+        except Refusal as refusal:
             call.outcome = str(refusal.status)
             return refusal.response()
         finally:
@@ -166,11 +153,11 @@ class Gateway:
             async with asyncio.timeout(self._settings.queue_timeout_s):
                 fields = json.loads(raw := await request.read())
         except TimeoutError:
-            raise RefusalError(408, "body_timeout", "The body didn't arrive in time.") from None
+            raise Refusal(408, "body_timeout", "The body didn't arrive in time.") from None
         except (ValueError, RecursionError, web.RequestPayloadError):
-            raise RefusalError(400, "invalid_json", "The body is not valid JSON.") from None
+            raise Refusal(400, "invalid_json", "The body is not valid JSON.") from None
         if not isinstance(fields, dict) or not isinstance(fields.get("model"), str):
-            raise RefusalError(400, "missing_model", "The body must be a JSON object with a `model`.")
+            raise Refusal(400, "missing_model", "The body must be a JSON object with a `model`.")
         return _Call(request, self._card(fields["model"])["id"], fields, raw, started, answers.Usage(fields))
 
     async def _try_engines(self, call: _Call) -> web.StreamResponse:
@@ -180,29 +167,20 @@ class Gateway:
             try:
                 async with router.slot(self._settings.queue_timeout_s, failed) as engine:
                     try:
-                        if (
-                            response := await self._ask(engine, call, may_retry=len(failed) + 1 < _ATTEMPTS)
-                        ) is not None:
+                        response = await self._ask(engine, call, may_retry=len(failed) + 1 < _ATTEMPTS)
+                        if response is not None:
                             return response
-                    except TimeoutError as error:
-                        if not isinstance(error, aiohttp.ClientError):
-                            raise RefusalError(
-                                504, "engine_timeout", "The engine gave no answer in time."
-                            ) from None
+                    except aiohttp.ClientError:  # A connection that timed out is one too.
                         self._distrust(engine, call)
-                    except aiohttp.ClientError:
-                        self._distrust(engine, call)
+                    except TimeoutError:
+                        raise Refusal(504, "engine_timeout", "The engine gave no answer in time.") from None
             except QueueFullError:
-                raise RefusalError(
-                    429, "queue_full", f"Too many requests are waiting for {call.model}."
-                ) from None
+                raise Refusal(429, "queue_full", f"Too many requests are waiting for {call.model}.") from None
             except TimeoutError:
-                raise RefusalError(
-                    503, "no_engine", f"No replica of {call.model} became free in time."
-                ) from None
+                raise Refusal(503, "no_engine", f"No replica of {call.model} became free in time.") from None
             failed.append(engine)
             if len(failed) == _ATTEMPTS:
-                raise RefusalError(
+                raise Refusal(
                     502, "engine_failed", f"{_ATTEMPTS} attempts at an engine of {call.model} failed."
                 )
             self._metrics.retries.labels(call.model).inc()
@@ -218,22 +196,13 @@ class Gateway:
         body = json.dumps({**call.fields, "model": engine.name}).encode() if is_renamed else call.raw
         async with contextlib.AsyncExitStack() as stack:
             async with asyncio.timeout(self._settings.answer_timeout_s):
-                posting = engine.session.post(
-                    engine.url + call.request.path,
-                    data=body,
-                    headers={"Content-Type": "application/json", **engine.credentials},
-                    allow_redirects=False,
-                )
-                answer = await stack.enter_async_context(posting)
+                answer = await stack.enter_async_context(engine.ask(call.request.path, body))
                 engine.answers.add(answer)
                 stack.callback(engine.answers.discard, answer)
                 if answer.status == 401:
                     # Passed on, it would tell the client that its own key is wrong.
-                    raise RefusalError(
-                        502,
-                        "engine_key",
-                        f"The engine has another key than the gateway's {ENGINE_KEY_VARIABLE}.",
-                    )
+                    message = f"The engine has another key than the gateway's {ENGINE_KEY_VARIABLE}."
+                    raise Refusal(502, "engine_key", message)
                 if answer.status in _TRY_ELSEWHERE and may_retry:
                     return None
                 events = answers.whole_events(answer.content)
@@ -245,16 +214,10 @@ class Gateway:
                 "Intarsia-Replica": engine.id,
             }
             if not is_stream:
-                call.usage.see(part, is_stream=False)
-                call.outcome = str(answer.status)
-                return web.Response(
-                    body=answers.renamed(part, call.model) if is_renamed else part,
-                    status=answer.status,
-                    headers=headers,
-                )
-            response = web.StreamResponse(
-                status=answer.status, headers=headers | {"Cache-Control": "no-cache"}
-            )
+                call.outcome, body = str(answer.status), call.passed_on(part, engine, is_stream=False)
+                return web.Response(body=body, status=answer.status, headers=headers)
+            headers["Cache-Control"] = "no-cache"
+            response = web.StreamResponse(status=answer.status, headers=headers)
             with contextlib.suppress(ConnectionError):
                 await self._stream(engine, call, response, part, events)
             return response
@@ -265,12 +228,9 @@ class Gateway:
         """Raises `ConnectionError` only for the client's side."""
         await response.prepare(call.request)
         while part:
-            call.usage.see(part, is_stream=True)
             try:
                 async with asyncio.timeout(self._settings.answer_timeout_s):
-                    await response.write(
-                        answers.renamed(part, call.model) if engine.name != call.model else part
-                    )
+                    await response.write(call.passed_on(part, engine, is_stream=True))
             except TimeoutError:
                 # A client that has stopped reading would hold its slot, and hold up a drain.
                 if call.request.transport:
@@ -286,9 +246,7 @@ class Gateway:
                 self._distrust(engine, call)
                 if call.outcome == "cancelled":
                     call.outcome = "broken"
-                    broken = RefusalError(
-                        502, "engine_failed", "The engine failed in the middle of its answer."
-                    )
+                    broken = Refusal(502, "engine_failed", "The engine failed in the middle of its answer.")
                     await response.write(f"data: {json.dumps(broken.body)}\n\n".encode())
                 return
         call.outcome = str(response.status)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from intarsia.errors import InputError
-from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving.cluster import ClusterLauncher
 from intarsia.fleet.serving.launcher import Launcher
 from intarsia.fleet.serving.local import LocalLauncher

@@ -18,8 +18,8 @@ from pathlib import Path
 from intarsia import processes
 from intarsia.errors import InputError, suggest
 from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE, command_for
-from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.plan import Replica
+from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving.launcher import LaunchError, Sighting
 from intarsia.hardware.keys import command_holds_secret, key_in
 
@@ -64,9 +64,8 @@ class LocalLauncher:
         if any("{vllm_args}" in word != "{vllm_args}" for word in self._template):
             raise InputError(f"{scenario.path}: in the command, {{vllm_args}} must be a word by itself.")
         program = self._template[0]
-        if not _FIELD.search(program) and not shutil.which(
-            scenario.path.parent.absolute() / program if "/" in program else program
-        ):
+        located = scenario.path.parent.absolute() / program if "/" in program else program
+        if not _FIELD.search(program) and not shutil.which(located):
             fix = "To set a variable, start with `env`." if "=" in program else "Install it."
             raise InputError(f"{scenario.path}: the command's program {program!r} can't be found. {fix}")
         for demand in scenario.demands if self._fields & {"model", "vllm_args"} else ():
@@ -132,11 +131,9 @@ class LocalLauncher:
         said = _read(folder / "log", last_bytes=4096)
         is_lacking = status == str(_TRY_AGAIN_LATER) or bool(_NO_CAPACITY.search(said))
         failure = f"it ended with status {status}" if status else "it was killed"
-        return Sighting(
-            None,
-            failure + f", and its log ends with {said.splitlines()[-1][:200]!r}" if said else failure,
-            (0,) if is_lacking else (),
-        )
+        if said:
+            failure += f", and its log ends with {said.splitlines()[-1][:200]!r}"
+        return Sighting(failure=failure, lacking=(0,) if is_lacking else ())
 
     def _command(self, id: str, replica: Replica, port: str) -> list[str]:
         offer = self._scenario.offer_at[replica.places[0]]

@@ -7,7 +7,7 @@ import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -50,6 +50,11 @@ class Member:
         return "ready" if self.engine and self.engine.is_healthy else "ailing"
 
 
+def keepable(members: Iterable[Member]) -> list[Replica]:
+    """Those that a new plan may keep."""
+    return [member.replica for member in members if member.state != "draining" and not member.is_outdated]
+
+
 class Members:
     """`on_failure` is told why the plan must be made again."""
 
@@ -83,12 +88,10 @@ class Members:
         id, launcher = f"{slug(replica.model)}-{secrets.token_hex(4)}", self._launcher
         launch, name = launch_digest(launcher, replica), launcher.engine_name(replica.model)
         member = Member(Record(id, replica, "starting", time.time(), launch, name))
-        self._enter(
-            member, "starting", f"Starting {member.record.id} on {replica.describe_instances()}", reason
-        )
+        self._enter(member, "starting", f"Starting {id} on {replica.describe_instances()}", reason)
         self.all.append(member)
         try:
-            await asyncio.to_thread(self._launcher.start, member.record.id, replica)
+            await asyncio.to_thread(launcher.start, id, replica)
         except LaunchError as error:
             await self._fail(member, Sighting(failure=str(error)))
 
@@ -100,7 +103,7 @@ class Members:
     def rerate(self, replica: Replica) -> None:
         for member in self.all:
             if member.replica.identity == replica.identity and member.replica.rate != replica.rate:
-                member.record.replica = member.replica.model_copy(update={"rate": replica.rate})
+                member.record.replica = member.replica.replace(rate=replica.rate)
                 self._store.save(member.record)
                 if member.engine:
                     member.engine.rate = replica.rate
@@ -128,16 +131,16 @@ class Members:
 
     async def _advance(self, member: Member, sighting: Sighting | None) -> None:
         record, settings = member.record, self._settings
-        waited_s = time.time() - record.since
-        if record.state == "draining" and (
-            not (member.engine and member.engine.in_flight) or waited_s > settings.drain_timeout_s
-        ):
-            change = f"Stopping {record.id}" if member.engine and member.engine.in_flight else ""
+        is_busy = member.engine and member.engine.in_flight
+        is_overdue = time.time() - record.since > settings.drain_timeout_s
+        most_silence_s = settings.ready_timeout_s if record.state == "starting" else settings.unhealthy_s
+        if record.state == "draining" and (not is_busy or is_overdue):
+            change = f"Stopping {record.id}" if is_busy else ""
             self._enter(member, "stopping", change, "its requests outlasted drain_timeout_s")
         elif record.state != "stopping":
             if sighting is None or sighting.failure:
                 await self._fail(member, sighting or Sighting(failure="it is gone"))
-            elif self._has_been_silent_too_long(member):
+            elif time.monotonic() - member.healthy_at > most_silence_s:
                 await self._fail(member, Sighting(failure="it doesn't pass its health check"))
             elif record.state != "draining" and sighting.url != (member.engine and member.engine.url):
                 await self._attach(member, sighting)
@@ -149,28 +152,14 @@ class Members:
             else:
                 await asyncio.to_thread(self._launcher.stop, record.id)
 
-    def _has_been_silent_too_long(self, member: Member) -> bool:
-        limit_s = (
-            self._settings.ready_timeout_s
-            if member.record.state == "starting"
-            else self._settings.unhealthy_s
-        )
-        return time.monotonic() - member.healthy_at > limit_s
-
     async def _fail(self, member: Member, sighting: Sighting) -> None:
         record, model = member.record, member.replica.model
         reason, was_starting = f"{record.id} failed: {sighting.failure}", record.state == "starting"
         if was_starting and sighting.lacking:
-            others = Counter(
-                place
-                for other in self.all
-                if other is not member and other.record.state != "stopping"
-                for place in other.replica.places
-            )
+            holders = [other for other in self.all if other.record.state != "stopping"]
+            held = Counter(place for holder in holders for place in holder.replica.places)
             places = [member.replica.places[node] for node in sighting.lacking]
-            self._limits.lower(
-                {place: others[place] + member.replica.places.count(place) - 1 for place in places}
-            )
+            self._limits.lower({place: held[place] - 1 for place in places})
             reason = f"there is no capacity for {places[0][0]} in {places[0][1]}: {sighting.failure}"
         elif was_starting:
             count = self._failures.get(model, (0, None))[0] + 1
@@ -183,15 +172,10 @@ class Members:
     async def _attach(self, member: Member, sighting: Sighting) -> None:
         await self._detach(member)
         if sighting.url and (replica := member.replica).model in self._routers:
-            slots = round(_SLOTS_PER_SEQUENCE * replica.max_sequences * replica.copies)
-            member.engine = Engine(
-                member.record.id,
-                sighting.url,
-                member.record.name,
-                max(replica.rate, 1e-6),
-                self._settings.max_running or slots,
-                key=sighting.key,
-            )
+            planned = round(_SLOTS_PER_SEQUENCE * replica.max_sequences * replica.copies)
+            record, rate = member.record, max(replica.rate, 1e-6)
+            slots = self._settings.max_running or planned
+            member.engine = Engine(record.id, sighting.url, record.name, rate, slots, key=sighting.key)
             self._routers[replica.model].engines.append(member.engine)
 
     async def _detach(self, member: Member) -> None:
@@ -204,12 +188,7 @@ class Members:
 
     async def _check(self, member: Member, engine: Engine) -> None:
         try:
-            async with engine.session.get(
-                engine.url + self._settings.health_path,
-                headers=engine.credentials,
-                timeout=_CHECK_TIMEOUT,
-                allow_redirects=False,
-            ) as answer:
+            async with engine.ask(self._settings.health_path, timeout=_CHECK_TIMEOUT) as answer:
                 await answer.read()
                 engine.is_healthy = answer.status == 200
         except (aiohttp.ClientError, TimeoutError):

@@ -3,10 +3,7 @@
 import time
 from collections import deque
 
-import numpy as np
-
 from intarsia.fleet.inputs.demand import Lengths
-from intarsia.fleet.inputs.traces import Trace
 
 _LEAST_LENGTHS = 30
 _MOST_LENGTHS = 4096
@@ -44,8 +41,7 @@ class Meter:
     def lengths(self) -> Lengths | None:
         if len(self._lengths) < _LEAST_LENGTHS:
             return None
-        inputs, outputs = np.array(self._lengths).T
-        return Lengths.of(Trace(np.zeros(len(inputs)), inputs, outputs))
+        return Lengths.of(*zip(*self._lengths, strict=True))
 
     def _advance(self) -> None:
         now = int((time.monotonic() - self._started) / self._bucket_s)

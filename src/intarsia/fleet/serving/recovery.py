@@ -1,9 +1,7 @@
 """What a new controller takes over from the state that an earlier one left."""
 
-from dataclasses import replace
-
 from intarsia import files
-from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving.launcher import Launcher, launch_digest
 from intarsia.fleet.serving.members import Member
 from intarsia.fleet.serving.store import Store
@@ -14,8 +12,7 @@ def adopt(scenario: Scenario, store: Store, launcher: Launcher) -> list[Member]:
     members = []
     for record in store.records():
         if offers := scenario.offers_of(record.replica):
-            price = {"usd_per_hour": sum(offer.usd_per_hour for offer in offers)}
-            record = replace(record, replica=record.replica.model_copy(update=price))
+            record.replica = record.replica.replace(usd_per_hour=sum(offer.usd_per_hour for offer in offers))
         members.append(Member(record, not offers or record.launch != launch_digest(launcher, record.replica)))
     return members
 

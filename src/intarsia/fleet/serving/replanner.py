@@ -1,21 +1,22 @@
 """Planning again, in a process of its own, so that the solver never holds up a request."""
 
 import asyncio
-import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from intarsia.errors import InputError
 from intarsia.fleet.inputs import spec
 from intarsia.fleet.inputs.demand import Lengths
-from intarsia.fleet.inputs.scenario import Scenario, read_scenario
-from intarsia.fleet.inputs.stock import Stock
 from intarsia.fleet.plan import Replica
 from intarsia.fleet.planner.replicas import Planner
-from intarsia.fleet.planner.sizing import make_plan, why_unservable
+from intarsia.fleet.scenario import Scenario, read_scenario
+from intarsia.fleet.sizing import make_plan, why_unservable
+from intarsia.fleet.transition import Room
 from intarsia.processes.child import Child, Death, Fresh
 
 _SOLVING_S = 4
@@ -30,10 +31,9 @@ _LEAST_RATE = 1e-4
 class Question:
     """With no `rates`, the demand is the fleet file's."""
 
+    room: Room
     rates: Mapping[str, float] | None
     lengths: Mapping[str, Lengths]
-    stock: Stock
-    max_usd_per_hour: float | None
     running: Sequence[Replica]
 
 
@@ -47,43 +47,39 @@ class Target:
     notes: Sequence[str]
 
 
+_QUESTION, _TARGET = TypeAdapter(Question), TypeAdapter(Target)
+
+
 def planner_for(scenario: Scenario, most_nodes: int | None) -> Planner:
     settings = scenario.settings.model_copy(update={"max_nodes": most_nodes or scenario.settings.max_nodes})
     return Planner(replace(scenario, settings=settings))
 
 
 def answer(planner: Planner, question: Question) -> Target:
-    notes = [
-        note
-        for model, lengths in question.lengths.items()
-        if (note := _follow_lengths(planner, model, lengths))
-    ]
-    settings = planner.scenario.settings.model_copy(update={"max_usd_per_hour": question.max_usd_per_hour})
-    planner.scenario = replace(planner.scenario, settings=settings, stock=question.stock)
+    followed = [_follow_lengths(planner, model, lengths) for model, lengths in question.lengths.items()]
+    notes, room = list(filter(None, followed)), question.room
+    settings = planner.scenario.settings.model_copy(update={"max_usd_per_hour": room.max_usd_per_hour})
+    planner.scenario = replace(planner.scenario, settings=settings, stock=room.stock)
     if (given := question.rates) is None:
         first = make_plan(planner, question.running, baselines=False)
         given = {name: rate * first.headroom[name] for name, rate in first.demand.items()}
     rates = {name: max(given[name], _LEAST_RATE) for name in planner.raters}
-    outcome = planner.cheapest(list(rates.values()), question.stock, question.running, _SOLVING_S)
+    outcome = planner.cheapest(list(rates.values()), room.stock, question.running, _SOLVING_S)
     served = dict(zip(rates, outcome.allocation.served, strict=True))
     missing = {name: rate - served[name] for name, rate in rates.items() if served[name] < rate}
     for name in missing:
-        why = (
-            "the stock or the cap is too low"
-            if planner.can_serve(name)
-            else why_unservable(planner.scenario.demand_for(name), planner)
-        )
+        why = "the stock or the cap is too low"
+        if not planner.can_serve(name):
+            why = why_unservable(planner.scenario.demand_for(name), planner)
         notes.append(f"{name} is short of its demand: {why}.")
     return Target(outcome.replicas, rates, missing, notes)
 
 
 def _follow_lengths(planner: Planner, model: str, lengths: Lengths) -> str | None:
     service = planner.raters[model].service
-    changes = (
-        abs(math.log(getattr(lengths, name) / getattr(service.lengths, name)))
-        for name in ("input", "output", "long_input")
-    )
-    if max(changes) < math.log(_WORTH_RATING_ANEW):
+    names = "input", "output", "long_input"
+    ratios = [getattr(lengths, name) / getattr(service.lengths, name) for name in names]
+    if min(ratios) > 1 / _WORTH_RATING_ANEW and max(ratios) < _WORTH_RATING_ANEW:
         return None
     planner.rate_anew(model, replace(service, lengths=lengths))
     if planner.can_serve(model):
@@ -105,15 +101,8 @@ class Replanner:
 
     async def ask(self, question: Question) -> Target:
         """Raises `InputError` if there is no answer."""
-        request = {
-            "rates": question.rates,
-            "lengths": {name: asdict(lengths) for name, lengths in question.lengths.items()},
-            "stock": list(question.stock.limits.items()),
-            "max_usd_per_hour": question.max_usd_per_hour,
-            "running": [replica.model_dump(mode="json") for replica in question.running],
-        }
-        reply = await asyncio.wrap_future(self._thread.submit(self._ask, request))
-        return Target(list(map(Replica.model_validate, reply.pop("replicas"))), **reply)
+        reply = self._thread.submit(self._ask, _QUESTION.dump_python(question, mode="json"))
+        return _TARGET.validate_python(await asyncio.wrap_future(reply))
 
     def close(self) -> None:
         self._is_closed = True
@@ -134,14 +123,6 @@ def _handler(path: str, settings: str, most_nodes: int | None) -> Callable[[Any]
     planner = planner_for(read_scenario(Path(path), spec.Fleet.model_validate_json(settings)), most_nodes)
 
     def handle(request: Any) -> Any:
-        question = Question(
-            request["rates"],
-            {name: Lengths(**lengths) for name, lengths in request["lengths"].items()},
-            Stock({tuple(place): count for place, count in request["stock"]}),
-            request["max_usd_per_hour"],
-            list(map(Replica.model_validate, request["running"])),
-        )
-        target = answer(planner, question)
-        return vars(target) | {"replicas": [replica.model_dump(mode="json") for replica in target.replicas]}
+        return _TARGET.dump_python(answer(planner, _QUESTION.validate_python(request)), mode="json")
 
     return handle

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from intarsia.fleet.deployment.commands import slug
-from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving import store
 from intarsia.fleet.serving.launcher_choice import launcher_for
 from intarsia.fleet.serving.replanner import Question, answer, planner_for
-from intarsia.fleet.transition import difference
-from intarsia.units import format_table
+from intarsia.fleet.transition import Room, difference
+from intarsia.units import format_tables
 
 
 def status_of(path: Path) -> dict[str, Any]:
@@ -23,16 +23,8 @@ def status_of(path: Path) -> dict[str, Any]:
     for record in records:
         address, running, is_healthy = status.get("engines", {}).get(record.id, (None, 0, False))
         facts = record.replica.model_dump(include={"model", "instances", "region", "rate", "usd_per_hour"})
-        replicas.append(
-            {
-                "id": record.id,
-                **facts,
-                "state": record.state,
-                "healthy": is_healthy,
-                "running": running,
-                "url": address,
-            }
-        )
+        condition = {"state": record.state, "healthy": is_healthy, "running": running, "url": address}
+        replicas.append({"id": record.id, **facts, **condition})
     return {
         "controller_running": store.has_owner(path),
         "stopping": status.get("stopping", False),
@@ -62,70 +54,45 @@ def describe_status(status: dict[str, Any]) -> str:
     elif status["stopping"]:
         head = "The controller is stopping."
     cap = f", under a cap of ${status['max_usd_per_hour']:,.2f}" if status["max_usd_per_hour"] else ""
-    models = [
-        [name, *(f"{value or 0:.3g}" for value in figures.values())]
-        for name, figures in status["demand"].items()
-    ]
-    replicas = [
-        [
-            replica["id"],
-            replica["state"]
-            + (", not answering" if replica["state"] == "ready" and not replica["healthy"] else ""),
-            " + ".join(replica["instances"]),
-            replica["region"],
-            f"{replica['rate']:.3g}",
-            str(replica["running"]),
-            f"{replica['usd_per_hour']:.2f}",
-        ]
-        for replica in status["replicas"]
-    ]
-    tables = {
-        "Requests a second": [
-            ["model", "measured", "planned for", "ready (estimated)", "missing", "waiting"],
-            *models,
-        ],
-        "Replicas": [["id", "state", "instances", "region", "requests/s", "running", "$/h"], *replicas],
-        "Latest changes": [
-            ["when", "what", "why"],
-            *([ago(change["time"]), change["change"], change["reason"]] for change in status["changes"][:5]),
-        ],
-    }
-    lines = [
-        head,
-        f"${status['usd_per_hour']:,.2f} an hour{cap}, and ${status['spent_usd']:,.2f} so far.",
-        *status["notes"],
-    ]
-    return "\n".join(
-        lines
-        + [line for title, rows in tables.items() if rows[1:] for line in ("", title, *format_table(rows))]
-    )
+    models = [["model", "measured", "planned for", "ready (estimated)", "missing", "waiting"]]
+    for name, figures in status["demand"].items():
+        models.append([name, *(f"{value or 0:.3g}" for value in figures.values())])
+    replicas = [["id", "state", "instances", "region", "requests/s", "running", "$/h"]]
+    for replica in status["replicas"]:
+        is_silent = replica["state"] == "ready" and not replica["healthy"]
+        state = "ready, not answering" if is_silent else replica["state"]
+        where = " + ".join(replica["instances"]), replica["region"]
+        load = f"{replica['rate']:.3g}", str(replica["running"]), f"{replica['usd_per_hour']:.2f}"
+        replicas.append([replica["id"], state, *where, *load])
+    changes = [["when", "what", "why"]]
+    changes += [[ago(change["time"]), change["change"], change["reason"]] for change in status["changes"][:5]]
+    cost = f"${status['usd_per_hour']:,.2f} an hour{cap}, and ${status['spent_usd']:,.2f} so far."
+    tables = format_tables({"Requests a second": models, "Replicas": replicas, "Latest changes": changes})
+    return "\n".join([head, cost, *status["notes"], *tables])
 
 
 def dry_run(scenario: Scenario, path: Path) -> dict[str, Any]:
     """The first plan, and the way to it from the replicas that the state records."""
     from intarsia.fleet.serving import recovery
+    from intarsia.fleet.serving.members import keepable
 
     launcher, rented, rates = launcher_for(scenario, path, "new"), [], None
     if path.exists():
         with store.reading(path) as state:
             launcher = launcher_for(scenario, path, state.get("fleet_id", "new"))
             rented, rates = recovery.adopt(scenario, state, launcher), recovery.last_rates(scenario, state)
-    running = [member.replica for member in rented if member.state != "draining" and not member.is_outdated]
-    question = Question(rates, {}, scenario.stock, scenario.settings.max_usd_per_hour, running)
+    question = Question(Room(scenario.stock, scenario.settings.max_usd_per_hour), rates, {}, keepable(rented))
     target = answer(planner_for(scenario, launcher.most_nodes), question)
     lacking, kept, surplus = difference(target.replicas, rented)
+    starts = []
+    for number, replica in enumerate(lacking):
+        launch = launcher.describe(f"{slug(replica.model)}-{number}", replica)
+        starts.append({"model": replica.model, "instances": replica.instances, "launch": launch})
     return {
         "usd_per_hour": sum(replica.count * replica.usd_per_hour for replica in target.replicas),
         "replicas": [replica.model_dump(mode="json") for replica in target.replicas],
         "missing": target.missing,
-        "start": [
-            {
-                "model": replica.model,
-                "instances": replica.instances,
-                "launch": launcher.describe(f"{slug(replica.model)}-{number}", replica),
-            }
-            for number, replica in enumerate(lacking)
-        ],
+        "start": starts,
         "keep": [member.record.id for member in kept],
         "drain": [member.record.id for member in surplus],
         "notes": target.notes,

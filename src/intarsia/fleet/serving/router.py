@@ -5,8 +5,11 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import aiohttp
+
+_Answer = contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]
 
 
 class QueueFullError(Exception):
@@ -15,7 +18,7 @@ class QueueFullError(Exception):
 
 @dataclass(eq=False)
 class Engine:
-    """It gets requests only while it is both healthy and open. `name` is what it calls its model."""
+    """It gets requests only while it is usable. `name` is what it calls its model."""
 
     id: str
     url: str
@@ -37,8 +40,16 @@ class Engine:
     )
 
     @property
-    def credentials(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
+    def is_usable(self) -> bool:
+        return self.is_healthy and self.is_open
+
+    def ask(self, path: str, body: bytes | None = None, **options: Any) -> _Answer:
+        """A GET, or with a `body` a POST. The key must not follow a redirect."""
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        if body is not None:
+            headers["Content-Type"] = "application/json"
+        send = self.session.get if body is None else self.session.post
+        return send(self.url + path, data=body, headers=headers, allow_redirects=False, **options)
 
     async def close(self) -> None:
         """End the requests that an engine which hangs would hold for ever."""
@@ -108,11 +119,7 @@ class Router:
 
         Equally loaded ones take turns in proportion to their rates.
         """
-        free = [
-            engine
-            for engine in self.engines
-            if engine.is_healthy and engine.is_open and engine.in_flight < engine.slots
-        ]
+        free = [engine for engine in self.engines if engine.is_usable and engine.in_flight < engine.slots]
         if not free:
             return None
         for candidate in free:

@@ -15,7 +15,7 @@ from intarsia import progress
 from intarsia.errors import InputError
 from intarsia.fleet.deployment.commands import ENGINE_KEY_VARIABLE
 from intarsia.fleet.deployment.manifests import KEY_SECRET
-from intarsia.fleet.inputs.scenario import Scenario
+from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving import store
 from intarsia.fleet.serving.controller import Controller
 from intarsia.fleet.serving.gateway import Gateway
@@ -58,19 +58,15 @@ def serve(
 
             async def run() -> None:
                 controller = Controller(scenario, state, launcher, replanner, warn)
-                await _run(controller, scenario, options, listener, lambda: ready(url))
+                await _run(controller, options, listener, lambda: ready(url))
 
             asyncio.run(run())
 
 
 async def _run(
-    controller: Controller,
-    scenario: Scenario,
-    options: Options,
-    listener: socket.socket,
-    ready: Callable[[], None],
+    controller: Controller, options: Options, listener: socket.socket, ready: Callable[[], None]
 ) -> None:
-    settings, loop = scenario.settings.serve, asyncio.get_running_loop()
+    settings, loop = controller.settings, asyncio.get_running_loop()
     gateway = Gateway(settings, options.keys, controller.routers, controller.meters, controller.metrics)
     runner = web.AppRunner(
         gateway.app,

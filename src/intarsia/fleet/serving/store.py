@@ -13,7 +13,7 @@ from typing import Any, Literal
 import filelock
 
 from intarsia import files
-from intarsia.errors import InputError
+from intarsia.errors import InputError, refuse_newer_format
 from intarsia.fleet.plan import Replica
 
 RecordState = Literal["starting", "ready", "draining", "stopping"]
@@ -45,7 +45,7 @@ class Record:
 
 class Store:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+        self._execute = connection.execute
 
     @property
     def fleet_id(self) -> str:
@@ -55,47 +55,36 @@ class Store:
         return known
 
     def records(self) -> list[Record]:
-        rows = self._connection.execute("SELECT * FROM replicas ORDER BY rowid")
+        rows = self._execute("SELECT * FROM replicas ORDER BY rowid")
         return [Record(id, Replica.model_validate_json(replica), *rest) for id, replica, *rest in rows]
 
     def save(self, record: Record) -> None:
-        self._connection.execute(
-            "INSERT INTO replicas VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
-            "replica = excluded.replica, state = excluded.state, since = excluded.since",
-            (
-                record.id,
-                record.replica.model_dump_json(),
-                record.state,
-                record.since,
-                record.launch,
-                record.name,
-            ),
+        self._execute(
+            "INSERT INTO replicas VALUES (:id, :replica, :state, :since, :launch, :name) "
+            "ON CONFLICT (id) DO UPDATE SET replica = :replica, state = :state, since = :since",
+            vars(record) | {"replica": record.replica.model_dump_json()},
         )
 
     def forget(self, record: Record) -> None:
-        self._connection.execute("DELETE FROM replicas WHERE id = ?", (record.id,))
+        self._execute("DELETE FROM replicas WHERE id = ?", (record.id,))
 
     def log(self, change: str, reason: str) -> None:
-        added = self._connection.execute(
-            "INSERT INTO changes VALUES (NULL, ?, ?, ?)", (time.time(), change, reason)
-        )
-        self._connection.execute(
-            "DELETE FROM changes WHERE number <= ?", ((added.lastrowid or 0) - _MOST_CHANGES,)
-        )
+        added = self._execute("INSERT INTO changes VALUES (NULL, ?, ?, ?)", (time.time(), change, reason))
+        self._execute("DELETE FROM changes WHERE number <= ?", ((added.lastrowid or 0) - _MOST_CHANGES,))
 
     def changes(self, count: int) -> list[dict[str, Any]]:
         """The latest first."""
-        rows = self._connection.execute(
+        rows = self._execute(
             "SELECT time, change, reason FROM changes ORDER BY number DESC LIMIT ?", (count,)
         )
         return [dict(zip(("time", "change", "reason"), row, strict=True)) for row in rows]
 
     def get(self, name: str, default: Any = None) -> Any:
-        row = self._connection.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        row = self._execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return json.loads(row[0]) if row else default
 
     def set(self, name: str, value: Any) -> None:
-        self._connection.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+        self._execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
 
 
 @contextlib.contextmanager
@@ -139,15 +128,9 @@ def _opened(path: Path, mode: str) -> Iterator[Store]:
         with contextlib.closing(connection):
             if mode != "ro" and not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
                 connection.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
-            application, version = (
-                connection.execute(f"PRAGMA {n}").fetchone()[0] for n in ("application_id", "user_version")
-            )
-            if application != _APPLICATION:
+            if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
                 raise InputError(f"{path} is not a fleet's state. Name another --state.")
-            if version > VERSION:
-                raise InputError(
-                    f"{path} has format version {version}, and this Intarsia reads {VERSION}. Upgrade it."
-                )
+            refuse_newer_format(path, connection.execute("PRAGMA user_version").fetchone()[0], VERSION)
             connection.execute("PRAGMA synchronous = NORMAL")
             yield Store(connection)
     except sqlite3.Error as error:

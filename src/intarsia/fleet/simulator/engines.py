@@ -36,25 +36,18 @@ class Speed:
         self.cache_tokens = context * min(
             member.unit.sequences(member.layers, context) / member.share for member in self._members
         )
-        self.budget = round(
-            replica.chunk_tokens * len(replica.stages) / max(member.share for member in self._members)
-        )
+        largest_share = max(member.share for member in self._members)
+        self.budget = round(replica.chunk_tokens * len(replica.stages) / largest_share)
         self.first_token_ms = self._members[0].unit.constants.first_token_ms
-        self.handover_ms_per_token = (
-            rater.handover_ms_per_token(replica, kinds) if replica.phase == "prefill" else 0.0
-        )
+        self.handover_ms_per_token = rater.handover_ms_per_token(replica, kinds)
         self._known: dict[tuple[int, ...], float] = {}
 
     def cycle_ms(self, decodes: int, context: float, tokens: int, prompt: float) -> float:
         chunks = math.ceil(min(tokens, self.replica.chunk_tokens) / _TOKEN_GRAIN)
-        key = (
-            decodes,
-            round(math.log(context + 1, _CONTEXT_GRAIN)),
-            chunks,
-            round(math.log(prompt + 1, _CONTEXT_GRAIN**3)),
-        )
-        if key not in self._known:
-            work = _CONTEXT_GRAIN ** key[1], chunks * _TOKEN_GRAIN, _CONTEXT_GRAIN ** (3 * key[3])
+        context_grains = round(math.log(context + 1, _CONTEXT_GRAIN))
+        prompt_grains = 3 * round(math.log(prompt + 1, _CONTEXT_GRAIN**3))
+        if (key := (decodes, context_grains, chunks, prompt_grains)) not in self._known:
+            work = _CONTEXT_GRAIN**context_grains, chunks * _TOKEN_GRAIN, _CONTEXT_GRAIN**prompt_grains
             self._known[key] = max(
                 member.unit.cycle_ms(member.layers, decodes * member.share, *work) for member in self._members
             )
@@ -115,10 +108,8 @@ class Engine:
         while self._waiting and tokens < speed.budget:
             request, count = self._waiting[0], len(self._running) + len(ready)
             reserved += request.input + request.output / 2
-            is_full = reserved > speed.cache_tokens or (
-                count >= speed.replica.max_sequences and self._phase != "prefill"
-            )
-            if count and is_full:
+            is_crowded = count >= speed.replica.max_sequences and self._phase != "prefill"
+            if count and (is_crowded or reserved > speed.cache_tokens):
                 break
             taken = min(request.input - request.prefilled, speed.budget - tokens)
             request.prefilled += taken
@@ -130,9 +121,9 @@ class Engine:
 
     def _start_decoding(self, request: Request) -> None:
         if self._phase != "decode":
-            handover_ms = self._speed.handover_ms_per_token * request.input
-            request.first_token = self._clock + self._speed.first_token_ms + handover_ms
+            request.first_token = self._clock + self._speed.first_token_ms
         if self._phase == "prefill":
+            request.first_token += self._speed.handover_ms_per_token * request.input
             self.handed_over.append(request)
             return
         self._reserved += request.input + request.output / 2

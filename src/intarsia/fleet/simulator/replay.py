@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -52,10 +53,8 @@ class Pool:
 
     def advance(self, until: float) -> None:
         prefillers = [engine for engine, phase in self._all.items() if phase == "prefill"]
-        starters, decoders = (
-            [engine for engine, phase in self._open.items() if (phase == "decode") == decodes]
-            for decodes in (False, True)
-        )
+        starters = [engine for engine, phase in self._open.items() if phase != "decode"]
+        decoders = [engine for engine, phase in self._open.items() if phase == "decode"]
         starters = starters if decoders else [engine for engine in starters if self._open[engine] == "both"]
         while True:
             now = min(self._coming[0][0], until) if self._coming else until
@@ -72,21 +71,12 @@ class Pool:
 
     def figures(self) -> dict[str, np.ndarray]:
         """Each request's two times, which are infinite if it never finished, and whether both were met."""
-        arrival, first, finish, output = (
-            np.array(
-                [
-                    (request.arrival, request.first_token, request.finish, request.output)
-                    for request in self.requests
-                ]
-            )
-            .reshape(-1, 4)
-            .T
-        )
+        rows = map(operator.attrgetter("arrival", "first_token", "finish", "output"), self.requests)
+        arrival, first, finish, output = np.array(list(rows)).reshape(-1, 4).T
         is_done = np.isfinite(finish)
         ttft_ms = np.where(is_done, first - arrival, math.inf)
-        tpot_ms = np.where(is_done, finish - np.where(is_done, first, 0), math.inf) / np.maximum(
-            output - 1, 1
-        )
+        decoding_ms = np.where(is_done, finish - np.where(is_done, first, 0), math.inf)
+        tpot_ms = decoding_ms / np.maximum(output - 1, 1)
         in_time = (ttft_ms <= self._service.ttft_ms) & (tpot_ms <= self._service.tpot_ms)
         return {"arrival_ms": arrival, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "in_time": in_time}
 
@@ -129,6 +119,5 @@ def attainment_on(
         for _ in range(replica.count * replica.copies):
             pool.open(Engine(speed), replica.phase, 0)
     pool.advance(math.inf)
-    return float(
-        pool.figures()["in_time"][trace.input_tokens + trace.output_tokens <= service.max_tokens].mean()
-    )
+    is_taken = trace.input_tokens + trace.output_tokens <= service.max_tokens
+    return float(pool.figures()["in_time"][is_taken].mean())

@@ -11,11 +11,11 @@ import numpy as np
 from intarsia import progress
 from intarsia.errors import InputError
 from intarsia.files.tables import read_table
-from intarsia.fleet.inputs.scenario import Scenario
 from intarsia.fleet.inputs.stock import Stock, parse_stock
 from intarsia.fleet.inputs.traces import Trace, random_trace
 from intarsia.fleet.plan import FleetPlan, Replica
 from intarsia.fleet.planner.replicas import Planner
+from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.simulator.engines import Engine, Speed
 from intarsia.fleet.simulator.replay import Pool, speed_of
 from intarsia.fleet.transition import Room, State, next_moves
@@ -55,25 +55,13 @@ class Simulation:
         """
         planner, scenario = self.planner, self.planner.scenario
         self._pools = {name: Pool(rater.service, self.traces[name]) for name, rater in planner.raters.items()}
-        self._rates = {
-            name: rate * self.plan.headroom.get(name, 1) for name, rate in self.plan.demand.items()
-        }
-        target, stock, usd = self._checked(self.plan.replicas), scenario.stock, 0.0
-        end_s = (
-            max(
-                (float(trace.arrivals_s[-1]) for trace in self.traces.values() if len(trace.arrivals_s)),
-                default=1,
-            )
-            or 1
-        )
+        self._rates = {name: rate * self._headroom(name) for name, rate in self.plan.demand.items()}
+        target: Sequence[Replica] = list(map(self._checked, self.plan.replicas))
+        stock, usd = scenario.stock, 0.0
+        end_s = max(float(trace.arrivals_s.max(initial=0)) for trace in self.traces.values()) or 1
         replans = set(np.arange(replan_s, end_s, replan_s).tolist()) if replan_s else set()
-        times = sorted(
-            {
-                *np.arange(0, end_s, max(_TICK_S, end_s / 20_000)).tolist(),
-                *replans,
-                *(change.time_s for change in changes if change.time_s < end_s),
-            }
-        )
+        ticks = np.arange(0, end_s, max(_TICK_S, end_s / 20_000)).tolist()
+        times = sorted({*ticks, *replans, *(change.time_s for change in changes if change.time_s < end_s)})
         for now, following in zip(times, [*times[1:], end_s], strict=True):
             for change in (change for change in changes if change.time_s == now):
                 stock = Stock({**stock.limits, **change.stock.limits})
@@ -87,9 +75,8 @@ class Simulation:
         for pool in self._pools.values():
             pool.advance(math.inf)
         models = {name: _summary(pool.figures(), end_s) for name, pool in self._pools.items()}
-        requests, in_time = (
-            sum(summary[key] for summary in models.values()) for key in ("requests", "in_time")
-        )
+        requests = sum(summary["requests"] for summary in models.values())
+        in_time = sum(summary["in_time"] for summary in models.values())
         return {
             "figures": "simulated",
             "seconds": end_s,
@@ -102,15 +89,14 @@ class Simulation:
             "events": self._events,
         }
 
-    def _checked(self, replicas: Sequence[Replica]) -> Sequence[Replica]:
-        rerated = [self.planner.rerated(replica) for replica in replicas]
-        if stray := next(
-            (replica for replica, now in zip(replicas, rerated, strict=True) if now is None), None
-        ):
-            raise InputError(
-                f"The plan's {stray.describe_instances()} for {stray.model} is not in this fleet. Plan again."
-            )
-        return list(filter(None, rerated))
+    def _headroom(self, model: str) -> float:
+        return self.plan.headroom.get(model, 1)
+
+    def _checked(self, replica: Replica) -> Replica:
+        if (rerated := self.planner.rerated(replica)) is None:
+            stray = f"{replica.describe_instances()} for {replica.model}"
+            raise InputError(f"The plan's {stray} is not in this fleet. Plan again.")
+        return rerated
 
     def _lose_what_is_over(self, stock: Stock, now: float) -> bool:
         staying, before = list[_Rental](), list(self._rentals)
@@ -123,23 +109,15 @@ class Simulation:
 
     def _replan(self, stock: Stock, now: float, window_s: float) -> Sequence[Replica]:
         """For the rates of the last interval, with the first plan's headroom."""
-        start = max(now - window_s, 0)
-        rates = [
-            len(trace.between(start, now).arrivals_s) / (now - start) * self.plan.headroom.get(name, 1)
-            if now - start >= min(window_s, 60)
-            else self.plan.demand.get(name, 0) * self.plan.headroom.get(name, 1)
-            for name, trace in self.traces.items()
-        ]
-        # A model that was quiet keeps a replica, or its next requests would wait for one to start.
-        rates = [
-            max(rate, 1e-3) if len(trace.arrivals_s) else rate
-            for rate, trace in zip(rates, self.traces.values(), strict=True)
-        ]
-        self._rates = dict(zip(self.traces, rates, strict=True))
+        start, self._rates = max(now - window_s, 0), {}
+        for name, trace in self.traces.items():
+            seen = len(trace.between(start, now).arrivals_s) / (now - start)
+            rate = seen if now - start >= min(window_s, 60) else self.plan.demand.get(name, 0)
+            # A model that was quiet keeps a replica, or its next requests would wait for one to start.
+            self._rates[name] = max(rate * self._headroom(name), 1e-3 if len(trace.arrivals_s) else 0)
         progress.say(f"Planning again at {now:.0f} s")
-        return self.planner.cheapest(
-            rates, stock, [rental.replica for rental in self._rentals if rental.state != "draining"], 2
-        ).replicas
+        running = [rental.replica for rental in self._rentals if rental.state != "draining"]
+        return self.planner.cheapest(list(self._rates.values()), stock, running, 2).replicas
 
     def _move(self, target: Sequence[Replica], stock: Stock, now: float) -> None:
         settings = self.planner.scenario.settings
@@ -171,32 +149,26 @@ class Simulation:
 
     def _log(self, now: float, what: str, replica: Replica) -> None:
         if now:
-            self._events.append(
-                {"time_s": now, "event": what, "model": replica.model, "instances": replica.instances}
-            )
+            event = {"time_s": now, "event": what, "model": replica.model, "instances": replica.instances}
+            self._events.append(event)
 
 
 def traces_of(scenario: Scenario, seconds: float | None, others: Mapping[str, Trace]) -> dict[str, Trace]:
     """A model without one gets random arrivals, for as long as the longest trace."""
-    given = {
-        demand.name: demand.trace for demand in scenario.demands if demand.trace and demand.requests_per_s
-    } | dict(others)
-    length_s = seconds or max(
-        (float(trace.arrivals_s[-1]) + 1e-6 for trace in given.values()), default=_USUAL_SECONDS
-    )
-    if (
-        length_s * sum(demand.requests_per_s for demand in scenario.demands if demand.name not in given)
-        > MOST_REQUESTS
-    ):
+    wanted = [demand for demand in scenario.demands if demand.requests_per_s]
+    given = {demand.name: demand.trace for demand in wanted if demand.trace} | dict(others)
+    ends_s = [float(trace.arrivals_s[-1]) + 1e-6 for trace in given.values()]
+    length_s = seconds or max(ends_s, default=_USUAL_SECONDS)
+    if length_s * sum(demand.requests_per_s for demand in wanted if demand.name not in given) > MOST_REQUESTS:
         raise InputError(f"That is over {MOST_REQUESTS:,} requests, the limit. Give fewer --minutes.")
-    return {
-        demand.name: given[demand.name].between(0, length_s)
-        if demand.name in given
-        else random_trace(
-            demand.requests_per_s, demand.service.lengths.input, demand.service.lengths.output, length_s, seed
-        )
-        for seed, demand in enumerate(scenario.demands)
-    }
+    traces = {}
+    for seed, demand in enumerate(scenario.demands):
+        name, rate, lengths = demand.name, demand.requests_per_s, demand.service.lengths
+        if name in given:
+            traces[name] = given[name].between(0, length_s)
+        else:
+            traces[name] = random_trace(rate, lengths.input, lengths.output, length_s, seed)
+    return traces
 
 
 def read_stock_changes(path: Path, scenario: Scenario) -> list[StockChange]:
@@ -207,24 +179,17 @@ def read_stock_changes(path: Path, scenario: Scenario) -> list[StockChange]:
         if time_s is None or time_s < 0:
             raise row.error("time_s must be a number of seconds, at least 0")
         available = {row.text("instance_type"): {row.text("region"): count} if row.text("region") else count}
-        changes.append(
-            StockChange(time_s, parse_stock(available, scenario.offers, f"{path}, line {row.line}"))
-        )
+        stock = parse_stock(available, scenario.offers, f"{path}, line {row.line}")
+        changes.append(StockChange(time_s, stock))
     return changes
 
 
 def _summary(figures: Mapping[str, np.ndarray], seconds: float) -> dict[str, Any]:
     is_done, in_time = np.isfinite(figures["ttft_ms"]), int(figures["in_time"].sum())
-    percentiles = {
-        name: {
-            f"p{p}": float(np.percentile(figures[name][is_done], p)) if is_done.any() else None
-            for p in (50, 95, 99)
-        }
-        for name in ("ttft_ms", "tpot_ms")
-    }
-    counts = {"requests": len(is_done), "unserved": int((~is_done).sum()), "in_time": in_time}
-    return (
-        counts
-        | {"attainment": in_time / (len(is_done) or 1), "goodput_per_s": in_time / seconds}
-        | percentiles
-    )
+    count, unserved = len(is_done), int((~is_done).sum())
+    summary: dict[str, Any] = {"requests": count, "unserved": unserved, "in_time": in_time}
+    summary |= {"attainment": in_time / (count or 1), "goodput_per_s": in_time / seconds}
+    for name in ("ttft_ms", "tpot_ms"):
+        ms = figures[name][is_done]
+        summary[name] = {f"p{p}": float(np.percentile(ms, p)) if len(ms) else None for p in (50, 95, 99)}
+    return summary

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from intarsia import progress
 from intarsia.fleet.inputs.demand import Demand
+from intarsia.fleet.inputs.stock import Stock
 from intarsia.fleet.inputs.traces import Trace
 from intarsia.fleet.plan import FleetPlan, Replica
 from intarsia.fleet.planner.replicas import BASELINES, Outcome, Planner
@@ -38,11 +39,10 @@ def make_plan(
         bound = planner.cheapest(allocation.served, scenario.stock, None, _SOLVING_S / 2).allocation.bound
 
     def served_by(outcome: Outcome) -> dict[str, float]:
+        triples = zip(scenario.demands, outcome.allocation.served, rates, strict=True)
         return {
-            demand.name: demand.requests_per_s
-            if served >= rate * (1 - 1e-9)
-            else served / headroom[demand.name]
-            for demand, served, rate in zip(scenario.demands, outcome.allocation.served, rates, strict=True)
+            demand.name: demand.requests_per_s if got >= rate * (1 - 1e-9) else got / headroom[demand.name]
+            for demand, got, rate in triples
         }
 
     demand, served = {demand.name: demand.requests_per_s for demand in scenario.demands}, served_by(outcome)
@@ -67,9 +67,8 @@ def make_plan(
         layouts="all" if planner.limits.mixed_nodes else "stock",
         fleet_file=str(scenario.path.absolute()),
     )
-    return plan.model_copy(
-        update={"notes": [*_shortfalls(plan, planner), *scenario.notes, *_caveats(plan, planner, current)]}
-    )
+    notes = [*_shortfalls(plan, planner), *scenario.notes, *_caveats(plan, planner, current)]
+    return plan.model_copy(update={"notes": notes})
 
 
 def burstiness(trace: Trace) -> float:
@@ -116,35 +115,25 @@ class _Sized(NamedTuple):
 def _size_for_traces(planner: Planner, current: Sequence[Replica] | None) -> _Sized:
     """Of the plans that it tries, the cheapest among those that leave the fewest requests late."""
     demands, stock = planner.scenario.demands, planner.scenario.stock
-    sizings = [
-        _Sizing(demand, burstiness(demand.trace))
-        for demand in demands
-        if demand.trace and demand.requests_per_s
-    ]
+    wanted = [demand for demand in demands if demand.requests_per_s]
+    sizings = [_Sizing(demand, burstiness(demand.trace)) for demand in wanted if demand.trace]
     seconds = _SOLVING_S if sizings or current is not None else _FIRST_SOLVING_S
     replayed: dict[object, float] = {}
     tried: list[tuple[tuple[float, float], _Sized]] = []
     planner.candidates(("both",))
     for attempt in range(2 * _MOST_SIZINGS):
         progress.say("Allocating")
-        asked = dict.fromkeys(planner.raters, 1.0) | {
-            sizing.demand.name: sizing.headroom for sizing in sizings
-        }
+        asked = dict.fromkeys(planner.raters, 1.0)
+        asked |= {sizing.demand.name: sizing.headroom for sizing in sizings}
         rates = [demand.requests_per_s * asked[demand.name] for demand in demands]
         sized = _Sized(outcome := planner.cheapest(rates, stock, current, seconds), dict(asked), {})
-        lacking = {
-            demand.name: rate - got
-            for demand, rate, got in zip(demands, rates, outcome.allocation.served, strict=True)
-        }
+        lacking = dict(zip(asked, np.subtract(rates, outcome.allocation.served).tolist(), strict=True))
         for sizing in sizings:
             name, mean = sizing.demand.name, sizing.demand.requests_per_s
-            if (
-                key := (name, *((replica.identity, replica.count) for replica in outcome.of(name)))
-            ) not in replayed:
-                replayed[key] = attainment_on(planner, sizing.demand, outcome.of(name))
-                progress.say(
-                    f"Sized for {asked[name]:.2f} times its rate, {replayed[key]:.1%} of {name} is in time"
-                )
+            key = name, *((replica.identity, replica.count) for replica in outcome.of(name))
+            if key not in replayed:
+                replayed[key] = share = attainment_on(planner, sizing.demand, outcome.of(name))
+                progress.say(f"Sized for {asked[name]:.2f} times its rate, {share:.1%} of {name} is in time")
             attained, granted = replayed[key], asked[name] - lacking[name] / mean
             sized.attainment[name] = attained
             lacking[name] = mean * (1 - attained) if attained < ATTAINMENT else 0.0
@@ -167,18 +156,13 @@ def _shortfalls(plan: FleetPlan, planner: Planner) -> Iterator[str]:
                     f"gets.{too_long}"
                 )
             continue
-        lack = (
-            f"{demand.name} is short of {plan.missing[demand.name]:.3g} of its {demand.requests_per_s:.3g} "
-            "requests a second"
-        )
+        missing, rate = plan.missing[demand.name], demand.requests_per_s
+        lack = f"{demand.name} is short of {missing:.3g} of its {rate:.3g} requests a second"
         if not planner.can_serve(demand.name):
             yield f"{lack}: {why_unservable(demand, planner)}."
             continue
-        rates = [
-            plan.missing[demand.name] * plan.headroom[demand.name] if other is demand else 0.0
-            for other in planner.scenario.demands
-        ]
-        more = planner.cheapest(rates, replace(planner.scenario.stock, limits={}), None, 1)
+        rates = [missing * plan.headroom[name] if name == demand.name else 0.0 for name in planner.raters]
+        more = planner.cheapest(rates, Stock(), None, 1)
         needs = ", ".join(f"{replica.count} x {replica.describe_instances()}" for replica in more.replicas)
         limits = ["the stock"] if planner.scenario.stock.limits else []
         if planner.scenario.settings.max_usd_per_hour:
@@ -195,10 +179,8 @@ def why_unservable(demand: Demand, planner: Planner) -> str:
     if not able:
         return f"no instance can run it, since {planner.raters[demand.name].refusal(planner.kinds[0])}"
     if service.shape.weight_bytes > 0.85 * nodes * max(kind.gpus * kind.gpu.memory_bytes for kind in able):
-        return (
-            f"its {format_bytes(service.shape.weight_bytes)} of weights don't fit on {nodes} nodes. Raise "
-            "max_nodes"
-        )
+        weights = format_bytes(service.shape.weight_bytes)
+        return f"its {weights} of weights don't fit on {nodes} nodes. Raise max_nodes"
     return (
         f"no layout meets {service.ttft_ms:g} ms to the first token and {service.tpot_ms:g} ms for each other"
     )

@@ -45,14 +45,12 @@ class Scenario:
         demand = next((demand for demand in self.demands if demand.name == replica.model), None)
         if demand is None or not all(place in self.offer_at for place in replica.places):
             return None
-        offers, nodes = [self.offer_at[place] for place in replica.places], range(len(replica.instances))
+        offers = [self.offer_at[place] for place in replica.places]
+        gpus = {node: offer.kind.gpu.name for node, offer in enumerate(offers)}
         is_whole = sum(stage.layers for stage in replica.stages) == demand.service.shape.layers
         is_alike = all(
-            len(stage.nodes) == len(stage.gpus) == len(stage.tensor_parallel) > 0
-            and all(
-                node in nodes and offers[node].kind.gpu.name == gpu
-                for node, gpu in zip(stage.nodes, stage.gpus, strict=True)
-            )
+            len(stage.nodes) == len(stage.tensor_parallel) > 0
+            and tuple(map(gpus.get, stage.nodes)) == stage.gpus
             for stage in replica.stages
         )
         return offers if is_whole and is_alike else None
@@ -74,20 +72,14 @@ def read_scenario(path: Path, settings: spec.Fleet | None = None) -> Scenario:
     demands = [demand_of(model, folder, notes) for model in settings.models]
 
     def named(name: str) -> ModelShape | None:
-        pairs = zip(settings.models, demands, strict=True)
-        matching = [
-            demand
-            for model, demand in pairs
-            if name in (demand.name, model.model, demand.weights) or (not name and len(demands) == 1)
-        ]
-        return matching[0].service.shape if matching else None
+        for model, demand in zip(settings.models, demands, strict=True):
+            if name in (demand.name, model.model, demand.weights) or (not name and len(demands) == 1):
+                return demand.service.shape
+        return None
 
     measurements = read_measurements(settings.measurements, folder, catalog, named)
     planned = {(demand.service.shape, offer.kind.gpu.name, "vllm") for demand in demands for offer in offers}
-    if unused := sum(
-        (measured.setup.shape, measured.setup.gpu.name, measured.setup.engine) not in planned
-        for measured in measurements
-    ):
+    if unused := sum(measured.setup.subject not in planned for measured in measurements):
         notes.append(
             f"{unused} of your {len(measurements)} measurements are for another model, format, GPU or engine."
         )
