@@ -123,7 +123,7 @@ def what_if(
     spread = layouts.spread_of(objective, problem, models, winners, list(map(describe, candidates)))
     held = list(spread.held.values())
     return Plan(
-        pieces=layouts.pieces_of(spread),
+        pieces=layouts.held_pieces(spread),
         tolerance=math.nan,
         error=math.nan,
         latency_ms=held[-1].predicted_latency_ms or 0.0,

@@ -101,7 +101,7 @@ def spread_of(
     return Spread(objective, chosen, list(map(with_outcome, layouts)), devices)
 
 
-def pieces_of(spread: Spread) -> list[Piece]:
+def held_pieces(spread: Spread) -> list[Piece]:
     """Those of its first layout."""
     layout = next(iter(spread.held.values()))
     return [piece for route in layout.routes for stage in route.stages for piece in stage.pieces]

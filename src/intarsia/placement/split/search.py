@@ -96,7 +96,7 @@ def _decide(field: TeamField, team: Team, crew: Crew, earlier_notes: Sequence[st
     running = [original] if runs_original else list(spread.held.values())
     return field.plan(
         held,
-        pieces=layouts.pieces_of(spread),
+        pieces=layouts.held_pieces(spread),
         latency_ms=running[-1].latency_ms or 0.0,
         throughput_per_s=running[0].throughput_per_s,
         baselines_ms=baselines,
