@@ -326,6 +326,18 @@ def test_layouts_that_are_too_inexact_give_way_to_safer_ones(monkeypatch):
         assert "switches" not in fast.stats and "eager" not in fast.plan.baselines_ms
 
 
+@pytest.mark.parametrize("devices", [None, [FIRST]], ids=["here", "on a worker"])
+def test_nothing_ships_if_even_eager_fails_a_held_out_sample(devices):
+    model, (x, held_out) = mlp(), torch.randn(2, 2, 16)
+    answer = model(held_out)
+
+    def metric(reference, _):
+        return float(torch.allclose(reference, answer, atol=1e-5))
+
+    with pytest.raises(intarsia.IntarsiaError, match=r"not even .* own operators .*on a held-out sample"):
+        spread(model, (x,), devices, objective="latency", samples=[(held_out,)], metric=metric)
+
+
 def batch(*lengths):
     mask = (torch.arange(60) < torch.tensor(lengths)[:, None]).long()
     return torch.randint(1, 100, mask.shape) * mask, mask
