@@ -30,9 +30,7 @@ def load_function(name: str) -> Callable[..., Any]:
     with users_code(name):
         spec.loader.exec_module(module)
     if not callable(getattr(module, function, None)):
-        defined = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name
-        ]
+        defined = [k for k, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
         raise InputError(f"{path} has no function {function!r}. {suggest(function, defined)}")
     return getattr(module, function)
 
@@ -45,10 +43,7 @@ def users_code(name: str) -> Iterator[None]:
         raise InputError(f"{name} needs the package {error.name}, which is missing. Install it.") from error
     except Exception as error:
         file = Path(name.rpartition(".py")[0] + ".py").name
-        lines = [
-            frame.lineno
-            for frame in traceback.extract_tb(error.__traceback__)
-            if Path(frame.filename).name == file
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if Path(frame.filename).name == file]
         what = f"{name} failed{':' if isinstance(error, IntarsiaError) else ' with'} {summarize(error)}"
         raise InputError(f"{what} (line {lines[-1]})" if lines else what) from error

@@ -38,9 +38,8 @@ def _prefix() -> str:
 @functools.cache
 def _sweep(folder: Path) -> None:
     for path in folder.glob(f"{_prefix()}*"):
-        if (writer := re.match(r"([0-9]{1,9})-", path.name.removeprefix(_prefix()))) and _has_ended(
-            int(writer[1])
-        ):
+        writer = re.match(r"([0-9]{1,9})-", path.name.removeprefix(_prefix()))
+        if writer and _has_ended(int(writer[1])):
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):
                 path.unlink()

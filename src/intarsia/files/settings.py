@@ -50,18 +50,18 @@ def validate(data: Any, kind: type[T], origin: str) -> T:
     try:
         return pydantic.TypeAdapter(kind).validate_python(data)
     except pydantic.ValidationError as error:
-        problems = [_describe(problem) for problem in error.errors()[:_MOST_PROBLEMS]]
-        text = "; ".join(problems)
+        text = "; ".join(map(_describe, error.errors()[:_MOST_PROBLEMS]))
         raise InputError(f"{origin}: {text}{'' if text.endswith('?') else '.'}") from error
 
 
 def read_document(path: Path, is_json: bool = False) -> Any:
     """Plain data, within the limits on size and nesting."""
+    is_json = is_json or path.suffix.lower() == ".json"
     text = _without_fence(read_text(path))
     if not text.strip():
         raise InputError(f"{path} is empty.")
     try:
-        data = _parse_json(text) if is_json or path.suffix.lower() == ".json" else _parse_yaml(text)
+        data = json.loads(text, object_pairs_hook=_unique) if is_json else _parse_yaml(text)
     except RecursionError:
         raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep.") from None
     except yaml.MarkedYAMLError as error:
@@ -87,10 +87,6 @@ def _without_fence(text: str) -> str:
     return "\n" * (text.count("\n", 0, text.index(opening)) + 1) + f"{body}\n"
 
 
-def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_unique)
-
-
 def _parse_yaml(text: str) -> Any:
     if len(text) > MAX_YAML_CHARACTERS:
         raise ValueError(f"it is over {MAX_YAML_CHARACTERS:,} characters, the limit for YAML")
@@ -106,9 +102,8 @@ class _Loader(yaml.SafeLoader):
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
         # Merges of merges would otherwise double at each level.
-        node.value = list(
-            {(k.value if isinstance(k.value, str) else id(k)): (k, v) for k, v in node.value}.values()
-        )
+        latest = {(k.value if isinstance(k.value, str) else id(k)): (k, v) for k, v in node.value}
+        node.value = list(latest.values())
 
     def construct_number(self, node: yaml.ScalarNode) -> float | str:
         """As in YAML 1.2. Version 1.1 reads 010 as 8 and 1:30 as 90, and no limit may be misread."""
@@ -140,9 +135,8 @@ def _depths(data: Any, depth: int) -> Iterator[int]:
 
 
 def _describe(problem: Any) -> str:
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(
-        "."
-    )
+    steps = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    place = "".join(steps).lstrip(".")
     if problem["type"] == "missing":
         return f"{place} is missing"
     if problem["type"] == "value_error":

@@ -139,13 +139,10 @@ def read_table(
     def found_in(cells: Iterable[str]) -> list[str]:
         return [known[name] for cell in cells if (name := plain_name(cell)) in known]
 
-    openings = [
-        (separator, line, cells)
-        for separator in _SEPARATORS
-        for line, cells in itertools.islice(
-            _records(text[: 2**16], separator, path, strict=False), _MOST_TITLE_ROWS
-        )
-    ]
+    openings = []
+    for separator in _SEPARATORS:
+        first = itertools.islice(_records(text[: 2**16], separator, path, strict=False), _MOST_TITLE_ROWS)
+        openings += [(separator, line, cells) for line, cells in first]
     if not openings:
         raise InputError(f"{path} is empty.")
     separator, start, header = max(openings, key=lambda opening: len(set(found_in(opening[2]))))
@@ -207,9 +204,8 @@ def _as_text(value: object) -> object:
     """A spreadsheet would run a cell that starts like a formula."""
     if not isinstance(value, str) or re.fullmatch(r"[+-][\d.,]+", value):
         return value
-    return (
-        f"'{value}" if value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")) else value
-    )
+    is_formula = value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))
+    return f"'{value}" if is_formula else value
 
 
 def _inside_fence(

@@ -47,10 +47,9 @@ def _from_numbers(rows: Sequence[Row], column: str, stated: str | None, usual: s
     if None in values:
         raise rows[values.index(None)].error("the time is missing")
     numbers, first = np.array(values, float), rows[0].text(column)
-    dated = next(
-        (unit for unit, (low, high) in _DATE_RANGES.items() if low < numbers.min() <= numbers.max() < high),
-        None,
-    )
+    least, most = numbers.min(), numbers.max()
+    fitting = (unit for unit, (low, high) in _DATE_RANGES.items() if low < least and most < high)
+    dated = next(fitting, None)
     if stated:
         # No clock has counted that many of a larger unit.
         unit = dated if dated and _UNITS_S[dated] < _UNITS_S[stated] else stated
@@ -65,7 +64,7 @@ def _from_numbers(rows: Sequence[Row], column: str, stated: str | None, usual: s
         raise rows[0].error(
             f"times such as {first} have lost their seconds to rounding. Save all their digits, or {_FIX}"
         )
-    return (numbers - numbers.min()) * _UNITS_S[unit]
+    return (numbers - least) * _UNITS_S[unit]
 
 
 def _likely_unit(first: Row, column: str, numbers: Times, dated: str | None, usual: str | None) -> str:
@@ -155,11 +154,9 @@ def _moment(text: str, day_first: bool) -> datetime | None:
 @functools.lru_cache(4096)
 def _parse(text: str, day_first: bool) -> datetime | None:
     def zone(name: str | None, offset: int | None) -> timezone:
-        return (
-            timezone(timedelta(0), f"?{name}")
-            if name and offset is None
-            else timezone(timedelta(seconds=offset or 0))
-        )
+        if name and offset is None:
+            return timezone(timedelta(0), f"?{name}")
+        return timezone(timedelta(seconds=offset or 0))
 
     if len(text) > 100:
         return None

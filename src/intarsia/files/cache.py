@@ -1,0 +1,95 @@
+"""The cache, whose entries have checksums and are rebuilt if they are damaged."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+
+from intarsia.errors import InputError
+from intarsia.files import eviction
+from intarsia.files.atomic import atomic_path, write_text
+
+_CACHE_VERSION = "v1"
+
+
+def digest(*parts: object) -> str:
+    """A short, stable name for JSON-like data."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("INTARSIA_CACHE_DIR") or platformdirs.user_cache_dir("intarsia")).expanduser()
+
+
+def cache_path(kind: str) -> Path:
+    return cache_root().absolute() / _CACHE_VERSION / kind
+
+
+def cache_folder(kind: str) -> Path:
+    # A limit that can't be read is refused before any work.
+    eviction.size_limit()
+    folder = cache_path(kind)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Can't create the cache at {folder}: {error.strerror}. "
+            "Set INTARSIA_CACHE_DIR to a folder that you can write to."
+        ) from error
+    return folder
+
+
+def cached_file(kind: str, name: str, build: Callable[[Path], None]) -> Path:
+    """The cache's file of this name, to be opened at once. `build` writes it if it is missing or damaged."""
+    path = cache_folder(kind) / name
+    eviction.mark_used(path)
+    if _is_intact(path):
+        return path
+    with filelock.FileLock(eviction.lock_of(path)):
+        if not _is_intact(path):
+            with atomic_path(path) as scratch:
+                build(scratch)
+            write_text(eviction.seal_of(path), _checksum(path))
+            eviction.count_write(path)
+    return path
+
+
+def recall(kind: str, key: str) -> Any:
+    """What `remember` stored under this key, or None if that is missing or damaged."""
+    eviction.mark_used(path := cache_folder(kind) / f"{key}.json")
+    return read_entry(path)
+
+
+def remember(kind: str, key: str, value: Any) -> None:
+    write_entry(path := cache_folder(kind) / f"{key}.json", value)
+    eviction.count_write(path)
+
+
+def read_entry(path: Path) -> Any:
+    """What `write_entry` stored, or None if that is missing or damaged."""
+    try:
+        entry = json.loads(path.read_bytes())
+        return entry["value"] if entry["digest"] == digest(entry["value"]) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def write_entry(path: Path, value: Any) -> None:
+    write_text(path, json.dumps({"digest": digest(value), "value": value}))
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        return eviction.seal_of(path).read_bytes() == _checksum(path).encode()
+    except OSError:
+        return False
