@@ -61,9 +61,7 @@ class Backend(ABC):
             return "a custom operator runs only in PyTorch"
         if node.kind in operators.RANDOM:
             return "random numbers must come from PyTorch's generator"
-        if node.kind in operators.ASSERTIONS or any(
-            n not in graph.types for n in (*node.inputs, *node.outputs)
-        ):
+        if node.kind in operators.ASSERTIONS or not graph.is_typed(node):
             return "it depends on the values in a tensor, not only on shapes"
         if node.kind.startswith("aten.as_strided"):
             return "it depends on PyTorch's memory layout"

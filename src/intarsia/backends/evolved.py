@@ -14,6 +14,8 @@ from intarsia.graph.matcher import Match, Matcher, gather
 from intarsia.native import library, toolchain
 from intarsia.native.library import Evolved
 
+_LOG = logging.getLogger("intarsia")
+
 
 def find_matches(graph: Graph) -> list[tuple[Evolved, Match]]:
     found, taken = list[tuple[Evolved, Match]](), set[str]()
@@ -21,10 +23,7 @@ def find_matches(graph: Graph) -> list[tuple[Evolved, Match]]:
         matcher = Matcher(graph)
         for evolved in kernels:
             for match in matcher.matches(evolved.pattern, taken):
-                constants = (
-                    (graph.weights.get(match.values[name]), value)
-                    for name, value in evolved.constants.items()
-                )
+                constants = [(graph.weights.get(match.values[n]), x) for n, x in evolved.constants.items()]
                 if all(theirs is None or torch.equal(theirs, ours) for theirs, ours in constants):
                     found.append((evolved, match))
                     taken.update(node.name for node in match.nodes)
@@ -55,40 +54,26 @@ class EvolvedKernels(Backend):
         matches = find_matches(region)
         if sum(len(match.nodes) for _, match in matches) < len(region.nodes):
             raise BackendError("no kernel that was evolved on this machine computes them")
-        order = {
-            node: place
-            for place, node in enumerate(gather(region, [match.nodes for _, match in matches]).nodes)
-        }
-        steps = [
-            (
-                evolved.kernel,
-                [match.values[given] if isinstance(given, str) else given for given in evolved.arguments],
-                [match.values[name] for name in evolved.pattern.outputs],
-            )
-            for evolved, match in sorted(matches, key=lambda pair: order[pair[1].nodes[0]])
-        ]
+        order = gather(region, [match.nodes for _, match in matches]).nodes
+        steps, built_in = [], list[tuple[str, torch.Tensor]]()
+        for evolved, match in sorted(matches, key=lambda pair: order.index(pair[1].nodes[0])):
+            reads = [match.values[given] if isinstance(given, str) else given for given in evolved.arguments]
+            steps.append((evolved.kernel, reads, [match.values[name] for name in evolved.pattern.outputs]))
+            built_in += [(match.values[name], value) for name, value in evolved.constants.items()]
         # What a kernel has built in may be an input here, such as offsets that depend on the batch.
-        expected = [
-            (match.values[name], value)
-            for evolved, match in matches
-            for name, value in evolved.constants.items()
-            if match.values[name] not in region.weights
-        ]
+        expected = [(name, value) for name, value in built_in if name not in region.weights]
         verified, eager = region.typical_sizes, Interpreter(region)
         weights = {name: weight.contiguous() for name, weight in region.weights.items()}
 
         def run(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Sequence[torch.Tensor]:
             values = dict(zip(region.inputs, inputs, strict=True), **weights)
-            if verified.items() <= sizes.items() and all(
-                torch.equal(values[name], value) for name, value in expected
-            ):
+            is_as_expected = (torch.equal(values[name], value) for name, value in expected)
+            if verified.items() <= sizes.items() and all(is_as_expected):
                 for kernel, reads, writes in steps:
                     given = [values[read] if isinstance(read, str) else read for read in reads]
                     values.update(zip(writes, kernel(*given), strict=True))
                 return [values[name] for name in region.outputs]
-            logging.getLogger("intarsia").info(
-                "No evolved kernel is verified at %s, so its piece ran eagerly", sizes
-            )
+            _LOG.info("No evolved kernel is verified at %s, so its piece ran eagerly", sizes)
             return eager(inputs, sizes)
 
         return run

@@ -15,7 +15,6 @@ from intarsia.backends.exported import argument_maker, dense, export_region
 from intarsia.errors import BackendError
 from intarsia.graph.codec import structure_digest
 from intarsia.graph.ir import Graph
-from intarsia.graph.sizes import evaluate
 
 # It reserves memory for the largest shape when it loads.
 _MOST_TENSOR_BYTES = 2**30
@@ -52,9 +51,8 @@ class ExecuTorch(Backend):
         if region.weight_bytes > _MOST_CACHED_BYTES:
             return lower()
         weights = [_content(weight) for weight in region.weights.values()]
-        key = files.digest(
-            structure_digest(region), weights, version("intarsia"), torch.__version__, self.version()
-        )
+        versions = version("intarsia"), torch.__version__, self.version()
+        key = files.digest(structure_digest(region), weights, *versions)
         return files.cached_file("executorch", f"{key}.pte", write).read_bytes()
 
 
@@ -66,16 +64,13 @@ def check_bounds(region: Graph) -> None:
     if unbounded := [name for name, span in region.ranges.items() if span.high is None]:
         raise BackendError(f"it plans memory for the largest shape, but {unbounded[0]} has no upper limit")
     largest = {name: span.high for name, span in region.ranges.items()}
-    varying = {kind.nbytes for kind in region.types.values() if not isinstance(kind.nbytes, int)}
-    if any(evaluate(nbytes, largest) > _MOST_TENSOR_BYTES for nbytes in varying):
+    if region.largest_bytes(largest) > _MOST_TENSOR_BYTES:
         raise BackendError(f"it plans memory for the largest shape, {largest}, where a tensor passes 1 GiB")
 
 
 def to_pte(program: torch.export.ExportedProgram) -> bytes:
-    exir, partitioning = (
-        _import("executorch.exir"),
-        _import("executorch.backends.xnnpack.partition.xnnpack_partitioner"),
-    )
+    exir = _import("executorch.exir")
+    partitioning = _import("executorch.backends.xnnpack.partition.xnnpack_partitioner")
     # Choosing among PyTorch's own convolution kernels would limit the batch to under 16.
     with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(enabled=False):
         lowered = exir.to_edge_transform_and_lower(

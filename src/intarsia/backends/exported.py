@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from intarsia.graph.entry import solve_sizes
-from intarsia.graph.interpreter import Interpreter
+from intarsia.graph.interpreter import Interpreter, Sizes
 from intarsia.graph.ir import Graph, TensorType
 from intarsia.graph.sizes import Size, evaluate, solve, symbol, symbols_in
+
+Arguments = Callable[[Sequence[torch.Tensor], Mapping[str, int]], list[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class ExportedRegion:
     """`arguments(inputs, sizes)` turns a region's inputs into the program's."""
 
     program: torch.export.ExportedProgram
-    arguments: Callable[[Sequence[torch.Tensor], Mapping[str, int]], list[torch.Tensor]]
+    arguments: Arguments
 
 
 def export_region(region: Graph) -> ExportedRegion:
@@ -31,9 +33,7 @@ def export_like(region: Graph, module: nn.Module) -> torch.export.ExportedProgra
     types = input_types(region)
     # Export would freeze a dimension of size 1.
     sizes = {name: max(span.typical, min(3, span.high or 3)) for name, span in region.ranges.items()}
-    example = tuple(
-        torch.zeros(kind.shape_at(sizes), dtype=kind.dtype, device=region.device) for kind in types
-    )
+    example = _blanks(types, sizes, region.device)
 
     def free(size: Size) -> Any:
         high = {name: span.high for name, span in region.ranges.items()}
@@ -42,13 +42,10 @@ def export_like(region: Graph, module: nn.Module) -> torch.export.ExportedProgra
 
     shapes = torch.export.ShapesCollection()
     for kind, tensor in zip(types, example, strict=True):
-        shapes[tensor] = {
-            axis: free(size) for axis, size in enumerate(kind.shape) if not isinstance(size, int)
-        }
+        shapes[tensor] = {axis: free(n) for axis, n in enumerate(kind.shape) if not isinstance(n, int)}
+    dynamic = shapes.dynamic_shapes(module, example)
     with torch.no_grad():
-        return torch.export.export(
-            module, example, dynamic_shapes=shapes.dynamic_shapes(module, example), strict=False
-        )
+        return torch.export.export(module, example, dynamic_shapes=dynamic, strict=False)
 
 
 def input_types(region: Graph) -> list[TensorType]:
@@ -59,19 +56,14 @@ def input_types(region: Graph) -> list[TensorType]:
     return types or [TensorType(torch.float32, (1,))]
 
 
-def argument_maker(
-    region: Graph,
-) -> Callable[[Sequence[torch.Tensor], Mapping[str, int]], list[torch.Tensor]]:
+def argument_maker(region: Graph) -> Arguments:
     carriers = input_types(region)[len(region.inputs) :]
+    # Other runtimes ignore strides, and would misread any other layout.
+    return lambda inputs, sizes: [*map(dense, inputs), *_blanks(carriers, sizes, region.device)]
 
-    def arguments(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
-        blanks = (
-            torch.zeros(kind.shape_at(sizes), dtype=kind.dtype, device=region.device) for kind in carriers
-        )
-        # Other runtimes ignore strides, and would misread any other layout.
-        return [*(dense(tensor) for tensor in inputs), *blanks]
 
-    return arguments
+def _blanks(types: Sequence[TensorType], sizes: Sizes, device: torch.device) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.zeros(kind.shape_at(sizes), dtype=kind.dtype, device=device) for kind in types)
 
 
 def weight_name(index: int) -> str:

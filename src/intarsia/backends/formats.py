@@ -8,9 +8,8 @@ from typing import TypeAlias
 import torch
 
 from intarsia.backends import executorch
-from intarsia.backends.base import import_runtime
 from intarsia.backends.exported import export_like, export_region, input_types
-from intarsia.backends.onnxruntime import quantize, simplify
+from intarsia.backends.onnxruntime import convert, open_on_cpu, quantize, quiet_options, simplify
 from intarsia.errors import BackendError
 from intarsia.graph.ir import Graph
 
@@ -48,15 +47,7 @@ def _write_onnx(request: Request, path: Path) -> None:
     graph = request.graph
     if graph.weight_bytes > _PROTOBUF_LIMIT:
         raise BackendError("its weights pass 2 GiB, which is the most that one ONNX file holds")
-    converted = torch.onnx.export(
-        export_region(graph).program,
-        input_names=list(request.input_names),
-        output_names=list(request.output_names),
-        dynamo=True,
-        optimize=False,
-        verbose=False,
-    )
-    assert converted is not None
+    converted = convert(graph, input_names=list(request.input_names), output_names=list(request.output_names))
     simplify(converted.model)
     names = {
         str(dimension): str(size)
@@ -64,26 +55,14 @@ def _write_onnx(request: Request, path: Path) -> None:
         for dimension, size in zip(value.shape or (), kind.shape, strict=True)
         if not isinstance(size, int)
     }
-    converted.rename_axes(names)  # type: ignore[arg-type]
+    converted.rename_axes(names)
     if request.int8_samples is not None:
         quantize(converted.model, path, external_data=False)
     else:
         converted.save(path, external_data=False)
 
 
-def _load_onnx(path: Path) -> Callable[[Tensors], Tensors]:
-    runtime = import_runtime("onnxruntime")
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4
-    session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    names = [given.name for given in session.get_inputs()]
-    return lambda inputs: [
-        torch.from_numpy(output)
-        for output in session.run(None, {n: t.numpy() for n, t in zip(names, inputs, strict=True)})
-    ]
-
-
 FORMATS = {
     ".pte": Format("executorch", True, _write_pte, lambda path: executorch.load_pte(path.read_bytes())),
-    ".onnx": Format("onnxruntime", False, _write_onnx, _load_onnx),
+    ".onnx": Format("onnxruntime", False, _write_onnx, lambda path: open_on_cpu(path, quiet_options())),
 }

@@ -67,9 +67,8 @@ class Inductor(CastingBackend):
         def run(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Sequence[torch.Tensor]:
             return compiled(*arguments(inputs, sizes))  # type: ignore[operator, arg-type]
 
-        return (
-            _within_32_bits(run, region, examples) if region.device.type != "cpu" and region.ranges else run
-        )
+        has_limits = region.device.type != "cpu" and region.ranges
+        return _within_32_bits(run, region, examples) if has_limits else run
 
 
 def _attention_kernels(region: Graph) -> contextlib.AbstractContextManager[object]:

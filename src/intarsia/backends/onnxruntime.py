@@ -1,7 +1,7 @@
 """ONNX Runtime's CPU provider in fp32 and dynamic int8, and its CUDA provider in fp32 and TF32."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -42,11 +42,8 @@ class OnnxRuntime(Backend):
     def precisions(self, node: Node, graph: Graph) -> Sequence[str]:
         if graph.device.type != "cpu":
             return [precision.name for precision in offered(node, graph) if precision in (FP32, TF32)]
-        return (
-            (FULL_PRECISION, INT8.name)
-            if has_weights_to_round(node, graph, operators.PRODUCTS)
-            else (FULL_PRECISION,)
-        )
+        rounds = has_weights_to_round(node, graph, operators.PRODUCTS)
+        return (FULL_PRECISION, INT8.name) if rounds else (FULL_PRECISION,)
 
     def operand_error(self, precision: str) -> float:
         if named(precision) == TF32:
@@ -61,10 +58,8 @@ class OnnxRuntime(Backend):
         return 1.5 + 0.03 * len(region.nodes) + region.weight_bytes / 2e8
 
     def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
-        runtime, asked = import_runtime("onnxruntime"), set(map(named, precisions.values()))
-        options = runtime.SessionOptions()
+        options, asked = quiet_options(), set(map(named, precisions.values()))
         options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 4
         # Its threads would go on spinning while the next piece needs their cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # From a file with external weights: it would keep a model given as bytes for life.
@@ -76,30 +71,41 @@ class OnnxRuntime(Backend):
                 import_runtime("onnx_ir").save(model, path, external_data="region.data")
             if region.device.type != "cpu":
                 return compile_for_cuda(region, model, path, options, TF32 in asked)
-            session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-        session.disable_fallback()
-        names, arguments = [given.name for given in session.get_inputs()], argument_maker(region)
+            run, arguments = open_on_cpu(path, options), argument_maker(region)
+        return lambda inputs, sizes: run(arguments(inputs, sizes))
 
-        def run(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
-            feeds = {
-                name: tensor.numpy() for name, tensor in zip(names, arguments(inputs, sizes), strict=True)
-            }
-            return [torch.from_numpy(output) for output in session.run(None, feeds)]
 
-        return run
+def quiet_options() -> Any:
+    options = import_runtime("onnxruntime").SessionOptions()
+    options.log_severity_level = 4
+    return options
+
+
+def open_on_cpu(path: Path, options: Any) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
+    session = import_runtime("onnxruntime").InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    session.disable_fallback()
+    names = [given.name for given in session.get_inputs()]
+
+    def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        feeds = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+        return [torch.from_numpy(output) for output in session.run(None, feeds)]
+
+    return run
+
+
+def convert(region: Graph, **options: Any) -> Any:
+    program = export_region(region).program
+    return torch.onnx.export(program, dynamo=True, optimize=False, verbose=False, **options)
 
 
 def to_onnx(region: Graph) -> Any:
     """The region as ONNX. Conversion is slow, so it is cached, with the weights left out as inputs."""
     ir = import_runtime("onnx_ir")
-    region = replace(
-        region, weights={name: x.to(region.types[name].dtype) for name, x in region.weights.items()}
-    )
+    widened = {name: x.to(region.types[name].dtype) for name, x in region.weights.items()}
+    region = replace(region, weights=widened)
 
-    def convert(path: Path) -> None:
-        model = torch.onnx.export(
-            export_region(region).program, dynamo=True, optimize=False, verbose=False
-        ).model  # type: ignore[union-attr]
+    def write(path: Path) -> None:
+        model = convert(region).model
         for name in map(weight_name, range(len(region.weights))):
             if (value := model.graph.initializers.pop(name, None)) is not None:
                 value.const_value = None
@@ -107,9 +113,8 @@ def to_onnx(region: Graph) -> Any:
         ir.save(model, path)
 
     versions = (version("intarsia"), torch.__version__, import_runtime("onnxscript").__version__)
-    model = ir.load(
-        files.cached_file("onnx", f"{files.digest(structure_digest(region), versions)}.onnx", convert)
-    )
+    key = files.digest(structure_digest(region), versions)
+    model = ir.load(files.cached_file("onnx", f"{key}.onnx", write))
     weights = {weight_name(index): weight for index, weight in enumerate(region.weights.values())}
     for value in [value for value in model.graph.inputs if value.name in weights]:
         model.graph.inputs.remove(value)

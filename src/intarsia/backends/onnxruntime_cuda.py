@@ -13,6 +13,8 @@ from intarsia.errors import BackendError
 from intarsia.graph.ir import Graph
 
 PROVIDER = "CUDAExecutionProvider"
+_Bound = tuple[Any, object, list[torch.Tensor]]
+"""A call's binding, the tensors that must outlive the call, and the blank outputs."""
 
 
 def compile_for_cuda(region: Graph, model: Any, path: Path, options: Any, tf32: bool) -> Compiled:
@@ -72,15 +74,11 @@ def nodes_on_host(session: Any, model: Any) -> list[Any]:
     return nodes
 
 
-def binder(
-    session: Any, region: Graph
-) -> Callable[[Sequence[torch.Tensor], Mapping[str, int]], tuple[Any, object, list[torch.Tensor]]]:
-    """Its function gives a call's binding, the tensors that must outlive the call, and the blank outputs."""
+def binder(session: Any, region: Graph) -> Callable[[Sequence[torch.Tensor], Mapping[str, int]], _Bound]:
     device, arguments = region.device, argument_maker(region)
     element_type = import_runtime("onnx_ir.tensor_adapters").from_torch_dtype
-    input_names, output_names = (
-        [value.name for value in values] for values in (session.get_inputs(), session.get_outputs())
-    )
+    input_names = [value.name for value in session.get_inputs()]
+    output_names = [value.name for value in session.get_outputs()]
     types = [region.types[name] for name in region.outputs]
     # An empty tensor has no address, and it insists on one.
     spare = torch.empty(1, device=device)
@@ -89,9 +87,7 @@ def binder(
         address = x.data_ptr() or spare.data_ptr()
         return device.type, x.device.index or 0, int(element_type(x.dtype)), list(x.shape), address
 
-    def bind(
-        inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]
-    ) -> tuple[Any, object, list[torch.Tensor]]:
+    def bind(inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> _Bound:
         binding, given = session.io_binding(), [aligned(x) for x in arguments(inputs, sizes)]
         outputs = [torch.empty(kind.shape_at(sizes), dtype=kind.dtype, device=device) for kind in types]
         for name, tensor in zip(input_names, given, strict=True):

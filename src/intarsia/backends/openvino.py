@@ -35,16 +35,13 @@ class OpenVino(Backend):
     def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
         runtime = import_runtime("openvino", extra="openvino")
         exported = export_region(region)
-        shapes = [
-            [size if isinstance(size, int) else -1 for size in kind.shape] for kind in input_types(region)
-        ]
+        shapes = [[n if isinstance(n, int) else -1 for n in kind.shape] for kind in input_types(region)]
         model = runtime.convert_model(exported.program)
         if len(model.inputs) != len(shapes) or len(model.outputs) != len(region.outputs):
             raise BackendError("its converter changed the number of inputs or outputs")
         model.reshape({index: runtime.PartialShape(shape) for index, shape in enumerate(shapes)})
-        wanted = (
-            runtime.Type.bf16 if BF16 in map(named, precisions.values()) and _has_bf16() else runtime.Type.f32
-        )
+        in_bf16 = BF16 in map(named, precisions.values()) and _has_bf16()
+        wanted = runtime.Type.bf16 if in_bf16 else runtime.Type.f32
         settings = {
             # Left alone, it picks bf16 wherever the processor has that.
             "INFERENCE_PRECISION_HINT": wanted,
@@ -63,9 +60,7 @@ class OpenVino(Backend):
                 request = idle_requests.pop()
             except IndexError:
                 request = compiled.create_infer_request()
-            outputs = request.infer(
-                [tensor.numpy() for tensor in arguments(inputs, sizes)], share_inputs=True
-            )
+            outputs = request.infer([x.numpy() for x in arguments(inputs, sizes)], share_inputs=True)
             idle_requests.append(request)
             return [torch.from_numpy(outputs[index]).to(dtype) for index, dtype in enumerate(dtypes)]
 

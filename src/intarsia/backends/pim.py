@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -56,10 +56,7 @@ class Pim(Backend):
     def refusal(self, node: Node, graph: Graph) -> str | None:
         if reason := super().refusal(node, graph):
             return reason
-        if any(
-            graph.types[name].dtype not in (torch.float32, torch.float16, torch.bfloat16)
-            for name in (*node.inputs, *node.outputs)
-        ):
+        if not graph.dtypes(node) <= {torch.float32, torch.float16, torch.bfloat16}:
             return "it computes in fp16"
         core = self._target.core
         if node.kind == "aten.relu" and not core.relu:
@@ -79,23 +76,19 @@ class Pim(Backend):
         return 2 * 2**-11
 
     def simulated_ms(self, node: Node, graph: Graph, within_ms: float) -> float:
-        if self.refusal(node, graph) or not (call := _call_of(node, graph, graph.typical_sizes)):
-            return math.inf
+        call = None if self.refusal(node, graph) else _call_of(node, graph, graph.typical_sizes)
         # With nothing resident, any gain would come from the target's host being faster than the device.
-        if not call.resident:
+        if not call or not call.resident:
             return math.inf
         try:
             kernel = call.kernel
         except InputError:  # Its tensors are over the compiler's limits.
             return math.inf
-        target = self._target
+        target, dram = self._target, self._target.dram
         lanes = target.system.groups * target.group.cores * target.core.lanes
         steps = sum(math.prod(nest.extents.values()) for nest in kernel.nests) / lanes
         # A kernel that can't win even with every lane busy isn't worth compiling.
-        if (
-            steps * min(target.dram.t_ccd_long, target.dram.t_ccd_all_banks) * target.dram.ns_per_cycle
-            > 1e6 * within_ms
-        ):
+        if steps * min(dram.t_ccd_long, dram.t_ccd_all_banks) * dram.ns_per_cycle > 1e6 * within_ms:
             return math.inf
         try:
             return compile_kernel(kernel, target).time.total / 1e6
@@ -130,17 +123,14 @@ def _call_of(node: Node, graph: Graph, sizes: Mapping[str, int]) -> _Call | None
     if any(0 in shape or not shape for shape in shapes.values()) or {node["alpha"], node["beta"]} - {None, 1}:
         return None
 
-    def value(argument: str) -> str | None:
-        return given.name if isinstance(given := node[argument], Ref) else None
-
     if node.op in _PRODUCTS:
-        return _product(node, graph, shapes, *map(value, _PRODUCTS[node.op]))
+        return _product(node, graph, shapes)
     if node.kind == "aten.scaled_dot_product_attention":
-        return _attention(node, shapes, value)
-    if not (x := value("self")):
+        return _attention(node, shapes)
+    if not (x := _value(node, "self")):
         return None
     flat = {"n": math.prod(shapes[x])}
-    if node.op in _POINTWISE and (z := value("other")) and shapes[x] == shapes[z]:
+    if node.op in _POINTWISE and (z := _value(node, "other")) and shapes[x] == shapes[z]:
         return _Call(f"y[n] = {_POINTWISE[node.op]}", flat, {"x": x, "z": z})
     if node.kind == "aten.relu":
         return _Call("relu", flat, {"x": x})
@@ -149,44 +139,29 @@ def _call_of(node: Node, graph: Graph, sizes: Mapping[str, int]) -> _Call | None
     return None
 
 
-def _product(
-    node: Node,
-    graph: Graph,
-    shapes: Mapping[str, Sequence[int]],
-    x: str | None,
-    w: str | None,
-    bias: str | None,
-) -> _Call | None:
+def _value(node: Node, argument: str) -> str | None:
+    return given.name if isinstance(given := node[argument], Ref) else None
+
+
+def _product(node: Node, graph: Graph, shapes: Mapping[str, Sequence[int]]) -> _Call | None:
+    x, w, bias = (_value(node, argument) for argument in _PRODUCTS[node.op])
     if not x or not w or len(shapes[w]) < 2 or (len(shapes[w]) > 2 and shapes[w][:-2] != shapes[x][:-2]):
         return None
     heads, inner = math.prod(shapes[w][:-2]), shapes[x][-1]
-    shape = {
-        "h": heads,
-        "b": math.prod(shapes[x][:-1]) // heads,
-        "n": math.prod(shapes[w][-2:]) // inner,
-        "k": inner,
-    }
+    rows, columns = math.prod(shapes[x][:-1]) // heads, math.prod(shapes[w][-2:]) // inner
+    shape = {"h": heads, "b": rows, "n": columns, "k": inner}
     text = f"y[h,b,n] += w[{'h,n,k' if node.kind == 'aten.linear' else 'h,k,n'}] * x[h,b,k]"
     return _Call(text, shape, {"x": x, "w": w}, ["w"] if w in graph.weights else [], bias)
 
 
-def _attention(
-    node: Node, shapes: Mapping[str, Sequence[int]], value: Callable[[str], str | None]
-) -> _Call | None:
-    q, k, v = value("query"), value("key"), value("value")
+def _attention(node: Node, shapes: Mapping[str, Sequence[int]]) -> _Call | None:
+    q, k, v = (_value(node, argument) for argument in ("query", "key", "value"))
     if not (q and k and v) or node["attn_mask"] or node["is_causal"] or node["dropout_p"]:
         return None
     *batch, queries, size = shapes[q]
-    if (
-        shapes[k] != shapes[v]
-        or list(shapes[k][:-2]) != batch
-        or (node["scale"] is not None and not math.isclose(node["scale"], size**-0.5))
-    ):
+    has_usual_scale = node["scale"] is None or math.isclose(node["scale"], size**-0.5)
+    if shapes[k] != shapes[v] or list(shapes[k][:-2]) != batch or not has_usual_scale:
         return None
+    shape = {"h": math.prod(batch), "r": queries, "l": shapes[k][-2], "d": size}
     # Keys that a graph computes are not in the banks yet.
-    return _Call(
-        ATTENTION,
-        {"h": math.prod(batch), "r": queries, "l": shapes[k][-2], "d": size},
-        {"q": q, "k": k, "v": v},
-        [],
-    )
+    return _Call(ATTENTION, shape, {"q": q, "k": k, "v": v}, resident=[])

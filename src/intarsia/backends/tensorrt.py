@@ -31,7 +31,7 @@ class TensorRt(Backend):
     def refusal(self, node: Node, graph: Graph) -> str | None:
         if reason := super().refusal(node, graph):
             return reason
-        if any(graph.types[name].dtype == torch.float64 for name in (*node.inputs, *node.outputs)):
+        if torch.float64 in graph.dtypes(node):
             return "it has no float64"
         if any(span.high is None for span in graph.ranges.values()):
             return "an engine is built for the largest shape, and a range has no end"

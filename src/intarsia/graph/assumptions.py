@@ -139,9 +139,9 @@ class Watch:
 
 
 def _content(array: torch.Tensor | np.ndarray) -> tuple[object, ...]:
-    return (
-        fingerprint(array) if isinstance(array, torch.Tensor) else (array.dtype, array.shape, array.tobytes())
-    )
+    if isinstance(array, torch.Tensor):
+        return fingerprint(array)
+    return array.dtype, array.shape, array.tobytes()
 
 
 def _is_empty(value: Any) -> bool:

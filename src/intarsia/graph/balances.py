@@ -6,12 +6,10 @@ result. The rounding error is least when each channel is as large in the input a
 SmoothQuant's (arXiv 2211.10438).
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-
 import torch
 
 from intarsia.graph import operators
-from intarsia.graph.interpreter import Interpreter
+from intarsia.graph.interpreter import Calls, Interpreter
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.reference import repeatable
 
@@ -29,19 +27,20 @@ _MOST_EXPONENT = 5
 _MOST_ROWS = 1024
 
 
-def balances(
-    graph: Graph, calls: Iterable[tuple[Sequence[torch.Tensor], Mapping[str, int]]]
-) -> dict[str, torch.Tensor]:
+def balances(graph: Graph, calls: Calls) -> dict[str, torch.Tensor]:
     """For a weight's name, the exponent `e` of each input channel. Weights with one input get equal ones."""
-    readers: dict[str, list[Node]] = {}
+    # For each input, the weights that it meets, and their axes.
+    readers: dict[str, dict[str, int]] = {}
+    axes: set[tuple[str, int]] = set()
     for node in filter(lambda node: _is_balanceable(node, graph), graph.nodes):
-        readers.setdefault(node[OPERANDS[node.kind][0]].name, []).append(node)
+        given, weight, axis = OPERANDS[node.kind]
+        readers.setdefault(node[given].name, {})[node[weight].name] = axis
+        axes.add((node[weight].name, axis))
     energies: dict[str, torch.Tensor] = {}
 
     def observe(name: str, value: torch.Tensor) -> None:
         if name in readers and value.numel():
-            node = readers[name][0]
-            spatial = len(graph.weights[node[OPERANDS[node.kind][1]].name].shape) - 2
+            spatial = graph.weights[next(iter(readers[name]))].dim() - 2
             energies[name] = energies.get(name, 0) + _energy(value, -1 - spatial, each_row_alike=True)
 
     interpreter = Interpreter(graph)
@@ -50,20 +49,13 @@ def balances(
             interpreter.watch(inputs, sizes, observe)
     found: dict[str, torch.Tensor] = {}
     for name, energy in energies.items():
-        weights = {node[OPERANDS[node.kind][1]].name: OPERANDS[node.kind][2] for node in readers[name]}
+        weights = readers[name]
         in_weights = torch.stack([_energy(graph.weights[w], axis) for w, axis in weights.items()]).mean(0)
-        exponents = (_relative(energy) / _relative(in_weights)).log2() / 4
-        exponents = (
-            exponents.nan_to_num(0, 0, 0).round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).to(torch.int8)
-        )
+        ideal = (_relative(energy) / _relative(in_weights)).log2() / 4
+        exponents = ideal.nan_to_num(0, 0, 0).round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).to(torch.int8)
         if exponents.any():
             found = dict.fromkeys(weights, exponents) | found
     # A weight that is multiplied along both of its axes has no one balance.
-    axes = {
-        (node[OPERANDS[node.kind][1]].name, OPERANDS[node.kind][2])
-        for nodes in readers.values()
-        for node in nodes
-    }
     return {name: exponents for name, exponents in found.items() if not {(name, 0), (name, 1)} <= axes}
 
 

@@ -9,6 +9,7 @@ import torch
 from intarsia.graph import operators
 from intarsia.graph.ir import Bound, Graph, Node, Ref
 
+PLAIN_CONVOLUTIONS = operators.aten("conv1d conv2d conv3d")
 _UNKNOWN = Bound()
 _WITHIN_ONE = operators.aten("_softmax cos erf hardsigmoid sigmoid sin softmax tanh")
 # No result is larger than the value in its place.
@@ -22,11 +23,10 @@ _PICKING = operators.VIEWS | operators.aten("""
 def find_bounds(graph: Graph) -> dict[str, Bound]:
     """The graph's own bounds, and those that follow from them."""
     found = dict(graph.bounds)
-    makers = {name: node for node in graph.nodes for name in node.outputs}
     for node in graph.nodes:
         unknown = [name for name in node.outputs if name not in found and name in graph.types]
         if unknown and graph.types[unknown[0]].dtype.is_floating_point:
-            peak, norm = _Rules(graph, found, makers).bound(node)
+            peak, norm = _Rules(graph, found).bound(node)
             if peak < math.inf:
                 found |= dict.fromkeys(unknown, Bound(peak, norm))
     return found
@@ -48,8 +48,8 @@ def product_bias(node: Node) -> Ref | None:
 
 
 class _Rules:
-    def __init__(self, graph: Graph, found: Mapping[str, Bound], makers: Mapping[str, Node]) -> None:
-        self._graph, self._found, self._makers = graph, found, makers
+    def __init__(self, graph: Graph, found: Mapping[str, Bound]) -> None:
+        self._graph, self._found = graph, found
 
     def bound(self, node: Node) -> Bound:
         kind = node.kind
@@ -64,9 +64,8 @@ class _Rules:
         if kind in ("aten.cat", "aten.stack"):
             return Bound(max(self._of(part).peak for part in node["tensors"]))
         if kind in ("aten.add", "aten.sub"):
-            return Bound(
-                self._of(node["self"]).peak + self._of(node["alpha"]).peak * self._of(node["other"]).peak
-            )
+            first, factor, second = (self._of(node[key]).peak for key in ("self", "alpha", "other"))
+            return Bound(first + factor * second)
         if kind == "aten.mul":
             return self._multiplied(node)
         if kind == "aten.div" and isinstance(node["other"], int | float) and not node["rounding_mode"]:
@@ -77,10 +76,7 @@ class _Rules:
             return _UNKNOWN if node["dropout_p"] else Bound(self._of(node["value"]).peak)
         if (weight := product_weight(node, self._graph)) is not None:
             return self._product(self._of(node[operators.PRODUCTS[kind]]), weight, product_bias(node))
-        if (
-            kind in ("aten.conv1d", "aten.conv2d", "aten.conv3d")
-            and node["weight"].name in self._graph.weights
-        ):
+        if kind in PLAIN_CONVOLUTIONS and node["weight"].name in self._graph.weights:
             filters = self._graph.weights[node["weight"].name].flatten(1)
             return self._product(Bound(self._of(node["input"]).peak), filters, node["bias"])
         return _UNKNOWN
@@ -91,9 +87,8 @@ class _Rules:
         if not isinstance(operand, Ref):
             return _UNKNOWN
         if (weight := self._graph.weights.get(operand.name)) is not None:
-            return Bound(
-                float(weight.abs().max()) if weight.numel() and weight.is_floating_point() else math.inf
-            )
+            has_peak = weight.numel() and weight.is_floating_point()
+            return Bound(float(weight.abs().max())) if has_peak else _UNKNOWN
         return self._found.get(operand.name, _UNKNOWN)
 
     def _width(self, name: str) -> object:
@@ -101,10 +96,9 @@ class _Rules:
 
     def _picked(self, node: Node) -> Bound:
         source = self._of(node["self"])
-        keeps_rows = node.kind == "aten.reshape" and self._width(node.inputs[0]) == self._width(
-            node.outputs[0]
-        )
-        return source if keeps_rows else Bound(source.peak)
+        if node.kind == "aten.reshape" and self._width(node.inputs[0]) == self._width(node.outputs[0]):
+            return source
+        return Bound(source.peak)
 
     def _multiplied(self, node: Node) -> Bound:
         operands, width = (node["self"], node["other"]), self._width(node.outputs[0])
@@ -124,16 +118,15 @@ class _Rules:
         """Whether `scale` is `rsqrt(mean(rows ** 2, -1) + eps)`, as most language models spell it out."""
         chain = []
         for kind in ("aten.rsqrt", "aten.add", "aten.mean", "aten.pow"):
-            node = self._makers.get(scale.name) if isinstance(scale, Ref) else None
+            node = self._graph.makers.get(scale.name) if isinstance(scale, Ref) else None
             if node is None or node.kind != kind:
                 return False
             chain.append(node)
             scale = node["self"]
         _, add, mean, power = chain
         adds_eps = isinstance(add["other"], float) and add["other"] * add["alpha"] > 0
-        return (
-            scale == rows and adds_eps and mean["dim"] == [-1] and mean["keepdim"] and power["exponent"] == 2
-        )
+        is_mean_square = mean["dim"] == [-1] and mean["keepdim"] and power["exponent"] == 2
+        return scale == rows and adds_eps and is_mean_square
 
     def _normalized(self, node: Node) -> Bound:
         if not all(isinstance(size, int) for size in node["normalized_shape"]):

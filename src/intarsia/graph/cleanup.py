@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from intarsia.graph import operators
-from intarsia.graph.ir import Graph, Node, Ref, map_leaves
+from intarsia.graph.ir import Graph, Node, with_names
 
 
 def tidy(graph: Graph) -> Graph:
@@ -16,20 +16,15 @@ def _prune(graph: Graph) -> Graph:
     seen: dict[str, tuple[str, ...]] = {}
     nodes = []
     for node in graph.nodes:
-        arguments = map_leaves(
-            lambda item: Ref(renamed.get(item.name, item.name)) if isinstance(item, Ref) else item,
-            node.arguments,
-        )
-        pure = node.kind not in operators.RANDOM and not operators.is_custom(node.op)
-        earlier = seen.setdefault(f"{node.op}{arguments}", node.outputs) if pure else node.outputs
+        arguments = with_names(node.arguments, lambda name: renamed.get(name, name))
+        earlier = seen.setdefault(f"{node.op}{arguments}", node.outputs) if node.is_pure else node.outputs
         if _is_whole_slice(node):
             earlier = (arguments["self"].name,)
         if earlier == node.outputs:
             nodes.append(replace(node, arguments=arguments))
         renamed.update(zip(node.outputs, earlier, strict=True))
-    graph = replace(
-        graph, nodes=tuple(nodes), outputs=tuple(renamed.get(name, name) for name in graph.outputs)
-    )
+    outputs = tuple(renamed.get(name, name) for name in graph.outputs)
+    graph = replace(graph, nodes=tuple(nodes), outputs=outputs)
 
     checks = [
         node
@@ -38,11 +33,7 @@ def _prune(graph: Graph) -> Graph:
         and not all(source.op in operators.PYTHON for source in graph.ancestors(node.inputs))
     ]
     live = {*checks, *graph.ancestors([*graph.outputs, *(name for node in checks for name in node.inputs)])}
-    names = {
-        *graph.inputs,
-        *graph.outputs,
-        *(name for node in live for name in (*node.inputs, *node.outputs)),
-    }
+    names = {name for node in live for name in (*node.inputs, *node.outputs)}.union(graph.inputs, outputs)
     return replace(
         graph,
         nodes=tuple(node for node in nodes if node in live),
@@ -67,11 +58,8 @@ def _integers_first(graph: Graph) -> Graph:
         ready.update(constants or ())
         waiting, rest = rest, []
         for node in waiting:
-            if (
-                _is_discrete(node, graph)
-                and ready.issuperset(node.inputs)
-                and (node.inputs or constants is not None)
-            ):
+            is_due = ready.issuperset(node.inputs) and (node.inputs or constants is not None)
+            if is_due and _is_discrete(node, graph):
                 ready.update(node.outputs)
                 first.append(node)
             else:
@@ -80,6 +68,5 @@ def _integers_first(graph: Graph) -> Graph:
 
 
 def _is_discrete(node: Node, graph: Graph) -> bool:
-    kinds = [graph.types.get(name) for name in (*node.inputs, *node.outputs)]
-    pure = bool(node.outputs) and node.kind not in operators.RANDOM and not operators.is_custom(node.op)
-    return pure and all(kind is not None and not kind.dtype.is_floating_point for kind in kinds)
+    is_known = bool(node.outputs) and node.is_pure and graph.is_typed(node)
+    return is_known and not any(dtype.is_floating_point for dtype in graph.dtypes(node))

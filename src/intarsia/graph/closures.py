@@ -56,9 +56,8 @@ class _Rebinder:
         match value:
             case types.FunctionType():
                 if parts := self._changed([value.__defaults__, value.__closure__, value.__kwdefaults__]):
-                    function = types.FunctionType(
-                        value.__code__, value.__globals__, value.__name__, *parts[:2]
-                    )
+                    code, scope = value.__code__, value.__globals__
+                    function = types.FunctionType(code, scope, value.__name__, *parts[:2])
                     function.__kwdefaults__, function.__qualname__ = parts[2], value.__qualname__
                     vars(function).update(vars(value))
                     return function
@@ -77,9 +76,7 @@ class _Rebinder:
                     return partial
             case weakref.ref() if type(value) is weakref.ref and id(value()) in self._memo:
                 return weakref.ref(self._memo[id(value())])
-            case tuple() | list() | set() if (
-                type(value) in (tuple, list, set) and id(value) not in self._copies
-            ):
+            case _ if type(value) in (tuple, list, set) and id(value) not in self._copies:
                 if parts := self._changed(list(value)):
                     return type(value)(parts)
             case dict() if type(value) is dict and id(value) not in self._copies:

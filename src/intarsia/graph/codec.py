@@ -47,16 +47,7 @@ def encode_graph(graph: Graph) -> Json:
         "ranges": {name: asdict(span) for name, span in graph.ranges.items()},
         "inputs": graph.inputs,
         "outputs": graph.outputs,
-        "nodes": [
-            {
-                "name": n.name,
-                "op": n.op,
-                "arguments": _encode(dict(n.arguments)),
-                "outputs": n.outputs,
-                "module": n.module,
-            }
-            for n in graph.nodes
-        ],
+        "nodes": list(map(_encode_node, graph.nodes)),
         "types": {name: [_constant(t.dtype), list(map(_size, t.shape))] for name, t in graph.types.items()},
         "envelopes": {name: _encode(list(limits)) for name, limits in graph.envelopes.items()},
     }
@@ -134,9 +125,7 @@ def decode_entry(
         result=_decode_tree(data["result"], output_base),
         input_dtypes=tuple(map(decode_dtype, data["input_dtypes"])),
         result_dtypes=tuple(map(decode_dtype, data["result_dtypes"])),
-        guards=tuple(
-            Guard(_parse_size(a), comparison, _parse_size(b)) for a, comparison, b in data["guards"]
-        ),
+        guards=tuple(Guard(_parse_size(a), sign, _parse_size(b)) for a, sign, b in data["guards"]),
         result_orders=tuple(map(tuple, data["result_orders"])),
         assumes=_decode_fields(data["assumes"], device),
         state=state,
@@ -174,6 +163,11 @@ def _check(graph: Graph) -> None:
     used = set().union(*(sizes.symbols_in(size) for kind in graph.types.values() for size in kind.shape))
     if not used <= graph.ranges.keys():
         raise ValueError("a size has no range")
+
+
+def _encode_node(n: Node) -> Json:
+    arguments = _encode(dict(n.arguments))
+    return {"name": n.name, "op": n.op, "arguments": arguments, "outputs": n.outputs, "module": n.module}
 
 
 def _size(size: Size) -> Json:
@@ -242,19 +236,11 @@ def _encode_tree(tree: Tree) -> Json:
 
 
 def _decode_tree(data: Json, output_base: OutputBase) -> Tree:
-    keys = tuple(_decode(data["keys"]))
-    container = (
-        _find_class(data["kind"], data["class"][0], data["class"][1], keys, output_base)
-        if "class" in data
-        else None
-    )
-    return Tree(
-        data["kind"],
-        tuple(_decode_tree(child, output_base) for child in data["children"]),
-        keys,
-        _decode(data["constant"]),
-        container,
-    )
+    kind, keys, container = data["kind"], tuple(_decode(data["keys"])), None
+    if "class" in data:
+        container = _find_class(kind, data["class"][0], data["class"][1], keys, output_base)
+    children = tuple(_decode_tree(child, output_base) for child in data["children"])
+    return Tree(kind, children, keys, _decode(data["constant"]), container)
 
 
 def _find_class(
@@ -272,19 +258,13 @@ def _find_class(
         return found if found is collections.OrderedDict else None
     if not all(str(text).isidentifier() and not keyword.iskeyword(text) for text in (name, *keys)):
         raise ValueError(f"{name!r} is not a class with plain fields")
+    if not isinstance(found, type):
+        found = None
     if kind == "namedtuple":
-        same = (
-            isinstance(found, type)
-            and issubclass(found, tuple)
-            and getattr(found, "__match_args__", ()) == keys
-        )
-        return found if same else collections.namedtuple(name, keys)
+        is_same = found and issubclass(found, tuple) and getattr(found, "__match_args__", ()) == keys
+        return found if is_same else collections.namedtuple(name, keys)
     fields = {field.name for field in dataclasses.fields(found)} if dataclasses.is_dataclass(found) else set()
-    if (
-        isinstance(found, type)
-        and fields.issuperset(keys)
-        and is_model_output(found) == (kind == "model_output")
-    ):
+    if found and fields.issuperset(keys) and is_model_output(found) == (kind == "model_output"):
         return found
     if kind == "dataclass":
         return dataclasses.make_dataclass(name, keys)

@@ -53,7 +53,7 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     return (tensor.device, address(tensor), tensor.dtype, tensor.shape, tensor.stride())
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
@@ -76,13 +76,11 @@ def copy_model(model: nn.Module, parameters: Convert, others: Convert) -> nn.Mod
         # `deepcopy` refuses an output that a hook has kept, with its place in the autograd graph.
         kept = (value for value in Reach(model).values.values() if isinstance(value, torch.Tensor))
         memo = {id(tensor): others(tensor.detach()) for tensor in kept if not tensor.is_leaf}
-    views = Counter(
-        storage
-        for storage, _ in {(_storage(t), identity(t)) for t in tensors if not isinstance(t, nn.Parameter)}
-    )
+    buffers = {(storage_of(t), identity(t)) for t in tensors if not isinstance(t, nn.Parameter)}
+    views = Counter(storage for storage, _ in buffers)
     for tensor in tensors:
         is_parameter = isinstance(tensor, nn.Parameter)
-        if not is_parameter and views[_storage(tensor)] > 1 and tensor.is_leaf and tensor.dtype not in HALF:
+        if not is_parameter and views[storage_of(tensor)] > 1 and tensor.is_leaf and tensor.dtype not in HALF:
             continue  # `deepcopy` keeps overlapping buffers overlapping.
         if (key := identity(tensor)) not in converted:
             value = (parameters if is_parameter else others)(tensor.detach())

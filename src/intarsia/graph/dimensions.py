@@ -51,22 +51,10 @@ def find_dimensions(
             if spec is None and len(set(seen)) == 1:
                 continue
             pattern = seen if len(set(seen)) > 1 else (-axis, *seen)
-            automatic = names.setdefault(
-                pattern, re.sub(r"\W+", "_", f"{label}_{axis}").lstrip("_0123456789")
-            )
-            if spec is None:
-                dimension = Dimension(automatic or f"size_{index}_{axis}", min(seen), max(seen), tied=True)
-            else:
-                named = type(spec) is torch.export.Dim
-                name = spec.__name__ if named else automatic or f"size_{index}_{axis}"
-                high = spec.max if isinstance(spec.max, int) else None
-                is_declared = getattr(spec, "type", None) != torch.export.Dim.AUTO.type or bool(
-                    spec.min or high
-                )
-                root = None
-                if hasattr(spec, "root"):
-                    root = spec.root.__name__, int(spec.fn(1) - spec.fn(0)), int(spec.fn(0))
-                dimension = Dimension(name, max(spec.min or 1, 1), high, named, is_declared, root)
+            plain = re.sub(r"\W+", "_", f"{label}_{axis}").lstrip("_0123456789")
+            name = names.setdefault(pattern, plain) or f"size_{index}_{axis}"
+            as_seen = Dimension(name, min(seen), max(seen), tied=True)
+            dimension = as_seen if spec is None else _as_given(spec, name)
             span = Range(dimension.low, dimension.high, seen[0])
             if outside := [size for size in seen if size not in span]:
                 raise InputError(
@@ -75,6 +63,16 @@ def find_dimensions(
                 )
             found[index, axis] = dimension
     return found
+
+
+def _as_given(spec: Any, automatic_name: str) -> Dimension:
+    is_named, root = type(spec) is torch.export.Dim, None
+    name = spec.__name__ if is_named else automatic_name
+    high = spec.max if isinstance(spec.max, int) else None
+    is_declared = getattr(spec, "type", None) != torch.export.Dim.AUTO.type or bool(spec.min or high)
+    if hasattr(spec, "root"):
+        root = spec.root.__name__, int(spec.fn(1) - spec.fn(0)), int(spec.fn(0))
+    return Dimension(name, max(spec.min or 1, 1), high, is_named, is_declared, root)
 
 
 def open_end(largest_seen: int) -> int:
@@ -86,9 +84,7 @@ def close_ranges(
     dimensions: Mapping[Axis, Dimension], samples: Sequence[Sequence[torch.Tensor]]
 ) -> dict[Axis, Dimension]:
     return {
-        (index, axis): replace(
-            d, high=d.high or open_end(max(sample[index].shape[axis] for sample in samples))
-        )
+        (index, axis): replace(d, high=d.high or open_end(max(s[index].shape[axis] for s in samples)))
         for (index, axis), d in dimensions.items()
     }
 
@@ -109,11 +105,8 @@ def _declared(
         if name not in signature.arguments and specs[name] is not None:
             hint = suggest(str(name), signature.arguments)
             raise InputError(f"dynamic_shapes names {name!r}, which is not among the inputs. {hint}")
-    per_tensor = [
-        spec
-        for name, tree in signature.arguments.items()
-        for spec in _per_tensor(name, tree, specs.get(name))
-    ]
+    arguments = signature.arguments.items()
+    per_tensor = [spec for name, tree in arguments for spec in _per_tensor(name, tree, specs.get(name))]
     for index, (label, tensor, spec) in enumerate(zip(signature.labels, example, per_tensor, strict=True)):
         if not isinstance(spec, Mapping | tuple | list | None):
             raise InputError(f"dynamic_shapes gives {spec!r} for {label}. Use the form {{0: Dim('batch')}}.")
@@ -137,6 +130,5 @@ def _per_tensor(name: str, tree: Tree, spec: Any) -> list[Any]:
     items = [spec.get(key) for key in tree.keys] if isinstance(spec, Mapping) else spec
     if not isinstance(items, tuple | list) or len(items) != len(tree.children):
         raise InputError(f"dynamic_shapes for {name} doesn't have the structure of that argument.")
-    return [
-        s for child, item in zip(tree.children, items, strict=True) for s in _per_tensor(name, child, item)
-    ]
+    pairs = zip(tree.children, items, strict=True)
+    return [leaf for child, item in pairs for leaf in _per_tensor(name, child, item)]

@@ -5,14 +5,14 @@ or in which one value drowns the rest, is not rounded.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from intarsia.graph import operators
 from intarsia.graph.balances import OPERANDS
-from intarsia.graph.interpreter import Interpreter
+from intarsia.graph.interpreter import Calls, Interpreter
 from intarsia.graph.ir import Envelope, Graph, Node
 from intarsia.graph.reference import repeatable
 
@@ -45,9 +45,7 @@ def envelope_of(graph: Graph, node: Node, argument: str) -> Envelope:
     return graph.envelopes.get(_key(node, argument), Envelope())
 
 
-def envelopes(
-    graph: Graph, calls: Iterable[tuple[Sequence[torch.Tensor], Mapping[str, int]]]
-) -> dict[str, Envelope]:
+def envelopes(graph: Graph, calls: Calls) -> dict[str, Envelope]:
     """Those of the graph, widened to hold these calls. Rows are measured as its balances leave them."""
     operands: dict[str, list[_Operand]] = {}
     for name, operand in _operands(graph):

@@ -69,10 +69,8 @@ class Box:
     def gaps(self, entries: Sequence[Entry]) -> Iterator[list[Point]]:
         """Some points from each set that breaks the same conditions. Those near the example come first."""
         pair = np.ix_(*(np.array([value, value + 1]) for value in self.typical))
-        shapes = [np.shape(holds) for entry in entries for holds in self._conditions(entry, pair)]
-        coupled = {
-            n for shape in shapes if shape.count(2) > 1 for n, length in enumerate(shape) if length == 2
-        }
+        shapes = {np.shape(holds) for entry in entries for holds in self._conditions(entry, pair)}
+        coupled = {n for shape in shapes if shape.count(2) > 1 for n in range(len(shape)) if shape[n] == 2}
         quota = round(_MOST_POINTS ** (1 / (len(coupled) or 1)))
         values = [self._values(n, entries, quota if n in coupled else 0) for n in range(len(self.sizes))]
         grid, shape = np.ix_(*values), tuple(map(len, values))
@@ -88,10 +86,9 @@ class Box:
         low, high = size.span.low, size.span.high
         last = low + _OPEN_END_POINTS if high is None else min(high, low + _MOST_POINTS)
         marks = (size.span.typical, high or low, *_limits(size, entries))
-        near = [mark + step for mark in marks for step in range(-2, 3) if mark + step in size.span]
-        values = np.union1d(np.arange(low, last + 1), [mark for mark in near if mark < 2**62]).astype(
-            np.int64
-        )
+        near = {mark + step for mark in marks for step in range(-2, 3)}
+        usable = [value for value in near if value in size.span and value < 2**62]
+        values = np.union1d(np.arange(low, last + 1), usable).astype(np.int64)
         if len(values) <= quota:
             return values
         line = [values if n == number else value for n, value in enumerate(self.typical)]
@@ -103,11 +100,8 @@ class Box:
     def _conditions(self, entry: Entry, point: Sequence[Any]) -> list[Any]:
         """What `Entry.sizes_for` asks of the shapes, for arrays of sizes at once."""
         shapes = self.shapes(point)
-        pairs = [
-            pair
-            for kind, shape in zip(entry.input_types, shapes, strict=True)
-            for pair in zip(kind.shape, shape, strict=True)
-        ]
+        typed = zip(entry.input_types, shapes, strict=True)
+        pairs = [pair for kind, shape in typed for pair in zip(kind.shape, shape, strict=True)]
         sizes = solve_shapes(entry.input_types, shapes)
         with np.errstate(divide="ignore"):
             conditions = [evaluate(size, sizes) == got for size, got in pairs]
@@ -125,11 +119,8 @@ def _limits(size: DeclaredSize, entries: Sequence[Entry]) -> Iterator[int]:
         for (index, axis), (scale, offset) in size.axes.items():
             if solved := solve(length := entry.input_types[index].shape[axis], 0):
                 name, span = solved[0], entry.graph.ranges[solved[0]]
-                ends = [
-                    span.low,
-                    span.high or span.low,
-                    *(turn[1] for turn in turns if turn and turn[0] == name),
-                ]
+                ends = [span.low, span.high or span.low]
+                ends += [turn[1] for turn in turns if turn and turn[0] == name]
                 yield from ((evaluate(length, {name: end}) - offset) // scale for end in ends)
 
 

@@ -1,6 +1,5 @@
 """A half model that computes in fp32. On an accelerator its weights stay half until they are read."""
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from intarsia.graph.copies import HALF, copy_model, is_written, widen
-from intarsia.graph.ir import Graph, Ref, map_leaves
+from intarsia.graph.ir import Graph, with_names
 
 
 def widened(model: nn.Module) -> nn.Module:
@@ -37,14 +36,14 @@ def absorb_widening(graph: Graph) -> Graph:
     if not renamed:
         return graph
 
-    def rename(item: Any) -> Any:
-        return Ref(renamed.get(item.name, item.name)) if isinstance(item, Ref) else item
+    def rename(name: str) -> str:
+        return renamed.get(name, name)
 
     kept = (node for node in graph.nodes if renamed.keys().isdisjoint(node.outputs))
     return replace(
         graph,
-        nodes=tuple(replace(node, arguments=map_leaves(rename, node.arguments)) for node in kept),
-        outputs=tuple(renamed.get(name, name) for name in graph.outputs),
+        nodes=tuple(replace(node, arguments=with_names(node.arguments, rename)) for node in kept),
+        outputs=tuple(map(rename, graph.outputs)),
         types={name: kind for name, kind in types.items() if name not in renamed},
     )
 
@@ -52,13 +51,7 @@ def absorb_widening(graph: Graph) -> Graph:
 class _Widening(TorchFunctionMode):
     """Even a parameter's `dtype` is then fp32, so the model's code takes the paths of a widened model."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(nn.Parameter, widen, (args, kwargs or {}))
         return func(*args, **kwargs or {})
 

@@ -13,6 +13,7 @@ from intarsia.hardware.accelerators import fp32_products
 
 Values = dict[str, Any]
 Sizes = Mapping[str, Any]
+Calls = Iterable[tuple[Sequence[torch.Tensor], Sizes]]
 
 
 class Interpreter:
@@ -84,8 +85,8 @@ def _narrow_weights(graph: Graph) -> set[str]:
 
 def _is_constant(node: Node, graph: Graph, constants: Values) -> bool:
     return (
-        node.kind not in operators.RANDOM | operators.ASSERTIONS
-        and not operators.is_custom(node.op)
+        node.is_pure
+        and node.kind not in operators.ASSERTIONS
         and all(name in constants for name in node.inputs)
         and all(name in graph.types for name in node.outputs)
         and not any(isinstance(item, Expr) for item in leaves(node.arguments))

@@ -62,6 +62,11 @@ class Node:
     def inputs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(item.name for item in leaves(self.arguments) if isinstance(item, Ref)))
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether equal arguments are known to give equal results."""
+        return self.kind not in operators.RANDOM and not operators.is_custom(self.op)
+
     def __getitem__(self, name: str) -> Any:
         """The argument of this name, or its default. None if the operator has no such argument."""
         return self.arguments[name] if name in self.arguments else operators.defaults(self.op).get(name)
@@ -119,6 +124,17 @@ class Graph:
                 found.setdefault(name, []).append(node)
         return found
 
+    @cached_property
+    def makers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    def is_typed(self, node: Node) -> bool:
+        return all(name in self.types for name in (*node.inputs, *node.outputs))
+
+    def dtypes(self, node: Node) -> set[torch.dtype]:
+        """Of all that it reads or makes. It must be typed."""
+        return {self.types[name].dtype for name in (*node.inputs, *node.outputs)}
+
     def region(self, nodes: Sequence[Node]) -> "Graph":
         """These nodes as a graph of their own, whose outputs are the values needed elsewhere."""
         inside = set(nodes)
@@ -128,15 +144,12 @@ class Graph:
         sizes = [size for kind in types.values() for size in kind.shape]
         sizes += [item for node in nodes for item in leaves(node.arguments) if isinstance(item, Expr)]
         used = set().union(*map(symbols_in, set(sizes)))
+        read_elsewhere = {name for name in made if not inside.issuperset(self.readers.get(name, ()))}
         return replace(
             self,
             inputs=tuple(name for name in read if name not in self.weights),
             nodes=tuple(nodes),
-            outputs=tuple(
-                name
-                for name in made
-                if name in self.outputs or not inside.issuperset(self.readers.get(name, ()))
-            ),
+            outputs=tuple(name for name in made if name in self.outputs or name in read_elsewhere),
             types=types,
             weights={name: self.weights[name] for name in read if name in self.weights},
             ranges={name: span for name, span in self.ranges.items() if name in used},
@@ -151,6 +164,14 @@ class Graph:
                 found.append(node)
         return found[::-1]
 
+    def largest_bytes(self, sizes: Mapping[str, Any]) -> int:
+        """Of the values whose shapes vary."""
+        return max((evaluate(nbytes, sizes) for nbytes in self._varying_bytes), default=0)
+
+    @cached_property
+    def _varying_bytes(self) -> set[Size]:
+        return {kind.nbytes for kind in self.types.values() if not isinstance(kind.nbytes, int)}
+
     def bytes_moved(self, node: Node) -> Size:
         """The bytes that the node reads and writes when it runs alone."""
         if node.kind in operators.VIEWS:
@@ -163,7 +184,7 @@ class Graph:
 
     def flops(self, node: Node) -> Size:
         """Two for each multiply-add of a product, and one for each result of anything else."""
-        if node.kind in operators.VIEWS or any(n not in self.types for n in (*node.inputs, *node.outputs)):
+        if node.kind in operators.VIEWS or not self.is_typed(node):
             return 0
         results: Size = sum(self.types[name].numel for name in node.outputs)
 
@@ -189,6 +210,11 @@ def leaves(argument: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield argument
+
+
+def with_names(argument: Any, rename: Callable[[str], str]) -> Any:
+    """The argument, reading other values."""
+    return map_leaves(lambda item: Ref(rename(item.name)) if isinstance(item, Ref) else item, argument)
 
 
 def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:

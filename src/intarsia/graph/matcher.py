@@ -8,6 +8,9 @@ from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node, Ref, TensorType, leaves, map_leaves
 from intarsia.graph.sizes import Expr, evaluate
 
+_Pairing = tuple[dict[str, str], dict[str, str]]
+"""The graph's names for the pattern's values, and for its nodes."""
+
 
 @dataclass(frozen=True)
 class Match:
@@ -34,27 +37,19 @@ def at_typical_sizes(graph: Graph) -> Graph:
 class Matcher:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._fixed = graph, at_typical_sizes(graph)
-        self._makers = {name: node for node in self._fixed.nodes for name in node.outputs}
 
     def matches(self, pattern: Graph, taken: Collection[str]) -> Iterator[Match]:
-        """The pattern has fixed sizes.
+        """The pattern has fixed sizes. Nodes whose names are `taken`, which may grow, are left out."""
+        last, *others = [n for n in reversed(pattern.nodes) if pattern.readers.keys().isdisjoint(n.outputs)]
 
-        Nodes whose names are `taken`, which may grow meanwhile, are left out.
-        """
-        last, *others = [
-            node for node in reversed(pattern.nodes) if pattern.readers.keys().isdisjoint(node.outputs)
-        ]
-        makers = {name: node for node in pattern.nodes for name in node.outputs}
+        def extensions(sink: Node, known: _Pairing) -> Iterator[_Pairing]:
+            candidates = (node for node in self._fixed.nodes if node.op == sink.op)
+            return filter(None, (self._unify(pattern, sink, node, known, taken) for node in candidates))
 
-        def extensions(sink: Node, values: dict[str, str], nodes: dict[str, str]) -> Iterator[Any]:
-            for candidate in (node for node in self._fixed.nodes if node.op == sink.op):
-                tried = dict(values), dict(nodes)
-                if self._unify(pattern, makers, sink, candidate, *tried, taken):
-                    yield tried
-
-        for found in extensions(last, {}, {}):
+        found: _Pairing | None
+        for found in extensions(last, ({}, {})):
             for sink in others:
-                found = found and next(extensions(sink, *found), None)
+                found = found and next(extensions(sink, found), None)
             if found:
                 values, names = found[0], set(found[1].values())
                 nodes = [node for node in self._graph.nodes if node.name in names]
@@ -66,34 +61,27 @@ class Matcher:
                     yield Match(nodes, values)
 
     def _unify(
-        self,
-        pattern: Graph,
-        makers: Mapping[str, Node],
-        sink: Node,
-        candidate: Node,
-        values: dict[str, str],
-        nodes: dict[str, str],
-        taken: Collection[str],
-    ) -> bool:
-        """Walk back from both, and extend `values` and `nodes` for as long as they agree."""
+        self, pattern: Graph, sink: Node, candidate: Node, known: _Pairing, taken: Collection[str]
+    ) -> _Pairing | None:
+        """Walk back from both, and extend what is known, unless they disagree."""
+        values, nodes = map(dict, known)
         waiting: list[tuple[Node, Node | None]] = [(sink, candidate)]
         while waiting:
             ours, theirs = waiting.pop()
             if theirs is None or theirs.name in taken or nodes.get(ours.name, theirs.name) != theirs.name:
-                return False
+                return None
             if ours.name in nodes:
                 continue
             if theirs.name in nodes.values() or _form(ours) != _form(theirs):
-                return False
+                return None
             nodes[ours.name] = theirs.name
             for name, other in zip(_names(ours), _names(theirs), strict=True):
-                if values.setdefault(name, other) != other or pattern.types.get(
-                    name
-                ) != self._fixed.types.get(other):
-                    return False
-                if name in makers and name not in ours.outputs:
-                    waiting.append((makers[name], self._makers.get(other)))
-        return True
+                has_same_type = pattern.types.get(name) == self._fixed.types.get(other)
+                if values.setdefault(name, other) != other or not has_same_type:
+                    return None
+                if name in pattern.makers and name not in ours.outputs:
+                    waiting.append((pattern.makers[name], self._fixed.makers.get(other)))
+        return values, nodes
 
 
 def _arguments(node: Node) -> list[tuple[str, Any]]:
@@ -101,17 +89,16 @@ def _arguments(node: Node) -> list[tuple[str, Any]]:
 
 
 def _form(node: Node) -> str:
-    return repr(
-        (
-            node.op,
-            len(node.outputs),
-            map_leaves(lambda item: ... if isinstance(item, Ref) else item, _arguments(node)),
-        )
-    )
+    constants = map_leaves(lambda item: ... if isinstance(item, Ref) else item, _arguments(node))
+    return repr((node.op, len(node.outputs), constants))
 
 
 def _names(node: Node) -> list[str]:
     return [*(item.name for item in leaves(_arguments(node)) if isinstance(item, Ref)), *node.outputs]
+
+
+def _needs(group: Sequence[Node]) -> set[str]:
+    return {name for node in group for name in node.inputs}.difference(*(node.outputs for node in group))
 
 
 def gather(graph: Graph, groups: Sequence[Sequence[Node]]) -> Graph:
@@ -120,16 +107,7 @@ def gather(graph: Graph, groups: Sequence[Sequence[Node]]) -> Graph:
     waiting = [group_of.get(node, [node]) for node in graph.nodes if group_of.get(node, [node])[-1] is node]
     ready, order = {*graph.inputs, *graph.weights}, list[Node]()
     while waiting:
-        runnable = (
-            group
-            for group in waiting
-            if all(
-                name in ready or any(name in maker.outputs for maker in group)
-                for node in group
-                for name in node.inputs
-            )
-        )
-        if (group := next(runnable, None)) is None:
+        if (group := next((g for g in waiting if ready >= _needs(g)), None)) is None:
             return graph  # Two groups wait for each other.
         waiting.remove(group)
         order += group

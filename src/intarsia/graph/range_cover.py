@@ -66,11 +66,8 @@ class _Coverer:
             capture = _confirm_for_some(traced)
         except CaptureError:
             # Export saw a larger size in the place of each 1.
-            larger = {
-                (i, a): d
-                for (i, a), d in traced.dimensions.items()
-                if not d.declared or example[i].shape[a] > 1
-            }
+            dimensions = traced.dimensions.items()
+            larger = {(i, a): d for (i, a), d in dimensions if not d.declared or example[i].shape[a] > 1}
             if len(larger) == len(traced.dimensions):
                 raise
             capture = _confirm_for_some(self._retrace(traced.samples, larger))

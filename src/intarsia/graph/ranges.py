@@ -70,25 +70,18 @@ def confirm_ranges(
 def expense(entry: Entry, shapes: Sequence[Sequence[int]]) -> float:
     """What a call with these shapes costs, as a multiple of the most that the test of a range may."""
     graph, sizes = entry.graph, solve_shapes(entry.input_types, shapes)
-    varying = {kind.nbytes for kind in graph.types.values() if not isinstance(kind.nbytes, int)}
-    nbytes = [evaluate(size, sizes) for size in varying]
-    nbytes += [
-        math.prod(shape) * kind.dtype.itemsize for shape, kind in zip(shapes, entry.input_types, strict=True)
-    ]
-    return max(max(nbytes) / _MOST_BYTES, evaluate(sum(map(graph.flops, graph.nodes)), sizes) / _MOST_FLOPS)
+    typed = zip(shapes, entry.input_types, strict=True)
+    nbytes = max(graph.largest_bytes(sizes), *(math.prod(s) * kind.dtype.itemsize for s, kind in typed))
+    return max(nbytes / _MOST_BYTES, evaluate(sum(map(graph.flops, graph.nodes)), sizes) / _MOST_FLOPS)
 
 
-def _guard_the_corner(
-    reference: Reference, example: Tensors, ranges: Mapping[str, Range]
-) -> tuple[Guard, ...]:
+def _guard_the_corner(reference: Reference, example: Tensors, ranges: dict[str, Range]) -> tuple[Guard, ...]:
     """Several sizes of 1 at once can take a branch that none takes alone."""
     ones = [name for name, span in ranges.items() if span.low == 1]
     sizes = {name: 1 if name in ones else span.typical for name, span in ranges.items()}
     if len(ones) < 2 or not all(guard.holds(sizes) for guard in reference.entry.guards):
         return ()
-    corner = [
-        resize(x, kind.shape_at(sizes)) for x, kind in zip(example, reference.entry.input_types, strict=True)
-    ]
+    corner = list(map(resize, example, (kind.shape_at(sizes) for kind in reference.entry.input_types)))
     return () if reference.matches_graph(corner) else (Guard(sum(map(symbol, ones)) - len(ones), ">", 0),)
 
 
@@ -133,13 +126,11 @@ class _Prober:
 
     def affordable(self, span: Range) -> int:
         graph = self.entry.graph
-        flops, largest = sum(map(graph.flops, graph.nodes)), {kind.nbytes for kind in graph.types.values()}
-        varying = [size for size in largest if not isinstance(size, int)]
+        flops, most_flops = sum(map(graph.flops, graph.nodes)), _MOST_FLOPS if span.high else _OPEN_END_FLOPS
 
         def fits(size: int) -> bool:
             sizes = self.sizes(size)
-            small = all(evaluate(nbytes, sizes) <= _MOST_BYTES for nbytes in varying)
-            return small and evaluate(flops, sizes) <= (_MOST_FLOPS if span.high else _OPEN_END_FLOPS)
+            return graph.largest_bytes(sizes) <= _MOST_BYTES and evaluate(flops, sizes) <= most_flops
 
         wanted = span.high or open_end(self.largest_seen)
         return _bisect(min(max(self.largest_seen, 2), wanted), wanted, fits)

@@ -68,14 +68,13 @@ class Reach:
         self._named_only = named_only
         self._containers: list[Any] = []
         self._objects: list[Any] = []
-        self._variables: list[tuple[Variable, Any]] = []
-        self._variable_paths: list[str] = []
+        self._variables: list[tuple[str, Variable, Any]] = []
         self._codes: set[types.CodeType] = set()
         self._names = set(_CALLED)
         self._reads_any_name = self._reads_any_data = False
         self._walk(root)
         self._filled = [container for container in self._containers if container]
-        self._dicts = [container for container in self._filled if isinstance(container, dict)]
+        self.dicts = [container for container in self._filled if isinstance(container, dict)]
         self._lengths, self._items = list(map(len, self._containers)), list(self._all_items())
         self._types = list(map(type, self._objects))
 
@@ -85,12 +84,8 @@ class Reach:
             list(map(len, self._containers)) == self._lengths
             and all(map(operator.is_, self._all_items(), self._items))
             and list(map(type, self._objects)) == self._types
-            and all(variable.read() is value for variable, value in self._variables)
+            and all(variable.read() is value for _, variable, value in self._variables)
         )
-
-    @property
-    def dicts(self) -> list[dict[Any, Any]]:
-        return self._dicts
 
     @property
     def size(self) -> int:
@@ -109,11 +104,7 @@ class Reach:
             if id(container) not in owners and written.has(container)
         ]
         fields = [(owner, dict(vars(owner))) for owner in owners.values()]
-        variables = [
-            variable
-            for variable, path in zip(self._variables, self._variable_paths, strict=True)
-            if written.has_variable(path)
-        ]
+        variables = [(place, value) for path, place, value in self._variables if written.has_variable(path)]
 
         def restore() -> None:
             for container, items in contents:
@@ -139,7 +130,7 @@ class Reach:
         return restore
 
     def _all_items(self) -> Iterator[Any]:
-        return chain(chain.from_iterable(self._filled), chain.from_iterable(map(dict.values, self._dicts)))
+        return chain(chain.from_iterable(self._filled), chain.from_iterable(map(dict.values, self.dicts)))
 
     def _walk(self, root: Any) -> None:
         hooks = [(f"<global{name}>", getattr(torch_modules, f"_global{name}")) for name in HOOKS]
@@ -149,14 +140,10 @@ class Reach:
             parent, step, value = waiting.popleft()
             path = (parent + step).lstrip(".")
             if isinstance(value, Variable):
-                self._variables.append((value, value := value.read()))
-                self._variable_paths.append(path)
+                self._variables.append((path, value, value := value.read()))
             self.values[path], self.parents[path] = value, parent
-            if (
-                isinstance(value, type)
-                and is_users(value)
-                and not step.startswith((".__class__", ".__bases__"))
-            ):
+            is_inherited = step.startswith((".__class__", ".__bases__"))
+            if isinstance(value, type) and not is_inherited and is_users(value):
                 self._names.update(CONSTRUCTORS)
             if not isinstance(value, CONSTANT_TYPES) and id(value) not in seen:
                 seen.add(id(value))
@@ -264,18 +251,10 @@ def preserved(root: Any, runs_root: bool = True) -> Iterator[Reach]:
     written = reach.written(runs_root)
     restore = reach.restorer(written)
     distinct = {id(value): value for value in reach.values.values() if written.has(value)}.values()
-    arrays = [
-        (array, array.copy()) for array in distinct if type(array) is np.ndarray and array.flags.writeable
-    ]
+    arrays = [(x, x.copy()) for x in distinct if type(x) is np.ndarray and x.flags.writeable]
     tensors = [
-        (
-            tensor,
-            tensor.data,
-            tensor.requires_grad,
-            None if isinstance(tensor, nn.Parameter) else tensor.data.clone(),
-        )
-        for tensor in distinct
-        if is_plain_tensor(tensor)
+        (x, x.data, x.requires_grad, None if isinstance(x, nn.Parameter) else x.data.clone())
+        for x in filter(is_plain_tensor, distinct)
     ]
     try:
         yield reach

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from intarsia.errors import CaptureError, InputError, summarize
 from intarsia.graph.assumptions import Settings
-from intarsia.graph.copies import borrow, named_tensors
+from intarsia.graph.copies import borrow, named_tensors, storage_of
 from intarsia.graph.entry import Entry, solve_sizes
 from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
@@ -91,14 +91,8 @@ class Reference:
         if changed := changed or before.difference(Settings(model, self.entry.state)):
             raise CaptureError(f"a call sets its attribute {changed}")
         written = {index for index in self.entry.writes if index < len(inputs)}
-        given = {
-            t.untyped_storage().data_ptr() for i, t in enumerate(inputs) if t.numel() and i not in written
-        }
-        returned = [
-            result.untyped_storage().data_ptr()
-            for result in {id(r): r for r in results}.values()
-            if result.numel()
-        ]
+        given = {storage_of(x) for index, x in enumerate(inputs) if x.numel() and index not in written}
+        returned = [storage_of(x) for x in {id(result): result for result in results}.values() if x.numel()]
         if not given.isdisjoint(returned) or len(set(returned)) < len(returned):
             raise CaptureError("it returns a view of its input, or of another result")
 
@@ -119,9 +113,8 @@ class Reference:
 
 def _summary(value: Any, depth: int = 4) -> str:
     if isinstance(value, dict | list | tuple) and depth:
-        return str(
-            [_summary(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)]
-        )
+        items = value.values() if isinstance(value, dict) else value
+        return str([_summary(item, depth - 1) for item in items])
     return repr(value) if isinstance(value, CONSTANT_TYPES) else type(value).__name__
 
 
@@ -154,9 +147,8 @@ def is_filled_with(model: nn.Module, signature: Signature, call: Call, name: str
     probe = first.clone(memory_format=torch.contiguous_format)
     for position, token in zip(range(1, probe.numel()), (0, 1, padding or 2), strict=False):
         probe.view(-1)[-position] = token
-    return give_the_same(
-        model, signature, omitted | {key: probe}, omitted | {key: probe, name: torch.full_like(first, fill)}
-    )
+    without = omitted | {key: probe}
+    return give_the_same(model, signature, without, without | {name: torch.full_like(first, fill)})
 
 
 def cloned(call: Call) -> Call:

@@ -83,11 +83,8 @@ class Signature:
         keywords, args = dict(call), []
         starred = [key for key in call if key.isdigit()]
         # A decorator may fill in an option by name.
-        options = {
-            p.name
-            for p in self.parameters
-            if p.kind == "POSITIONAL_OR_KEYWORD" and not (p.required or starred)
-        }
+        either_way = (p for p in self.parameters if p.kind == "POSITIONAL_OR_KEYWORD")
+        options = set() if starred else {p.name for p in either_way if not p.required}
         for name in (*self.positional_names, *starred):
             if name not in keywords or (name in options and isinstance(keywords[name], bool | None)):
                 break
@@ -97,23 +94,18 @@ class Signature:
     def is_default(self, name: str, value: Any) -> bool:
         if value is None and all(parameter.name != name for parameter in self.parameters):
             return not name.isdigit()
-        return (
-            name in self.defaults
-            and type(value) is type(self.defaults[name])
-            and value == self.defaults[name]
-        )
+        default = self.defaults.get(name)
+        return name in self.defaults and type(value) is type(default) and value == default
 
     def flatten(self, call: Call) -> list[torch.Tensor]:
         """The graph's inputs for this call."""
         for name, value in call.items():
             if name not in self.arguments and not self.is_default(name, value):
                 raise NotCoveredError(f"{name} is {_describe(value)}, but was left out when optimized")
-        if not self.any_order and [name for name, _ in self.in_order(call) if name in self.arguments] != list(
-            self.arguments
-        ):
-            raise NotCoveredError(
-                f"the order of its keywords matters, and was {list(self.arguments)} when optimized"
-            )
+        if not self.any_order:
+            order = list(self.arguments)
+            if [name for name, _ in self.in_order(call) if name in order] != order:
+                raise NotCoveredError(f"the order of its keywords matters, and was {order} when optimized")
         tensors: list[torch.Tensor] = []
         for name, expected in self.arguments.items():
             if name not in call and name not in self.defaults:
@@ -121,12 +113,8 @@ class Signature:
             value = call.get(name, self.defaults.get(name))
             if value is None and name in self.fills:
                 value = torch.full_like(tensors[0], self.fills[name])
-            if (
-                self.any_order
-                and expected.kind == "dict"
-                and isinstance(value, Mapping)
-                and set(value) == set(expected.keys)
-            ):
+            may_reorder = self.any_order and expected.kind == "dict" and isinstance(value, Mapping)
+            if may_reorder and set(value) == set(expected.keys):
                 value = {key: value[key] for key in expected.keys}
             try:
                 matches = flatten(value, tensors).matches(expected)
@@ -142,18 +130,11 @@ class Signature:
         return {name: unflatten(tree, remaining) for name, tree in self.arguments.items()}
 
     def for_inspection(self) -> inspect.Signature:
-        return inspect.Signature(
-            [
-                inspect.Parameter(
-                    p.name,
-                    getattr(inspect.Parameter, p.kind),
-                    default=inspect.Parameter.empty
-                    if p.required or "VAR" in p.kind
-                    else self.defaults.get(p.name),
-                )
-                for p in self.parameters
-            ]
-        )
+        parameters = []
+        for p in self.parameters:
+            default = inspect.Parameter.empty if p.required or "VAR" in p.kind else self.defaults.get(p.name)
+            parameters.append(inspect.Parameter(p.name, getattr(inspect.Parameter, p.kind), default=default))
+        return inspect.Signature(parameters)
 
     @cached_property
     def positional_names(self) -> list[str]:

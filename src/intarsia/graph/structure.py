@@ -36,12 +36,8 @@ class Tree:
         """How a person would name each leaf, such as `features['left']`."""
         if self.kind in ("tensor", "number"):
             return [name]
-        keys = self.keys or range(len(self.children))
-        return [
-            path
-            for key, child in zip(keys, self.children, strict=True)
-            for path in child.paths(f"{name}[{key!r}]")
-        ]
+        steps = zip(self.keys or range(len(self.children)), self.children, strict=True)
+        return [path for key, child in steps for path in child.paths(f"{name}[{key!r}]")]
 
     def names(self) -> list[str]:
         """A plain name for each leaf of a result, such as `logits` or `hidden_states.0`."""
@@ -130,9 +126,8 @@ def is_model_output(container: Any) -> bool:
 
 
 def _number(value: Any) -> torch.Tensor:
-    return torch.scalar_tensor(
-        value, dtype=torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64
-    )
+    is_whole = isinstance(value, int | torch.SymInt)
+    return torch.scalar_tensor(value, dtype=torch.int64 if is_whole else torch.float64)
 
 
 def _open(value: Any) -> tuple[Kind, tuple[Any, ...], list[Any]]:

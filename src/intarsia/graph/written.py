@@ -45,10 +45,8 @@ class Written:
             parent = parents[path]
             holder = values[parent]
             is_own = runs_root and (isinstance(value, nn.Module) or _is_modules_own(holder, path, value))
-            leaves = (
-                parent in shared or isinstance(holder, (*_CODE, functools.partial)) or is_plain(type(holder))
-            )
-            if leaves and not is_own:
+            is_foreign = isinstance(holder, (*_CODE, functools.partial)) or is_plain(type(holder))
+            if (parent in shared or is_foreign) and not is_own:
                 shared.add(path)
             if path not in shared:
                 self._owned.add(id(value))
@@ -62,9 +60,8 @@ class Written:
         return self._is_alone or id(value) in self._ids
 
     def has_variable(self, path: str) -> bool:
-        return (
-            self._is_alone or path.rstrip(">").replace(" ", ".").rpartition(".")[2] in self._writes.assigned
-        )
+        name = path.rstrip(">").replace(" ", ".").rpartition(".")[2]
+        return self._is_alone or name in self._writes.assigned
 
     def has_field(self, owner: Any, name: str) -> bool:
         return (

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from intarsia.graph import operators
+from intarsia.graph.bounds import PLAIN_CONVOLUTIONS
 from intarsia.graph.envelopes import envelope_of
 from intarsia.graph.ir import Graph, Node
 
 # The norms that a row of channels and a result are scaled to. That leaves results 32 times their envelope.
 ROW_NORM, _RESULT_PEAK = 2.0**7, 2.0**11
 _TINY = 1e-30
-_PLAIN = operators.aten("conv1d conv2d conv3d")
 # Their results grow no faster than their operands.
 _PROPORTIONAL = operators.aten("""
     _native_batch_norm_legit_no_training adaptive_avg_pool1d adaptive_avg_pool2d add avg_pool1d avg_pool2d cat
@@ -29,7 +29,7 @@ _PROPORTIONAL = operators.aten("""
 
 
 def can_scale(node: Node, graph: Graph) -> bool:
-    filters = graph.weights.get(node["weight"].name) if node.kind in _PLAIN else None
+    filters = graph.weights.get(node["weight"].name) if node.kind in PLAIN_CONVOLUTIONS else None
     return filters is not None and len(graph.types[node["input"].name].shape) == filters.dim()
 
 

@@ -28,7 +28,7 @@ def offered(node: Node, graph: Graph) -> list[Precision]:
 
 
 def multiplies_fp32(node: Node, graph: Graph) -> bool:
-    if node.kind not in MULTIPLYING or any(name not in graph.types for name in (*node.inputs, *node.outputs)):
+    if node.kind not in MULTIPLYING or not graph.is_typed(node):
         return False
     return graph.types[node.outputs[0]].dtype == torch.float32
 

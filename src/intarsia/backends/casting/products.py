@@ -52,9 +52,8 @@ def in_three_parts(x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -
 
 def thrice(function: Callable[..., Tensor], first: str, second: str, /, **arguments: Any) -> Tensor:
     """The same for any bilinear function. The parts stay fp32, which TF32 multiplies."""
-    (high, low, finite), (other_high, other_low, other_finite) = map(
-        _split, map(arguments.get, (first, second))
-    )
+    high, low, finite = _split(arguments[first])
+    other_high, other_low, other_finite = _split(arguments[second])
     unbiased = dict(arguments)
     if "bias" in arguments:
         unbiased["bias"] = None

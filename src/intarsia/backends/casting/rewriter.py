@@ -144,17 +144,13 @@ class _Rewriter:
 
     def _convolve_in_fp16(self, node: Node) -> None:
         x, filters = self._as(node["input"], torch.float32), self._region.weights[node["weight"].name]
-        norm, measures_itself = (
-            convolutions.verified_norm(node, self._region) or 1,
-            node in self._gauges[node],
-        )
-        if measures_itself:
-            name, arguments = f"{node.name}/measure", {"x": x, "scale": math.sqrt(filters.shape[1]) / norm}
-            self._nodes.append(
-                Node(name, "aten.amax.default", arguments, (name,), function=convolutions.measure)
-            )
+        norm = convolutions.verified_norm(node, self._region) or 1
+        if measures_itself := node in self._gauges[node]:
+            name, given = f"{node.name}/measure", {"x": x, "scale": math.sqrt(filters.shape[1]) / norm}
+            self._nodes.append(Node(name, "aten.amax.default", given, (name,), function=convolutions.measure))
         rounded, steps = convolutions.scaled_filters(filters)
         arguments = {
+            **node.arguments,
             "input": x,
             "weight": self._constant(node, "fp16", rounded),
             "filter_steps": self._constant(node, "steps", steps),
@@ -163,11 +159,7 @@ class _Rewriter:
             "least": 0 if measures_itself else 1,
             "step": norm / convolutions.ROW_NORM,
         }
-        self._call(
-            node,
-            partial(convolutions.convolve, operators.resolve(node.op)),
-            **{**node.arguments, **arguments},
-        )
+        self._call(node, partial(convolutions.convolve, operators.resolve(node.op)), **arguments)
 
     def _in_three_parts(self, node: Node) -> None:
         if (weight := product_weight(node, self._region)) is not None:
@@ -175,11 +167,8 @@ class _Rewriter:
             parts = self._constant(node, "parts", products.three_parts_of(weight))
             self._call(node, products.in_three_parts, x=rows, weight=parts, width=len(weight))
         elif node.kind in BILINEAR:
-            self._keep(
-                node,
-                torch.float32,
-                partial(products.thrice, operators.resolve(node.op), *_FACTORS[node.kind]),
-            )
+            thrice = partial(products.thrice, operators.resolve(node.op), *_FACTORS[node.kind])
+            self._keep(node, torch.float32, thrice)
         else:
             self._keep(node, torch.float32)
 
@@ -187,14 +176,9 @@ class _Rewriter:
         weight = product_weight(node, self._region)
         assert weight is not None
         rounded, steps = products.rounded_rows(weight.contiguous(), precision.operands)
-        self._call(
-            node,
-            products.in_8_bits,
-            torch.bfloat16,
-            x=node[_FACTORS[node.kind][0]],
-            weight=self._constant(node, precision.name, rounded),
-            weight_steps=self._constant(node, "steps", steps),
-        )
+        rows, stored = node[_FACTORS[node.kind][0]], self._constant(node, precision.name, rounded)
+        scales = self._constant(node, "steps", steps)
+        self._call(node, products.in_8_bits, torch.bfloat16, x=rows, weight=stored, weight_steps=scales)
 
     def _feeds_a_product(self, node: Node) -> bool:
         """Then its result is rounded anyway. One that joins the residual stream, or is returned, is not."""
@@ -239,10 +223,8 @@ class _Rewriter:
         self, node: Node, function: Callable[..., Any], dtype: torch.dtype = torch.float32, **arguments: Any
     ) -> None:
         bias = product_bias(node)
-        self._add(
-            replace(node, arguments={**arguments, "bias": bias and self._as(bias, dtype)}, function=function),
-            dtype,
-        )
+        arguments["bias"] = bias and self._as(bias, dtype)
+        self._add(replace(node, arguments=arguments, function=function), dtype)
 
     def _add(self, node: Node, dtype: torch.dtype) -> None:
         self._nodes.append(node)
@@ -265,9 +247,8 @@ class _Rewriter:
             if value.name in self._weights:
                 self._weights[name] = convert(self._weights[value.name])
             else:
-                self._nodes.append(
-                    Node(name, "aten._to_copy.default", {"x": value}, (name,), function=convert)
-                )
+                conversion = Node(name, "aten._to_copy.default", {"x": value}, (name,), function=convert)
+                self._nodes.append(conversion)
         return Ref(name)
 
 

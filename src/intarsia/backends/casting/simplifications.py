@@ -1,6 +1,5 @@
 """Exact rewrites that suit an accelerator. Each node keeps its name, so that plans stay valid."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -12,13 +11,11 @@ from intarsia.graph.ir import Graph, Node
 
 
 def simplified(graph: Graph) -> Graph:
-    makers = {name: node for node in graph.nodes for name in node.outputs}
-
     def simplify(node: Node) -> Node:
         if any(name not in graph.types for name in node.inputs):
             return node
         if node.kind == ATTENTION and node["attn_mask"]:
-            return _with_the_least_mask(node, graph, makers)
+            return _with_the_least_mask(node, graph)
         return _as_broadcast(node, graph) if node.kind in ("aten.matmul", "aten.bmm", "aten.mm") else node
 
     return replace(graph, nodes=tuple(map(simplify, graph.nodes)))
@@ -33,12 +30,12 @@ def _as_broadcast(node: Node, graph: Graph) -> Node:
     return replace(node, op="aten.mul.Tensor", arguments={"self": left, "other": right})
 
 
-def _with_the_least_mask(node: Node, graph: Graph, makers: Mapping[str, Node]) -> Node:
+def _with_the_least_mask(node: Node, graph: Graph) -> Node:
     """Export spells out masks that hide nothing, or only the future. The quickest kernels take neither."""
     name, only_repeats = node["attn_mask"].name, True
-    while name in makers and makers[name].kind in operators.VIEWS:
-        only_repeats &= makers[name].kind == "aten.expand"
-        name = makers[name]["self"].name
+    while (maker := graph.makers.get(name)) and maker.kind in operators.VIEWS:
+        only_repeats &= maker.kind == "aten.expand"
+        name = maker["self"].name
     mask = graph.weights.get(name)
     if mask is not None and mask.dtype == torch.bool and not node["is_causal"]:
         if mask.all():

@@ -5,17 +5,8 @@ import re
 from intarsia.native.ir.values import UnsupportedError
 
 _TOKEN = re.compile(r"\{\d+\}|\d+\.?\d*(?:e[-+]?\d+)?f?|\w+|[<>=!]=|&&|\|\||\S")
-_LEVELS = (
-    ("||",),
-    ("&&",),
-    ("|",),
-    ("^",),
-    ("&",),
-    ("==", "!="),
-    ("<", ">", "<=", ">="),
-    ("+", "-"),
-    ("*", "/", "%"),
-)
+# C's binary operators, from the loosest to the tightest.
+_LEVELS = [level.split() for level in ("||", "&&", "|", "^", "&", "== !=", "< > <= >=", "+ -", "* / %")]
 _CASTS = {"float": "tl.float32", "i64": "tl.int64", "int32_t": "tl.int32", "uint8_t": "tl.int1"}
 _CONSTANTS = {"INFINITY": 'float("inf")', "NAN": 'float("nan")', "total": "total"}
 _BUILT_IN = {

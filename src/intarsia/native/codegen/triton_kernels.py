@@ -9,7 +9,7 @@ from intarsia.graph.sizes import Expr, Size
 from intarsia.native.codegen.triton_blocks import Blocks, extent
 from intarsia.native.codegen.triton_formulas import to_triton
 from intarsia.native.ir.nests import Nest
-from intarsia.native.ir.values import Apply, Buffer, Lookup, Number, Read, Term, UnsupportedError
+from intarsia.native.ir.values import Apply, Lookup, Number, Read, Term, UnsupportedError
 
 _TYPES = {
     torch.float32: "tl.float32",
@@ -31,9 +31,7 @@ class Writer:
 
     def __init__(self, nest: Nest, blocks: Blocks) -> None:
         self.nest, self.blocks, self.sizes = nest, blocks, dict[Size, str]()
-        self.pointers: dict[Buffer | None, str] = {
-            buffer: f"in{n}" if n else "out" for n, buffer in enumerate(nest.buffers)
-        }
+        self.pointers = {buffer: f"in{n}" if n else "out" for n, buffer in enumerate(nest.buffers)}
         self.lines: list[str] = []
         self.known: dict[Term, str] = {}
         self.folded = range(nest.kept, len(nest.shape))
@@ -122,11 +120,9 @@ class Writer:
         if ends:
             self.add(f"start += {depth}")
         self.known, self.indent, self.mask, self.axes, self.spread = outside, "", "kept", nest.kept, ["row"]
-        total = (
-            last.format(f"{running}(totals, 1)")
-            if nest.fold == "product"
-            else f"tl.{nest.fold}(totals, 1)[:, None]"
-        )
+        total = f"tl.{nest.fold}(totals, 1)[:, None]"
+        if nest.fold == "product":
+            total = last.format(f"{running}(totals, 1)")
         if is_float and nest.fold in ("max", "min"):
             total += " + tl.sum(tl.where(totals != totals, totals, 0), 1)[:, None]"
         if not nest.is_scan:
@@ -139,10 +135,8 @@ class Writer:
             self.add(f"i{axis} = {index} % {self.extent([axis])}" if place else f"i{axis} = {index}")
 
     def store(self, value: str) -> None:
-        place = self.nest.place
-        self.add(
-            f"tl.store(out + {self.position(place)}, tl.cast({value}, {_TYPES[place.dtype]}), {self.mask})"
-        )
+        place, dtype = self.position(self.nest.place), _TYPES[self.nest.place.dtype]
+        self.add(f"tl.store(out + {place}, tl.cast({value}, {dtype}), {self.mask})")
 
     def position(self, read: Read) -> str:
         # With no buffer it is a value, which may be of any size.
