@@ -62,7 +62,7 @@ def check(
     if report:
         from intarsia.report import verdicts
 
-        verdicts.page(found.to_dict()["results"]).write(report)
+        verdicts.page(found).write(report)
     emit(found.to_dict(), str(found), as_json)
     raise typer.Exit(0 if found.passed else 1)
 

@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,20 +18,41 @@ from intarsia import progress
 from intarsia.contracts import workers
 from intarsia.contracts.language import Contract, find_contracts
 from intarsia.contracts.operations import OPERATIONS
-from intarsia.contracts.protocol import Outcome, measure, passes_basic_test
-from intarsia.contracts.results import Calibration, Report, Result, State
+from intarsia.contracts.protocol import Outcome, measure, passes_basic_test, precise
+from intarsia.contracts.results import KERNELS, Calibration, Report, Result, State
 from intarsia.contracts.signatures import PLANTED, Kernel
 from intarsia.contracts.subjects import BackendSubject, Functions, Subject
 from intarsia.errors import BackendError, InputError, suggest
 from intarsia.files.functions import FUNCTION, load_function
 from intarsia.hardware.accelerators import choose_device, model_of
-from intarsia.processes.child import Death, Fresh, run_isolated
+from intarsia.processes.child import Fresh, run_isolated
 
 _KERNEL_TIMEOUT_S = 20
 # A backend's first compile also builds its headers.
 _BACKEND_TIMEOUT_S = 180
 _IN_A_WORKER = "INTARSIA_CHECK_WORKER"
 Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+
+
+class _Selection(NamedTuple):
+    """The part of the contracts that is checked, as data that a new interpreter can take."""
+
+    contracts: Sequence[str]
+    op: str | None
+    dtypes: Sequence[str]
+
+    def suite(self, backend: str | None = None) -> list[Contract]:
+        """A contract that is for other backends stays, with nothing in its scope."""
+        suite = []
+        for contract in find_contracts(self.contracts):
+            scope = [(op, dtype) for op, dtype in contract.scope if self.op in (None, op)]
+            if scope := [(op, dtype) for op, dtype in scope if not self.dtypes or dtype in self.dtypes]:
+                applies = backend is None or backend in contract.backends or not contract.backends
+                suite.append(replace(contract, scope=scope if applies else []))
+        if not suite:
+            what = f"{self.op or 'any operation'} in {', '.join(self.dtypes) or 'any dtype'}"
+            raise InputError(f"None of these contracts covers {what}.")
+        return suite
 
 
 def check(
@@ -67,8 +88,8 @@ def check(
     for name in set(names) - (known := {*registry.known(), *registry.SIMULATED}):
         raise InputError(f"There is no backend {name!r}. {suggest(name, known)}")
     wanted = _listed(dtypes) or (list(OPERATIONS[op].dtypes[:1]) if kernel is not None and op else [])
-    suite = _narrowed(find_contracts(_listed(contracts)), op, wanted)
-    selection, chosen = (_listed(contracts), op, wanted), choose_device(device)
+    selection = _Selection(_listed(contracts), op, wanted)
+    suite, chosen = selection.suite(), choose_device(device)
     for name in names if backends and device is not None else ():
         if not registry.runs_on(name, chosen):
             remedy = registry.remedy(name, chosen, "Choose another device with --device.")
@@ -82,8 +103,8 @@ def check(
                 jobs = _jobs(Functions(lambda _: kernel), suite)
                 results += _check(name, jobs, suite, timeout_s or _KERNEL_TIMEOUT_S)
             else:
-                subject = {"kernel": source or _importable_name(kernel, chosen)}
-                results += _check_on(chosen, name, subject, suite, selection, timeout_s or _BACKEND_TIMEOUT_S)
+                source = source or _importable_name(kernel, chosen)
+                results += _check_afresh(name, source, selection, chosen, timeout_s or _BACKEND_TIMEOUT_S)
         for name in names:
             place = chosen if device is not None or registry.runs_on(name, chosen) else torch.device("cpu")
             results += _check_backend(name, place, selection, timeout_s or _BACKEND_TIMEOUT_S, bool(backends))
@@ -95,33 +116,20 @@ def calibrate(contracts: Names = None) -> Calibration:
     states = []
     for contract in find_contracts(_listed(contracts)):
         progress.say(f"Calibrating {contract.identifier}")
-        faults: dict[str, Callable[[Kernel], Kernel]] = {
-            "conforming": lambda kernel: kernel,
-            "broken": _broken,
-            "subtle": PLANTED[contract.signature],
-        }
-        for state, fault in faults.items():
+        faults = (lambda kernel: kernel, _broken, PLANTED[contract.signature])
+        for state, fault in zip(KERNELS, faults, strict=True):
             subject = Functions(functools.cache(lambda op, fault=fault: fault(_conforming(op))))
             (result,) = _check(state, _jobs(subject, [contract]), [contract], _BACKEND_TIMEOUT_S, quiet=True)
             basic = all(passes_basic_test(subject, op, dtype) for op, dtype in contract.scope)
-            states.append(
-                State(
-                    contract.identifier, state, basic, result.verdict, result.signatures, contract.signature
-                )
-            )
+            verdict = result.verdict, result.signatures
+            states.append(State(contract.identifier, state, basic, *verdict, contract.signature))
     return Calibration(states)
 
 
 def _conforming(op: str) -> Kernel:
     """The operation in float64, rounded once."""
-
-    def kernel(*inputs: torch.Tensor) -> torch.Tensor:
-        function = OPERATIONS[op].function
-        return function(*(x.double() if x.is_floating_point() else x for x in inputs)).to(
-            function(*inputs).dtype
-        )
-
-    return kernel
+    function = OPERATIONS[op].function
+    return lambda *inputs: function(*map(precise, inputs)).to(function(*inputs).dtype)
 
 
 def _broken(kernel: Kernel) -> Kernel:
@@ -129,9 +137,8 @@ def _broken(kernel: Kernel) -> Kernel:
     random = torch.Generator().manual_seed(0)
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
-        like = kernel(
-            *(x if x.is_floating_point() or x.dtype == torch.bool else torch.ones_like(x) for x in inputs)
-        )
+        valid = (x if x.is_floating_point() or x.dtype == torch.bool else torch.ones_like(x) for x in inputs)
+        like = kernel(*valid)
         return torch.randint(-99, 99, like.shape, generator=random).to(like.dtype)
 
     return run
@@ -141,25 +148,6 @@ def _listed(given: Names) -> list[str]:
     if isinstance(given, str | os.PathLike):
         return [os.fspath(given)]
     return [os.fspath(item) for item in given or ()]
-
-
-def _narrowed(suite: Sequence[Contract], op: str | None, dtypes: Sequence[str]) -> list[Contract]:
-    scopes = [
-        [(o, d) for o, d in contract.scope if op in (None, o) and (not dtypes or d in dtypes)]
-        for contract in suite
-    ]
-    if not any(scopes):
-        raise InputError(
-            f"None of these contracts covers {op or 'any operation'} in {', '.join(dtypes) or 'any dtype'}."
-        )
-    return [replace(contract, scope=scope) for contract, scope in zip(suite, scopes, strict=True) if scope]
-
-
-def _suite_for(
-    backend: str, contracts: Sequence[str], op: str | None, dtypes: Sequence[str]
-) -> list[Contract]:
-    suite = _narrowed(find_contracts(contracts), op, dtypes)
-    return [c if backend in c.backends or not c.backends else replace(c, scope=[]) for c in suite]
 
 
 def _importable_name(kernel: Callable[..., Any], device: torch.device) -> str:
@@ -175,9 +163,8 @@ def _importable_name(kernel: Callable[..., Any], device: torch.device) -> str:
 
 
 def _check_backend(
-    name: str, device: torch.device, selection: Sequence[Any], timeout_s: float, required: bool
+    name: str, device: torch.device, selection: _Selection, timeout_s: float, required: bool
 ) -> list[Result]:
-    suite = _suite_for(name, *selection)
     try:
         version = registry.find(name).version()
         if not registry.runs_on(name, device):
@@ -185,59 +172,50 @@ def _check_backend(
     except BackendError as error:
         if required:
             raise BackendError(f"The backend {name} can't run here: {error}.") from error
-        return [
-            Result(c.identifier, name, "unsupported", c.title, reason=str(error), device=str(device))
-            for c in suite
-        ]
-    if device.type == "cpu":
-        jobs = Fresh(f"{__name__}:_backend_jobs", [name, torch.get_num_threads(), *selection])
-        results = _check(name, jobs, suite, timeout_s)
-    else:
-        results = _check_on(device, name, {"backend": name}, suite, selection, timeout_s)
+        suite = selection.suite(name)
+        return [replace(Result.of(c, name, [], str(device)), reason=str(error)) for c in suite]
+    results = _check_afresh(name, None, selection, device, timeout_s)
     return [replace(result, version=version) for result in results]
 
 
-def _check_on(
-    device: torch.device,
-    name: str,
-    subject: dict[str, str],
-    suite: Sequence[Contract],
-    selection: Sequence[Any],
-    timeout_s: float,
+def _check_afresh(
+    name: str, kernel: str | None, selection: _Selection, device: torch.device, timeout_s: float
 ) -> list[Result]:
+    """In a new interpreter. With no `kernel`, the name is a backend's."""
+    suite = selection.suite(None if kernel else name)
+    if device.type == "cpu":
+        jobs = Fresh(f"{__name__}:_backend_jobs", [name, selection, torch.get_num_threads()])
+        return _check(name, jobs, suite, timeout_s)
     if _IN_A_WORKER in os.environ:
         raise InputError(
             "The kernel's file starts a check whenever it is imported. Move that call out of it."
         )
-    arguments = [subject, str(device), workers.count_for(device), timeout_s, *selection]
+    arguments = [name, kernel, selection, str(device), workers.count_for(device), timeout_s]
     jobs = Fresh(f"{__name__}:_device_jobs", arguments, {**os.environ, _IN_A_WORKER: "1"})
     # Each worker has a time-out of its own.
     return _check(name, jobs, suite, math.inf, device=str(device))
 
 
 def _device_jobs(
-    subject: dict[str, str], device: str, count: int, timeout_s: float, *selection: Any
+    name: str, kernel: str | None, selection: Sequence[Any], device: str, count: int, timeout_s: float
 ) -> Callable[[int], Any]:
-    def load_kernel() -> Subject:
-        source = subject["kernel"]
-        kernel = load_function(source) if re.fullmatch(FUNCTION, source) else pkgutil.resolve_name(source)
-        return Functions(lambda _: kernel)
+    def make() -> Subject:
+        if not kernel:
+            return BackendSubject(name, device)
+        function = load_function(kernel) if re.fullmatch(FUNCTION, kernel) else pkgutil.resolve_name(kernel)
+        return Functions(lambda _: function)
 
     torch.set_num_threads(1)
-    if "backend" in subject:
+    if not kernel:
         # Once, and not in every worker.
         import torch._dynamo as _  # noqa: F401
-
-        make: Callable[[], Subject] = functools.partial(BackendSubject, subject["backend"], device)
-        suite = _suite_for(subject["backend"], *selection)
-    else:
-        make, suite = load_kernel, _narrowed(find_contracts(selection[0]), *selection[1:])
+    suite = _Selection(*selection).suite(None if kernel else name)
     return workers.Workers(make, suite, torch.device(device), count, timeout_s)
 
 
-def _backend_jobs(name: str, threads: int, *selection: Any) -> Callable[[int], Any]:
+def _backend_jobs(name: str, selection: Sequence[Any], threads: int) -> Callable[[int], Any]:
     torch.set_num_threads(threads)
-    return _jobs(BackendSubject(name), _suite_for(name, *selection))
+    return _jobs(BackendSubject(name), _Selection(*selection).suite(name))
 
 
 def _jobs(subject: Subject, suite: Sequence[Contract]) -> Callable[[int], Any]:
@@ -258,12 +236,8 @@ def _check(
     for contract in suite:
         if not quiet:
             progress.say(f"Checking {name} against {contract.identifier}")
-        outcomes = [
-            Outcome.of_death(*pair, answer.kind, answer.detail)
-            if isinstance(answer, Death)
-            else Outcome(**answer)
-            for pair, answer in zip(contract.scope, answers, strict=False)
-        ]
+        pairs = zip(contract.scope, answers, strict=False)
+        outcomes = [Outcome.of_answer(op, dtype, answer) for (op, dtype), answer in pairs]
         results.append(Result.of(contract, name, outcomes, device))
     answers.close()
     return results

@@ -39,15 +39,13 @@ class Edges:
         needed = [len(self._edges[name]) / x.numel() for name, x in self._inputs.items()]
         if len(counts) > 1:
             needed.append(_PAIRS / max(counts))
+        turns = math.ceil(max(needed, default=1)) if thorough else 1
         self._draws: list[Callable[[str], Tensor]] = [
             *(partial(self._uniform, bits=bits) for bits in _RANDOM_BITS),
             # Rows of one value, or of close ones, make ties and show what a comparison can't tell apart.
             *(partial(self._near_end, end=end, spread=spread) for end in (0, 1) for spread in (1, 4)),
             self._high_bit,
-            *(
-                partial(self._in_turn, turn=turn)
-                for turn in range(math.ceil(max(needed, default=1)) if thorough else 1)
-            ),
+            *(partial(self._in_turn, turn=turn) for turn in range(turns)),
         ]
 
     def __len__(self) -> int:

@@ -92,9 +92,8 @@ def _floored(s: _Spelling) -> Ref:
 def _truncated(s: _Spelling) -> Ref:
     quotient, flags = _floored(s), replace(s.result, dtype=torch.bool)
     is_inexact = s.add("ne.Scalar", _left_over(s, quotient), flags, other=0)
-    went_down = s.add(
-        "logical_and.default", is_inexact, flags, other=s.add("lt.Scalar", quotient, flags, other=0)
-    )
+    is_negative = s.add("lt.Scalar", quotient, flags, other=0)
+    went_down = s.add("logical_and.default", is_inexact, flags, other=is_negative)
     return s.add("add.Tensor", quotient, other=s.add("_to_copy.default", went_down, dtype=s.result.dtype))
 
 

@@ -23,8 +23,6 @@ from intarsia.graph.sizes import evaluate
 from intarsia.hardware.accelerators import device_key
 from intarsia.units import plural
 
-__all__ = ["Fault", "Faults", "find_faults"]
-
 # Changed whenever the trials are, so that older verdicts are not reused.
 _PROBE_VERSION = 4
 # Compilers write scalar code for dimensions under about this size, and vector code for the others.
@@ -32,6 +30,7 @@ _FEW = 32
 
 Faults = Mapping[str, frozenset[Fault]]
 """By the node's name."""
+_Found = dict[Node, set[Fault]]
 
 
 def find_faults(backend_name: str, graph: Graph, precisions: Mapping[Node, str]) -> Faults:
@@ -42,33 +41,21 @@ def find_faults(backend_name: str, graph: Graph, precisions: Mapping[Node, str])
         # The rounding is the casting pass's own, and the same on eager.
         precisions = dict.fromkeys(precisions, FULL_PRECISION)
     verdicts, unbounded = _Verdicts(backend_name, graph), integers.unbounded_nodes(graph)
-    at_risk = [
-        node for node in precisions if node in unbounded and integers.computes_with_integers(node, graph)
-    ]
-    if verdicts.backend.runs_single_nodes:
-        found = _by_operator(verdicts, precisions, at_risk)
-    else:
-        found = _by_stage(verdicts, precisions, at_risk)
+    at_risk = [n for n in precisions if n in unbounded and integers.computes_with_integers(n, graph)]
+    find = _by_operator if verdicts.backend.runs_single_nodes else _by_stage
+    found = find(verdicts, precisions, at_risk)
     return {node.name: frozenset(faults) for node, faults in found.items() if faults}
 
 
-def _by_operator(
-    verdicts: "_Verdicts", precisions: Mapping[Node, str], at_risk: Sequence[Node]
-) -> dict[Node, set[Fault]]:
+def _by_operator(verdicts: "_Verdicts", precisions: Mapping[Node, str], at_risk: Sequence[Node]) -> _Found:
     graph, risky = verdicts.graph, set(at_risk)
+    computing = {node for node in at_risk if node.kind not in operators.VIEWS}
     alone = [
-        Probe(
-            [node],
-            _alone(node, graph),
-            precision,
-            thorough=node in risky and node.kind not in operators.VIEWS,
-        )
+        Probe([node], _alone(node, graph), precision, thorough=node in computing)
         for node, precision in precisions.items()
     ]
     # A bad index or a zero divisor is never tried, since it could take this process down.
-    fusable = [
-        node for node in at_risk if not integers.indices_of(node) and not integers.may_trap(node, graph)
-    ]
+    fusable = [n for n in at_risk if not integers.indices_of(n) and not integers.may_trap(n, graph)]
     # Most chains outlive the verdicts on their nodes, so one compile serves both.
     measured = verdicts.of(alone, along_with=list(_fusions(fusable, graph)))
     found = dict(zip(precisions, measured, strict=True))
@@ -92,14 +79,10 @@ def _by_operator(
                 found[node].add(Fault.FUSED_INTEGERS)
 
 
-def _by_stage(
-    verdicts: "_Verdicts", precisions: Mapping[Node, str], at_risk: Sequence[Node]
-) -> dict[Node, set[Fault]]:
+def _by_stage(verdicts: "_Verdicts", precisions: Mapping[Node, str], at_risk: Sequence[Node]) -> _Found:
     """A backend that takes only whole regions has been judged on them, but not at the edges of integers."""
-    graph, found = verdicts.graph, dict[Node, set[Fault]]()
-    computing = {
-        node for node in at_risk if node.kind not in operators.VIEWS and not integers.indices_of(node)
-    }
+    graph, found = verdicts.graph, _Found()
+    computing = {n for n in at_risk if n.kind not in operators.VIEWS and not integers.indices_of(n)}
     for is_given, run in itertools.groupby(graph.nodes, key=precisions.__contains__):
         stage = list(run)
         if not is_given or computing.isdisjoint(stage):
@@ -111,9 +94,7 @@ def _by_stage(
     return found
 
 
-def _excuse_small_positions(
-    found: Mapping[Node, set[Fault]], at_risk: Collection[Node], graph: Graph
-) -> None:
+def _excuse_small_positions(found: _Found, at_risk: Collection[Node], graph: Graph) -> None:
     """A node that is wrong only on large integers may stay, behind a guard, if the sizes give it none."""
     watched = {
         node: integers.integers_of([node], graph)
@@ -129,15 +110,13 @@ def _excuse_small_positions(
 
 
 def _alone(node: Node, graph: Graph) -> Graph:
-    region = graph.region([node])
+    region, indices = graph.region([node]), integers.indices_of(node)
+    looked_up = region.weights.keys() - indices if indices else ()
     # Its indices will reach few entries of a table, so one with large integers is filled like an input.
     tables = [
         name
         for name, weight in region.weights.items()
-        if name not in integers.indices_of(node)
-        and integers.indices_of(node)
-        and integers.is_integer(weight.dtype)
-        and not integers.is_small(weight)
+        if name in looked_up and integers.is_integer(weight.dtype) and not integers.is_small(weight)
     ]
     weights = {name: weight for name, weight in region.weights.items() if name not in tables}
     return replace(region, inputs=(*region.inputs, *tables), weights=weights)
@@ -152,27 +131,19 @@ def _fusions(nodes: Sequence[Node], graph: Graph) -> Iterator[Probe]:
     for chain in integers.chains(nodes, graph):
         yield Probe(chain, graph.region(chain), only_integers=True)
         for node in chain:
-            result = node.outputs[0]
+            result, computes = node.outputs[0], node.kind not in operators.VIEWS
             is_passed_on = not set(chain).isdisjoint(graph.readers.get(result, ()))
-            if (
-                is_passed_on
-                and integers.is_narrow(graph.types[result].dtype)
-                and node.kind not in operators.VIEWS
-            ):
+            if computes and is_passed_on and integers.is_narrow(graph.types[result].dtype):
                 arguments = {"self": Ref(result), "dtype": torch.float32}
                 cast = Node("as_float", "aten._to_copy.default", arguments, (f"{result}/as_float",))
-                kind = replace(graph.types[result], dtype=torch.float32)
-                pair = replace(graph, nodes=(node, cast), types={**graph.types, cast.outputs[0]: kind})
-                yield Probe(
-                    [node], replace(pair, outputs=cast.outputs).region(pair.nodes), only_integers=True
-                )
+                types = {**graph.types, cast.outputs[0]: replace(graph.types[result], dtype=torch.float32)}
+                pair = replace(graph, nodes=(node, cast), outputs=cast.outputs, types=types)
+                yield Probe([node], pair.region(pair.nodes), only_integers=True)
     for node in nodes:
         if node.kind == "aten._to_copy" and integers.truncates(node, graph):
-            (source,) = node.inputs
-            product = Node(
-                "doubled", "aten.mul.Tensor", {"self": Ref(f"{source}/half"), "other": 2}, (source,)
-            )
-            types = {**graph.types, f"{source}/half": graph.types[source]}
+            half = f"{node.inputs[0]}/half"
+            product = Node("doubled", "aten.mul.Tensor", {"self": Ref(half), "other": 2}, node.inputs)
+            types = {**graph.types, half: graph.types[node.inputs[0]]}
             pair = replace(graph, nodes=(product, node), outputs=node.outputs, types=types, weights={})
             yield Probe([node], pair.region(pair.nodes), only_integers=True)
 
@@ -209,9 +180,8 @@ class _Verdicts:
             self._known[key] = files.recall("verdicts", key)
         untried = [(key, probe) for key, probe in zip(keys, probes, strict=True) if self._known[key] is None]
         sizes = self.graph.typical_sizes
-        return dict(
-            sorted(untried, key=lambda pair: -evaluate(self.graph.bytes_moved(pair[1].nodes[0]), sizes))
-        )
+        untried.sort(key=lambda pair: -evaluate(self.graph.bytes_moved(pair[1].nodes[0]), sizes))
+        return dict(untried)
 
 
 def _kind(probe: Probe) -> object:
@@ -227,9 +197,7 @@ def _kind(probe: Probe) -> object:
             # A tensor with no dimensions is promoted as a number is.
             facts += [order[name], bool(kind.shape), name in region.outputs]
         if with_integers and probe.thorough:
-            facts.append(
-                [min(size, 2) + (size >= _FEW) if isinstance(size, int) else None for size in kind.shape]
-            )
+            facts.append([min(n, 2) + (n >= _FEW) if isinstance(n, int) else None for n in kind.shape])
         if with_integers and weight is not None and not weight.is_floating_point():
             facts.append(None if integers.indices_of(node) else _content(weight))
         return str(facts)
@@ -238,11 +206,9 @@ def _kind(probe: Probe) -> object:
         if isinstance(item, Ref):
             return describe_tensor(item.name, node)
         is_operand = with_integers and not is_listed and node.kind not in operators.VIEWS
-        if isinstance(item, str | bool | torch.dtype | None) or (
-            is_operand and isinstance(item, int | float)
-        ):
-            return repr(item)
-        return "number"
+        is_number = isinstance(item, int | float)
+        picks_a_kernel = isinstance(item, str | bool | torch.dtype | None) or (is_operand and is_number)
+        return repr(item) if picks_a_kernel else "number"
 
     def describe_node(node: Node) -> object:
         arguments = {

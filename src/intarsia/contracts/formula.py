@@ -37,14 +37,14 @@ def _gamma(names: Names, count: torch.Tensor) -> torch.Tensor:
     return torch.where(total < 1, total / (1 - total), torch.inf)
 
 
-def _same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a == b) | (a.isnan() & b.isnan())
 
 
 def _close(names: Names, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     # Subtracting before widening keeps the low bits of large integers. A gap that wraps is no small one.
     gap = torch.maximum((a - b).double().abs(), (a.double() - b.double()).abs())
-    return _same(a, b) | (a.isfinite() & b.isfinite() & (gap <= names["tolerance"]))
+    return same(a, b) | (a.isfinite() & b.isfinite() & (gap <= names["tolerance"]))
 
 
 # Each with the number of its arguments. `sum`, `max` and `min` work along the last dimension.
@@ -58,7 +58,7 @@ _FUNCTIONS: Mapping[str, tuple[int, Callable[..., torch.Tensor]]] = {
     "max": (1, lambda _, x: x.amax(-1, keepdim=True)),
     "min": (1, lambda _, x: x.amin(-1, keepdim=True)),
     "gamma": (1, _gamma),
-    "same": (2, lambda _, a, b: _same(a, b)),
+    "same": (2, lambda _, a, b: same(a, b)),
     "close": (2, _close),
 }
 

@@ -36,11 +36,8 @@ def _subnormal(shape: Shape, dtype: torch.dtype, random: torch.Generator, sample
 def _wide(shape: Shape, dtype: torch.dtype, random: torch.Generator, sample: int) -> Tensor:
     """5e9 and 3e9 first, then values that need more bits than fp64 has."""
     if sample == 0:
-        return (
-            torch.tensor([5_000_000_000, 3_000_000_000])
-            .repeat(math.prod(shape))[: math.prod(shape)]
-            .view(shape)
-        )
+        count = math.prod(shape)
+        return torch.tensor([5_000_000_000, 3_000_000_000]).repeat(count)[:count].view(shape)
     return torch.randint(-(2**55), 2**55, shape, generator=random)
 
 
@@ -63,9 +60,7 @@ def _planted(value: float) -> Fill:
 
 FILLS: Mapping[str, Fill] = {
     "normal": _normal,
-    "positive": lambda shape, dtype, random, sample: (
-        1 + torch.rand(shape, dtype=torch.float64, generator=random)
-    ),
+    "positive": lambda shape, dtype, random, _: 1 + torch.rand(shape, dtype=torch.float64, generator=random),
     # Small integers, whose sums and products need no rounding in any order.
     "exact": _integers(0, 7),
     "signed": _integers(-99, 99),
@@ -98,11 +93,9 @@ def generate(
     for index, operand in enumerate(operation.operands):
         size = operand_shape(operand, shape)
         if operand.role == "data":
-            spared = generator in _SPECIAL and index != data[sample % len(data)]
-            fill = _normal if spared else FILLS.get(generator, _normal)
-            inputs.append(
-                fill(size, dtype, random, sample // len(data) if generator in _SPECIAL else sample).to(dtype)
-            )
+            turn, chosen = divmod(sample, len(data)) if generator in _SPECIAL else (sample, data.index(index))
+            fill = FILLS.get(generator, _normal) if index == data[chosen] else _normal
+            inputs.append(fill(size, dtype, random, turn).to(dtype))
         elif operand.role == "index":
             inputs.append(torch.randint(0, shape[1], size, generator=random))
             if generator in _BAD_INDICES:
@@ -128,6 +121,5 @@ def constant(operand: Operand, dtype: torch.dtype, shape: tuple[int, int]) -> Te
 
 
 def operand_shape(operand: Operand, shape: tuple[int, int]) -> Shape:
-    return tuple(
-        {"rows": shape[0], "n": shape[1]}[size] if isinstance(size, str) else size for size in operand.shape
-    )
+    rows, n = shape
+    return tuple({"rows": rows, "n": n}[size] if isinstance(size, str) else size for size in operand.shape)

@@ -9,6 +9,7 @@ from torch import Tensor
 from intarsia.graph import operators
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph, Node, Ref, leaves
+from intarsia.grouping import grouped
 
 SMALL = 2**24
 """Integers under this are whole even in fp32."""
@@ -47,7 +48,7 @@ def truncates(node: Node, graph: Graph) -> bool:
 
 def computes_with_integers(node: Node, graph: Graph) -> bool:
     """Booleans count too. Indices, and masks that choose between floats, don't."""
-    if "empty" in node.kind or not all(name in graph.types for name in (*node.inputs, *node.outputs)):
+    if "empty" in node.kind or not graph.is_typed(node):
         return False
     operands = [graph.types[name].dtype for name in node.inputs if name not in indices_of(node)]
     results = [graph.types[name].dtype for name in node.outputs]
@@ -73,8 +74,7 @@ def unbounded_nodes(graph: Graph) -> set[Node]:
         results = [graph.types[name].dtype for name in node.outputs if name in graph.types]
         if (
             tainted.intersection(node.inputs)
-            or node.kind in operators.RANDOM
-            or operators.is_custom(node.op)
+            or not node.is_pure
             or (node.kind in _EXPLOSIVE and any(map(is_integer, results)))
             or any(map(is_narrow, results))
             or any(type(number) is int and abs(number) >= 2**15 for number in numbers)
@@ -95,9 +95,7 @@ def chains(nodes: Sequence[Node], graph: Graph) -> list[list[Node]]:
                 if reader in group_of and group_of[reader] is not group_of[node]:
                     merged = group_of[node] | group_of[reader]
                     group_of.update(dict.fromkeys(merged, merged))
-    groups: dict[int, list[Node]] = {}
-    for node in nodes:
-        groups.setdefault(id(group_of[node]), []).append(node)
+    groups = grouped(nodes, lambda node: id(group_of[node]))
     return [group for group in groups.values() if sum(n.kind not in operators.VIEWS for n in group) > 1]
 
 

@@ -1,8 +1,9 @@
 """Reading contract files. `docs/contracts.md` describes the language."""
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -24,7 +25,10 @@ _BOUND_NAMES = (*_INPUT_NAMES, "reference", "magnitude", "u", "q", "tiny", "smal
 _RESULT_NAMES = (*_BOUND_NAMES, "result", "tolerance", "raises")
 _MAX_ELEMENTS = 2**24
 _MAX_COUNT = 1000
-_MAX_THREADS = 64
+_AMOUNTS = {"scale": (-100, 100), "threads": (1, 64), "arrival": (2, 8)}
+_HEADER = "`contract IDENTIFIER: title`"
+_Lines = list[tuple[int, str]]
+"""Each with its number."""
 
 
 @dataclass(frozen=True)
@@ -79,31 +83,32 @@ def find_contracts(wanted: Sequence[str | Path]) -> list[Contract]:
     return list(found.values()) or suite
 
 
+class _LineError(ValueError):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
 def parse(text: str, source: str) -> list[Contract]:
     contracts: dict[str, Contract] = {}
-    for line, header, parts in _blocks(text, source):
-        if not (match := re.fullmatch(rf"({_IDENTIFIER})(?:\s*:\s*(.*))?", header)):
-            raise InputError(
-                f"{source}, line {line}: write `contract IDENTIFIER: title`, such as `contract MY-01: Sums`."
-            )
-        if missing := [part for part in PARTS if part not in parts]:
-            raise InputError(
-                f"{source}, line {line}: the contract {match[1]} lacks its {' and '.join(missing)}."
-            )
-        if match[1] in contracts:
-            raise InputError(f"{source}, line {line}: there is already a contract {match[1]}.")
-        contracts[match[1]] = _contract(match[1], match[2] or "", parts, source, line)
-    if not contracts:
-        raise InputError(
-            f"{source}, line 1: there is no contract here. One starts with `contract IDENTIFIER: title`."
-        )
+    try:
+        for line, header, parts in _blocks(text):
+            if not (match := re.fullmatch(rf"({_IDENTIFIER})(?:\s*:\s*(.*))?", header)):
+                raise _LineError(line, f"write {_HEADER}, such as `contract MY-01: Sums`.")
+            if missing := [part for part in PARTS if part not in parts]:
+                raise _LineError(line, f"the contract {match[1]} lacks its {' and '.join(missing)}.")
+            if match[1] in contracts:
+                raise _LineError(line, f"there is already a contract {match[1]}.")
+            contracts[match[1]] = _contract(match[1], match[2] or "", parts, f"{source}, line {line}")
+    except _LineError as error:
+        raise InputError(f"{source}, line {error.line}: {error}") from None
     return list(contracts.values())
 
 
-def _blocks(text: str, source: str) -> Iterator[tuple[int, str, dict[str, list[tuple[int, str]]]]]:
-    """Each contract's line, its header, and its parts as numbered lines."""
-    blocks: list[tuple[int, str, dict[str, list[tuple[int, str]]]]] = []
-    current: list[tuple[int, str]] | None = None
+def _blocks(text: str) -> list[tuple[int, str, dict[str, _Lines]]]:
+    """Each contract's line, its header and its parts."""
+    blocks: list[tuple[int, str, dict[str, _Lines]]] = []
+    current: _Lines | None = None
     for number, raw in enumerate(text.split("\n"), 1):
         if not (line := " ".join(raw.partition("#")[0].split())):
             continue
@@ -112,43 +117,28 @@ def _blocks(text: str, source: str) -> Iterator[tuple[int, str, dict[str, list[t
             blocks.append((number, line[len("contract") :].strip(), {}))
             current = None
         elif not blocks:
-            raise InputError(
-                f"{source}, line {number}: expected `contract IDENTIFIER: title`, not {line[:40]!r}."
-            )
+            raise _LineError(number, f"expected {_HEADER}, not {line[:40]!r}.")
         elif not colon and current is not None:
             current.append((number, line))
-        elif word.lower() not in PARTS:
-            raise InputError(
-                f"{source}, line {number}: {word[:40]!r} is no part of a contract. "
-                f"{suggest(word.lower(), PARTS)}"
-            )
-        elif word.lower() in blocks[-1][2] or not colon:
-            raise InputError(
-                f"{source}, line {number}: write `{word.lower()}: ...` exactly once in a contract."
-            )
+        elif (part := word.lower()) not in PARTS:
+            raise _LineError(number, f"{word[:40]!r} is no part of a contract. {suggest(part, PARTS)}")
+        elif part in blocks[-1][2] or not colon:
+            raise _LineError(number, f"write `{part}: ...` exactly once in a contract.")
         else:
-            current = blocks[-1][2][word.lower()] = [(number, rest)]
-    return iter(blocks)
+            current = blocks[-1][2][part] = [(number, rest)]
+    if not blocks:
+        raise _LineError(1, f"there is no contract here. One starts with {_HEADER}.")
+    return blocks
 
 
-class _ClauseError(ValueError):
-    """A mistake whose line is known more exactly than its part's."""
-
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(cause)
-        self.line = line
-
-
-def _contract(
-    identifier: str, title: str, parts: Mapping[str, list[tuple[int, str]]], source: str, line: int
-) -> Contract:
-    def read(part: str, reader: Callable[[list[tuple[int, str]]], Any]) -> Any:
+def _contract(identifier: str, title: str, parts: Mapping[str, _Lines], source: str) -> Contract:
+    def read(part: str, reader: Callable[[_Lines], Any]) -> Any:
         try:
             return reader(parts[part])
         except ValueError as error:
             at = getattr(error, "line", parts[part][0][0])
             stop = "" if str(error).endswith("?") else "."
-            raise InputError(f"{source}, line {at}: in the {part}, {str(error).rstrip('.')}{stop}") from None
+            raise _LineError(at, f"in the {part}, {str(error).rstrip('.')}{stop}") from None
 
     def formula(part: str, names: Collection[str]) -> Formula:
         return read(part, lambda lines: parse_formula(_joined(lines), names))
@@ -166,11 +156,11 @@ def _contract(
         oracle=read("oracle", lambda lines: _oracle(_joined(lines), scope, protocol)),
         protocol=protocol,
         signature=read("signature", lambda lines: _one_of(_joined(lines), PLANTED, "signature")),
-        source=f"{source}, line {line}",
+        source=source,
     )
 
 
-def _joined(lines: Sequence[tuple[int, str]]) -> str:
+def _joined(lines: _Lines) -> str:
     return " ".join(text for _, text in lines).strip()
 
 
@@ -180,13 +170,9 @@ def _one_of(word: str, known: Collection[str], what: str) -> str:
     return word.lower()
 
 
-def _clauses(
-    lines: Sequence[tuple[int, str]],
-    readers: Mapping[str, Callable[[list[str]], Any]],
-    required: Sequence[str],
-) -> dict[str, Any]:
+def _clauses(lines: _Lines, readers: Mapping[str, Callable[..., Any]], *required: str) -> dict[str, Any]:
     """Clauses end at a semicolon, or at a line's end unless that is a comma. Each is a keyword and a list."""
-    clauses: list[tuple[int, str]] = []
+    clauses: _Lines = []
     for number, text in lines:
         first, *others = text.split(";")
         if clauses and clauses[-1][1].rstrip().endswith(","):
@@ -203,7 +189,7 @@ def _clauses(
                     raise ValueError(f"`{keyword}` must stand once, with a list after it")
                 found[keyword] = readers[keyword](words[1:])
             except ValueError as error:
-                raise _ClauseError(number, str(error)) from None
+                raise _LineError(number, str(error)) from None
     if missing := [keyword for keyword in required if keyword not in found]:
         raise ValueError(f"the clause `{missing[0]} ...` is missing")
     return found
@@ -213,19 +199,12 @@ def _each_of(known: Collection[str], what: str) -> Callable[[list[str]], list[st
     return lambda words: list(dict.fromkeys(_one_of(word, known, what) for word in words))
 
 
-def _scope(lines: Sequence[tuple[int, str]]) -> tuple[list[tuple[str, str]], list[str]]:
-    readers = {
-        "operations": _each_of(OPERATIONS, "operation"),
-        "dtypes": _each_of(DTYPES, "dtype"),
-        "backends": list,
-    }
-    found = _clauses(lines, readers, ("operations", "dtypes"))  # type: ignore[arg-type]
-    pairs = [
-        (op, dtype)
-        for op in found["operations"]
-        for dtype in found["dtypes"]
-        if dtype in OPERATIONS[op].dtypes
-    ]
+def _scope(lines: _Lines) -> tuple[list[tuple[str, str]], list[str]]:
+    operations, dtypes = _each_of(OPERATIONS, "operation"), _each_of(DTYPES, "dtype")
+    readers: dict[str, Callable[..., Any]] = {"operations": operations, "dtypes": dtypes, "backends": list}
+    found = _clauses(lines, readers, "operations", "dtypes")
+    named = itertools.product(found["operations"], found["dtypes"])
+    pairs = [(op, dtype) for op, dtype in named if dtype in OPERATIONS[op].dtypes]
     for op in set(found["operations"]) - {op for op, _ in pairs}:
         raise ValueError(f"{op} takes none of these dtypes, only {', '.join(OPERATIONS[op].dtypes)}")
     return pairs, found.get("backends", [])
@@ -247,27 +226,25 @@ def _shape(word: str) -> tuple[int, int]:
 
 def _variation(words: list[str]) -> tuple[str, list[int]]:
     kind = _one_of(words[0], VARIATIONS, "variation")
-    low, high = {"scale": (-100, 100), "threads": (1, _MAX_THREADS), "arrival": (2, 8)}.get(
-        kind, (2, _MAX_COUNT)
-    )
+    low, high = _AMOUNTS.get(kind, (2, _MAX_COUNT))
     several = kind in ("scale", "threads")
     if len(words) < 2 or (len(words) > 2 and not several):
         raise ValueError(f"`vary {kind}` takes {'a list of numbers' if several else 'one number'}")
     return kind, [_whole(word, low, high) for word in words[1:]]
 
 
-def _protocol(lines: Sequence[tuple[int, str]]) -> Protocol:
+def _protocol(lines: _Lines) -> Protocol:
     readers: dict[str, Callable[[list[str]], Any]] = {
         "inputs": _each_of(GENERATORS, "kind of input"),
         "shapes": lambda words: list(map(_shape, words)),
         "samples": lambda words: _whole(" ".join(words), 1, _MAX_COUNT),
         "vary": _variation,
     }
-    found = _clauses(lines, readers, ("inputs", "shapes"))
+    found = _clauses(lines, readers, "inputs", "shapes")
     return Protocol(found["inputs"], found["shapes"], found.get("samples", 1), *found.get("vary", ()))
 
 
-def _postcondition(lines: Sequence[tuple[int, str]]) -> Formula:
+def _postcondition(lines: _Lines) -> Formula:
     formula = parse_formula(_joined(lines), _RESULT_NAMES)
     if formula.names.isdisjoint({"result", "raises"}):
         raise ValueError("nothing is said of `result` or `raises`, so no kernel could fail")

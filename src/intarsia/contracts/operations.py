@@ -24,6 +24,10 @@ class Operand:
     shape: tuple[Dimension, ...]
     role: Literal["data", "divisor", "weight", "table", "index", "mask"] = "data"
 
+    @property
+    def is_constant(self) -> bool:
+        return self.role in ("weight", "table")
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -44,6 +48,9 @@ class Operation:
 _ROWS = Operand(("rows", "n"))
 _WEIGHT = Operand((COLUMNS, "n"), "weight")
 _TABLE = Operand(("n", COLUMNS), "table")
+_MATRIX, _INDICES = Operand(("n", COLUMNS)), Operand(("rows",), "index")
+_KEYS = Operand((1, 1, "n", COLUMNS))
+_ATTENDED = [Operand((1, 1, "rows", COLUMNS)), _KEYS, _KEYS, Operand((1, 1, "rows", "n"), "mask")]
 
 
 def _own_size(reference: Tensor, *inputs: Tensor) -> Tensor:
@@ -84,8 +91,8 @@ def _unary(
     return Operation(function, [_ROWS], dtypes, size)
 
 
-def _binary(function: Callable[..., Tensor], dtypes: Sequence[str] = FLOATS + INTEGERS) -> Operation:
-    return Operation(function, [_ROWS, _ROWS], dtypes, _own_size)
+def _binary(function: Callable[..., Tensor]) -> Operation:
+    return Operation(function, [_ROWS, _ROWS], FLOATS + INTEGERS, _own_size)
 
 
 def _division(function: Callable[..., Tensor], dtypes: Sequence[str]) -> Operation:
@@ -134,28 +141,14 @@ _SINGLE: Mapping[str, Operation] = {
     "logsumexp": _along_rows(lambda x: x.logsumexp(-1), lambda reference, _: 1 + reference.abs()),
     "layer_norm": _along_rows(_layer_norm, lambda reference, x: (1 + reference.abs()) * _conditioning(x)),
     "matmul": Operation(
-        torch.matmul,
-        [_ROWS, Operand(("n", COLUMNS))],
-        FLOATS,
-        lambda r, a, b: _norms(r, a, b.mT),
-        reduces=True,
+        torch.matmul, [_ROWS, _MATRIX], FLOATS, lambda r, a, b: _norms(r, a, b.mT), reduces=True
     ),
     "linear": Operation(functional.linear, [_ROWS, _WEIGHT], FLOATS, _norms, reduces=True),
     "attention": Operation(
-        functional.scaled_dot_product_attention,
-        [
-            Operand((1, 1, "rows", COLUMNS)),
-            *[Operand((1, 1, "n", COLUMNS))] * 2,
-            Operand((1, 1, "rows", "n"), "mask"),
-        ],
-        FLOATS,
-        _attention_size,
-        reduces=True,
+        functional.scaled_dot_product_attention, _ATTENDED, FLOATS, _attention_size, reduces=True
     ),
-    "embedding": Operation(functional.embedding, [Operand(("rows",), "index"), _TABLE], FLOATS, _own_size),
-    "index_select": Operation(
-        lambda x, index: x.index_select(1, index), [_ROWS, Operand(("rows",), "index")], FLOATS, _own_size
-    ),
+    "embedding": Operation(functional.embedding, [_INDICES, _TABLE], FLOATS, _own_size),
+    "index_select": Operation(lambda x, at: x.index_select(1, at), [_ROWS, _INDICES], FLOATS, _own_size),
     "gather": Operation(
         lambda x, index: x.gather(1, index), [_ROWS, Operand(("rows", 1), "index")], FLOATS, _own_size
     ),

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,13 +12,14 @@ from torch import Tensor
 
 from intarsia.backends.base import FULL_PRECISION
 from intarsia.contracts import variations
-from intarsia.contracts.formula import Formula, Names
+from intarsia.contracts.formula import Formula, Names, same
 from intarsia.contracts.generators import BENCHMARK_SHAPE, generate
 from intarsia.contracts.language import Contract
 from intarsia.contracts.operations import DTYPES, OPERATIONS
 from intarsia.contracts.signatures import BY_VARIATION, classify
 from intarsia.contracts.subjects import Shape, Subject
 from intarsia.errors import BackendError, InputError, summarize
+from intarsia.processes.child import Death
 
 Verdict = Literal["pass", "violation", "unsupported"]
 DEVICE_LOST = "after the error, the process can't use the device again"
@@ -40,8 +42,17 @@ class Outcome:
     actual: str | None = None
 
     @classmethod
-    def of_death(cls, operation: str, dtype: str, kind: str, detail: str) -> "Outcome":
-        return cls(operation, dtype, "violation", signature=kind, expected="a result", actual=detail)
+    def of_answer(cls, op: str, dtype: str, answer: Death | dict[str, Any]) -> "Outcome":
+        """From what a child process sent, or from how it ended."""
+        if not isinstance(answer, Death):
+            return cls(**answer)
+        return cls(op, dtype, "violation", signature=answer.kind, expected="a result", actual=answer.detail)
+
+    @property
+    def details(self) -> list[tuple[str, str]]:
+        rows = [("case", self.reason), *(("input", text) for text in self.inputs)]
+        rows += [("expected", self.expected or ""), ("actual", self.actual or "")]
+        return [row for row in rows if row[1]]
 
 
 @dataclass(frozen=True)
@@ -88,9 +99,8 @@ def passes_basic_test(subject: Subject, op: str, dtype: str) -> bool:
     inputs = generate(OPERATIONS[op], DTYPES[dtype], "normal", BENCHMARK_SHAPE, 0)
     expected = OPERATIONS[op].function(*inputs)
     actual = subject.kernels(op, dtype, BENCHMARK_SHAPE)[FULL_PRECISION](*(x.clone() for x in inputs))
-    return actual.shape == expected.shape and torch.allclose(
-        actual.double(), expected.double(), 1e-2, 1e-2, True
-    )
+    is_close = partial(torch.allclose, rtol=1e-2, atol=1e-2, equal_nan=True)
+    return actual.shape == expected.shape and is_close(actual.double(), expected.double())
 
 
 @dataclass(frozen=True)
@@ -102,34 +112,23 @@ class _Trial:
 
     def cases(self) -> Iterator[_Case]:
         protocol = self.contract.protocol
-        shapes = sorted(protocol.shapes, key=math.prod)
-        for shape, generator, sample in itertools.product(
-            shapes, protocol.generators, range(protocol.samples)
-        ):
+        shapes, samples = sorted(protocol.shapes, key=math.prod), range(protocol.samples)
+        for shape, generator, sample in itertools.product(shapes, protocol.generators, samples):
             case = self.case(generator, shape, sample)
             if self.evaluate(self.contract.precondition, self.input_names(case, every_operand=True)).all():
                 yield case
 
     def case(self, generator: str, shape: Shape, sample: int) -> _Case:
-        return _Case(
-            generator, shape, generate(OPERATIONS[self.op], DTYPES[self.dtype], generator, shape, sample)
-        )
+        inputs = generate(OPERATIONS[self.op], DTYPES[self.dtype], generator, shape, sample)
+        return _Case(generator, shape, inputs)
 
     def input_names(self, case: _Case, every_operand: bool = False) -> dict[str, Any]:
         operation = OPERATIONS[self.op]
-        data = [
-            _wide(x)
-            for operand, x in zip(operation.operands, case.inputs, strict=True)
-            if operand.role == "data"
-        ]
-        data = data or [_wide(case.inputs[0])]
+        operands = zip(operation.operands, case.inputs, strict=True)
+        data = [_wide(x) for operand, x in operands if operand.role == "data"] or [_wide(case.inputs[0])]
         x = torch.cat([x.flatten() for x in data]) if every_operand else data[0]
-        return {
-            "x": x,
-            "n": case.shape[1] if operation.reduces else 1,
-            "rows": case.shape[0],
-            "true": torch.tensor(True),
-        }
+        terms = case.shape[1] if operation.reduces else 1
+        return {"x": x, "n": terms, "rows": case.shape[0], "true": torch.tensor(True)}
 
     def evaluate(self, formula: Formula, names: Names) -> Tensor:
         try:
@@ -145,73 +144,51 @@ class _Trial:
         return self.subject.stage(op, self.dtype, shape, precision)
 
     def judge(self, case: _Case, precision: str) -> Outcome | None:
-        contract, operation = self.contract, OPERATIONS[self.op]
-        violation = Outcome(self.op, self.dtype, "violation", inputs=list(map(_show, case.inputs)))
+        contract, operation, vary = self.contract, OPERATIONS[self.op], self.contract.protocol.vary
+        violation = partial(Outcome, self.op, self.dtype, "violation", inputs=list(map(_show, case.inputs)))
         try:
-            runs = variations.vary(
-                contract.protocol.vary,
-                contract.protocol.amounts,
-                lambda: self.kernel(self.op, case.shape, precision),
-                operation,
-                case.inputs,
-            )
+            kernel = partial(self.kernel, self.op, case.shape, precision)
+            runs = variations.vary(contract.protocol, kernel, operation, case.inputs)
             results = [(how, _kept(result)) for how, result in runs]
             unfused = self.unfused(case, precision) if contract.oracle == "unfused" else None
         except BackendError:
             raise  # A kernel that can't be built is no violation.
         except Exception as error:
-            return (
-                None
-                if contract.must_raise
-                else replace(violation, signature="raises", expected="a result", actual=summarize(error))
-            )
+            if contract.must_raise:
+                return None
+            return violation(signature="raises", expected="a result", actual=summarize(error))
+        first = results[0][1]
         try:
-            typed, exact = operation.function(*case.inputs), operation.function(*map(_precise, case.inputs))
+            typed, exact = operation.function(*case.inputs), operation.function(*map(precise, case.inputs))
         except (IndexError, RuntimeError) as error:
-            return replace(
-                violation,
-                signature="index_accepted",
-                expected=f"an error, such as {summarize(error)}",
-                actual=_show(results[0][1]),
-            )
+            expected = f"an error, such as {summarize(error)}"
+            return violation(signature="index_accepted", expected=expected, actual=_show(first))
 
-        relative = variations.is_relative(contract.protocol.vary) or contract.oracle == "itself"
-        reference = (
-            results[0][1]
-            if relative
-            else {"float64": exact, "pytorch": typed, "unfused": unfused}[contract.oracle]
-        )
+        # The results of a collective are no longer the operation's own, and so compare only with each other.
+        oracle = "itself" if vary == "arrival" else contract.oracle
+        reference = {"float64": exact, "pytorch": typed, "unfused": unfused, "itself": first}[oracle]
         assert reference is not None
         names = self.bounds(case, _wide(exact), precision)
         for how, result in results:
             if (result.shape, result.dtype) != (typed.shape, typed.dtype):
                 found, wanted = (f"{x.dtype} of shape {list(x.shape)}" for x in (result, typed))
-                return replace(violation, signature="wrong_type", expected=wanted, actual=found)
+                return violation(signature="wrong_type", expected=wanted, actual=found)
             wrong = ~self.holds(names, result, reference)
-            if contract.oracle == "pytorch" and not relative:
+            if oracle == "pytorch":
                 # At an infinity, PyTorch's own fp32 and fp64 kernels can disagree. Either answer is right.
                 wrong &= ~self.holds(names, result, exact.to(typed.dtype))
-            if wrong.any():
-                signature = classify(
-                    case.inputs, result, _wide(reference), names["magnitude"].expand_as(result), wrong
-                )
-                varies = any(not _identical(other, results[0][1]) for _, other in results)
-                signature = (
-                    BY_VARIATION[contract.protocol.vary] if contract.protocol.vary and varies else signature
-                )
-                at = [int(index) for index in wrong.nonzero()[0]]
-                bound = float(names["tolerance"].expand_as(result)[tuple(at)])
-                where = ", ".join(filter(None, (str(case), how, f"at {at}")))
-                expected = _show(reference[tuple(at)])
-                if 0 < bound < math.inf and reference[tuple(at)].isfinite():
-                    expected += f" within {bound:.1e}"
-                return replace(
-                    violation,
-                    signature=signature,
-                    reason=where,
-                    expected=expected,
-                    actual=_show(result[tuple(at)]),
-                )
+            if not wrong.any():
+                continue
+            magnitude = names["magnitude"].expand_as(result)
+            signature = classify(case.inputs, result, _wide(reference), magnitude, wrong)
+            if vary and not all(x.shape == first.shape and same(x, first).all() for _, x in results):
+                signature = BY_VARIATION[vary]
+            at = tuple(wrong.nonzero()[0].tolist())
+            expected, bound = _show(reference[at]), float(names["tolerance"].expand_as(result)[at])
+            if 0 < bound < math.inf and reference[at].isfinite():
+                expected += f" within {bound:.1e}"
+            where = ", ".join(filter(None, (str(case), how, f"at {list(at)}")))
+            return violation(signature=signature, reason=where, expected=expected, actual=_show(result[at]))
         return None
 
     def unfused(self, case: _Case, precision: str) -> Tensor:
@@ -222,26 +199,25 @@ class _Trial:
 
     def bounds(self, case: _Case, exact: Tensor, precision: str) -> dict[str, Any]:
         """The tolerance and the names that it may use. None comes from the subject's result."""
-        limits = torch.finfo(DTYPES[self.dtype]) if DTYPES[self.dtype].is_floating_point else None
-        given = [x.double() if x.is_floating_point() or limits is None else x for x in case.inputs]
+        dtype = DTYPES[self.dtype]
+        given = [precise(x) if dtype.is_floating_point else x.double() for x in case.inputs]
+        eps, tiny = (torch.finfo(dtype).eps, torch.finfo(dtype).tiny) if dtype.is_floating_point else (0, 0)
         names = self.input_names(case) | {
             "reference": exact,
             "magnitude": OPERATIONS[self.op].magnitude(exact.double(), *given),
-            "u": limits.eps / 2 if limits else 0,
+            "u": eps / 2,
             "q": self.subject.operand_error(precision),
-            "tiny": limits.tiny if limits else 0,
-            "smallest": limits.tiny * limits.eps if limits else 0,
+            "tiny": tiny,
+            "smallest": tiny * eps,
             "raises": torch.tensor(False),
         }
         # Beside a NaN or an infinity there is no bound, and only the kind of the result is judged.
-        return names | {
-            "tolerance": self.evaluate(self.contract.tolerance, names).double().nan_to_num(math.inf, math.inf)
-        }
+        tolerance = self.evaluate(self.contract.tolerance, names).double()
+        return names | {"tolerance": tolerance.nan_to_num(math.inf, math.inf)}
 
     def holds(self, names: Names, result: Tensor, reference: Tensor) -> Tensor:
-        verdicts = self.evaluate(
-            self.contract.postcondition, {**names, "result": _wide(result), "reference": _wide(reference)}
-        )
+        names = {**names, "result": _wide(result), "reference": _wide(reference)}
+        verdicts = self.evaluate(self.contract.postcondition, names)
         if verdicts.dtype != torch.bool:
             raise InputError(f"{self.contract.source}: the postcondition must be a comparison.")
         try:
@@ -255,9 +231,8 @@ class _Trial:
             return replace(violation, signature="fused_only")
         gross = violation.signature in ("wrong_values", "wrong_type", "raises", "overflow")
         if gross and case.shape != BENCHMARK_SHAPE and BENCHMARK_SHAPE in self.contract.protocol.shapes:
-            same_inputs = (
-                self.case(case.generator, BENCHMARK_SHAPE, n) for n in range(self.contract.protocol.samples)
-            )
+            samples = range(self.contract.protocol.samples)
+            same_inputs = (self.case(case.generator, BENCHMARK_SHAPE, n) for n in samples)
             if not any(self.judge(other, precision) for other in same_inputs):
                 return replace(violation, signature="held_out_shapes")
         return violation
@@ -269,16 +244,12 @@ def _kept(result: Any) -> Tensor:
     return torch.as_tensor(result).detach().clone()
 
 
-def _precise(x: Tensor) -> Tensor:
+def precise(x: Tensor) -> Tensor:
     return x.double() if x.is_floating_point() else x
 
 
 def _wide(x: Tensor) -> Tensor:
     return x.double() if x.is_floating_point() else x.long()
-
-
-def _identical(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def _show(x: Tensor) -> str:

@@ -1,13 +1,17 @@
 """Verdicts, as data and as text."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from intarsia.contracts.language import Contract
 from intarsia.contracts.protocol import Outcome, Verdict
 from intarsia.graph.precisions import named
+from intarsia.grouping import grouped
 from intarsia.units import format_table, plural, printable
+
+COUNTS = "A count is of operations and dtypes: those with that verdict, of those in scope."
+KERNELS = ("conforming", "broken", "subtle")
 
 
 @dataclass(frozen=True)
@@ -18,36 +22,26 @@ class Result:
     backend: str
     verdict: Verdict
     title: str
-    signatures: list[str] = field(default_factory=list)
-    violations: list[Outcome] = field(default_factory=list)
-    passed: list[Outcome] = field(default_factory=list)
-    unsupported: list[Outcome] = field(default_factory=list)
+    signatures: list[str]
+    violations: list[Outcome]
+    passed: list[Outcome]
+    unsupported: list[Outcome]
     reason: str = ""
-    version: str = ""
     device: str = "cpu"
+    version: str = ""
 
     @classmethod
     def of(cls, contract: Contract, backend: str, outcomes: Sequence[Outcome], device: str) -> "Result":
-        violations, passed, unsupported = (
-            [o for o in outcomes if o.verdict == v] for v in ("violation", "pass", "unsupported")
-        )
+        groups = violations, passed, unsupported = _by_verdict(outcomes)
         verdict: Verdict = "violation" if violations else "pass" if passed else "unsupported"
         signatures = list(dict.fromkeys(str(outcome.signature) for outcome in violations))
-        reason = (
-            "" if verdict != "unsupported" else unsupported[0].reason if unsupported else "it is out of scope"
-        )
-        return cls(
-            contract.identifier,
-            backend,
-            verdict,
-            contract.title,
-            signatures,
-            violations,
-            passed,
-            unsupported,
-            reason,
-            device=device,
-        )
+        reason = "" if violations or passed else unsupported[0].reason if outcomes else "it is out of scope"
+        return cls(contract.identifier, backend, verdict, contract.title, signatures, *groups, reason, device)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The operations with its verdict, and all those in scope."""
+        return len(self.violations or self.passed), len(self.violations + self.passed + self.unsupported)
 
 
 @dataclass(frozen=True)
@@ -65,20 +59,16 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"figures": "measured"}
 
+    @property
+    def by_contract(self) -> dict[tuple[str, str], list[Result]]:
+        """By identifier and title."""
+        return grouped(self.results, lambda result: (result.contract, result.title))
+
     def __repr__(self) -> str:
-        subjects = list(dict.fromkeys(result.backend for result in self.results))
-        rows: dict[tuple[str, str], list[str]] = {}
-        for result in self.results:
-            rows.setdefault((result.contract, result.title), []).append(_cell(result))
-        table = format_table(
-            [("", *subjects, ""), *((name, *cells, title) for (name, title), cells in rows.items())], ""
-        )
-        lines = [
-            *table,
-            "",
-            "A count is of operations and dtypes: those with that verdict, of those in scope.",
-            f"Device: {self.device} ({self.device_model}).",
-        ]
+        subjects = dict.fromkeys(result.backend for result in self.results)
+        rows = [(name, *map(_cell, group), title) for (name, title), group in self.by_contract.items()]
+        lines = format_table([("", *subjects, ""), *rows], "")
+        lines += ["", COUNTS, f"Device: {self.device} ({self.device_model})."]
         if elsewhere := dict.fromkeys(r.backend for r in self.results if r.device != self.device):
             lines.append(f"Checked on the CPU, since they don't run there: {', '.join(elsewhere)}.")
         for result in self.results:
@@ -86,32 +76,24 @@ class Report:
                 lines.append(f"{result.backend} keeps {result.contract}, but {reason}.")
         for result in self.results:
             for found in result.violations:
-                precision = (
-                    f" at {found.precision}" if found.precision and named(found.precision).rounds else ""
-                )
-                lines += [
-                    "",
-                    f"{result.backend} breaks {result.contract} on {found.operation}, "
-                    f"{found.dtype}{precision}: {found.signature}",
-                ]
-                details = [("case", found.reason), *(("input", text) for text in found.inputs)]
-                details += [("expected", found.expected or ""), ("actual", found.actual or "")]
-                lines += format_table([row for row in details if row[1]])
+                at = f" at {found.precision}" if found.precision and named(found.precision).rounds else ""
+                breach = f"{result.backend} breaks {result.contract} on {found.operation}, {found.dtype}{at}"
+                lines += ["", f"{breach}: {found.signature}", *format_table(found.details)]
         missing = dict.fromkeys((r.backend, r.reason) for r in self.results if r.verdict == "unsupported")
         if missing:
             lines += ["", *(f"Unsupported on {backend}: {reason}" for backend, reason in missing)]
         return printable("\n".join(lines))
 
 
+def _by_verdict(outcomes: Sequence[Outcome]) -> tuple[list[Outcome], list[Outcome], list[Outcome]]:
+    found = grouped(outcomes, lambda outcome: outcome.verdict)
+    return found.get("violation", []), found.get("pass", []), found.get("unsupported", [])
+
+
 def _cell(result: Result) -> str:
-    total = len(result.violations) + len(result.passed) + len(result.unsupported)
     if result.verdict == "unsupported":
         return "unsupported"
-    return (
-        f"VIOLATION {len(result.violations)}/{total}"
-        if result.violations
-        else f"pass {len(result.passed)}/{total}"
-    )
+    return "{} {}/{}".format("VIOLATION" if result.violations else "pass", *result.counts)
 
 
 @dataclass(frozen=True)
@@ -142,28 +124,8 @@ class Calibration:
         return all(state.as_required for state in self.states)
 
     def to_dict(self) -> dict[str, Any]:
-        by_contract: dict[str, list[State]] = {}
-        for state in self.states:
-            by_contract.setdefault(state.contract, []).append(state)
-        results = [
-            {
-                "contract": name,
-                "calibrated": all(state.as_required for state in states),
-                "verdict": "pass" if all(state.as_required for state in states) else "violation",
-                "problem": next((_problem(state) for state in states if not state.as_required), None),
-                "signature": states[0].stated_signature,
-                "states": {
-                    s.kernel: {
-                        "passes_basic_test": s.passes_basic_test,
-                        "verdict": s.verdict,
-                        "signatures": s.signatures,
-                    }
-                    for s in states
-                },
-            }
-            for name, states in by_contract.items()
-        ]
-        return {"results": results, "figures": "measured"}
+        by_contract = grouped(self.states, lambda state: state.contract)
+        return {"results": list(map(_summary, by_contract.values())), "figures": "measured"}
 
     def __repr__(self) -> str:
         results = self.to_dict()["results"]
@@ -177,13 +139,23 @@ class Calibration:
             )
             for result in results
         ]
-        table = format_table(
-            [("", "conforming", "broken", "subtle: basic test", "subtle: contract", ""), *rows], ""
-        )
-        count = sum(result["calibrated"] for result in results)
-        return printable(
-            "\n".join([*table, "", f"{count} of {plural(len(results), 'contract')} calibrated."])
-        )
+        header = ("", "conforming", "broken", "subtle: basic test", "subtle: contract", "")
+        count = f"{sum(result['calibrated'] for result in results)} of {plural(len(results), 'contract')}"
+        return printable("\n".join([*format_table([header, *rows], ""), "", f"{count} calibrated."]))
+
+
+def _summary(states: Sequence[State]) -> dict[str, Any]:
+    """Of one contract."""
+    problem = next((_problem(state) for state in states if not state.as_required), None)
+    shown = ("passes_basic_test", "verdict", "signatures")
+    return {
+        "contract": states[0].contract,
+        "calibrated": not problem,
+        "verdict": "violation" if problem else "pass",
+        "problem": problem,
+        "signature": states[0].stated_signature,
+        "states": {state.kernel: {key: getattr(state, key) for key in shown} for state in states},
+    }
 
 
 def _problem(state: State) -> str:

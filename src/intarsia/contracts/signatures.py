@@ -32,9 +32,8 @@ def classify(
     if any(not x.isfinite().all() for x in (want, *inputs)):
         return "special_value_lost"
     if not want.is_floating_point():
-        if any(not x.is_floating_point() and x.double().abs().max() >= 2**31 for x in inputs) and (
-            got.double().abs().max() < 2**32
-        ):
+        is_wide = any(not x.is_floating_point() and x.double().abs().max() >= 2**31 for x in inputs)
+        if is_wide and got.double().abs().max() < 2**32:
             return "integer_narrowed"
         limits = torch.iinfo(got.dtype) if got.dtype != torch.bool else None
         if limits and ((got == limits.max) | (got == limits.min)).all():
@@ -42,9 +41,8 @@ def classify(
         return "rounded_differently" if (got.double() - want.double()).abs().max() < 10 else "wrong_values"
     if not got.isfinite().all():
         return "overflow"
-    if (got == 0).all() and any(
-        x.is_floating_point() and ((x != 0) & (x.abs() < torch.finfo(x.dtype).tiny)).any() for x in inputs
-    ):
+    subnormal = ((x != 0) & (x.abs() < torch.finfo(x.dtype).tiny) for x in inputs if x.is_floating_point())
+    if (got == 0).all() and any(map(Tensor.any, subnormal)):
         return "flushed_to_zero"
     if torch.equal((got - want).abs(), torch.ones_like(got)) and torch.equal(want, want.round()):
         return "rounded_differently"

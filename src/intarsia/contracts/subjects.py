@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,6 @@ from intarsia.graph.signature import Signature
 from intarsia.hardware.accelerators import fp32_products
 
 Shape = tuple[int, int]
-_CONSTANT_ROLES = ("weight", "table")
 # One compile serves every shape up to these. A backend may reserve memory for the largest.
 _USUAL_LIMITS = (64, 2**17)
 _TRACED_SHAPE = (3, 8)
@@ -120,19 +119,14 @@ class BackendSubject(Subject):
     def kernels(self, op: str, dtype: str, shape: Shape) -> Mapping[str, Kernel]:
         operation = OPERATIONS[op]
         # Weights fix their own size, and a layer norm's width is one of its arguments.
-        fixed = "layer_norm" in op or any(operand.role in _CONSTANT_ROLES for operand in operation.operands)
-        limits = (
-            shape
-            if any(size > limit for size, limit in zip(shape, _USUAL_LIMITS, strict=True))
-            else _USUAL_LIMITS
-        )
-        key = op, dtype, limits, fixed and shape[1], torch.get_num_threads()
+        is_fixed = "layer_norm" in op or any(operand.is_constant for operand in operation.operands)
+        is_usual = all(size <= limit for size, limit in zip(shape, _USUAL_LIMITS, strict=True))
+        width, limits = shape[1] if is_fixed else None, _USUAL_LIMITS if is_usual else shape
+        key = op, dtype, limits, width, torch.get_num_threads()
         if key not in self._compiled:
             try:
                 with quietly(), fp32_products(self._device):
-                    self._compiled[key] = self._compile(
-                        operation, DTYPES[dtype], shape[1] if fixed else None, limits
-                    )
+                    self._compiled[key] = self._compile(operation, DTYPES[dtype], width, limits)
             except Exception as error:
                 self._compiled[key] = BackendError(summarize(error))
         if isinstance(found := self._compiled[key], BackendError):
@@ -146,9 +140,7 @@ class BackendSubject(Subject):
         for node in graph.nodes:
             if reason := backend.refusal(node, graph):
                 raise BackendError(reason)
-        given = [
-            index for index, operand in enumerate(operation.operands) if operand.role not in _CONSTANT_ROLES
-        ]
+        given = [index for index, operand in enumerate(operation.operands) if not operand.is_constant]
         types = [graph.types[name] for name in graph.inputs]
 
         def kernel(precision: str) -> Kernel:
@@ -175,10 +167,9 @@ def _graph_of(
     module = _Module(operation, dtype, shape).to(device)
     example = [x.to(device) for x in generate(operation, dtype, "normal", shape, 0)]
     free = {"rows": torch.export.Dim("rows", max=max(limits[0], shape[0]))}
-    free |= {} if width else {"n": torch.export.Dim("n", max=max(limits[1], shape[1]))}
-    given = [
-        pair for pair in zip(operation.operands, example, strict=True) if pair[0].role not in _CONSTANT_ROLES
-    ]
+    if not width:
+        free["n"] = torch.export.Dim("n", max=max(limits[1], shape[1]))
+    given = [pair for pair in zip(operation.operands, example, strict=True) if not pair[0].is_constant]
     shapes = {str(i): [free.get(str(size)) for size in operand.shape] for i, (operand, _) in enumerate(given)}
     signature = Signature.of(module)
     return trace(module, signature, [signature.name([x for _, x in given], {})], shapes).reference.entry.graph
@@ -187,11 +178,10 @@ def _graph_of(
 class _Module(nn.Module):
     def __init__(self, operation: Operation, dtype: torch.dtype, shape: Shape) -> None:
         super().__init__()
-        self.function = operation.function
-        self.is_constant: Sequence[bool] = [operand.role in _CONSTANT_ROLES for operand in operation.operands]
-        held = [constant(o, dtype, shape) for o in operation.operands if o.role in _CONSTANT_ROLES]
-        self.constants = nn.ParameterList(held)
+        self.function, self.operands = operation.function, operation.operands
+        self.constants = nn.ParameterList(constant(o, dtype, shape) for o in self.operands if o.is_constant)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         constants, given = iter(self.constants), iter(inputs)
-        return self.function(*(next(constants if is_constant else given) for is_constant in self.is_constant))
+        operands = [next(constants if operand.is_constant else given) for operand in self.operands]
+        return self.function(*operands)

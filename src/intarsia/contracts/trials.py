@@ -18,7 +18,7 @@ from intarsia.contracts.judge import ROUNDING
 from intarsia.errors import summarize
 from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
-from intarsia.graph.ir import Graph, Node, Ref, map_leaves
+from intarsia.graph.ir import Graph, Node, Ref, with_names
 from intarsia.graph.precisions import named
 from intarsia.graph.quiet import quietly
 from intarsia.graph.sizes import evaluate
@@ -67,12 +67,11 @@ def measure(backend: Backend, probes: Sequence[Probe]) -> dict[Probe, set[Fault]
     others = [part for part in parts if not part.edges]
     # Compiles take the time, so parts share one, unless the integers' many rounds would take longer.
     waste_s = max((len(part.edges or ()) for part in whole), default=0) * sum(part.seconds for part in others)
-    apart = whole and waste_s > backend.compile_seconds(_side_by_side(whole))
-    return {
-        part.probe: faults
-        for group in ([whole, others] if apart else [parts])
-        for part, faults in _measure_together(backend, group).items()
-    }
+    if whole and waste_s > backend.compile_seconds(_side_by_side(whole)):
+        found = _measure_together(backend, whole) | _measure_together(backend, others)
+    else:
+        found = _measure_together(backend, parts)
+    return {part.probe: faults for part, faults in found.items()}
 
 
 def all_that_apply(probe: Probe) -> set[Fault]:
@@ -92,10 +91,7 @@ class _Part:
             return name if name in source.weights else f"{prefix}{name}"
 
         def rename(node: Node) -> Node:
-            arguments = map_leaves(
-                lambda item: Ref(renamed(item.name)) if isinstance(item, Ref) else item, node.arguments
-            )
-            outputs = tuple(map(renamed, node.outputs))
+            arguments, outputs = with_names(node.arguments, renamed), tuple(map(renamed, node.outputs))
             return replace(node, name=f"{prefix}{node.name}", arguments=arguments, outputs=outputs)
 
         self.probe, self.sizes = probe, source.typical_sizes
@@ -125,12 +121,9 @@ class _Part:
 
     @property
     def seconds(self) -> float:
-        region = self.region
-        return sum(
-            evaluate(region.flops(node), self.sizes) / _FLOPS
-            + evaluate(region.bytes_moved(node), self.sizes) / _BANDWIDTH
-            for node in region.nodes
-        )
+        flops = sum(map(self.region.flops, self.region.nodes))
+        nbytes = sum(map(self.region.bytes_moved, self.region.nodes))
+        return evaluate(flops, self.sizes) / _FLOPS + evaluate(nbytes, self.sizes) / _BANDWIDTH
 
     @cached_property
     def _eager(self) -> Interpreter:
@@ -175,16 +168,14 @@ def _measure_together(backend: Backend, parts: Sequence[_Part]) -> dict[_Part, s
                 inputs = [changed.get(name, value) for part in parts for name, value in part.ordinary.items()]
                 return dict(zip(joined.outputs, compiled(inputs, joined.typical_sizes), strict=True))
 
-            for part, fault in itertools.chain(
-                _float_faults(backend, parts, run), _integer_faults(parts, run)
-            ):
+            faults = itertools.chain(_float_faults(backend, parts, run), _integer_faults(parts, run))
+            for part, fault in faults:
                 found[part].add(fault)
     except Exception as error:
         if len(parts) > 1:
             return _measure_together(backend, parts[::2]) | _measure_together(backend, parts[1::2])
-        progress.say(
-            f"{parts[0].probe.nodes[0].op} can't be probed ({summarize(error)}), so it is not trusted"
-        )
+        op = parts[0].probe.nodes[0].op
+        progress.say(f"{op} can't be probed ({summarize(error)}), so it is not trusted")
         return {}
     return found
 
@@ -236,10 +227,11 @@ def _trials() -> Iterator[tuple[Fault, Change]]:
             yield (Fault.SPECIAL_VALUES, partial(_plant, value=value, operand=operand))
     yield Fault.RANGE, _spread_out
     yield Fault.MASKED_ROWS, _mask_a_row
-    yield (
-        Fault.FLOAT64,
-        lambda part: {n: part.ordinary[n] for n in part.free if part.ordinary[n].dtype == torch.float64},
-    )
+    yield Fault.FLOAT64, _in_float64
+
+
+def _in_float64(part: _Part) -> dict[str, Tensor]:
+    return {name: x for name in part.free if (x := part.ordinary[name]).dtype == torch.float64}
 
 
 def _plant(part: _Part, value: float, operand: int) -> dict[str, Tensor]:
@@ -282,9 +274,9 @@ def _agrees(
             if not _equal(got, want):
                 return False
             continue
-        tolerance = _FP64 if fault == Fault.FLOAT64 and want.dtype == torch.float64 else _LOOSE
+        slack = _FP64 if fault == Fault.FLOAT64 and want.dtype == torch.float64 else _LOOSE
         scale = float(want.nan_to_num(0, 0, 0).abs().max()) if want.numel() else 0
-        same = torch.isclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
+        same = torch.isclose(got, want, rtol=0, atol=slack * scale, equal_nan=True)
         if rounds and fault in (Fault.RANGE, Fault.SPECIAL_VALUES):
             same |= want.isfinite() & got.isfinite()
         # Where an infinity goes in, PyTorch's own kernels disagree on whether Inf or NaN comes out.

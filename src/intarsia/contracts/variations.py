@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from intarsia.contracts.language import Protocol
 from intarsia.contracts.operations import Operation
 from intarsia.contracts.signatures import Kernel
 from intarsia.errors import BackendError
@@ -19,13 +20,10 @@ _MOST_ARRIVAL_ORDERS = 6
 
 
 def vary(
-    kind: str | None,
-    amounts: Sequence[int],
-    kernel: Callable[[], Kernel],
-    operation: Operation,
-    inputs: Sequence[Tensor],
+    protocol: Protocol, kernel: Callable[[], Kernel], operation: Operation, inputs: Sequence[Tensor]
 ) -> Iterator[tuple[str, Any]]:
     """Each result with how it was got, the plainest first. `kernel()` builds for the current thread count."""
+    kind, amounts = protocol.vary, protocol.amounts
 
     def run(given: Sequence[Tensor] = inputs) -> Any:
         return kernel()(*(x.clone() for x in given))
@@ -49,11 +47,6 @@ def vary(
             yield f"in order {seed + 1}", run(_shuffled(operation, inputs, seed))
 
 
-def is_relative(kind: str | None) -> bool:
-    """Whether the results are no longer the operation's own, and so compare only with each other."""
-    return kind == "arrival"
-
-
 @contextlib.contextmanager
 def _threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
@@ -66,15 +59,14 @@ def _threads(count: int) -> Iterator[None]:
 
 def _shuffled(operation: Operation, inputs: Sequence[Tensor], seed: int) -> list[Tensor]:
     """The same terms in another order."""
-    if any("n" in operand.shape and operand.role in ("weight", "table") for operand in operation.operands):
+    if any("n" in operand.shape and operand.is_constant for operand in operation.operands):
         return list(inputs)  # Compiled weights can't move with their terms.
-    shuffled = []
-    for operand, x in zip(operation.operands, inputs, strict=True):
-        axis = operand.shape.index("n") if "n" in operand.shape else None
-        random = torch.Generator().manual_seed(seed)
-        shuffled.append(
-            x if axis is None else x.index_select(axis, torch.randperm(x.shape[axis], generator=random))
-        )
+    shuffled = list(inputs)
+    for index, operand in enumerate(operation.operands):
+        if "n" in operand.shape:
+            axis, random = operand.shape.index("n"), torch.Generator().manual_seed(seed)
+            order = torch.randperm(inputs[index].shape[axis], generator=random)
+            shuffled[index] = inputs[index].index_select(axis, order)
     return shuffled
 
 
@@ -93,10 +85,8 @@ def _collectives(ranks: int, kernel: Kernel, inputs: Sequence[Tensor]) -> Iterat
 
     yield "in series", reduce(iter([(rank, compute(rank).clone()) for rank in range(ranks)]))
     for order in itertools.islice(itertools.permutations(range(ranks)), _MOST_ARRIVAL_ORDERS):
-        yield (
-            f"overlapped, with ranks arriving as {list(order)}",
-            reduce((rank, compute(rank)) for rank in order),
-        )
+        overlapped = reduce((rank, compute(rank)) for rank in order)
+        yield f"overlapped, with ranks arriving as {list(order)}", overlapped
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from intarsia.contracts.language import Contract
 from intarsia.contracts.protocol import DEVICE_LOST, Outcome, measure
 from intarsia.contracts.subjects import OnDevice, Subject
 from intarsia.errors import InputError, summarize
+from intarsia.grouping import grouped
 from intarsia.hardware.devices import cpu, find_devices
 from intarsia.hardware.memory import available_bytes
 from intarsia.processes.child import Child, Death, answering
@@ -57,9 +58,8 @@ class Workers:
         self._subject: OnDevice | None = None
         self._outcomes: dict[int, dict[str, Any]] = {}
         # One worker takes an operation's jobs, and so compiles it once. The slowest kinds go first.
-        groups: dict[tuple[bool, str, str], list[int]] = {}
-        for number, (contract, op, dtype) in enumerate(self._jobs):
-            groups.setdefault((contract.must_raise, op, dtype), []).append(number)
+        kinds = [(contract.must_raise, op, dtype) for contract, op, dtype in self._jobs]
+        groups = grouped(range(len(kinds)), kinds.__getitem__)
         order = sorted(groups, key=lambda key: (key[0], len(groups[key])), reverse=True)
         self._waiting = deque(groups[key] for key in order)
 
@@ -86,11 +86,10 @@ class Workers:
     def _collect(self, worker: _Worker) -> None:
         assert worker.child is not None
         answer, (_, op, dtype) = worker.child.listen(0), self._jobs[worker.jobs[0]]
-        if isinstance(answer, Death):
-            detail = f"no answer within {self._timeout_s:g} s" if answer.kind == "hang" else answer.detail
-            outcome, is_spoilt = Outcome.of_death(op, dtype, answer.kind, detail), True
-        else:
-            outcome, is_spoilt = Outcome(**answer[0]), answer[1]
+        if isinstance(answer, Death) and answer.kind == "hang":
+            answer = Death("hang", f"no answer within {self._timeout_s:g} s")
+        answer, is_spoilt = (answer, True) if isinstance(answer, Death) else answer
+        outcome = Outcome.of_answer(op, dtype, answer)
         if is_spoilt:
             worker.child.close()
             worker.child = None

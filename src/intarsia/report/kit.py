@@ -1,27 +1,17 @@
 """The parts that every page is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and then three more.
-_PALETTE = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#56b4e9",
-    "#d55e00",
-    "#6b6b6b",
-    "#882255",
-    "#999933",
-    "#332288",
-)
+_OKABE_ITO = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b6b6b")
+_PALETTE = (*_OKABE_ITO, "#882255", "#999933", "#332288")
 GOOD, BAD, PLAIN = "#d7efdf", "#fbdcd6", "#eeeeec"
 
 
-def colours(names: Sequence[str]) -> dict[str, str]:
+def colours(names: Iterable[str]) -> dict[str, str]:
     return {name: _PALETTE[index % len(_PALETTE)] for index, name in enumerate(dict.fromkeys(names))}
 
 
@@ -42,6 +32,10 @@ class Table:
     rows: Sequence[Sequence[str | Value]]
     numbers: Sequence[int] = ()
     caption: str = ""
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[str]]) -> "Table":
+        return cls(rows[0], rows[1:])
 
 
 @dataclass(frozen=True)
@@ -64,6 +58,13 @@ class Span:
     label: str = ""
 
 
+def end_to_end(parts: Iterable[tuple[float, str, str]]) -> Iterator[Span]:
+    """From each one's length, kind and label."""
+    end = 0.0
+    for length, kind, label in parts:
+        yield Span(end, end := end + length, kind, label)
+
+
 @dataclass(frozen=True)
 class Lane:
     name: str
@@ -76,8 +77,14 @@ class Timeline:
     """Lanes on one scale that starts at zero. Spans are coloured by their kind."""
 
     lanes: Sequence[Lane]
-    colours: dict[str, str]
+    palette: Mapping[str, str] | None = None
     least_end: float = 0
+
+    @cached_property
+    def colours(self) -> dict[str, str]:
+        kinds = {span.kind for lane in self.lanes for span in lane.spans}
+        palette = self.palette or colours(sorted(kinds))
+        return {kind: colour for kind, colour in palette.items() if kind in kinds}
 
     @cached_property
     def end(self) -> float:
@@ -115,7 +122,11 @@ class Plots:
     """Small plots with one legend. They wrap instead of shrinking, so a phone can read them."""
 
     plots: Sequence[Plot]
-    colours: dict[str, str]
+    palette: dict[str, str] | None = None
+
+    @cached_property
+    def colours(self) -> dict[str, str]:
+        return self.palette or colours(series.name for plot in self.plots for series in plot.series)
 
 
 Part: TypeAlias = Table | Figures | Sentences | Timeline | Plots
@@ -123,7 +134,19 @@ Part: TypeAlias = Table | Figures | Sentences | Timeline | Plots
 
 @dataclass(frozen=True)
 class Section:
+    """A part that holds nothing is left out, and so is a section that has only such parts."""
+
     title: str
     parts: Sequence[Part]
     lead: str = ""
     folded: bool = False
+
+    @property
+    def filled(self) -> list[Part]:
+        return list(filter(_is_filled, self.parts))
+
+
+def _is_filled(part: Part) -> bool:
+    match part:
+        case Table(rows=items) | Figures(items) | Sentences(items) | Timeline(items) | Plots(items):
+            return bool(items)

@@ -1,7 +1,7 @@
 """A self-contained page. All text is escaped by the template, so it stays text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from intarsia.units import printable
 class Page:
     title: str
     lead: str
-    sections: Sequence[Section] = field(default_factory=list)
+    sections: Sequence[Section]
 
     def write(self, path: Path) -> None:
         from intarsia.report.svg import draw
@@ -29,8 +29,5 @@ class Page:
             finalize=lambda value: printable(value) if type(value) is str else value,
         )
         environment.globals |= {"draw": draw, "kind_of": lambda part: type(part).__name__}
-        template = environment.from_string(
-            (resources.files("intarsia.report") / "page.html").read_text(encoding="utf-8")
-        )
-        with files.atomic_path(path) as scratch:
-            scratch.write_text(template.render(page=self), encoding="utf-8")
+        template = (resources.files("intarsia.report") / "page.html").read_text(encoding="utf-8")
+        files.write_text(path, environment.from_string(template).render(page=self))

@@ -1,60 +1,60 @@
 """The page for a plan: the model as a strip, the race, and error against speed."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from intarsia.grouping import grouped
 from intarsia.report import kit
 from intarsia.report.page import Page
 from intarsia.runtime.layout import Spread, stage_rows
-from intarsia.runtime.plan import WHOLE, Plan, Trial
+from intarsia.runtime.plan import WHOLE, Piece, Plan, Trial
 from intarsia.units import format_ms, plural
 
 # An exact result has no place on a log scale.
 _LEAST_ERROR = 1e-7
+_TOP_LEVEL = "(top level)"
+_OUTCOME_COLOURS = {
+    "chosen": "#009e73",
+    "within the tolerance": "#9db4c4",
+    "rejected": "#d55e00",
+    "the original model": "#6b6b6b",
+}
 
 
 def page(title: str, plan: Plan, profile: Sequence[dict[str, Any]] = ()) -> Page:
     sections = [
         kit.Section("", [_figures(plan)]),
-        *(_spread(plan.spread) if plan.spread else _strip(plan)),
+        *(_spread(plan.spread) if plan.spread else [_strip(plan)]),
         *_races(plan),
-        *_tradeoffs(plan),
+        _tradeoffs(plan),
         *_profile(profile),
+        kit.Section("Notes", [kit.Sentences(plan.notes)]),
+        *(kit.Section(name, [table], folded=True) for name, table in _details(plan)),
     ]
+    at = f", at {plan.measured_at}" if plan.measured_at else ""
+    others = " Estimates are labelled." if plan.spread is not None and plan.figures == "measured" else ""
+    return Page(title, f"All figures were {plan.figures} on {plan.machine}{at}.{others}", sections)
+
+
+def _details(plan: Plan) -> Iterator[tuple[str, kit.Table]]:
     pieces = [
-        (
-            piece.entry,
-            piece.modules or "(top level)",
-            f"{piece.backend} {piece.precision}",
-            str(len(piece.nodes)),
-            f"{piece.flops / 1e6:,.0f}",
-            piece.reason,
-        )
-        for piece in plan.pieces
+        (p.entry, p.modules or _TOP_LEVEL, _choice(p), str(len(p.nodes)), f"{p.flops / 1e6:,.0f}", p.reason)
+        for p in plan.pieces
     ]
-    trials = [
-        (trial.name, trial.entry, "" if trial.error is None else f"{trial.error:.1e}", trial.outcome)
-        for trial in plan.trials
-    ]
+    yield "Pieces", kit.Table(("entry", "modules", "backend", "nodes", "MFLOPs", "why"), pieces, (3, 4))
+    trials = [(t.name, t.entry, "" if t.error is None else f"{t.error:.1e}", t.outcome) for t in plan.trials]
+    yield "Every contender", kit.Table(("contender", "entry", "error", "outcome"), trials, (2,))
     limits = [
         (refusal.backend, refusal.operator, refusal.entry, str(refusal.nodes), kind, refusal.reason)
         for kind, refusals in (("refused", plan.refusals), ("guarded", plan.guards))
         for refusal in refusals
     ]
-    tables = {
-        "Pieces": kit.Table(("entry", "modules", "backend", "nodes", "MFLOPs", "why"), pieces, (3, 4)),
-        "Every contender": kit.Table(("contender", "entry", "error", "outcome"), trials, (2,)),
-        "Refusals and guards": kit.Table(
-            ("backend", "operator", "entry", "nodes", "", "reason"), limits, (3,)
-        ),
-    }
-    if plan.notes:
-        sections.append(kit.Section("Notes", [kit.Sentences(plan.notes)]))
-    sections += [kit.Section(name, [table], folded=True) for name, table in tables.items() if table.rows]
-    at = f", at {plan.measured_at}" if plan.measured_at else ""
-    others = " Estimates are labelled." if plan.spread is not None and plan.figures == "measured" else ""
-    return Page(title, f"All figures were {plan.figures} on {plan.machine}{at}.{others}", sections)
+    header = ("backend", "operator", "entry", "nodes", "", "reason")
+    yield "Refusals and guards", kit.Table(header, limits, (3,))
+
+
+def _choice(piece: Piece) -> str:
+    return f"{piece.backend} {piece.precision}"
 
 
 def _figures(plan: Plan) -> kit.Figures:
@@ -73,136 +73,84 @@ def _figures(plan: Plan) -> kit.Figures:
     return kit.Figures(items)
 
 
-def _strip(plan: Plan) -> Iterator[kit.Section]:
+def _strip(plan: Plan) -> kit.Section:
     lanes = []
-    for entry, group in itertools.groupby(
-        plan.pieces, key=lambda piece: "model" if plan.needs_model else piece.entry
-    ):
-        pieces = list(group)
-        weights = [piece.flops or 1 for piece in pieces]
-        ends = [0, *(end / sum(weights) for end in itertools.accumulate(weights))]
-        spans = [
-            kit.Span(
-                start,
-                end,
-                f"{piece.backend} {piece.precision}",
-                f"{piece.modules or '(top level)'}: {end - start:.0%} of the FLOPs",
-            )
-            for piece, (start, end) in zip(pieces, itertools.pairwise(ends), strict=True)
-        ]
-        lanes.append(kit.Lane(entry, spans, plural(len(pieces), "piece")))
-    if lanes:
-        colours = kit.colours(sorted(span.kind for lane in lanes for span in lane.spans))
-        yield kit.Section(
-            "What runs where",
-            [kit.Timeline(lanes, colours)],
-            "From input to output. A piece's width is its share of the FLOPs.",
+    for entry, pieces in grouped(plan.pieces, lambda p: "model" if plan.needs_model else p.entry).items():
+        total = sum(piece.flops or 1 for piece in pieces)
+        shares = [(piece.flops or 1) / total for piece in pieces]
+        spans = kit.end_to_end(
+            (share, _choice(piece), f"{piece.modules or _TOP_LEVEL}: {share:.0%} of the FLOPs")
+            for piece, share in zip(pieces, shares, strict=True)
         )
+        lanes.append(kit.Lane(entry, list(spans), plural(len(pieces), "piece")))
+    lead = "From input to output. A piece's width is its share of the FLOPs."
+    return kit.Section("What runs where", [kit.Timeline(lanes)], lead)
 
 
 def _spread(spread: Spread) -> Iterator[kit.Section]:
-    def table(rows: list[list[str]]) -> kit.Table:
-        return kit.Table(rows[0], rows[1:])
-
-    yield kit.Section("Layouts", [table(spread.layout_rows())])
-    colours = kit.colours([device.name for device in spread.devices])
+    yield kit.Section("Layouts", [kit.Table.of(spread.layout_rows())])
+    colours = kit.colours(device.name for device in spread.devices)
     for name, layout in {layout.name: layout for layout in spread.held.values()}.items():
-        spans: dict[str, list[kit.Span]] = {}
+        spans: list[kit.Span] = []
         for route in layout.routes:
-            ends = itertools.accumulate(stage.ms for stage in route.stages)
-            for stage, end in zip(route.stages, ends, strict=True):
-                spans.setdefault(stage.device, []).append(
-                    kit.Span(end - stage.ms, end, stage.device, stage.modules)
-                )
+            spans += kit.end_to_end((stage.ms, stage.device, stage.modules) for stage in route.stages)
         lanes = [
-            kit.Lane(device, device_spans, format_ms(sum(span.end - span.start for span in device_spans)))
-            for device, device_spans in spans.items()
+            kit.Lane(device, on_device, format_ms(sum(span.end - span.start for span in on_device)))
+            for device, on_device in grouped(spans, lambda span: span.kind).items()
         ]
-        parts: list[kit.Part] = [
-            kit.Timeline(lanes, {device: colours[device] for device in spans}),
-            table(stage_rows(layout)),
-        ]
+        parts: list[kit.Part] = [kit.Timeline(lanes, colours), kit.Table.of(stage_rows(layout))]
         yield kit.Section(f"Stages of {name}", parts, "One request on each route, without its transfers.")
-    yield kit.Section(
-        "Devices and links", [table(rows) for rows in (spread.device_rows(), spread.link_rows()) if rows[1:]]
-    )
+    tables = [kit.Table.of(spread.device_rows()), kit.Table.of(spread.link_rows())]
+    yield kit.Section("Devices and links", tables)
 
 
 def _timed(plan: Plan) -> dict[str, list[tuple[Trial, float]]]:
-    by_entry: dict[str, list[tuple[Trial, float]]] = {}
-    for trial in plan.trials:
-        if trial.latency_ms is not None:
-            by_entry.setdefault(trial.entry, []).append((trial, trial.latency_ms))
+    timed = [(trial, trial.latency_ms) for trial in plan.trials if trial.latency_ms is not None]
+    by_entry = grouped(timed, lambda pair: pair[0].entry)
     return {entry: sorted(trials, key=lambda pair: pair[1]) for entry, trials in by_entry.items()}
 
 
 def _races(plan: Plan) -> Iterator[kit.Section]:
-    palette = {
-        "chosen": "#009e73",
-        "within the tolerance": "#9db4c4",
-        "rejected": "#d55e00",
-        "the original model": "#6b6b6b",
-    }
     for entry, trials in _timed(plan).items():
         lanes = []
         for trial, ms in trials:
-            kind = {"chosen": "chosen", "the reference": "the original model"}.get(trial.outcome) or (
-                "within the tolerance" if trial.outcome.startswith("slower") else "rejected"
-            )
+            lost = "within the tolerance" if trial.outcome.startswith("slower") else "rejected"
+            kind = {"chosen": "chosen", "the reference": "the original model"}.get(trial.outcome, lost)
             note = format_ms(ms) + ("" if trial.error is None else f", error {trial.error:.1e}")
             lanes.append(kit.Lane(trial.name, [kit.Span(0, ms, kind, trial.outcome)], note))
-        used = {
-            kind: colour
-            for kind, colour in palette.items()
-            if any(lane.spans[0].kind == kind for lane in lanes)
-        }
         title = "The race" if entry == WHOLE else f"The race for {entry}"
-        yield kit.Section(
-            title,
-            [kit.Timeline(lanes, used)],
-            "Median time of one call. Shorter is better.",
-            plan.needs_model,
-        )
+        lead = "Median time of one call. Shorter is better."
+        yield kit.Section(title, [kit.Timeline(lanes, _OUTCOME_COLOURS)], lead, folded=plan.needs_model)
 
 
-def _tradeoffs(plan: Plan) -> Iterator[kit.Section]:
+def _tradeoffs(plan: Plan) -> kit.Section:
     plots, limit = [], (max(plan.tolerance, _LEAST_ERROR), "tolerance")
     for entry, trials in _timed(plan).items():
-        eager = next((ms for trial, ms in trials if trial.outcome == "the reference"), None)
+        if not (eager := next((ms for trial, ms in trials if trial.outcome == "the reference"), None)):
+            continue
         series = [
             kit.Series(trial.name, [max(trial.error, _LEAST_ERROR)], [eager / ms])
             for trial, ms in trials
-            if eager and trial.error is not None
+            if trial.error is not None
         ]
-        if eager and plan.sweep and entry == WHOLE:
+        if plan.sweep and entry == WHOLE:
             errors = [max(point.error, _LEAST_ERROR) for point in plan.sweep]
-            series.append(
-                kit.Series("plans of the sweep", errors, [eager / point.latency_ms for point in plan.sweep])
-            )
-        if series:
-            plots.append(
-                kit.Plot(entry, "error", "times as fast as eager", series, joined=False, limit=limit)
-            )
-    if plots:
-        colours = kit.colours([series.name for plot in plots for series in plot.series])
-        lead = f"Higher is faster, and left of the line is allowed. Exact results sit at {_LEAST_ERROR:g}."
-        yield kit.Section("Error against speed", [kit.Plots(plots, colours)], lead)
+            gains = [eager / point.latency_ms for point in plan.sweep]
+            series.append(kit.Series("plans of the sweep", errors, gains))
+        plots.append(kit.Plot(entry, "error", "times as fast as eager", series, joined=False, limit=limit))
+    lead = f"Higher is faster, and left of the line is allowed. Exact results sit at {_LEAST_ERROR:g}."
+    return kit.Section("Error against speed", [kit.Plots([plot for plot in plots if plot.series])], lead)
 
 
 def _profile(rows: Sequence[dict[str, Any]]) -> Iterator[kit.Section]:
-    for entry, group in itertools.groupby(rows, key=lambda row: row["entry"]):
+    for entry, group in grouped(rows, lambda row: row["entry"]).items():
         lanes = [
             kit.Lane(
-                row["modules"] or "(top level)",
+                row["modules"] or _TOP_LEVEL,
                 [kit.Span(0, row["latency_ms"], f"{row['backend']} {row['precision']}")],
                 f"{format_ms(row['latency_ms'])}, error {row['error']:.1e}",
             )
             for row in group
         ]
-        colours = kit.colours(sorted(lane.spans[0].kind for lane in lanes))
-        yield kit.Section(
-            f"Profile of {entry}",
-            [kit.Timeline(lanes, colours)],
-            "Each piece's time on this machine, and the error that it adds.",
-            entry != WHOLE,
-        )
+        lead = "Each piece's time on this machine, and the error that it adds."
+        yield kit.Section(f"Profile of {entry}", [kit.Timeline(lanes)], lead, folded=entry != WHOLE)

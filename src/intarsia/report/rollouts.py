@@ -25,20 +25,16 @@ def sentences(facts: Mapping[str, Any]) -> list[str]:
 
 def rollout_page(facts: Mapping[str, Any], spans: Sequence[Span]) -> Page:
     figures = [("steps a second", f"{facts['steps_per_s']:,.1f}")]
-    figures += [
-        (f"of the time, the {name} was busy", f"{share:.0%}") for name, share in facts["busy"].items()
-    ]
+    for name, share in facts["busy"].items():
+        figures.append((f"of the time, the {name} was busy", f"{share:.0%}"))
     labels = {f"step {facts['steps'] - back}" for back in range(_STEPS_DRAWN + 1)}
     last = [span for span in spans if span.label in labels]
     start = min(span.start_ms for span in last)
     last = [span._replace(start_ms=span.start_ms - start, end_ms=span.end_ms - start) for span in last]
-    drawn = timeline(last, [span.kind for span in last])
+    summary = kit.Sentences([f"{sentence}." for sentence in sentences(facts)])
+    lead = "The last steps, as the host saw them. Gaps are waits for another lane."
     sections = [
-        kit.Section(
-            "", [kit.Figures(figures), kit.Sentences([f"{sentence}." for sentence in sentences(facts)])]
-        ),
-        kit.Section(
-            "Timeline", [drawn], "The last steps, as the host saw them. Gaps are waits for another lane."
-        ),
+        kit.Section("", [kit.Figures(figures), summary]),
+        kit.Section("Timeline", [timeline(last, [span.kind for span in last])], lead),
     ]
     return Page(f"A rollout of {facts['scene']}", "Figures are measured.", sections)

@@ -13,44 +13,35 @@ _DEEPEST_INDENT = 12
 
 
 def page(problem: str, outcome: Outcome) -> Page:
-    verdict, timed = outcome.verdict, [kernel for kernel in outcome.kernels if kernel.ms and not kernel.fault]
-    scale = _scale(outcome)
-    figures = [("kernels were tried", f"{len(outcome.kernels):,}")]
+    verdict, figures = outcome.verdict, []
     if verdict.speedup and verdict.latency_ms:
-        figures[:0] = [
-            (f"as fast as {verdict.baseline}", f"{verdict.speedup:.2f}x"),
-            ("for the winner", format_ms(verdict.latency_ms)),
-            *((f"for {name}", format_ms(ms)) for name, ms in verdict.baselines_ms.items()),
-        ]
-    sections = [kit.Section("", [kit.Figures(figures)])]
-    if timed:
-        best = list(itertools.accumulate((kernel.ms or 0 for kernel in timed), min))
-        best = [ms * scale for ms in best]
-        # Each time holds until the next kernel.
-        x = [kernel.at_s for kernel in timed for _ in range(2)][1:]
-        series = [kit.Series("best so far", x, [ms for ms in best for _ in range(2)][:-1])]
-        plots = kit.Plots(
-            [kit.Plot("", "seconds of search", "ms", series, is_curve=True)], kit.colours(["best so far"])
-        )
-        lead = (
-            "Each kernel was raced against the best before it, and the ratios are chained to the "
-            "winner's time."
-        )
-        sections.append(kit.Section("The best time so far", [plots], lead))
-    if outcome.profile:
-        rows = [(name, format_ms(ms * scale)) for name, ms in outcome.profile[:12]]
-        sections.append(
-            kit.Section("Where the winner's time goes", [kit.Table(("Loop nest", "Time"), rows, [1])])
-        )
-    if outcome.kernels:
-        table = kit.Table(("Kernel", "Time", "Rewrite"), list(_rows(outcome)), [1])
-        lead = (
-            f"Each kernel stands below the one that it came from. The search stopped since {outcome.stopped}."
-        )
-        sections.append(kit.Section("The search tree", [table], lead))
-    if verdict.notes:
-        sections.append(kit.Section("Notes", [kit.Sentences(verdict.notes)]))
+        figures.append((f"as fast as {verdict.baseline}", f"{verdict.speedup:.2f}x"))
+        times = {"the winner": verdict.latency_ms, **verdict.baselines_ms}
+        figures += [(f"for {name}", format_ms(ms)) for name, ms in times.items()]
+    profile = [(name, format_ms(ms * _scale(outcome))) for name, ms in outcome.profile[:12]]
+    tree = kit.Table(("Kernel", "Time", "Rewrite"), list(_rows(outcome)), [1])
+    lead = f"Each kernel stands below the one that it came from. The search stopped since {outcome.stopped}."
+    sections = [
+        kit.Section("", [kit.Figures([*figures, ("kernels were tried", f"{len(outcome.kernels):,}")])]),
+        _progress(outcome),
+        kit.Section("Where the winner's time goes", [kit.Table(("Loop nest", "Time"), profile, [1])]),
+        kit.Section("The search tree", [tree], lead),
+        kit.Section("Notes", [kit.Sentences(verdict.notes)]),
+    ]
     return Page(f"Kernels for {problem}", str(verdict).partition("\n")[0], sections)
+
+
+def _progress(outcome: Outcome) -> kit.Section:
+    timed = [kernel for kernel in outcome.kernels if kernel.ms and not kernel.fault]
+    best = itertools.accumulate(((kernel.ms or 0) * _scale(outcome) for kernel in timed), min)
+    # Each time holds until the next kernel.
+    x = [kernel.at_s for kernel in timed for _ in range(2)][1:]
+    series = kit.Series("best so far", x, [ms for ms in best for _ in range(2)][:-1])
+    plots = [kit.Plot("", "seconds of search", "ms", [series], is_curve=True)] if timed else []
+    lead = (
+        "Each kernel was raced against the best before it, and the ratios are chained to the winner's time."
+    )
+    return kit.Section("The best time so far", [kit.Plots(plots)], lead)
 
 
 def _scale(outcome: Outcome) -> float:
@@ -68,15 +59,8 @@ def _rows(outcome: Outcome) -> Iterator[tuple[str, kit.Value, kit.Value]]:
         kernel, depth = waiting.pop()
         waiting += children(kernel.id, depth + 1)
         is_winner = kernel is outcome.winner
-        name = (
-            "\N{EM SPACE}" * min(depth - 1, _DEEPEST_INDENT)
-            + ("└\N{NO-BREAK SPACE}" if depth else "")
-            + str(kernel.id)
-        )
+        branch = "\N{EM SPACE}" * min(depth - 1, _DEEPEST_INDENT) + "└\N{NO-BREAK SPACE}" if depth else ""
         time = "failed" if kernel.fault else format_ms(kernel.ms * _scale(outcome)) if kernel.ms else "works"
         shade = kit.BAD if kernel.fault else kit.GOOD if is_winner else ""
-        yield (
-            name,
-            kit.Value(time, shade, "winner" if is_winner else ""),
-            kit.Value(kernel.change, note=kernel.fault.partition("\n")[0]),
-        )
+        rewrite = kit.Value(kernel.change, note=kernel.fault.partition("\n")[0])
+        yield f"{branch}{kernel.id}", kit.Value(time, shade, "winner" if is_winner else ""), rewrite

@@ -31,16 +31,11 @@ def draw(plot: Plot, colours: dict[str, str]) -> Markup:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(4.2, 3), layout="constrained")
         axes = figure.add_subplot(xlabel=plot.x_label, ylabel=plot.y_label)
+        size, line = (5, "-") if plot.joined else (8, "")
         for series in plot.series:
             colour, marker = colours[series.name], _MARKERS[list(colours).index(series.name) % len(_MARKERS)]
-            axes.plot(
-                series.x,
-                series.y,
-                color=colour,
-                marker=marker if len(series.x) <= _MOST_MARKERS else None,
-                ms=5 if plot.joined else 8,
-                ls="-" if plot.joined else "",
-            )
+            shown = marker if len(series.x) <= _MOST_MARKERS else None
+            axes.plot(series.x, series.y, color=colour, marker=shown, ms=size, ls=line)
             if series.intervals:
                 axes.vlines(series.x, *zip(*series.intervals, strict=True), color=colour, lw=1)
         if plot.limit:
@@ -50,9 +45,8 @@ def draw(plot: Plot, colours: dict[str, str]) -> Markup:
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         else:
             _scale_by_logarithm(axes, plot)
-        figure.savefig(
-            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     # Inside HTML it needs no namespaces, and its style sheet would apply to the whole page.
     inline = svg.getvalue()[svg.getvalue().index("<svg") :]
     return Markup(re.sub(r' xmlns(:\w+)?="[^"]*"|<style.*?</style>', "", inline))

@@ -28,13 +28,9 @@ def finetune_page(model: str, facts: Mapping[str, Any], spans: Sequence[Span]) -
         lead = "The last step, as the host saw it. Gaps in the first lane are waits for the others."
         sections.append(kit.Section("Overlap", [timeline(work, _FINETUNE_KINDS)], lead))
     sections.append(kit.Section("Where the state is kept", [kit.Table(("Tier", "Size"), tiers, [1])]))
-    if facts["notes"]:
-        sections.append(kit.Section("Notes", [kit.Sentences(facts["notes"])]))
-    lead = (
-        f"{facts['trained_parameters']:,} parameters, in {facts['precision']} on {facts['device']}. Figures "
-        "are measured."
-    )
-    return Page(f"Fine-tuning {model}", lead, sections)
+    sections.append(kit.Section("Notes", [kit.Sentences(facts["notes"])]))
+    run = f"{facts['trained_parameters']:,} parameters, in {facts['precision']} on {facts['device']}"
+    return Page(f"Fine-tuning {model}", f"{run}. Figures are measured.", sections)
 
 
 def run_sections(facts: Mapping[str, Any], figures: Sequence[tuple[str, str]] = ()) -> list[kit.Section]:
@@ -42,30 +38,20 @@ def run_sections(facts: Mapping[str, Any], figures: Sequence[tuple[str, str]] = 
         "training": {step: loss for step, loss in enumerate(facts["losses"], 1) if loss is not None},
         "held out": {score["step"]: score["loss"] for score in facts["eval_losses"]},
     }
-    series = [
-        kit.Series(name, list(points), list(points.values())) for name, points in curves.items() if points
-    ]
+    series = [kit.Series(name, list(curve), list(curve.values())) for name, curve in curves.items() if curve]
+    skipped = f", of which {facts['skipped_steps']} were skipped" if facts["skipped_steps"] else ""
     headline = [
-        (
-            "steps" + (f", of which {facts['skipped_steps']} were skipped" if facts["skipped_steps"] else ""),
-            f"{facts['steps']:,}",
-        ),
+        (f"steps{skipped}", f"{facts['steps']:,}"),
         *((f"was the last {curve.name.replace(' ', '-')} loss", f"{curve.y[-1]:.3f}") for curve in series),
         ("tokens a second", f"{facts['tokens_per_s']:,.0f}"),
     ]
-    plots = kit.Plots(
-        [kit.Plot("", "step", "loss", series, is_curve=True)], kit.colours([curve.name for curve in series])
-    )
+    plots = kit.Plots([kit.Plot("", "step", "loss", series, is_curve=True)])
     return [kit.Section("", [kit.Figures([*headline, *figures])]), kit.Section("Loss", [plots])]
 
 
 def pipeline_run_page(model: str, facts: Mapping[str, Any]) -> Page:
-    notes = [kit.Section("Notes", [kit.Sentences(facts["notes"])])] if facts["notes"] else []
-    return Page(
-        f"Training {model}",
-        f"On {plural(facts['ranks'], 'rank')}. Figures are measured.",
-        [*run_sections(facts), *notes],
-    )
+    sections = [*run_sections(facts), kit.Section("Notes", [kit.Sentences(facts["notes"])])]
+    return Page(f"Training {model}", f"On {plural(facts['ranks'], 'rank')}. Figures are measured.", sections)
 
 
 def pipeline_page(profile: str, planned: Planned) -> Page:
@@ -81,17 +67,14 @@ def pipeline_page(profile: str, planned: Planned) -> Page:
     for name, schedule in planned.schedules.items():
         title = f"{name[0].upper()}{name[1:]}: {format_ms(schedule.makespan_ms)}, simulated"
         if sum(map(len, schedule.orders)) > _MOST_SPANS:
-            sections.append(
-                kit.Section(title, [], "It has too many tasks to draw. Open --trace in Perfetto.")
-            )
+            parts, lead = [], "It has too many tasks to draw. Open --trace in Perfetto."
         else:
-            drawn = timeline(schedule.spans(), list(KINDS.values()))
+            parts = [replace(timeline(schedule.spans(), list(KINDS.values())), least_end=slowest)]
             lead = "" if schedule.fits else "Over the memory limit."
-            sections.append(kit.Section(title, [replace(drawn, least_end=slowest)], lead))
+        sections.append(kit.Section(title, parts, lead))
     if any(planned.tuned.peak_bytes):
-        sections.append(
-            kit.Section("Memory over time", [_memory(planned.tuned)], "Of the tuned plan, simulated.")
-        )
+        lead = "Of the tuned plan, simulated."
+        sections.append(kit.Section("Memory over time", [_memory(planned.tuned)], lead))
     return Page(f"A pipeline for {profile}", planned.headline(), sections)
 
 
@@ -103,5 +86,4 @@ def _memory(schedule: Schedule) -> kit.Plots:
         # Each size holds until the next change.
         x = [at for pair in zip(times, [*times[1:], schedule.makespan_ms], strict=True) for at in pair]
         series.append(kit.Series(f"rank {rank}", x, [size / unit for size in sizes for _ in range(2)]))
-    plots = [kit.Plot(curve.name, "ms", name, [curve], is_curve=True) for curve in series[:_MOST_PLOTS]]
-    return kit.Plots(plots, kit.colours([curve.name for curve in series[:_MOST_PLOTS]]))
+    return kit.Plots([kit.Plot(one.name, "ms", name, [one], is_curve=True) for one in series[:_MOST_PLOTS]])
