@@ -1,6 +1,7 @@
 """`intarsia evolve`."""
 
 import contextlib
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -90,11 +91,7 @@ def evolve(
 
         script = read_problem(problem, values := parse_settings(settings or ()))
         solution = judge and Script.read(judge)
-        endpoint = (
-            Endpoint(llm, llm_model, timeout or _REPLY_S)
-            if llm is not None and llm_model is not None
-            else None
-        )
+        endpoint = None if llm is None or llm_model is None else Endpoint(llm, llm_model, timeout or _REPLY_S)
         chosen = targets.choose(target, device)
         rules = Rules(timeout, eager_only, str(chosen.device), chosen.is_timed, confines=not unconfined)
         progress.say(f"Running on {chosen.device} ({model_of(chosen.device)})")
@@ -109,7 +106,7 @@ def evolve(
         from intarsia.report import searches
 
         searches.page(problem.name, outcome).write(report)
-    data = outcome.verdict.to_dict() if solution else outcome.to_dict()
+    data = asdict(outcome.verdict) if solution else outcome.to_dict()
     place = {"device": str(chosen.device), "device_model": model_of(chosen.device)}
     text = f"{outcome}\nDevice: {place['device']} ({place['device_model']})."
     if not outcome.verdict.correct and chosen.device.type != "cpu" and device is None and target is None:

@@ -1,7 +1,6 @@
 """The operator that asks a language model, with all that is known about the kernel that it is to improve."""
 
 import re
-from collections.abc import Callable, Sequence
 
 from intarsia.evolve.endpoint import Endpoint, NoReplyError
 from intarsia.evolve.knowledge import Knowledge
@@ -17,7 +16,6 @@ _ROLE = (
     "the whole file in one code block."
 )
 _MOST_SHOWN, _MOST_ATTEMPTS = 12_000, 6
-Describe = Callable[[Kernel], Sequence[tuple[str, float]]]
 
 
 class Asker:
@@ -26,24 +24,14 @@ class Asker:
     batch = 1
     repairs = True
 
-    def __init__(
-        self,
-        task: Task,
-        target: Target,
-        tree: Tree,
-        endpoint: Endpoint,
-        knowledge: Knowledge,
-        describe: Describe,
-    ) -> None:
+    def __init__(self, task: Task, target: Target, tree: Tree, endpoint: Endpoint, notes: Knowledge) -> None:
         self._task, self._target, self._tree = task, target, tree
-        self._endpoint, self._knowledge, self._describe = endpoint, knowledge, describe
+        self._endpoint, self._knowledge = endpoint, notes
         self.failure, self.replies = "", 0
 
     def __call__(self, parent: Kernel | None, mate: Kernel | None, deadline: Deadline) -> Kernel | None:
-        messages = [
-            {"role": "system", "content": _ROLE},
-            {"role": "user", "content": self._prompt(parent, mate)},
-        ]
+        prompt = self._prompt(parent, mate)
+        messages = [{"role": "system", "content": _ROLE}, {"role": "user", "content": prompt}]
         try:
             reply = self._endpoint.reply(messages, deadline)
         except NoReplyError as error:
@@ -54,9 +42,7 @@ class Asker:
         kernel = Kernel(parent.id if parent else None, idea or "the model's kernel", source)
         if not source:
             kernel.fault = "the reply has no code block that defines kernel"
-        elif same := next(
-            (earlier for earlier in self._tree.kernels.values() if earlier.source == source), None
-        ):
+        elif same := next((other for other in self._tree.kernels.values() if other.source == source), None):
             kernel.fault = f"it repeats an earlier attempt{same.fault and f', where {same.fault}'}"
         return kernel
 
@@ -68,38 +54,29 @@ class Asker:
         ]
         situation = " ".join([fault, fault, *dict.fromkeys(node.kind for node in task.graph.nodes)])
         parts += [f"A note that may help:\n{note}" for note in self._knowledge.retrieve(situation)]
-        others = [
-            kernel
-            for kernel in self._tree.kernels.values()
-            if kernel.schedule is None and kernel is not parent
-        ]
+        others = [k for k in self._tree.kernels.values() if k.schedule is None and k is not parent]
         if others:
             attempts = (
                 f"- {kernel.change} Outcome: {self._outcome(kernel).splitlines()[0]}"
                 for kernel in others[-_MOST_ATTEMPTS:]
             )
             parts.append("Earlier attempts:\n" + "\n".join(attempts))
-        for title, kernel in (
-            ("Another good kernel, to take ideas from", mate),
-            ("The current kernel", parent),
-        ):
+        shown = {"Another good kernel, to take ideas from": mate, "The current kernel": parent}
+        for title, kernel in shown.items():
             if kernel:
                 is_shown = 0 < len(kernel.source) <= _MOST_SHOWN
                 code = f"\n```{self._target.language}\n{kernel.source}```" if is_shown else ""
                 parts.append(f"{title}:{code}\nOutcome: {self._outcome(kernel)}")
-        return "\n\n".join(
-            [*parts, "Repair it." if fault else "Write a faster one." if parent else "Write the kernel."]
-        )
+        request = "Repair it." if fault else "Write a faster one." if parent else "Write the kernel."
+        return "\n\n".join([*parts, request])
 
     def _outcome(self, kernel: Kernel) -> str:
         if kernel.fault:
             return f"rejected, since {kernel.fault}"
-        profile = ", ".join(f"{name} {format_ms(ms)}" for name, ms in self._describe(kernel)[:5])
-        return (
-            "correct"
-            + (f", in {format_ms(kernel.ms)}" if kernel.ms else "")
-            + (profile and f". Profile: {profile}")
-        )
+        costliest = self._task.by_operator(kernel.profile)[:5]
+        profile = ", ".join(f"{name} {format_ms(ms)}" for name, ms in costliest)
+        time = f", in {format_ms(kernel.ms)}" if kernel.ms else ""
+        return f"correct{time}. Profile: {profile}" if profile else f"correct{time}"
 
 
 def split_reply(reply: str) -> tuple[str, str]:

@@ -85,13 +85,8 @@ class Cases:
             "its input": lambda case: case.inputs[:1],
         }
         for name, trick in tricks.items():
-            if all(
-                [(result.dtype, result.shape) for result in results] == case.answer.kinds
-                and case.answer.allows(results)
-                for case in self.at(0, every_kind=True)
-                for results in [trick(case)]
-                if not case.kind.endswith(("nan", "inf"))
-            ):
+            cases = (case for case in self.at(0, every_kind=True) if not case.kind.endswith(("nan", "inf")))
+            if all(case.answer.allows(trick(case)) for case in cases):
                 raise InputError(
                     f"{self._reference.problem.path} can't be judged: a kernel that returns {name} "
                     f"would pass on every input. Its Model computes nothing else."
@@ -119,10 +114,10 @@ class Cases:
     def shapes(self) -> list[list[Tensor]]:
         """The problem's own comes first, and the smallest next."""
         inputs = self._reference.inputs
-        near = {
-            group: max(inputs[group[0][0]].shape[group[0][1]] - 1, size)
-            for group, size in self.groups.items()
-        }
+        near = {}
+        for group, size in self.groups.items():
+            index, axis = group[0]
+            near[group] = max(inputs[index].shape[axis] - 1, size)
         others = [self.groups] if self.groups else []
         if self.is_cheap and near != self.groups and self._runs(near):
             others.append(near)
@@ -176,9 +171,7 @@ class Cases:
                 return Case(kind, inputs, self._reference.answer(inputs), bool(shape))
         if kind == "edges":
             return self._at_edges(inputs, bool(shape))
-        floats = [
-            index for index, tensor in enumerate(inputs) if tensor.is_floating_point() and tensor.numel()
-        ]
+        floats = [index for index, x in enumerate(inputs) if x.is_floating_point() and x.numel()]
         is_planted = kind.endswith(("nan", "inf"))
         if not floats or (kind == "subnormal" and (len(floats) > 1 or self._reference.weights)):
             return None
@@ -194,10 +187,8 @@ class Cases:
             answer = self._reference.answer(inputs, kind if is_planted else "")
         except Exception:
             return None  # The reference itself refuses such values.
-        if kind == "subnormal" and not all(
-            result.is_floating_point() and result.any() and result.abs().max() < 1e-30
-            for result in answer.exact
-        ):
+        are_tiny = (x.is_floating_point() and x.any() and x.abs().max() < 1e-30 for x in answer.exact)
+        if kind == "subnormal" and not all(are_tiny):
             return None
         return Case(kind, inputs, answer, bool(shape))
 

@@ -19,6 +19,7 @@ from intarsia.timing import Deadline
 KEY_VARIABLE = "INTARSIA_LLM_KEY"
 _TRIES, _MOST_BYTES, _MOST_TOKENS = 4, 2**22, 4096
 _PASSING = (408, 409, 429, 500, 502, 503, 504, 529)
+_EXAMPLE = "http://localhost:8000/v1"
 
 
 class NoReplyError(Exception):
@@ -44,18 +45,11 @@ class Endpoint:
             )
         try:
             parts = urlsplit(self.url)
-            is_valid = (
-                parts.scheme in ("http", "https")
-                and parts.hostname
-                and parts.port != 0
-                and self.url.isascii()
-            )
+            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             is_valid = False
-        if not is_valid:
-            raise InputError(
-                f"--llm {self.url} must be a server's address, such as http://localhost:8000/v1."
-            )
+        if not (is_valid and self.url.isascii()):
+            raise InputError(f"--llm {self.url} must be a server's address, such as {_EXAMPLE}.")
         if key_in(KEY_VARIABLE) and parts.scheme == "http" and not self._is_local:
             raise InputError(
                 f"--llm {self.url} is plain HTTP, so anyone on the way could read {KEY_VARIABLE}. Use https "
@@ -73,10 +67,8 @@ class Endpoint:
                 return self._post(messages, Deadline(max(min(self.timeout_s, deadline.left_s), 1)))
             except urllib.error.HTTPError as error:
                 with error:
-                    why = (
-                        f"it answered {error.code}: "
-                        f"{' '.join(error.read(300).decode(errors='replace').split())}"
-                    )
+                    text = error.read(300).decode(errors="replace")
+                why = f"it answered {error.code}: {' '.join(text.split())}"
                 if error.code not in _PASSING:
                     hint = f" Set {KEY_VARIABLE} to your key." if error.code in (401, 403) else ""
                     raise NoReplyError(why + hint) from error
@@ -100,9 +92,8 @@ class Endpoint:
         if key := key_in(KEY_VARIABLE):
             headers["Authorization"] = f"Bearer {key}"
         body = {"model": self.model, "messages": messages, "max_tokens": _MOST_TOKENS}
-        request = urllib.request.Request(
-            parts._replace(path=path).geturl(), json.dumps(body).encode(), headers
-        )
+        url = parts._replace(path=path).geturl()
+        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         # A proxy would get the key of a request to this machine in the clear.
         proxies = urllib.request.ProxyHandler({} if self._is_local else None)
         opener = urllib.request.build_opener(_NoRedirects, proxies)
@@ -114,9 +105,6 @@ class Endpoint:
                     raise TimeoutError
                 data += part
         content = json.loads(data)["choices"][0]["message"]["content"] or ""
-        text = (
-            content
-            if isinstance(content, str)
-            else "".join(part["text"] for part in content if "text" in part)
-        )
-        return text.encode(errors="replace").decode()
+        if not isinstance(content, str):
+            content = "".join(part["text"] for part in content if "text" in part)
+        return content.encode(errors="replace").decode()

@@ -1,8 +1,8 @@
 """One run of `intarsia evolve`, from the problem's file to the winner's."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from intarsia import files, progress
 from intarsia.errors import CaptureError, InputError, suggest, warn_of_fallback
-from intarsia.evolve import confinement, sandbox, targets
+from intarsia.evolve import confinement, sandbox
 from intarsia.evolve.asker import Asker
 from intarsia.evolve.endpoint import Endpoint
 from intarsia.evolve.judge import Judge, Rules, Verdict
@@ -21,6 +21,7 @@ from intarsia.evolve.policies import POLICIES
 from intarsia.evolve.problem import Script
 from intarsia.evolve.rewriter import Rewriter
 from intarsia.evolve.search import SPENT, Search
+from intarsia.evolve.targets import Target
 from intarsia.evolve.task import MARK, Task
 from intarsia.evolve.tree import Kernel, Tree
 from intarsia.hardware.accelerators import device_key
@@ -31,7 +32,7 @@ from intarsia.timing import Deadline
 from intarsia.units import plural
 
 SOLUTION_FILE, DATABASE = "solution.py", "search.db"
-_UNBEGUN = "it could not begin"
+_OFFERED = "`intarsia optimize` now tries it wherever a model computes the same at this shape."
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Outcome:
     profile: Sequence[tuple[str, float]] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return self.verdict.to_dict() | {
+        return asdict(self.verdict) | {
             "kernels": len(self.kernels),
             "failed_kernels": sum(bool(kernel.fault) for kernel in self.kernels),
             "written_by": self.winner and ("model" if self.winner.schedule is None else "generator"),
@@ -68,9 +69,8 @@ class Outcome:
         is_missing = self.stopped and not self.winner
         lines = [str(self.verdict).replace("Wrong", "No kernel", 1) if is_missing else str(self.verdict)]
         if self.kernels:
-            lines.append(
-                f"The search tried {plural(len(self.kernels), 'kernel')}, and stopped since {self.stopped}."
-            )
+            tried = plural(len(self.kernels), "kernel")
+            lines.append(f"The search tried {tried}, and stopped since {self.stopped}.")
         if self.written:
             lines.append(f"Wrote {self.written['solution']} and {self.written['source']}.")
         return "\n".join(lines)
@@ -92,9 +92,7 @@ def grade(
         return judge.grade(solution)
 
 
-def evolve(
-    problem: Script, target: targets.Target, rules: Rules, wishes: Wishes, nursery: Nursery
-) -> Outcome:
+def evolve(problem: Script, target: Target, rules: Rules, wishes: Wishes, nursery: Nursery) -> Outcome:
     target.require()
     if wishes.policy not in POLICIES:
         raise InputError(f"There is no policy {wishes.policy!r}. {suggest(wishes.policy, POLICIES)}")
@@ -111,9 +109,7 @@ def evolve(
         try:
             task = Task.capture(judge.reference, list(judge.cases.groups))
         except CaptureError as error:
-            return Outcome(
-                Verdict(False, f"the model can't be captured as a graph: {error}"), stopped=_UNBEGUN
-            )
+            return _unbegun(f"the model can't be captured as a graph: {error}")
         unsupported = task.unsupported
         try:
             if task.loops:
@@ -121,33 +117,25 @@ def evolve(
         except UnsupportedError as error:
             unsupported = str(error)
         if unsupported and not wishes.endpoint:
-            return Outcome(
-                Verdict(
-                    False, f"the generator has no kernel for it ({unsupported}). A model might: try --llm"
-                ),
-                stopped=_UNBEGUN,
-            )
+            return _unbegun(f"the generator has no kernel for it ({unsupported}). A model might: try --llm")
         return _search(task, target, judge, wishes, knowledge, unsupported)
 
 
+def _unbegun(reason: str) -> Outcome:
+    return Outcome(Verdict(False, reason), stopped="it could not begin")
+
+
 def _search(
-    task: Task, target: targets.Target, judge: Judge, wishes: Wishes, knowledge: Knowledge, unsupported: str
+    task: Task, target: Target, judge: Judge, wishes: Wishes, knowledge: Knowledge, unsupported: str
 ) -> Outcome:
     wishes.folder.mkdir(parents=True, exist_ok=True)
-    machine = (
-        device_key(target.device),
-        instruction_sets()[0].name,
-        torch.get_num_threads(),
-        toolchain.generator_digest(),
-    )
+    processor = instruction_sets()[0].name, torch.get_num_threads()
+    machine = device_key(target.device), *processor, toolchain.generator_digest()
     key = files.digest(task.reference.problem.source, task.interface.to_dict(), target.name, machine)
     tree, random = Tree(wishes.folder / DATABASE, key), Random()
     rewriter = None if unsupported else Rewriter(task, target, tree, random)
-    describe: Callable[[Kernel], Sequence[tuple[str, float]]] = (
-        rewriter.describe if rewriter else lambda _: ()
-    )
-    asker = wishes.endpoint and Asker(task, target, tree, wishes.endpoint, knowledge, describe)
-    search, notes = Search(task, target, judge, tree, rewriter.likenesses if rewriter else ()), list[str]()
+    asker = wishes.endpoint and Asker(task, target, tree, wishes.endpoint, knowledge)
+    search, notes = Search(task, target, judge, tree), list[str]()
     if tree.kernels:
         progress.say(f"Resuming after {plural(len(tree.kernels), 'kernel')}")
     search.enter(rewriter.first_kernels() if rewriter else [])
@@ -179,29 +167,21 @@ def _search(
     if rewriter:
         rewriter.remember(winner)
     # Only the generator's kernels are known to check their indices.
-    is_safe = winner.schedule is not None or all(
-        argument.kind.dtype.is_floating_point for argument in task.interface.arguments
-    )
-    if is_safe and winner.schedule is None and not wishes.trusts_winner:
+    takes_floats = all(argument.kind.dtype.is_floating_point for argument in task.interface.arguments)
+    if winner.schedule is None and takes_floats and not wishes.trusts_winner:
         verdict.notes.append(
             f"A language model wrote {target.filename}. Read it before you run it, since only the search "
             "confines it. `intarsia optimize` tries such a kernel only after a search with --trust-winner."
         )
-    elif is_safe and target.offer(task, winner.source):
-        verdict.notes.append(
-            "`intarsia optimize` now tries it wherever a model computes the same at this shape."
-        )
-    texts = {
-        SOLUTION_FILE: search.solution(winner).source,
-        target.filename: winner.source,
-        **target.companions(),
-    }
-    for name, text in texts.items():
-        with files.atomic_path(wishes.folder / name) as scratch:
-            scratch.write_text(text, encoding="utf-8")
+    elif (winner.schedule is not None or takes_floats) and target.offer(task, winner.source):
+        verdict.notes.append(_OFFERED)
+    texts = {SOLUTION_FILE: search.solution(winner).source, target.filename: winner.source}
+    for name, text in {**texts, **target.companions()}.items():
+        files.write_text(wishes.folder / name, text)
     roles = {"solution": SOLUTION_FILE, "source": target.filename, "database": DATABASE}
     written = {role: str(wishes.folder / name) for role, name in roles.items()}
-    return Outcome(verdict, list(tree.kernels.values()), winner, stopped, written, describe(winner))
+    profile = task.by_operator(winner.profile)
+    return Outcome(verdict, list(tree.kernels.values()), winner, stopped, written, profile)
 
 
 def _check_folder(folder: Path, names: Sequence[str]) -> None:

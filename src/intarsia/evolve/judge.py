@@ -6,13 +6,13 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from intarsia import files, progress
 from intarsia.errors import InputError, WorkerError
@@ -58,9 +58,6 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     device: str = "cpu"
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
     def __str__(self) -> str:
         lines = [f"{'Correct' if self.correct else 'Wrong'}: {self.reason}."]
         if self.speedup and self.speedup_interval and self.latency_ms:
@@ -76,10 +73,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Rules:
-    """`timeout_s` is for loading a solution and for each call.
-
-    A kernel in an interpreter is not `is_timed`.
-    """
+    """`timeout_s` is for loading a solution, and for each call. An interpreted kernel is not `is_timed`."""
 
     timeout_s: float | None = None
     eager_only: bool = False
@@ -100,9 +94,7 @@ class Judge:
         self._folder = self._scratch / "given"
         self._folder.mkdir()
         self._notes = list(reference.notes)
-        empty = tree_map(
-            lambda leaf: torch.empty(0) if isinstance(leaf, torch.Tensor) else leaf, reference.arguments
-        )
+        empty = tree_map_only(torch.Tensor, lambda _: torch.empty(0), reference.arguments)
         torch.save(empty, self._folder / "arguments")
         write_weights(self._folder / "weights", reference.weights)
         write_weights(self._folder / "first_weights", reference.first_weights)
@@ -144,13 +136,10 @@ class Judge:
                     self._time(process, verdict, allows_pytorch)
                 self._check_operators(verdict.pytorch_operators, allows_pytorch)
         except RejectedError as error:
-            return Verdict(
-                False, str(error), pytorch_operators=verdict.pytorch_operators, notes=verdict.notes
-            )
-        verdict.correct = True
-        verdict.reason = (
-            f"it matches float64 on {plural(count, 'hidden input')} at {plural(len(verdict.shapes), 'shape')}"
-        )
+            left = verdict.pytorch_operators
+            return Verdict(False, str(error), pytorch_operators=left, notes=verdict.notes)
+        checked = f"{plural(count, 'hidden input')} at {plural(len(verdict.shapes), 'shape')}"
+        verdict.correct, verdict.reason = True, f"it matches float64 on {checked}"
         if verdict.pytorch_operators:
             verdict.notes.append(f"It leaves to PyTorch: {', '.join(verdict.pytorch_operators)}.")
         if not self.rules.is_timed:
@@ -209,16 +198,14 @@ class Judge:
                 except RejectedError as error:
                     if name == SOLUTION:
                         raise
-                    raise WorkerError(
-                        f"The race can't go on, because of {name}: {error}. Run it again."
-                    ) from error
+                    message = f"The race can't go on, because of {name}: {error}. Run it again."
+                    raise WorkerError(message) from error
             if name == SOLUTION:
                 turns.append(turn | {"seed": seed, "seen_s": time.perf_counter() - started})
             return turn["ms"]
 
-        result = alternate(
-            {name: partial(take_turn, name) for name in processes}, rounds, Deadline(seconds), min(rounds, 3)
-        )
+        contenders = {name: partial(take_turn, name) for name in processes}
+        result = alternate(contenders, rounds, Deadline(seconds), min(rounds, 3))
         if statistics.median(turn["seen_s"] - 10 * turn["total_s"] for turn in turns) > _TURN_S:
             raise RejectedError("its process reports far less time than the judge's own clock shows")
         turns.sort(key=lambda turn: turn["ms"])
@@ -232,19 +219,15 @@ class Judge:
         home = Path(tempfile.mkdtemp(dir=self._scratch))
         process, reference = RunnerProcess(self._nursery, timeout_s, home, access), self.reference
         self._closing.callback(process.close)
-        options = {
-            "device": self.rules.device,
-            "memory_bytes": self._memory_bytes,
-            "in_eval": reference.in_eval,
-        }
-        problem = [reference.problem.path, reference.problem.source]
         process.tell(
             "load",
-            problem=problem,
+            problem=[reference.problem.path, reference.problem.source],
             solution=solution,
             folder=str(self._folder),
             seed=reference.seed,
-            options=options,
+            device=self.rules.device,
+            memory_bytes=self._memory_bytes,
+            in_eval=reference.in_eval,
         )
         return process
 
@@ -287,11 +270,8 @@ class Judge:
                 for listed in (kinds, case.answer.kinds)
             )
             return f"it returns {got}, where the reference returns {wanted}".replace("torch.", "")
-        if (
-            not (fault := case.answer.fault(results))
-            or case is not self.cases.given
-            or not self.reference.weights
-        ):
+        fault = case.answer.fault(results)
+        if not fault or case is not self.cases.given or not self.reference.weights:
             return fault
         unmatched = ", ".join(facts["unmatched"][:3])
         missing = f", and it has none that matches {unmatched}" if unmatched else ""
@@ -310,9 +290,8 @@ class Judge:
                     self._operators_of_model.append(set(operators))
             except RejectedError as error:
                 if name == EAGER:
-                    raise InputError(
-                        f"{self.reference.problem.path} can't be timed, since {error}."
-                    ) from error
+                    path = self.reference.problem.path
+                    raise InputError(f"{path} can't be timed, since {error}.") from error
                 self._baselines.pop(name).close()
                 self._notes.append(f"The baseline is eager alone. {name} was left out, since {error}.")
                 verdict.notes.append(self._notes[-1])
@@ -334,15 +313,14 @@ class Judge:
             refill(inputs, self.reference.inputs, seed)
             got = samples[number * len(kinds) :][: len(kinds)]
             eager = [result.take(at) for result, at in zip(self.reference(inputs), places, strict=True)]
-            if not all(map(_is_plainly_right, got, eager)) and (
-                fault := self.reference.answer(inputs).fault(got, places)
-            ):
+            if all(map(_is_plainly_right, got, eager)):
+                continue
+            if fault := self.reference.answer(inputs).fault(got, places):
                 raise RejectedError(f"in a timed call, with new values at the same address, {fault}")
 
 
 def _is_plainly_right(got: torch.Tensor, eager: torch.Tensor) -> bool:
     if got.dtype != eager.dtype or not (got.is_floating_point() or got.is_complex()):
         return torch.equal(got, eager)
-    return torch.allclose(
-        got, eager, _PLAINLY_RIGHT, _PLAINLY_RIGHT * float(eager.abs().nan_to_num(0, 0).mean().nan_to_num())
-    )
+    usual = float(eager.abs().nan_to_num(0, 0).mean().nan_to_num())
+    return torch.allclose(got, eager, _PLAINLY_RIGHT, _PLAINLY_RIGHT * usual)

@@ -1,7 +1,4 @@
-"""Notes for a language model.
-
-They are Markdown files, and those that fit the situation best are retrieved.
-"""
+"""Notes for a language model: Markdown files, of which those that fit the situation best are retrieved."""
 
 import math
 import re
@@ -37,9 +34,8 @@ class Knowledge:
             note: sum(math.log(len(words) / uses[word]) for word in used & wanted) / (len(used) + 20) ** 0.5
             for note, used in words.items()
         }
-        return [
-            note for note in sorted(scores, key=lambda note: -scores[note])[:_MOST_NOTES] if scores[note] > 0
-        ]
+        best = sorted(scores, key=lambda note: -scores[note])[:_MOST_NOTES]
+        return [note for note in best if scores[note] > 0]
 
 
 def _words(text: str) -> set[str]:

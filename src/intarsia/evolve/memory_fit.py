@@ -5,10 +5,10 @@ import shlex
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from intarsia.errors import InputError
 from intarsia.evolve.problem import Script, draw_inputs, load_problem
+from intarsia.evolve.runner import tensors_in
 from intarsia.evolve.watch import Mode
 from intarsia.hardware.memory import available_bytes
 from intarsia.units import format_bytes
@@ -45,9 +45,7 @@ class _Sizes(Mode):
 
 
 def _bytes(value: object) -> int:
-    return sum(
-        leaf.numel() * max(leaf.itemsize, 4) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)
-    )
+    return sum(tensor.numel() * max(tensor.itemsize, 4) for tensor in tensors_in(value))
 
 
 def _estimate(problem: Script, strict: bool) -> int:

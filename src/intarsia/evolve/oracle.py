@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from intarsia.contracts.formula import same
 from intarsia.evolve.watch import MOVING, Mode, operator_name
 from intarsia.graph.copies import HALF
 
@@ -38,11 +39,9 @@ class Widening(Mode):
         self._least = _ANY_OPERATOR * ROUNDING + (torch.finfo(coarsest).eps / 4 if coarsest in HALF else 0)
 
     def given(self, tensor: Tensor) -> Tensor:
-        return (
-            self._shake(tensor.to(torch.float64, copy=True), 0)
-            if tensor.is_floating_point()
-            else tensor.clone()
-        )
+        if not tensor.is_floating_point():
+            return tensor.clone()
+        return self._shake(tensor.to(torch.float64, copy=True), 0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
@@ -61,9 +60,8 @@ class Widening(Mode):
             noise = table.roll(self._turn % len(table))[: tensor.numel()]
             self._turn %= 2**31
             factors = 1 + noise * self._sign * (self._least + ROUNDING * min(math.sqrt(terms), _LONGEST_SUM))
-            tensor.mul_(
-                factors.repeat(-(-tensor.numel() // len(factors)))[: tensor.numel()].view(tensor.shape)
-            )
+            repeated = factors.repeat(-(-tensor.numel() // len(factors)))
+            tensor.mul_(repeated[: tensor.numel()].view(tensor.shape))
         return tensor
 
 
@@ -109,12 +107,12 @@ class Answer:
         self.kinds = [(result.dtype, result.shape) for result in eager]
         self.exact = [_flat(result) for result in wide(Widening())]
         # Where PyTorch itself leaves the exact answer, say by overflowing, no kernel is held to it.
-        self._spread = [
-            _distance(_flat(result), exact) for result, exact in zip(eager, self.exact, strict=True)
-        ]
+        self._spread = list(map(_distance, map(_flat, eager), self.exact))
 
     def allows(self, results: Sequence[Tensor]) -> bool:
         """A quick look, which skips the noisy runs if the results are nowhere near."""
+        if [(result.dtype, result.shape) for result in results] != self.kinds:
+            return False
         for result, exact in zip(map(_flat, results), self.exact, strict=True):
             if exact.is_floating_point() and _distance(result, exact).nan_to_num(0, 0).mean() > 1e-3:
                 return False
@@ -133,9 +131,8 @@ class Answer:
                 count, before = int(wrong.sum()), count
             if count:
                 exact = self.exact[index][at]
-                worst = int(
-                    torch.where(wrong, _distance(result, exact) / allowed, -1).nan_to_num(1e30).argmax()
-                )
+                excess = torch.where(wrong, _distance(result, exact) / allowed, -1)
+                worst = int(excess.nan_to_num(1e30).argmax())
                 has_limit = math.isfinite(exact[worst]) and allowed[worst].item() > 1e-30
                 limit = f" within {allowed[worst]:.2g}" if has_limit else ""
                 which = f" of result {index}" if len(results) > 1 else ""
@@ -165,17 +162,14 @@ class Answer:
         wrong = _distance(result, exact) > allowed
         # Outside the reference's domain any answer will do, and Inf may turn to NaN on its way.
         if wrong.any():
-            wrong &= exact.isfinite() | (
-                (exact.isnan() if self._planted == "nan" else exact.isinf() & ~result.isnan())
-                & bool(self._planted)
-            )
+            must_match = exact.isnan() if self._planted == "nan" else exact.isinf() & ~result.isnan()
+            wrong &= exact.isfinite() | (must_match & bool(self._planted))
         # The reference may spread NaN through a factor of zero, as masked attention does. A kernel needn't.
         if self._unaffected and wrong.any():
             spared = _flat(self._unaffected()[index])[at]
             usual = float(spared.abs().nan_to_num(0, 0).max())
-            wrong &= exact.isfinite() | (
-                _distance(result, spared) > _MARGIN * _LONGEST_SUM * rounding * usual
-            )
+            strays = _distance(result, spared) > _MARGIN * _LONGEST_SUM * rounding * usual
+            wrong &= exact.isfinite() | strays
         return wrong, allowed
 
 
@@ -189,7 +183,5 @@ def _distance(got: Tensor, exact: Tensor) -> Tensor:
         return (got != exact).float()
     distance = (got - exact).abs().float()
     if not math.isfinite(distance.sum()):
-        distance.nan_to_num_(math.inf, math.inf).masked_fill_(
-            (got == exact) | (got.isnan() & exact.isnan()), 0
-        )
+        distance.nan_to_num_(math.inf, math.inf).masked_fill_(same(got, exact), 0)
     return distance

@@ -38,9 +38,8 @@ class Script:
         try:
             return ast.parse(self.source)
         except SyntaxError as error:
-            raise InputError(
-                f"{self.path}, line {error.lineno}: this is not Python ({error.msg})."
-            ) from error
+            place = f"{self.path}, line {error.lineno}"
+            raise InputError(f"{place}: this is not Python ({error.msg}).") from error
 
     @property
     def variables(self) -> list[str]:
@@ -97,10 +96,9 @@ def read_problem(path: Path, values: Mapping[str, Any]) -> Script:
 def load_problem(problem: Script) -> dict[str, Any]:
     with users_code(problem.path):
         variables = problem.run()
-    if missing := [name for name in _REQUIRED if not callable(variables.get(name))]:
-        raise InputError(
-            f"{problem.path} doesn't define {missing[0]}. A problem needs {', '.join(_REQUIRED)}."
-        )
+    for name in _REQUIRED:
+        if not callable(variables.get(name)):
+            raise InputError(f"{problem.path} doesn't define {name}. A problem needs {', '.join(_REQUIRED)}.")
     return variables
 
 
@@ -139,9 +137,5 @@ def _assigned(statement: ast.stmt) -> list[str]:
     if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
         return []
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    return [
-        n.id
-        for target in targets
-        for n in ast.walk(target)
-        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-    ]
+    nodes = (node for target in targets for node in ast.walk(target))
+    return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]

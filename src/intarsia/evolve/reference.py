@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from intarsia.errors import InputError
 from intarsia.evolve.oracle import Answer, Widening
@@ -52,16 +52,11 @@ class Reference:
             with mode:
                 return self._run(model, given)
 
+        def with_specials_as(value: float) -> list[Tensor]:
+            return self([x.nan_to_num(value, value, value) if x.is_floating_point() else x for x in inputs])
+
         def unaffected() -> list[Tensor]:
-            low, high = (
-                self(
-                    [
-                        tensor.nan_to_num(value, value, value) if tensor.is_floating_point() else tensor
-                        for tensor in inputs
-                    ]
-                )
-                for value in (-30, 30)
-            )
+            low, high = with_specials_as(-30), with_specials_as(30)
             return [torch.where(a == b, a, torch.nan) for a, b in zip(low, high, strict=True)]
 
         return Answer(self(inputs), wide, self._coarsest, planted, unaffected if planted else None)
@@ -91,16 +86,15 @@ class Reference:
         with torch.no_grad(), Operators() as operators:
             result = self.model(*with_tensors(self.arguments, given))
         self.operators, first = operators.seen, tensors_in(result)
-        self.layout: Any = tree_map(lambda leaf: ... if isinstance(leaf, Tensor) else leaf, result)
+        self.layout: Any = tree_map_only(Tensor, lambda _: ..., result)
         self.changes_inputs = not all(map(is_same, given, self.inputs))
         self.returns_inputs = shares_memory(first, given)
         first, started = [tensor.clone() for tensor in first], time.perf_counter()
         second = self(self.inputs)
         self.seconds = time.perf_counter() - started
         self.nbytes = sum(tensor.nbytes for tensor in (*self.inputs, *second))
-        return all(
-            is_same(a, b) or torch.allclose(a, b, 1e-5, 0, True) for a, b in zip(first, second, strict=True)
-        )
+        pairs = zip(first, second, strict=True)
+        return all(is_same(a, b) or torch.allclose(a, b, 1e-5, 0, True) for a, b in pairs)
 
     def _weights(self) -> dict[str, Tensor]:
         """What training would change."""

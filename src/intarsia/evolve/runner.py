@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import random
@@ -11,13 +12,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.accelerator import synchronize
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from intarsia.errors import BackendError, InputError, NotCoveredError
 from intarsia.evolve.problem import Script, build_model
@@ -39,27 +40,23 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def with_tensors(arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
     remaining = iter(tensors)
-    return tree_map(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, arguments)
+    return tree_map_only(Tensor, lambda _: next(remaining), arguments)
 
 
 def is_same(a: Tensor, b: Tensor) -> bool:
     """Bit for bit."""
-    return a.shape == b.shape and torch.equal(
-        *(tensor.contiguous().flatten().view(torch.uint8) for tensor in (a, b))
-    )
+    bits = (tensor.contiguous().flatten().view(torch.uint8) for tensor in (a, b))
+    return a.shape == b.shape and torch.equal(*bits)
 
 
 def shares_memory(results: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     spans = [(other.data_ptr(), other.data_ptr() + other.nbytes) for other in others]
-    return any(
-        start <= result.data_ptr() < end for result in results if result.numel() for start, end in spans
-    )
+    addresses = [result.data_ptr() for result in results if result.numel()]
+    return any(start <= address < end for address in addresses for start, end in spans)
 
 
 def write_tensors(path: Path, tensors: Sequence[Tensor]) -> None:
-    torch.save(
-        [tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for tensor in tensors], path
-    )
+    torch.save([x.detach().cpu().clone(memory_format=torch.contiguous_format) for x in tensors], path)
 
 
 def read_tensors(path: Path) -> list[Tensor]:
@@ -86,6 +83,12 @@ def places_in(sizes: Sequence[int], seed: int) -> list[Tensor]:
 def with_notes(error: BackendError) -> str:
     """The notes hold all that the compiler said."""
     return "\n".join([str(error), *getattr(error, "__notes__", ())])[:_MOST_ERROR_TEXT].rstrip()
+
+
+class _TimedCall(NamedTuple):
+    seconds: float
+    turn: int
+    samples: list[Tensor]
 
 
 class _NewMemoryAsNan(Mode):
@@ -115,15 +118,17 @@ class Runner:
         solution: list[str] | str,
         folder: str,
         seed: int,
-        options: Mapping[str, Any],
+        device: str,
+        memory_bytes: int,
+        in_eval: str,
     ) -> list[str]:
         """For eager, gives the operators that the model runs on this device."""
-        self._folder, self._device = Path(folder), torch.device(options["device"])
+        self._folder, self._device = Path(folder), torch.device(device)
         self._is_baseline, self._earlier = isinstance(solution, str), list[tuple[Tensor, Tensor]]()
         if self._device.type == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"
             if not self._is_baseline:
-                resource.setrlimit(resource.RLIMIT_DATA, (options["memory_bytes"], options["memory_bytes"]))
+                resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
         else:
             torch.accelerator.set_device_index(self._device)
             # The baselines are held to the same arithmetic as a solution.
@@ -142,7 +147,7 @@ class Runner:
                 self.variables = Script(*solution).run(variables | {"ModelNew": None}, str(copy))
             if not callable(kind := self.variables["Model" if self._is_baseline else "ModelNew"]):
                 raise InputError("it defines no ModelNew")
-            model = build_model(kind, variables, seed, options["in_eval"])
+            model = build_model(kind, variables, seed, in_eval)
             self._unmatched = _load_weights(model, self._folder)
         finally:
             self._check()
@@ -152,7 +157,7 @@ class Runner:
         operators = Operators()
         if self._is_baseline:
             with operators if solution == EAGER else contextlib.nullcontext():
-                self._call(self._timing_inputs()[0])
+                self._call(self._timing_inputs[0])
         return sorted(operators.seen)
 
     def call(self, name: str) -> dict[str, Any]:
@@ -190,28 +195,23 @@ class Runner:
         self._earlier = list(zip(results, copies, strict=True))
         return {
             "operators": sorted(operators.seen),
-            "changes_inputs": not all(
-                is_same(new.cpu(), old) for new, old in zip(inputs, given, strict=True)
-            ),
+            "changes_inputs": not all(map(is_same, (tensor.cpu() for tensor in inputs), given)),
             "returns_inputs": shares_memory(results, inputs),
             "unmatched": self._unmatched,
             "has_own_code": bool(self._watch and self._watch.has_own_code),
         }
 
     def time(self, seconds: float, seed: int) -> dict[str, Any]:
-        """Every call gets new inputs.
-
-        Samples of the results come back for the median call and the fastest.
-        """
-        started, (inputs, given) = perf_counter(), self._timing_inputs()
-        self._earlier, turns, calls = [], random.Random(seed), list[tuple[float, int, list[Tensor]]]()
+        """Each call gets new inputs. Samples of the median call's results and the fastest's come back."""
+        started, (inputs, given) = perf_counter(), self._timing_inputs
+        self._earlier, turns, calls = [], random.Random(seed), list[_TimedCall]()
         places: list[Tensor] = []
+
+        def has_time() -> bool:
+            return len(calls) < _MOST_CALLS and perf_counter() - started < seconds
+
         # The first call wakes threads and refills caches, which only a long call can ignore.
-        while (
-            not calls
-            or (len(calls) < _MOST_CALLS and perf_counter() - started < seconds)
-            or (len(calls) == 1 and calls[0][0] < 0.05)
-        ):
+        while not calls or (len(calls) == 1 and calls[0].seconds < 0.05) or has_time():
             refill(inputs, given, turn := turns.getrandbits(30))
             arguments = with_tensors(self._arguments, inputs)
             self._synchronize()
@@ -221,29 +221,20 @@ class Runner:
             took = perf_counter() - before
             results = _plain(result)
             places = places or places_in([output.numel() for output in results], seed)
-            calls.append(
-                (
-                    took,
-                    turn,
-                    [output.take(at.to(output.device)) for output, at in zip(results, places, strict=True)],
-                )
-            )
+            samples = [output.take(at.to(output.device)) for output, at in zip(results, places, strict=True)]
+            calls.append(_TimedCall(took, turn, samples))
             del result, results
-        calls = sorted(calls[len(calls) > 1 :], key=lambda call: call[0])
+        calls = sorted(calls[len(calls) > 1 :], key=lambda call: call.seconds)
+        median, fastest = calls[len(calls) // 2], calls[0]
         self._check()
         if not self._is_baseline:
-            write_tensors(self._home / f"samples_{seed}", [*calls[len(calls) // 2][2], *calls[0][2]])
-        return {
-            "ms": 1e3 * statistics.median(call[0] for call in calls),
-            "turns": [calls[len(calls) // 2][1], calls[0][1]],
-            "total_s": perf_counter() - started,
-        }
+            write_tensors(self._home / f"samples_{seed}", [*median.samples, *fastest.samples])
+        ms = 1e3 * statistics.median(call.seconds for call in calls)
+        return {"ms": ms, "turns": [median.turn, fastest.turn], "total_s": perf_counter() - started}
 
     def profile(self, count: int, calls: int) -> list[float]:
-        inputs = self._timing_inputs()[0]
-        return self.variables["KERNEL"]._profile(
-            lambda: [self._call(inputs) and None for _ in range(calls)], count
-        )
+        inputs, kernel = self._timing_inputs[0], self.variables["KERNEL"]
+        return kernel._profile(lambda: [self._call(inputs) and None for _ in range(calls)], count)
 
     def _check(self) -> None:
         if self._watch:
@@ -259,67 +250,57 @@ class Runner:
         if self._device.type != "cpu":
             synchronize(self._device)
 
+    @functools.cached_property
     def _timing_inputs(self) -> tuple[list[Tensor], list[Tensor]]:
-        if not hasattr(self, "_timed"):
-            given = [tensor.to(self._device) for tensor in read_tensors(self._folder / "timed")]
-            self._timed = [tensor.clone() for tensor in given], given
-        return self._timed
+        given = [tensor.to(self._device) for tensor in read_tensors(self._folder / "timed")]
+        return [tensor.clone() for tensor in given], given
 
     def _place(self, tensor: Tensor) -> Tensor:
         """Amid NaN, and on the CPU between two pages that can't be read."""
         if not tensor.numel():
             return tensor.to(self._device, copy=True)
         if self._device.type != "cpu":
-            whole = torch.full(
-                [tensor.nbytes + 2 * _MARGIN_BYTES], 255, dtype=torch.uint8, device=self._device
-            )
+            size = tensor.nbytes + 2 * _MARGIN_BYTES
+            whole = torch.full([size], 255, dtype=torch.uint8, device=self._device)
             return whole[_MARGIN_BYTES:-_MARGIN_BYTES].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         page, padded = mmap.PAGESIZE, -(-tensor.nbytes // 64) * 64
         memory = mmap.mmap(-1, -(-padded // page) * page + 2 * page, flags=mmap.MAP_PRIVATE)
         whole = torch.frombuffer(memory, dtype=torch.uint8).fill_(255)
         for start in (0, len(memory) - page):
             _LIBC.mprotect(ctypes.c_void_p(whole.data_ptr() + start), ctypes.c_size_t(page), 0)
-        placed = torch.frombuffer(
-            memory, dtype=tensor.dtype, count=tensor.numel(), offset=len(memory) - page - padded
-        )
+        offset = len(memory) - page - padded
+        placed = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
         return placed.view(tensor.shape).copy_(tensor)
 
 
 def _plain(result: object) -> list[Tensor]:
     if not (tensors := tensors_in(result)):
         raise InputError(f"it returns {type(result).__name__}, and no tensor")
-    for tensor in tensors:
-        if type(tensor) not in (Tensor, nn.Parameter):
-            raise InputError(
-                f"it returns a {type(tensor).__name__}, which could compute later, and no plain tensor"
-            )
+    for kind in map(type, tensors):
+        if kind not in (Tensor, nn.Parameter):
+            raise InputError(f"it returns a {kind.__name__}, which could compute later, and no plain tensor")
     return tensors
 
 
 def _load_weights(model: nn.Module, folder: Path) -> list[str]:
     """Match by name, or else by first values, or else by shape. Gives the names that found no match."""
     weights, first = load_file(folder / "weights"), load_file(folder / "first_weights")
-    free, matched, unmatched = (
-        named_tensors(model),
-        {},
-        sorted(weights, key=lambda name: int(name.split()[0])),
-    )
+    free, matched = named_tensors(model), {}
+    unmatched = sorted(weights, key=lambda key: int(key.split()[0]))
+
+    def began_alike(key: str, name: str) -> bool:
+        return torch.equal(free[name].flatten(), first[key].flatten())
+
     tests: list[Callable[[str, str], bool]] = [
         lambda key, name: key.split(" ", 1)[1] == name,
-        lambda key, name: (
-            key.rpartition(".")[2].split()[-1] in name
-            and torch.equal(free[name].flatten(), first[key].flatten())
-        ),
-        lambda key, name: torch.equal(free[name].flatten(), first[key].flatten()),
+        lambda key, name: key.rpartition(".")[2].split()[-1] in name and began_alike(key, name),
+        began_alike,
         lambda key, name: isinstance(free[name], nn.Parameter) and free[name].shape == first[key].shape,
     ]
     for test in tests:
         for key in list(unmatched):
-            alike = (
-                name
-                for name, tensor in free.items()
-                if (tensor.numel(), tensor.dtype) == (first[key].numel(), first[key].dtype)
-            )
+            kind = first[key].numel(), first[key].dtype
+            alike = (name for name, tensor in free.items() if (tensor.numel(), tensor.dtype) == kind)
             if (name := next((name for name in alike if test(key, name)), None)) is not None:
                 tensor = free.pop(name)
                 tensor.data.copy_(weights[key].view(tensor.shape))
@@ -333,7 +314,4 @@ def _load_weights(model: nn.Module, folder: Path) -> list[str]:
 
 def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
     """Numbered, since the format keeps no order."""
-    save_file(
-        {f"{number} {name}": weight.contiguous() for number, (name, weight) in enumerate(weights.items())},
-        path,
-    )
+    save_file({f"{number} {name}": weights[name].contiguous() for number, name in enumerate(weights)}, path)

@@ -25,15 +25,8 @@ _TOOL_SETTINGS = (
     *("OPENBLAS_NUM_THREADS", "ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_OFFLINE"),
 )
 _FOLDER_SETTINGS = (
-    *(
-        "HOME",
-        "TMPDIR",
-        "XDG_CACHE_HOME",
-        "INTARSIA_CACHE_DIR",
-        "INTARSIA_DATA_DIR",
-        "TORCHINDUCTOR_CACHE_DIR",
-    ),
-    *("TORCH_EXTENSIONS_DIR", "TORCH_HOME", "TRITON_CACHE_DIR", "HF_HOME", "HF_HUB_CACHE"),
+    *("HOME", "TMPDIR", "XDG_CACHE_HOME", "INTARSIA_CACHE_DIR", "INTARSIA_DATA_DIR", "HF_HOME"),
+    *("HF_HUB_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
 )
 # Not a prefix as a whole, which may be the user's home or project.
 _IN_A_PREFIX = ("bin", "lib", "lib64", "libexec", "include", "*-linux-gnu", "pyvenv.cfg")

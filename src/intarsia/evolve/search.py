@@ -28,10 +28,7 @@ _BEST = "the best kernel so far"
 
 
 class Operator(Protocol):
-    """The one way to a new kernel.
-
-    `batch` of them are built at a time. One that `repairs` gets failures back.
-    """
+    """The one way to a new kernel. A `batch` is built at a time. One that `repairs` gets failures back."""
 
     batch: int
     repairs: bool
@@ -40,38 +37,28 @@ class Operator(Protocol):
 
 
 class Search:
-    """`nests` gives the likeness of each of a generated kernel's nests."""
-
-    def __init__(self, task: Task, target: Target, judge: Judge, tree: Tree, nests: Sequence[str]) -> None:
-        self._task, self._target, self._judge, self.tree, self._nests = task, target, judge, tree, nests
+    def __init__(self, task: Task, target: Target, judge: Judge, tree: Tree) -> None:
+        self._task, self._target, self._judge, self.tree = task, target, judge, tree
         self._best: tuple[Kernel, RunnerProcess] | None = None
         self._holding = contextlib.ExitStack()
         self._round_s = 0.0
 
     def solution(self, kernel: Kernel) -> Script:
-        return Script(
-            self._task.reference.problem.path,
-            self._task.solution(self._target.bind(self._task, kernel.source)),
-            is_generated=kernel.schedule is not None,
-        )
+        source = self._task.solution(self._target.bind(self._task, kernel.source))
+        return Script(self._task.reference.problem.path, source, is_generated=kernel.schedule is not None)
 
     def run(self, operator: Operator, policy: Policy, deadline: Deadline, random: Random) -> str:
         """Gives the reason why it stopped."""
         tree, start = self.tree, len(self.tree.kernels)
         while deadline.left_s > self._round_s / 2:
-            kernels = list(tree.kernels.values())
-            if (
-                tree.ranked
-                and not self._target.is_timed
-                and (not operator.repairs or tree.ranked[0].schedule is None)
-            ):
+            best, tried = next(iter(tree.ranked), None), list(tree.kernels.values())[start:]
+            if best and not self._target.is_timed and (not operator.repairs or best.schedule is None):
                 return "a kernel works, and in the interpreter none can be found faster"
-            if tree.ranked and sum(kernel.id > tree.ranked[0].id for kernel in kernels[start:]) >= _STALLED:
+            if best and sum(kernel.id > best.id for kernel in tried) >= _STALLED:
                 return f"{_STALLED} kernels in a row brought no gain"
             started = time.monotonic()
-            made = [
-                operator(*self._select(operator, policy, random), deadline) for _ in range(operator.batch)
-            ]
+            chosen = (self._select(operator.repairs, policy, random) for _ in range(operator.batch))
+            made = [operator(parent, mate, deadline) for parent, mate in chosen]
             if not (new := [kernel for kernel in made if kernel]):
                 return SPENT if deadline.left_s <= 0 else "no new kernel was proposed"
             self.enter(new)
@@ -89,9 +76,8 @@ class Search:
                     kernel.fault = str(error)
             self.tree.save(kernel)
             if kernel.fault or self.tree.ranked[0] is kernel:
-                outcome = kernel.fault.partition("\n")[0] or (
-                    format_ms(kernel.ms) if kernel.ms else "it works"
-                )
+                success = format_ms(kernel.ms) if kernel.ms else "it works"
+                outcome = kernel.fault.partition("\n")[0] or success
                 progress.say(f"Kernel {kernel.id} ({kernel.change[:70]}): {outcome}")
 
     def conclude(self) -> tuple[Kernel | None, Verdict]:
@@ -101,9 +87,8 @@ class Search:
         verdict = Verdict(False, failed[-1].fault.partition("\n")[0] if failed else "no kernel was proposed")
         ranked = self.tree.ranked
         # If the leaders share a fault, the first kernel may lack it.
-        for kernel in (
-            ranked[:_MOST_FINALISTS] + sorted(ranked[_MOST_FINALISTS:], key=lambda kernel: kernel.id)[:1]
-        ):
+        first = sorted(ranked[_MOST_FINALISTS:], key=lambda kernel: kernel.id)[:1]
+        for kernel in ranked[:_MOST_FINALISTS] + first:
             progress.say(f"Judging kernel {kernel.id} in full")
             if (verdict := self._judge.grade(self.solution(kernel), allows_pytorch=False)).correct:
                 return kernel, verdict
@@ -111,11 +96,9 @@ class Search:
             self.tree.save(kernel)
         return None, verdict
 
-    def _select(
-        self, operator: Operator, policy: Policy, random: Random
-    ) -> tuple[Kernel | None, Kernel | None]:
+    def _select(self, repairs: bool, policy: Policy, random: Random) -> tuple[Kernel | None, Kernel | None]:
         last = next(reversed(self.tree.kernels.values()), None)
-        if operator.repairs and last and last.fault and last.schedule is None:
+        if repairs and last and last.fault and last.schedule is None:
             failures = [kernel for kernel in self.tree.lineage(last)[: _MOST_REPAIRS + 1] if kernel.fault]
             if len(failures) <= _MOST_REPAIRS:
                 return last, None
@@ -130,10 +113,7 @@ class Search:
             kernel.fault = with_notes(error)
 
     def _measure(self, kernel: Kernel) -> None:
-        """A new schedule meets one case now.
-
-        A model's kernel meets them all, since their faults are its feedback.
-        """
+        """A new schedule meets one case now. A model's kernel meets all, since faults are its feedback."""
         judge, leader = self._judge, self._leader()
         with contextlib.ExitStack() as stack:
             process = stack.enter_context(judge.loaded(self.solution(kernel)))
@@ -147,9 +127,8 @@ class Search:
             if leader:
                 gain = race.speedup(SOLUTION, over=_BEST).median
                 if gain > 1:
-                    gain = min(
-                        gain, judge.race(contenders, 7, 1, checked).speedup(SOLUTION, over=_BEST).median
-                    )
+                    longer = judge.race(contenders, 7, 1, checked)
+                    gain = min(gain, longer.speedup(SOLUTION, over=_BEST).median)
                 # Times are chained through ratios, which cancels the machine's drift.
                 kernel.ms = (leader[0].ms or 0) / (gain if gain > _GAIN else min(gain, 0.999))
             if self._target.has_profile and kernel.schedule is not None:
@@ -159,9 +138,10 @@ class Search:
                 self._best, self._holding = (kernel, process), stack.pop_all()
 
     def _profile(self, process: RunnerProcess, ms: float) -> dict[str, float]:
-        seconds = self._judge.profile(process, len(self._nests), calls=min(int(30 / ms) + 1, 100))
-        shares = dict.fromkeys(self._nests, 0.0)
-        for nest, nest_s in zip(self._nests, seconds, strict=True):
+        nests = self._task.likenesses
+        seconds = self._judge.profile(process, len(nests), calls=min(int(30 / ms) + 1, 100))
+        shares = dict.fromkeys(nests, 0.0)
+        for nest, nest_s in zip(nests, seconds, strict=True):
             shares[nest] += ms * nest_s / (sum(seconds) or 1)
         return shares
 

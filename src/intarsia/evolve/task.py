@@ -23,6 +23,7 @@ from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph
 from intarsia.graph.signature import Signature
 from intarsia.native.c_kernel import Interface, Parameter
+from intarsia.native.codegen.tuning import likeness
 from intarsia.native.host_target import instruction_sets
 from intarsia.native.ir.nests import Loops
 from intarsia.native.ir.values import C_TYPES, UnsupportedError
@@ -33,10 +34,7 @@ MARK = "# Written by intarsia evolve."
 
 @dataclass(frozen=True)
 class Task:
-    """The kernel takes the graph's inputs, then the `weights`.
-
-    It has no `loops` for the reason `unsupported`.
-    """
+    """The kernel takes the graph's inputs, then the `weights`. `unsupported` says why it has no `loops`."""
 
     reference: Reference
     entry: Entry
@@ -66,21 +64,15 @@ class Task:
             for index, axis in group:
                 dims[index][axis] = dim
         remaining = iter(dims)
-        specs = tree_map(
-            lambda leaf: next(remaining) if isinstance(leaf, torch.Tensor) else None, reference.arguments
-        )
+        specs = tree_map(lambda x: next(remaining) if torch.is_tensor(x) else None, reference.arguments)
         call = signature.name(with_tensors(reference.arguments, reference.inputs), {})
-        entry = trace(
-            _with_buffers(reference.model), signature, [call], signature.name(specs, {})
-        ).reference.entry
+        traced = trace(_with_buffers(reference.model), signature, [call], signature.name(specs, {}))
+        entry = traced.reference.entry
         whole, count = entry.graph, len(entry.input_dtypes)
         # The model repeats its answers, so no result depends on what calls write to its state.
         results = whole.outputs[: len(entry.result_dtypes)]
-        graph = tidy(
-            replace(
-                whole, inputs=whole.inputs[:count], outputs=results, weights={**whole.weights, **entry.state}
-            )
-        )
+        stored = {**whole.weights, **entry.state}
+        graph = tidy(replace(whole, inputs=whole.inputs[:count], outputs=results, weights=stored))
         weights = [name for name in graph.weights if name in named_tensors(reference.model)]
         for name in (*graph.inputs, *weights, *graph.outputs):
             if name not in graph.types or graph.types[name].dtype not in C_TYPES:
@@ -89,49 +81,50 @@ class Task:
                     f"unlike {name}"
                 )
         try:
-            return cls(
-                reference, entry, graph, weights, lower_to_nests(graph, weights, instruction_sets()[0]), ""
-            )
+            loops = lower_to_nests(graph, weights, instruction_sets()[0])
         except UnsupportedError as error:
             return cls(reference, entry, graph, weights, None, str(error))
+        return cls(reference, entry, graph, weights, loops, "")
 
     @cached_property
     def interface(self) -> Interface:
-        labels = [f"in_{label}" for label in self.entry.signature.labels] + [
-            f"w_{label}" for label in self.weights
-        ]
+        labels = [*map("in_{}".format, self.entry.signature.labels), *map("w_{}".format, self.weights)]
         names = [re.sub(r"\W+", "_", label, flags=re.ASCII).rstrip("_") for label in labels]
         names = [f"{name}_{number}" if names.count(name) > 1 else name for number, name in enumerate(names)]
         types = self.graph.types
-        return Interface(
-            [
-                Parameter(name, types[value])
-                for name, value in zip(names, (*self.graph.inputs, *self.weights), strict=True)
-            ],
-            [Parameter(f"out{number}", types[value]) for number, value in enumerate(self.graph.outputs)],
-            self.entry.guards,
-        )
+        given = [types[value] for value in (*self.graph.inputs, *self.weights)]
+        results = [Parameter(f"out{number}", types[value]) for number, value in enumerate(self.graph.outputs)]
+        return Interface(list(map(Parameter, names, given)), results, self.entry.guards)
+
+    @cached_property
+    def likenesses(self) -> list[str]:
+        """That of each nest, which names it in schedules and profiles."""
+        return [likeness(nest, self.loops) for nest in self.loops.nests] if self.loops else []
+
+    @cached_property
+    def kinds(self) -> dict[str, str]:
+        """The operator behind each likeness."""
+        kinds = [self.loops.kinds.get(nest.node, "copy") for nest in self.loops.nests] if self.loops else []
+        return {nest_id: kind.strip("_") for nest_id, kind in zip(self.likenesses, kinds, strict=True)}
+
+    def by_operator(self, profile: Mapping[str, float]) -> list[tuple[str, float]]:
+        """The costliest comes first."""
+        named = [(self.kinds[nest_id], ms) for nest_id, ms in profile.items() if nest_id in self.kinds]
+        return sorted(named, key=lambda pair: -pair[1])
 
     @property
     def sizes(self) -> Mapping[str, int]:
         return self.graph.typical_sizes
 
     def solution(self, binding: str) -> str:
-        """The problem's file, with a `ModelNew` in the place of its `Model`.
-
-        The `binding` defines `KERNEL`.
-        """
+        """The problem's file, with a `ModelNew` for its `Model`. The `binding` defines `KERNEL`."""
         module, forward = self.reference.problem.parse(), ast.parse(self._forward()).body
         for node in ast.walk(module):
             if isinstance(node, ast.Name) and node.id == "Model":
                 node.id = "ModelNew"
-        if classes := [
-            node for node in module.body if isinstance(node, ast.ClassDef) and node.name == "Model"
-        ]:
-            classes[-1].name = "ModelNew"
-            classes[-1].body = [
-                node for node in classes[-1].body if getattr(node, "name", "") != "forward"
-            ] + forward
+        if classes := [n for n in module.body if isinstance(n, ast.ClassDef) and n.name == "Model"]:
+            kept = [node for node in classes[-1].body if getattr(node, "name", "") != "forward"]
+            classes[-1].name, classes[-1].body = "ModelNew", kept + forward
         else:
             module.body.append(ast.ClassDef("ModelNew", [ast.Name("ModelNew")], [], forward, []))
         header = "import torch\nfrom intarsia.evolve import NotCoveredError\n"
@@ -143,15 +136,11 @@ class Task:
 
     def _forward(self) -> str:
         reference, lines = self.reference, list[str]()
-        parameters = list(inspect.signature(reference.model.forward).parameters.values())[
-            : len(reference.arguments)
-        ]
-        is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
-        names = (
-            [parameter.name for parameter in parameters]
-            if is_plain
-            else [f"input{n}" for n in range(len(reference.arguments))]
-        )
+        count = len(reference.arguments)
+        parameters = list(inspect.signature(reference.model.forward).parameters.values())[:count]
+        names = [parameter.name for parameter in parameters]
+        if any(parameter.kind is not parameter.POSITIONAL_OR_KEYWORD for parameter in parameters):
+            names = [f"input{number}" for number in range(count)]
         leaves = [
             (name + keystr(path), leaf)
             for name, argument in zip(names, reference.arguments, strict=True)
@@ -177,20 +166,14 @@ class Task:
         weight = "w.float() if (w := get(self)).is_floating_point() else w" if widened else "get(self)"
         if self.weights:
             given.append(f"*[{weight} for get in WEIGHTS]")
+        outputs = zip(self.interface.results, self.entry.result_dtypes, strict=True)
         results = (
             _Code(f"results[{number}]" + ("" if dtype == result.kind.dtype else f".to({dtype})"))
-            for number, (result, dtype) in enumerate(
-                zip(self.interface.results, self.entry.result_dtypes, strict=True)
-            )
+            for number, (result, dtype) in enumerate(outputs)
         )
         layout = tree_map(lambda leaf: next(results) if leaf is ... else leaf, reference.layout)
-        layout = (
-            tuple(layout)
-            if isinstance(layout, tuple)
-            else dict(layout)
-            if isinstance(layout, dict)
-            else layout
-        )
+        if isinstance(layout, tuple | dict):
+            layout = tuple(layout) if isinstance(layout, tuple) else dict(layout)
         lines += [f"results = KERNEL({', '.join(given)})", f"return {layout!r}"]
         return f"def forward(self, {', '.join(names)}):\n" + textwrap.indent("\n".join(lines), "    ")
 
@@ -215,11 +198,12 @@ def _literal(value: object) -> str:
     return f"float('{value}')" if isinstance(value, float) and "n" in repr(value) else repr(value)
 
 
+def listed(parameters: Sequence[Parameter]) -> str:
+    return "\n".join(f"- {parameter.name}: {parameter.kind}" for parameter in parameters)
+
+
 def string_literal(text: str) -> str:
     """As readable as the text allows."""
-    is_plain = (
-        '"""' not in text
-        and not text.endswith(("\\", '"'))
-        and text.replace("\n", "").replace("\t", "").isprintable()
-    )
+    is_printable = text.replace("\n", "").replace("\t", "").isprintable()
+    is_plain = is_printable and '"""' not in text and not text.endswith(("\\", '"'))
     return f'r"""{text}"""' if is_plain else repr(text)

@@ -1,7 +1,4 @@
-"""The search graph in SQLite.
-
-Each kernel is stored as soon as it is judged, so a kill loses only the last.
-"""
+"""The search graph in SQLite. Each kernel is stored once it is judged, so a kill loses only the last."""
 
 import contextlib
 import json
@@ -42,6 +39,10 @@ class Kernel:
         return 0 if self.fault else 1 / (self.ms or 1)
 
 
+def _from_row(row: sqlite3.Row) -> Kernel:
+    return Kernel(**{k: json.loads(row[k]) if k in _AS_JSON else row[k] for k in Kernel.__annotations__})
+
+
 class Tree:
     """One file can hold several searches, such as those for other sizes or machines."""
 
@@ -53,20 +54,14 @@ class Tree:
             database.execute(_TABLE)
             database.execute(f"PRAGMA user_version = {_FORMAT}")
             rows = database.execute("SELECT * FROM kernels WHERE search = ? ORDER BY id", [search]).fetchall()
-            stored = [
-                {key: json.loads(row[key]) if key in _AS_JSON else row[key] for key in Kernel.__annotations__}
-                for row in rows
-            ]
-        self.kernels = {row["id"]: Kernel(**row) for row in stored}
+            self.kernels = {row["id"]: _from_row(row) for row in rows}
         self._started = time.monotonic() - max((kernel.at_s for kernel in self.kernels.values()), default=0)
 
     @property
     def ranked(self) -> list[Kernel]:
         """Those that work, the fastest first, and of equals the newest."""
-        return sorted(
-            (kernel for kernel in self.kernels.values() if not kernel.fault),
-            key=lambda kernel: (-kernel.fitness, -kernel.id),
-        )
+        working = [kernel for kernel in self.kernels.values() if not kernel.fault]
+        return sorted(working, key=lambda kernel: (-kernel.fitness, -kernel.id))
 
     def children(self, parent: int | None) -> list[Kernel]:
         return [kernel for kernel in self.kernels.values() if kernel.parent == parent]

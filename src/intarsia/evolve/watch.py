@@ -74,12 +74,10 @@ class Watch:
     def __init__(self) -> None:
         self._attributes = [
             (name, key, value)
-            for name in (*_OWN_MODULES, "torch")
+            for name in (*_OWN_MODULES, "torch", "torch._C")
             for key, value in vars(sys.modules[name]).items()
             if name != "torch" or isinstance(value, BuiltinFunctionType)
-        ]
-        self._attributes += [
-            ("torch._C", key, value) for key, value in vars(torch._C).items() if "synchronize" in key
+            if name != "torch._C" or "synchronize" in key
         ]
         self._launchers: set[str] = set()
         self._threads, self._libraries = torch.get_num_threads(), _libraries()
@@ -123,9 +121,8 @@ class Watch:
         self._libraries |= new
         for path in new if shutil.which("nm") else ():
             if not _is_installed(path):
-                listing = subprocess.run(
-                    ["nm", "-D", "-u", path], capture_output=True, text=True, check=False
-                )
+                command = ["nm", "-D", "-u", path]
+                listing = subprocess.run(command, capture_output=True, text=True, check=False)
                 banned = {"a vendor library": _VENDOR}
                 # Triton's launchers look up the driver's functions as they run.
                 if path not in self._launchers:

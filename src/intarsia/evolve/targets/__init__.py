@@ -46,12 +46,8 @@ class Target(ABC):
     def bind(self, task: Task, source: str) -> str:
         """Python that defines `KERNEL`, a function from the task's tensors to a list of results."""
 
-    @abstractmethod
-    def build(self, task: Task, source: str) -> None:
-        """Compile ahead, without running anything.
-
-        Raises `BackendError`. It is called from several threads.
-        """
+    def build(self, task: Task, source: str) -> None:  # noqa: B027
+        """Compile a generated kernel ahead, in any of several threads. Raises `BackendError`."""
 
     def companions(self) -> Mapping[str, str]:
         """Further files that a reader of the source needs."""

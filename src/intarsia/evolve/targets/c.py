@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from intarsia.evolve.targets import Target
-from intarsia.evolve.task import Task, string_literal
+from intarsia.evolve.task import Task, listed, string_literal
 from intarsia.hardware import cpu
 from intarsia.native import c_kernel, library, toolchain
 from intarsia.native.codegen.source import write_c
@@ -26,15 +26,11 @@ class C(Target):
 
     def generate(self, task: Task, schedule: Schedule) -> str:
         assert task.loops is not None
-        return write_c(
-            task.loops, task.interface, schedule, self._instructions.lanes, torch.get_num_threads()
-        )
+        threads = torch.get_num_threads()
+        return write_c(task.loops, task.interface, schedule, self._instructions.lanes, threads)
 
     def instructions(self, task: Task) -> str:
-        tensors = "\n".join(
-            f"- {parameter.name}: {parameter.kind}"
-            for parameter in (*task.interface.arguments, *task.interface.results)
-        )
+        tensors = listed([*task.interface.arguments, *task.interface.results])
         sizes = ", ".join(f"{name} is {size}" for name, size in task.sizes.items())
         macros = f"The sizes are macros, and other values are tested too. It is timed where {sizes}. "
         return (
@@ -55,10 +51,8 @@ class C(Target):
         )
 
     def build(self, task: Task, source: str) -> None:
-        kernel = c_kernel.CKernel(
-            source, c_kernel.header(), task.interface.to_dict(), self._instructions.name
-        )
-        kernel._compile(task.sizes)
+        interface = task.interface.to_dict()
+        c_kernel.CKernel(source, c_kernel.header(), interface, self._instructions.name)._compile(task.sizes)
 
     def companions(self) -> Mapping[str, str]:
         return {"intarsia.h": self._instructions.defines + c_kernel.header()}

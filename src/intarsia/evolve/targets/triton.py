@@ -1,13 +1,12 @@
 """Triton. On the CPU, kernels run in its interpreter, which checks them and can't time them."""
 
-import ast
 import importlib.util
 
 import torch
 
-from intarsia.errors import BackendError, InputError
+from intarsia.errors import InputError
 from intarsia.evolve.targets import Target
-from intarsia.evolve.task import Task
+from intarsia.evolve.task import Task, listed
 from intarsia.hardware.accelerators import model_of
 from intarsia.native.codegen.triton_source import write_triton
 from intarsia.native.codegen.tuning import Schedule
@@ -41,10 +40,7 @@ class Triton(Target):
         return write_triton(task.loops, task.interface, schedule)
 
     def instructions(self, task: Task) -> str:
-        arguments, results = (
-            "\n".join(f"- {parameter.name}: {parameter.kind}" for parameter in group)
-            for group in (task.interface.arguments, task.interface.results)
-        )
+        arguments, results = listed(task.interface.arguments), listed(task.interface.results)
         names = ", ".join(argument.name for argument in task.interface.arguments)
         timing = f" It is timed on {model_of(self.device)}, with its launches." if self.is_timed else ""
         return (
@@ -56,12 +52,6 @@ class Triton(Target):
 
     def bind(self, task: Task, source: str) -> str:
         return f"\n{source}\n\ndef KERNEL(*tensors):\n    return kernel(*[t.contiguous() for t in tensors])\n"
-
-    def build(self, task: Task, source: str) -> None:
-        try:
-            ast.parse(source)
-        except (SyntaxError, ValueError) as error:
-            raise BackendError(f"it is not Python: {error}") from error
 
 
 TARGET = Triton
