@@ -85,6 +85,7 @@ def compare(
             from intarsia.compare.machine import find_machine
             from intarsia.inputs.items import read_path
             from intarsia.placement.job import check_limits
+            from intarsia.placement.verification.accuracy import Accuracy
 
             check_limits(tolerance, budget)
             named = None if backends is None else _words("--backends", backends)
@@ -92,16 +93,14 @@ def compare(
             names = runner.contestants(named, plan)
             machine = find_machine(device, names, are_named=named is not None, timeout_s=timeout)
             plan_backends = [name for name in named or () if name != PLAN] or None
-            settings = Settings(items, tolerance, budget, plan_backends, torch.device(machine.device))
-            run = runner.compare(subjects, names, batches, settings, machine, timeout, resume)
+            place = torch.device(machine.device)
+            settings = Settings(items, Accuracy(tolerance), budget, plan_backends, place, timeout)
+            run = runner.compare(subjects, names, batches, settings, machine, resume)
             cells, resumed = until_saved.enter_context(run)
         if resumed:
             warn(f"Kept {plural(resumed, 'cell')} from an interrupted run. --no-resume measures all anew.")
-        data = results.Results([machine], cells).to_dict() | {
-            "tolerance": tolerance,
-            "resumed_cells": resumed,
-        }
-        _present(data, output, report, as_json)
+        data = results.Results([machine], cells).to_dict()
+        _present(data | {"tolerance": tolerance, "resumed_cells": resumed}, output, report, as_json)
     raise typer.Exit(0 if any(cell.rounds_ms for cell in cells) else 1)
 
 

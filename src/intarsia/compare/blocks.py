@@ -14,11 +14,8 @@ class _Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.heads = 1 if width % _HEAD_SIZE else width // _HEAD_SIZE
-        self.norm, self.inward, self.outward = (
-            nn.LayerNorm(width),
-            nn.Linear(width, 3 * width),
-            nn.Linear(width, width),
-        )
+        self.norm = nn.LayerNorm(width)
+        self.inward, self.outward = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parts = self.inward(self.norm(x)).chunk(3, -1)

@@ -91,6 +91,5 @@ def speedup(cell: Cell, over: Cell) -> Speedup:
         return Speedup(**vars(Estimate.of(ratios)), margin=PAIRED_MARGIN)
     latency, other = cell.latency, over.latency
     assert latency is not None and other is not None
-    return Speedup(
-        other.median / latency.median, other.low / latency.high, other.high / latency.low, UNPAIRED_MARGIN
-    )
+    low, high = other.low / latency.high, other.high / latency.low
+    return Speedup(other.median / latency.median, low, high, UNPAIRED_MARGIN)

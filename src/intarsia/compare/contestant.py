@@ -2,9 +2,10 @@
 
 import contextlib
 import gc
+import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from intarsia.api.loader import load
 from intarsia.compare import blocks
 from intarsia.compare.cells import BASELINE, PLAN, Cell
 from intarsia.errors import BackendError, CaptureError, InputError, summarize
-from intarsia.files import atomic_path
+from intarsia.files import write_text
 from intarsia.graph.capture import trace
 from intarsia.graph.copies import HALF, borrow, copy_model, widen
 from intarsia.graph.dimensions import resize
@@ -36,31 +37,28 @@ from intarsia.placement.assembly import assemble
 from intarsia.placement.job import Job, make_goal, settle
 from intarsia.placement.pieces.support import Support
 from intarsia.placement.search.description import finite
+from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.placement.verification.evidence import make_judge
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.executable import Choice, Executable
 from intarsia.timing import finished, take_turn
 
 _TURN_S = 0.04
-_SHORT_OF_MEMORY = (
-    "MemoryError",
-    "can't allocate memory",
-    "bad_alloc",
-    "out of memory",
-    "Failed to allocate",
-    "_ALLOC_FAILED",
+_SHORT_OF_MEMORY = re.compile(
+    "MemoryError|can't allocate memory|bad_alloc|out of memory|Failed to allocate|_ALLOC_FAILED"
 )
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`plan_backends` limits Intarsia's own plan, as `optimize --backends` does."""
+    """`plan_backends` limits Intarsia's own plan. The `repr` holds what a resumed run must have in common."""
 
-    items: Sequence[Item]
-    tolerance: float
+    items: Sequence[Item] = field(repr=False)
+    accuracy: Accuracy
     budget_s: float
     plan_backends: Sequence[str] | None
     device: torch.device
+    timeout_s: float = field(repr=False)
 
 
 class Contestant:
@@ -85,16 +83,10 @@ class Contestant:
             with torch.no_grad(), products:
                 return self._build() if request == "build" else {"ms": take_turn(self._call, _TURN_S)}
         except Exception as error:
-            detail = summarize(error)
-            short = any(words in f"{detail} {error.__cause__!r}" for words in _SHORT_OF_MEMORY)
-            return {
-                "status": "out_of_memory"
-                if short
-                else "unsupported"
-                if isinstance(error, _UnsupportedError)
-                else "failed",
-                "detail": detail,
-            }
+            detail, is_unsupported = summarize(error), isinstance(error, _UnsupportedError)
+            if _SHORT_OF_MEMORY.search(f"{detail} {error.__cause__!r}"):
+                return {"status": "out_of_memory", "detail": detail}
+            return {"status": "unsupported" if is_unsupported else "failed", "detail": detail}
 
     def _job(self, device: torch.device) -> Job:
         # Every cell must get the same weights and inputs from a function that draws them.
@@ -129,12 +121,9 @@ class Contestant:
         # Some backends finish compiling on their first call.
         if name != BASELINE:
             facts["compile_s"] += time.perf_counter() - started
-        error, eager_error = judge(result)
-        if error > max(self._settings.tolerance, 2 * (finite(eager_error) or 0)):
-            facts |= {
-                "status": "inexact",
-                "detail": f"its error is over the tolerance of {self._settings.tolerance:g}",
-            }
+        (error, eager_error), accuracy = judge(result), self._settings.accuracy
+        if not accuracy.allows(error) and error > 2 * (finite(eager_error) or 0):
+            facts |= {"status": "inexact", "detail": f"its error is over the tolerance of {accuracy}"}
         shapes = (str(list(x.shape)) for x in leaves(call) if isinstance(x, torch.Tensor))
         facts |= {
             "error": finite(error),
@@ -151,17 +140,15 @@ class Contestant:
 
         def optimized(job: Job) -> tuple[Any, float]:
             started = time.perf_counter()
-            goal, _ = make_goal(
-                settings.tolerance, None, settings.plan_backends, settings.budget_s, job.device
-            )
+            tolerance = settings.accuracy.tolerance
+            goal, _ = make_goal(tolerance, None, settings.plan_backends, settings.budget_s, job.device)
             fast = assemble(job, goal)
             return fast, time.perf_counter() - started
 
         if not seconds.exists():
             fast, took = optimized(job)
             fast.save(self._artifact)
-            with atomic_path(seconds) as scratch:
-                scratch.write_text(str(took))
+            write_text(seconds, str(took))
         fast, took = load(self._artifact, model=job.model), float(seconds.read_text())
         fast(*args, **kwargs)
         if fast.stats["fallbacks"] and fast.plan.pieces:
@@ -205,12 +192,10 @@ class _NoFallback(Tally):
 
 def _at_batch(call: Call, batch: int) -> Call:
     """The first dimension of the first tensor is the batch, and so is any other tensor's that equals it."""
-    sizes = [len(x) for x in leaves(call) if isinstance(x, torch.Tensor) and x.dim()]
-    if not sizes:
+    if not (first := next((x.shape[:1] for x in leaves(call) if torch.is_tensor(x) and x.dim()), None)):
         raise InputError("none of its inputs has a dimension to use as the batch")
-    return tree_map_only(
-        torch.Tensor, lambda x: resize(x, [batch]) if x.dim() and len(x) == sizes[0] else x, call
-    )
+
+    return tree_map_only(torch.Tensor, lambda x: resize(x, [batch]) if x.shape[:1] == first else x, call)
 
 
 def _judge(model: nn.Module, signature: Signature, call: Call) -> Callable[[Any], tuple[float, float]]:
@@ -223,9 +208,8 @@ def _judge(model: nn.Module, signature: Signature, call: Call) -> Callable[[Any]
 
     answer = reference = try_call(model, signature, call)
     if any(parameter.dtype in HALF for parameter in model.parameters()):
-        reference = try_call(
-            copy_model(model, widen, widen), signature, tree_map_only(torch.Tensor, widen, call)
-        )
+        wide = copy_model(model, widen, widen)
+        reference = try_call(wide, signature, tree_map_only(torch.Tensor, widen, call))
     expected = tensors(reference)
     judge = make_judge([expected], flatten(reference, [], opaque=True), None)
     eager_error = judge.score(expected, tensors(answer)).error

@@ -16,7 +16,10 @@ from intarsia.files.tables import write_table
 
 FORMAT, VERSION = "intarsia-compare", 1
 SUFFIXES = (".json", ".csv")
-_INTERVALS = {"interval_ms": "latency_{}_ms", "speedup_interval": "speedup_{}"}
+_INTERVALS = {
+    "interval_ms": ("latency_low_ms", "latency_high_ms"),
+    "speedup_interval": ("speedup_low", "speedup_high"),
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Results:
             "reversals": list(findings.reversals(self.cells)),
             "depth_gains": list(findings.depth_gains(self.cells)),
         }
-        several = len(self.machines) > 1
+        prefix = "{machine}: " if len(self.machines) > 1 else ""
         return {
             "format": FORMAT,
             "version": VERSION,
@@ -38,11 +41,7 @@ class Results:
             "machines": list(map(asdict, self.machines)),
             "cells": [asdict(cell) | findings.figures(cell, self.cells) for cell in self.cells],
             **claims,
-            "findings": [
-                f"{row['machine']}: {row['text']}" if several else row["text"]
-                for rows in claims.values()
-                for row in rows
-            ],
+            "findings": [prefix.format_map(row) + row["text"] for rows in claims.values() for row in rows],
         }
 
 
@@ -54,8 +53,7 @@ def check_output(path: Path) -> None:
 
 def write(path: Path, data: dict[str, Any]) -> None:
     if path.suffix.lower() == ".json":
-        with files.atomic_path(path) as scratch:
-            scratch.write_text(json.dumps(data, indent=2))
+        files.write_text(path, json.dumps(data, indent=2))
         return
     rows = list(_flat_rows(data))
     header = list(dict.fromkeys(key for row in rows for key in row))
@@ -73,9 +71,8 @@ def merge(paths: Sequence[Path]) -> Results:
             while any(name == other.name for other in merged.machines):
                 name += "'"
             merged.machines.append(replace(machine, name=name))
-            merged.cells.extend(
-                replace(cell, machine=name) for cell in results.cells if cell.machine == machine.name
-            )
+            cells = (cell for cell in results.cells if cell.machine == machine.name)
+            merged.cells.extend(replace(cell, machine=name) for cell in cells)
     return merged
 
 
@@ -87,17 +84,14 @@ def _read(path: Path) -> Results:
         raise InputError(f"{path} is not JSON ({error}). {fix}") from error
     if not isinstance(data, dict) or data.get("format") != FORMAT or not isinstance(data.get("version"), int):
         raise InputError(f"{path} holds no comparison. {fix}")
-    if data["version"] > VERSION:
-        raise InputError(
-            f"{path} has format version {data['version']}, and this Intarsia reads {VERSION}. Upgrade it."
-        )
+    if (found := data["version"]) > VERSION:
+        raise InputError(f"{path} has format version {found}, and this Intarsia reads {VERSION}. Upgrade it.")
     try:
         results = pydantic.TypeAdapter(Results).validate_python(data)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise InputError(
-            f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}. {fix}"
-        ) from error
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is damaged at {place}: {first['msg']}. {fix}") from error
     if strays := {cell.machine for cell in results.cells} - {machine.name for machine in results.machines}:
         raise InputError(f"{path} has cells for the machine {min(strays)!r}, which `machines` doesn't list.")
     return results
@@ -110,10 +104,8 @@ def _flat_rows(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
         machine = machines[cell["machine"]]
         for key, value in cell.items():
             if key in _INTERVALS:
-                row |= {
-                    _INTERVALS[key].format(end): v
-                    for end, v in zip(("low", "high"), value or (None, None), strict=True)
-                }
+                low, high = _INTERVALS[key]
+                row[low], row[high] = value or (None, None)
             elif key == "block":
                 row |= {f"block_{name}": v for name, v in (value or {}).items()}
             elif key != "rounds_ms":

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from intarsia.units import format_ms, plural
 
 _MOST_ROUNDS, _RACE_S = 15, 6
 _MOST_ALIVE = 32
+_CELLS = pydantic.TypeAdapter(list[Cell])
 
 
 def contestants(named: Sequence[str] | None, with_plan: bool) -> list[str]:
@@ -46,19 +48,12 @@ def compare(
     batches: Sequence[int],
     settings: Settings,
     machine: Machine,
-    timeout_s: float,
     resume: bool,
 ) -> Iterator[tuple[list[Cell], int]]:
     """The cells, and how many an interrupted run had left. The cache keeps them meanwhile."""
     labels = _numbered(list(map(str, models)))
-    key = files.digest(
-        [(label, _stamp(label)) for label in labels],
-        asdict(machine),
-        settings.tolerance,
-        settings.budget_s,
-        settings.plan_backends,
-        [(item.label, _stamp(item.label)) for item in settings.items],
-    )
+    stamps = [(label, _stamp(label)) for label in (*labels, *(item.label for item in settings.items))]
+    key = files.digest(len(labels), stamps, asdict(machine), repr(settings))
     folder = files.cache_folder("compare") / key
     try:
         lock = filelock.FileLock(f"{folder}.lock").acquire(timeout=0)
@@ -66,7 +61,7 @@ def compare(
         raise InputError(
             "The same comparison is running already, and two would spoil each other's times."
         ) from None
-    with lock, closing(_Runner(settings, timeout_s, folder)) as runner:
+    with lock, closing(_Runner(settings, folder)) as runner:
         if not resume:
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
@@ -92,8 +87,8 @@ def compare(
 class _Runner:
     """Cells stay alive while memory allows, so that different models can race in the same rounds too."""
 
-    def __init__(self, settings: Settings, timeout_s: float, folder: Path) -> None:
-        self._settings, self._timeout_s, self._folder = settings, timeout_s, folder
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self._settings, self._timeout_s, self._folder = settings, settings.timeout_s, folder
         self._alive: list[tuple[Cell, Child]] = []
         self._groups: list[list[Cell]] = []
         self._group_bytes = 0
@@ -107,7 +102,7 @@ class _Runner:
 
     def recall(self, group: list[Cell]) -> list[Cell]:
         try:
-            cells = pydantic.TypeAdapter(list[Cell]).validate_json(self._file(group).read_bytes())
+            cells = _CELLS.validate_json(self._file(group).read_bytes())
         except (OSError, ValueError):
             return []
         # The user may have stopped the run to give these more time or memory.
@@ -163,13 +158,10 @@ class _Runner:
         def turn(cell: Cell, child: Child) -> float:
             return self._ask(cell, child, "turn").get("ms", 0.0) if _is_running(cell) else 0.0
 
-        turns = {
-            str(n): (lambda pair=pair: turn(*pair)) for n, pair in enumerate(entrants) if _is_running(pair[0])
-        }
-        if turns:
+        running = [(cell, child) for cell, child in entrants if _is_running(cell)]
+        if turns := {str(number): partial(turn, *pair) for number, pair in enumerate(running)}:
             race, name = alternate(turns, _MOST_ROUNDS, Deadline(_RACE_S), LEAST_ROUNDS), uuid.uuid4().hex[:8]
-            for number, times in race.rounds_ms.items():
-                cell = entrants[int(number)][0]
+            for (cell, _), times in zip(running, race.rounds_ms.values(), strict=True):
                 cell.rounds_ms = cell.rounds_ms | {name: list(times)} if _is_running(cell) else {}
 
     def _ask(self, cell: Cell, child: Child, request: str) -> dict[str, Any]:
@@ -178,23 +170,19 @@ class _Runner:
         if isinstance(answer, Death):
             killed = answer.status == -signal.SIGKILL
             detail = f"{answer.detail}, as Linux does when memory runs out" if killed else answer.detail
-            answer = {
-                "status": "timeout" if answer.kind == "hang" else "out_of_memory" if killed else "crash",
-                "detail": detail,
-            }
+            status = "timeout" if answer.kind == "hang" else "out_of_memory" if killed else "crash"
+            answer = {"status": status, "detail": detail}
         cell.status, cell.detail = answer.get("status", cell.status), answer.get("detail", cell.detail)
         if not _is_running(cell):
             child.close()
         return answer
 
     def _file(self, group: list[Cell]) -> Path:
-        return (
-            self._folder / f"{files.digest([(cell.model, cell.backend, cell.batch) for cell in group])}.json"
-        )
+        key = files.digest([(cell.model, cell.backend, cell.batch) for cell in group])
+        return self._folder / f"{key}.json"
 
     def _write(self, group: list[Cell]) -> None:
-        with files.atomic_path(self._file(group)) as scratch:
-            scratch.write_bytes(pydantic.TypeAdapter(list[Cell]).dump_json(group))
+        files.write_text(self._file(group), _CELLS.dump_json(group).decode())
 
 
 def _is_running(cell: Cell) -> bool:
@@ -202,20 +190,15 @@ def _is_running(cell: Cell) -> bool:
 
 
 def _numbered(names: list[str]) -> list[str]:
-    return [
-        f"{name}#{seen + 1}" if (seen := names[:at].count(name)) else name for at, name in enumerate(names)
-    ]
+    return [f"{name}#{n + 1}" if (n := names[:at].count(name)) else name for at, name in enumerate(names)]
 
 
 def _stamp(model: str) -> list[tuple[str, int, int]]:
     """Changes when a model's own files do."""
     path = Path(model.rpartition(":")[0] if ".py:" in model else model).expanduser()
     paths = sorted(path.iterdir()) if os.path.isdir(path) else [path] if os.path.isfile(path) else []  # noqa: PTH112, PTH113
-    return [
-        (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)
-        for file in paths
-        if file.is_file()
-    ]
+    stats = {str(file.resolve()): file.stat() for file in paths if file.is_file()}
+    return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
 
 
 def _import_what_every_cell_needs(machine: Machine) -> None:

@@ -25,9 +25,8 @@ class _Traffic:
         dram = tiling.target.dram
         columns = np.where(self.banks, np.maximum(self.banks + dram.t_rcd, dram.t_rc), 0)
         busy = columns + self.registers + latency
-        return np.where(
-            self.bursts, timing.host_ns(tiling, self.bursts, busy, busy - self.hidden, elements), 0
-        )
+        moving = timing.host_ns(tiling, self.bursts, busy, busy - self.hidden, elements)
+        return np.where(self.bursts, moving, 0)
 
 
 def macs(tiling: Tiling) -> Array:

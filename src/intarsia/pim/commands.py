@@ -23,12 +23,8 @@ class Op(enum.IntEnum):
 WHOLE = -1
 """In the place of a lane: all of them."""
 
-COMMAND = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("op", "address", "register", "lane", "accumulator", "into", "term", "vector", "count")
-    ]
-)
+_FIELDS = ("op", "address", "register", "lane", "accumulator", "into", "term", "vector", "count")
+COMMAND = np.dtype([(name, np.int64) for name in _FIELDS])
 """A MAC multiplies by one `lane` of the register, and its adder tree sums `into` one lane of the accumulator.
 
 A transfer moves `count` bursts, which are the cores' copies of one `vector` of a `term`'s operand or of the

@@ -14,6 +14,8 @@ from intarsia.pim.target import Target
 from intarsia.pim.timing import Time
 from intarsia.units import format_table, plural
 
+_LOOP_FACTS = ("extent", "groups", "cores", "tile", "block")
+
 
 @dataclass(frozen=True)
 class CompiledNest:
@@ -23,22 +25,13 @@ class CompiledNest:
 
     def to_dict(self) -> dict[str, Any]:
         tiling, nest = self.program.tiling, self.program.tiling.nest
-        numbers = {
-            "groups": tiling.groups,
-            "cores": tiling.cores,
-            "tile": tiling.steps * tiling.widths,
-            "block": tiling.blocks * tiling.widths,
-        }
+        tiles, blocks = tiling.steps * tiling.widths, tiling.blocks * tiling.widths
+        extents = [nest.extents[name] for name in nest.variables]
+        loops = zip(nest.variables, extents, tiling.groups, tiling.cores, tiles, blocks, strict=True)
         return {
             "expression": str(nest),
             "lanes": tiling.lane,
-            "loops": {
-                name: {
-                    "extent": nest.extents[name],
-                    **{key: int(by_axis[axis]) for key, by_axis in numbers.items()},
-                }
-                for axis, name in enumerate(nest.variables)
-            },
+            "loops": {name: dict(zip(_LOOP_FACTS, map(int, facts), strict=True)) for name, *facts in loops},
             "resident": sorted(nest.resident),
             "commands": self.program.counts(),
             "drafts": self.tuned.drafts,
@@ -54,7 +47,7 @@ class CompiledNest:
             [f"{name} (lanes)" if name == facts["lanes"] else name, *map(str, loop.values())]
             for name, loop in facts["loops"].items()
         ]
-        yield from format_table([["loop", "extent", "groups", "cores", "tile", "block"], *rows])
+        yield from format_table([["loop", *_LOOP_FACTS], *rows])
         yield "  Commands: " + ", ".join(f"{count:,} {name}" for name, count in facts["commands"].items())
         yield (
             f"  Timed {facts['timed']} of {facts['drafts']:,} drafts. The values equal NumPy's in the "
@@ -112,19 +105,13 @@ class Compiled:
             phases = (time.rearranging_in, time.computing, time.rearranging_out, time.total)
             return [name, *(f"{ns / 1e3:,.2f}" for ns in phases), f"{time.total / self.time.total:.2f}x"]
 
+        over_gpu = f"{gain:.2f}x" if (gain := facts["gain_over_gpu"]) >= 0.1 else f"{gain:.2g}x"
         table = [
             ["Simulated microseconds", "rearranging in", "computing", "rearranging out", "total", "gain"],
             [*row("This schedule", self.time)[:-1], ""],
             row("Fixed layout", self.fixed),
             row("Tuned for compute alone", self.compute_only),
-            [
-                "The GPU's roofline",
-                "",
-                "",
-                "",
-                f"{facts['gpu_roofline_us']:,.2f}",
-                f"{gain:.2f}x" if (gain := facts["gain_over_gpu"]) >= 0.1 else f"{gain:.2g}x",
-            ],
+            ["The GPU's roofline", "", "", "", f"{facts['gpu_roofline_us']:,.2f}", over_gpu],
         ]
         lines += ["", *format_table(table, indent="")]
         if resident := [name for part in facts["schedule"] for name in part["resident"]]:
@@ -158,14 +145,9 @@ def compile_kernel(
         program, groups = checked_program(nest, target, tuned.schedule, every_group)
         parts.append(CompiledNest(program, tuned, groups))
     fixed = [tuned.fixed for tuned in ways[0][1]]
+    all_fixed = Time.sum(filter(None, fixed)) if all(fixed) else None
     compute_only = [Time.sum(choice.compute_only for choice in tuned) for _, tuned in ways]
-    return Compiled(
-        kernel,
-        target,
-        parts,
-        Time.sum(filter(None, fixed)) if all(fixed) else None,
-        min(compute_only, key=lambda time: time.computing),
-    )
+    return Compiled(kernel, target, parts, all_fixed, min(compute_only, key=lambda time: time.computing))
 
 
 def _in_us(time: Time) -> dict[str, float]:

@@ -12,6 +12,7 @@ from intarsia.inputs.model_shape import Attention, ModelShape
 from intarsia.pim.compiler import compile_kernel
 from intarsia.pim.kernels import ATTENTION, Kernel, make_kernel
 from intarsia.pim.target import Target
+from intarsia.pim.tiling import ceil_div
 from intarsia.units import format_bytes, format_table
 
 # A core reads its bank once for each sequence, so larger batches gain nothing from one program.
@@ -81,7 +82,7 @@ def decode(
         notes.append(
             "Its layers' weights stay on the GPU: only plain attention and feed-forward ones are compiled."
         )
-    if any(attention.decode_flops_per_pair for attention in shape.attention):
+    if _is_latent(shape):
         notes.append("Its latent attention stays on the GPU.")
     if max(lengths) > shape.max_tokens:
         notes.append(f"The model itself takes at most {shape.max_tokens:,} tokens.")
@@ -89,9 +90,7 @@ def decode(
 
 
 def _step(shape: ModelShape, target: Target, batch: int, length: int) -> Step:
-    cached = sum(
-        kind.layers * kind.values_per_token * min(length, kind.window or length) for kind in shape.attention
-    )
+    cached = sum(a.layers * a.values_per_token * min(length, a.window or length) for a in shape.attention)
     if 2 * (shape.parameters + batch * (cached + shape.state_values)) > target.capacity_bytes:
         return Step(batch, length, fits=False)
     progress.say(f"Compiling for batch {batch} and length {length}")
@@ -99,32 +98,24 @@ def _step(shape: ModelShape, target: Target, batch: int, length: int) -> Step:
     weights = list(_weights(shape, target, batch))
     weights_on_gpu = sum(cost.gpu for cost in weights)
 
-    def fixed_ms(costs: Sequence[_Cost], rest: float) -> float | None:
-        times = [cost.fixed for cost in costs]
-        return (sum(filter(None, times)) + rest) / 1e6 if all(times) else None
+    def in_memory_ms(costs: Sequence[_Cost], rest: float) -> tuple[float, float | None]:
+        """Tuned, and in the fixed layout."""
+        fixed = [cost.fixed for cost in costs]
+        tuned_ms = (sum(cost.tuned for cost in costs) + rest) / 1e6
+        return tuned_ms, (sum(filter(None, fixed)) + rest) / 1e6 if all(fixed) else None
 
     gpu = sum(cost.gpu for cost in attention) + weights_on_gpu
     best = sum(min(cost.gpu, cost.tuned) for cost in attention + weights)
-    return Step(
-        batch,
-        length,
-        True,
-        gpu / 1e6,
-        (sum(cost.tuned for cost in attention) + weights_on_gpu) / 1e6,
-        fixed_ms(attention, weights_on_gpu),
-        sum(cost.tuned for cost in attention + weights) / 1e6,
-        fixed_ms(attention + weights, 0),
-        best / 1e6,
-        gpu / best,
-    )
+    in_memory = *in_memory_ms(attention, weights_on_gpu), *in_memory_ms(attention + weights, 0)
+    return Step(batch, length, True, gpu / 1e6, *in_memory, best / 1e6, gpu / best)
+
+
+def _is_latent(shape: ModelShape) -> bool:
+    return any(attention.decode_flops_per_pair for attention in shape.attention)
 
 
 def _is_plain(shape: ModelShape) -> bool:
-    return not (
-        shape.experts
-        or shape.state_values
-        or any(attention.decode_flops_per_pair for attention in shape.attention)
-    )
+    return not (shape.experts or shape.state_values or _is_latent(shape))
 
 
 def _attention(layers: Attention, shape: ModelShape, target: Target, batch: int, length: int) -> _Cost:
@@ -132,14 +123,8 @@ def _attention(layers: Attention, shape: ModelShape, target: Target, batch: int,
     if layers.decode_flops_per_pair:
         pairs = layers.layers * batch * length
         return _on_gpu(target, pairs * layers.decode_flops_per_pair, pairs * layers.values_per_token)
-    size = layers.values_per_token // (2 * layers.kv_heads)
-    sizes = {
-        "b": batch,
-        "h": layers.kv_heads,
-        "r": -(-shape.heads // layers.kv_heads),
-        "l": length,
-        "d": size,
-    }
+    size, queries = layers.values_per_token // (2 * layers.kv_heads), ceil_div(shape.heads, layers.kv_heads)
+    sizes = {"b": batch, "h": layers.kv_heads, "r": queries, "l": length, "d": size}
     return _compiled(make_kernel(ATTENTION, sizes), target, layers.layers)
 
 
@@ -153,21 +138,17 @@ def _weights(shape: ModelShape, target: Target, batch: int) -> Iterator[_Cost]:
                 (attention.layers, shape.hidden, mixed),
             ]
         count = FAMILIES[shape.family].matrices
-        feed_forward = shape.dense - sum(
-            attention.layers * attention.parameters for attention in shape.attention
-        )
+        feed_forward = shape.dense - sum(kind.layers * kind.parameters for kind in shape.attention)
         width = feed_forward // (shape.layers * shape.hidden * count)
         matrices += [(shape.layers, (count - 1) * width, shape.hidden), (shape.layers, shape.hidden, width)]
     else:
         touched = shape.experts * (1 - (1 - shape.active_share) ** batch) + 2 * batch * shape.state_values
-        yield _on_gpu(
-            target, 2 * batch * (shape.dense + shape.experts * shape.active_share), shape.dense + touched
-        )
-    runs = -(-batch // _MOST_SEQUENCES)
+        active = shape.dense + shape.experts * shape.active_share
+        yield _on_gpu(target, 2 * batch * active, shape.dense + touched)
+    runs = ceil_div(batch, _MOST_SEQUENCES)
     for layers, rows, columns in matrices:
-        whole, part = (
-            make_kernel("gemv", {"b": b, "n": rows, "k": columns}) for b in (batch, -(-batch // runs))
-        )
+        whole = make_kernel("gemv", {"b": batch, "n": rows, "k": columns})
+        part = make_kernel("gemv", {"b": ceil_div(batch, runs), "n": rows, "k": columns})
         cost = _compiled(part, target, layers * runs)
         yield _Cost(layers * whole.roofline_ns(target), cost.tuned, cost.fixed)
 

@@ -89,11 +89,8 @@ def _matrix(nest: Nest) -> list[str]:
 
 def _heads(nest: Nest) -> list[str]:
     """The variables that every tensor has, so that their values have no data in common."""
-    return [
-        name
-        for name in _matrix(nest)[:-1]
-        if all(name in access.variables for access in (nest.output, *nest.reads))
-    ]
+    accesses = (nest.output, *nest.reads)
+    return [name for name in _matrix(nest)[:-1] if all(name in access.variables for access in accesses)]
 
 
 def _fixed_groups(nest: Nest, target: Target) -> Array:
@@ -136,13 +133,11 @@ def _cuts(extents: Sequence[int], units: int) -> Array:
 
 def _is_wasteful(tiling: Tiling) -> Array:
     """Whether half as many cores or groups would take the same steps, and so move less."""
-    is_wasteful = (tiling.cores > 1) & (
-        replace(tiling, cores=ceil_div(tiling.cores, 2)).steps == tiling.steps
-    )
+    fewer_cores = replace(tiling, cores=ceil_div(tiling.cores, 2))
+    is_wasteful = (tiling.cores > 1) & (fewer_cores.steps == tiling.steps)
     if not tiling.nest.local:
-        is_wasteful |= (tiling.groups > 1) & (
-            replace(tiling, groups=ceil_div(tiling.groups, 2)).steps == tiling.steps
-        )
+        fewer_groups = replace(tiling, groups=ceil_div(tiling.groups, 2))
+        is_wasteful |= (tiling.groups > 1) & (fewer_groups.steps == tiling.steps)
     return is_wasteful.any(axis=0)
 
 
@@ -158,12 +153,10 @@ def _with_blocks(tiling: Tiling) -> Tiling:
     batch = [name for name in outputs if name not in nest.terms[0].banked.variables]
     orders = [[*unshared, *nest.summed, *outputs], [*unshared, *outputs], [*batch, *outputs]]
     by_order = [_blocks(tiling, list(dict.fromkeys([*order, *nest.variables]))) for order in orders]
-    kept = [
-        np.flatnonzero(
-            np.all([(option != other).any(axis=0) for other in by_order[:number]] or [option[0] > 0], axis=0)
-        )
-        for number, option in enumerate(by_order)
-    ]
+    kept = []
+    for number, option in enumerate(by_order):
+        differs = [(option != earlier).any(axis=0) for earlier in by_order[:number]]
+        kept.append(np.flatnonzero(np.all(differs or [option[0] > 0], axis=0)))
     blocks = np.hstack([option[:, which] for option, which in zip(by_order, kept, strict=True)])
     which = np.concatenate(kept)
     return replace(tiling, groups=tiling.groups[:, which], cores=tiling.cores[:, which], blocks=blocks)

@@ -27,23 +27,18 @@ def run(
     dtype = np.float32 if is_exact else np.float16
     tiling, nest = program.tiling, program.tiling.nest
     chosen = np.arange(tiling.groups.prod()) if groups is None else np.array(groups)
-    sources = {
-        (op == Op.LOAD, number): _Source(
-            _Layout(tiling, access, chosen, in_registers=op == Op.LOAD),
-            loop_view(nest, access, inputs),
-            scale,
-            dtype,
-        )
-        for number, term in enumerate(nest.terms)
-        for op, access, scale in ((Op.WRITE, term.banked, 1.0), (Op.LOAD, term.held, term.scale))
-    }
+    sources = {}
+    for number, term in enumerate(nest.terms):
+        for is_held, access, scale in ((False, term.banked, 1.0), (True, term.held, term.scale)):
+            layout = _Layout(tiling, access, chosen, in_registers=is_held)
+            sources[is_held, number] = _Source(layout, loop_view(nest, access, inputs), scale, dtype)
+
+    def supply(op: int, term: int, vector: int) -> tuple[Array, Array]:
+        return sources[op == Op.LOAD, term].bursts(vector)
+
     layout = _Layout(tiling, nest.output, chosen, in_registers=True)
-    results = Machine(tiling.target, len(chosen), len(layout.ports), dtype).run(
-        program.commands,
-        lambda op, term, vector: sources[op == Op.LOAD, term].bursts(vector),
-        layout.ports,
-        nest.relu,
-    )
+    machine = Machine(tiling.target, len(chosen), len(layout.ports), dtype)
+    results = machine.run(program.commands, supply, layout.ports, nest.relu)
     output = np.zeros(nest.shapes[nest.output.tensor], np.float32)
     strides = [output.strides[nest.output.variables.index(name)] // 4 for name in layout.variables]
     with np.errstate(all="ignore"):
@@ -66,9 +61,7 @@ def loop_view(nest: Nest, access: Access, inputs: Mapping[str, Array]) -> Array:
     if min(tensor.strides, default=0) < 0:
         tensor = tensor.copy()
     variables = [name for name in nest.variables if name in access.variables]
-    by_axis = [
-        (dict(index.strides), step) for index, step in zip(access.indices, tensor.strides, strict=True)
-    ]
+    by_axis = list(zip((dict(index.strides) for index in access.indices), tensor.strides, strict=True))
     return as_strided(
         part_of(tensor, (slice(index.offset, None) for index in access.indices)),
         [nest.extents[name] for name in variables],
@@ -91,9 +84,8 @@ class _Layout:
         self.variables = [tiling.nest.variables[axis] for axis in self._axes]
         self._is_packed = in_registers and tiling.is_packed(access)
         self._blocks = tiling.blocks if in_registers else tiling.steps
-        self._per_block = (
-            tiling.registers(access) if in_registers else tiling.product(tiling.steps, self.variables)
-        )
+        steps = tiling.product(tiling.steps, self.variables)
+        self._per_block = tiling.registers(access) if in_registers else steps
 
         cores = np.indices(tuple(tiling.cores)).reshape(len(tiling.cores), -1)
         identity = cores[self._axes]

@@ -72,16 +72,12 @@ def make_kernel(
             f"There is no kernel {text!r}. {suggest(name, _DEFAULT_SHAPES)} Or write one, such as "
             "'y[b,n] += w[n,k] * x[b,k]'."
         )
-    expressions = [
-        parse(source) for source in ((_SCORES, _CONTEXT) if name == ATTENTION else [BUILT_IN.get(name, name)])
-    ]
+    expressions = list(map(parse, (_SCORES, _CONTEXT) if name == ATTENTION else [BUILT_IN.get(name, name)]))
     defaults = _DEFAULT_SHAPES.get(name, {})
     variables = list(defaults or expressions[0].variables)
     sizes = {**defaults, **(shape if isinstance(shape, Mapping) else _parse_shape(shape, variables))}
-    if missing := [variable for variable in variables if variable not in sizes]:
-        raise InputError(
-            f"Give each variable a size, as in --shape {','.join(f'{variable}=256' for variable in missing)}."
-        )
+    if missing := [f"{variable}=256" for variable in variables if variable not in sizes]:
+        raise InputError(f"Give each variable a size, as in --shape {','.join(missing)}.")
     for variable, size in sizes.items():
         if not 1 <= size <= _MOST_EXTENT:
             raise InputError(f"The size of {variable} must be from 1 to {_MOST_EXTENT:,}, not {size}.")

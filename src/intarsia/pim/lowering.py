@@ -55,9 +55,8 @@ class _Loops:
             in_term, (register, lane) = self._term == number, self._slots(term.held)
             np.copyto(rows["register"], register + number * self._registers_per_term, where=in_term)
             np.copyto(rows["lane"], lane, where=in_term)
-            np.copyto(
-                rows["vector"], self._number(self._step, self._tiling.steps, term.banked), where=in_term
-            )
+            vector = self._number(self._step, self._tiling.steps, term.banked)
+            np.copyto(rows["vector"], vector, where=in_term)
         return np.arange(len(rows)), rows
 
     def loads(self) -> Sequence[tuple[Array, Array]]:
@@ -78,9 +77,8 @@ class _Loops:
         ends = np.flatnonzero(np.diff(block, append=-1))
         accumulator, vector, position = self._per_register(self._nest.output, block[ends], ends)
         op = Op.STORE if self._tiling.target.core.results == "banks" else Op.DRAIN
-        return position, table(
-            op, len(vector), accumulator=accumulator, vector=vector, count=self._tiling.bursts_out
-        )
+        count = self._tiling.bursts_out
+        return position, table(op, len(vector), accumulator=accumulator, vector=vector, count=count)
 
     def softmaxes(self) -> tuple[Array, Array]:
         """One for each block of queries, as soon as all of its scores are out."""
@@ -102,9 +100,8 @@ class _Loops:
 
     def _slots(self, access: Access) -> tuple[Array, Array | int]:
         slot = self._number(self._within, self._tiling.blocks, access)
-        return (
-            divmod(slot, self._tiling.target.core.lanes) if self._tiling.is_packed(access) else (slot, WHOLE)
-        )
+        lanes = self._tiling.target.core.lanes
+        return divmod(slot, lanes) if self._tiling.is_packed(access) else (slot, WHOLE)
 
     def _per_register(self, access: Access, blocks: Array, positions: Array) -> tuple[Array, Array, Array]:
         count = int(self._tiling.registers(access))
@@ -117,9 +114,8 @@ def _lay_out(body: Array, tiling: Tiling) -> tuple[Array, Array]:
     terms = tiling.nest.terms
     touching = np.flatnonzero((body["op"] == Op.MAC) | (body["op"] == Op.STORE))
     owner = np.where(body["op"][touching] == Op.MAC, body["term"][touching], len(terms))
-    _, first, which = np.unique(
-        body["vector"][touching] * (len(terms) + 1) + owner, return_index=True, return_inverse=True
-    )
+    column_ids = body["vector"][touching] * (len(terms) + 1) + owner
+    _, first, which = np.unique(column_ids, return_index=True, return_inverse=True)
     by_first_use = np.argsort(first)
     body["address"][touching] = np.argsort(by_first_use)[which]
     columns = body[touching[first[by_first_use]]]

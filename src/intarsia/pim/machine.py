@@ -30,7 +30,12 @@ class Machine:
         inputs: dict[int, Array] = {}
         accumulators: dict[int, Array] = {}
         results: dict[int, Array] = {}
-        collect = _collector(outlets)
+        by_outlet = np.argsort(outlets, kind="stable")
+        starts = np.flatnonzero(np.diff(outlets[by_outlet], prepend=-1))
+
+        def collect(values: Array, count: int) -> Array:
+            _require(len(starts), count, "bursts for one transfer")
+            return np.add.reduceat(values[:, by_outlet], starts, axis=1)
 
         def take(accumulator: int) -> Array:
             sums = accumulators.pop(accumulator, zeros)
@@ -40,10 +45,8 @@ class Machine:
             for op, address, register, lane, accumulator, into, term, vector, count in commands.tolist():
                 match op:
                     case Op.MAC:
-                        held = inputs.get(register, blank)
-                        products = banks.get(address, blank) * (
-                            held if lane == WHOLE else held[..., lane, None]
-                        )
+                        held, column = inputs.get(register, blank), banks.get(address, blank)
+                        products = column * (held if lane == WHOLE else held[..., lane, None])
                         if (sums := accumulators.get(accumulator)) is None:
                             sums = accumulators[accumulator] = zeros.copy()
                         if into == WHOLE:
@@ -95,14 +98,3 @@ def _delivered(bursts: Array, ports: Array, count: int) -> Array:
     # This ties values to time: nothing moves that the timing model doesn't charge for.
     _require(bursts.shape[1], count, "bursts for one transfer")
     return bursts[:, ports]
-
-
-def _collector(outlets: Array) -> Callable[[Array, int], Array]:
-    by_outlet = np.argsort(outlets, kind="stable")
-    starts = np.flatnonzero(np.diff(outlets[by_outlet], prepend=-1))
-
-    def collect(values: Array, count: int) -> Array:
-        _require(len(starts), count, "bursts for one transfer")
-        return np.add.reduceat(values[:, by_outlet], starts, axis=1)
-
-    return collect

@@ -46,10 +46,7 @@ def training_nests(target: Target) -> Iterator[Nest]:
     random, lanes = np.random.default_rng(0), target.system.groups * target.group.cores * target.core.lanes
     for number in range(_KERNELS):
         name, largest = _LARGEST[number % len(_LARGEST)]
-        shape = {
-            variable: round(most ** random.uniform(0.6 if most > 100 else 0, 1))
-            for variable, most in largest.items()
-        }
+        shape = {v: round(most ** random.uniform(0.6 if most > 100 else 0, 1)) for v, most in largest.items()}
         while math.prod(shape.values()) > _MOST_STEPS * lanes:
             shape[max(shape, key=shape.__getitem__)] //= 2
         variants = make_kernel(name, shape).variants(target)
@@ -59,9 +56,8 @@ def training_nests(target: Target) -> Iterator[Nest]:
 
 @functools.cache
 def _weights(target: Target) -> Array:
-    if not (
-        weights := files.recall("pim", key := files.digest("weights", MODEL_VERSION, target.model_dump()))
-    ):
+    key = files.digest("weights", MODEL_VERSION, target.model_dump())
+    if not (weights := files.recall("pim", key)):
         progress.say(f"Training the predictor for {target.name}, which is done once")
         weights = _fitted(list(_examples(target))).tolist()
         files.remember("pim", key, weights)
@@ -82,9 +78,8 @@ def _examples(target: Target) -> Iterator[tuple[Array, float]]:
     for nest in training_nests(target):
         drafts = all_drafts(nest, target, most=1000)
         # Only drafts near the best are ever ranked.
-        near = np.flatnonzero(
-            np.isfinite(drafts.bound) & (drafts.bound <= 1.5 * drafts.bound.min(initial=np.inf))
-        )
+        least = drafts.bound.min(initial=np.inf)
+        near = np.flatnonzero(np.isfinite(drafts.bound) & (drafts.bound <= 1.5 * least))
         for number in random.permutation(near)[:_DRAFTS_OF_EACH]:
             time = time_of(lower(Tiling.of(nest, target, drafts.schedule(number))))
             yield drafts.features[number], float(time.total / drafts.bound[number]) - 1

@@ -45,9 +45,8 @@ class Tiling:
 
     @classmethod
     def of(cls, nest: Nest, target: Target, schedule: Schedule) -> "Tiling":
-        return cls(
-            nest, target, schedule.lane, *map(np.array, (schedule.groups, schedule.cores, schedule.blocks))
-        )
+        numbers = map(np.array, (schedule.groups, schedule.cores, schedule.blocks))
+        return cls(nest, target, schedule.lane, *numbers)
 
     def schedule(self, number: int) -> Schedule:
         numbers = (self.groups, self.cores, self.blocks)
@@ -55,9 +54,8 @@ class Tiling:
 
     @cached_property
     def widths(self) -> Array:
-        return self._column(
-            [self.target.core.lanes if name == self.lane else 1 for name in self.nest.variables]
-        )
+        lanes = self.target.core.lanes
+        return self._column([lanes if name == self.lane else 1 for name in self.nest.variables])
 
     @cached_property
     def steps(self) -> Array:
@@ -97,9 +95,8 @@ class Tiling:
 
     def bursts_in(self, access: Access) -> Any:
         """To give each core one vector of it. Cores that want the same one share a broadcast."""
-        return self.product(
-            self.cores, access.variables if self.target.group.broadcast else self.nest.variables
-        )
+        distinct = access.variables if self.target.group.broadcast else self.nest.variables
+        return self.product(self.cores, distinct)
 
     @property
     def adds_across(self) -> int:

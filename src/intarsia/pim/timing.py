@@ -71,9 +71,8 @@ def host_ns(tiling: Tiling, bursts: Any, busy: Any, waited: Any, elements: int) 
         return plain
     rounds = np.ceil(nbytes / (1024 * system.staging_kib))
     staging = elements * dram.burst_bytes / tiling.target.core.lanes / system.host_gb_per_s
-    return np.minimum(
-        plain, staging + rounds * system.staging_ns + np.maximum(waited * dram.ns_per_cycle, streaming)
-    )
+    staged = staging + rounds * system.staging_ns + np.maximum(waited * dram.ns_per_cycle, streaming)
+    return np.minimum(plain, staged)
 
 
 def issue_cycles(tiling: Tiling) -> Any:
@@ -109,9 +108,8 @@ def _core_cycles(program: Program) -> tuple[float, Array, Array]:
     if target.core.double_buffered:
         is_load = op == Op.LOAD
         loading = np.unique(gap[is_load])
-        exposed[is_load] = _beyond(
-            transfers[is_load], gap[is_load], loading, np.diff(loading, prepend=0) * issue
-        )
+        computing = np.diff(loading, prepend=0) * issue
+        exposed[is_load] = _beyond(transfers[is_load], gap[is_load], loading, computing)
     return float(open_for.sum() + changing.sum()), transfers, _beyond(exposed, gap, ends + 1, changing)
 
 
