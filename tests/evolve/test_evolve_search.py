@@ -122,7 +122,7 @@ def test_a_similar_problem_starts_from_the_winners_schedule(tmp_path):
 
     first = rewriter(example("op_matmul"))
     (default,) = first.first_kernels()
-    first.remember(winner := Kernel(None, "", "", {first.likenesses[0]: {"swaps": True}}))
+    first.remember(winner := Kernel(None, "", "", {first._task.likenesses[0]: {"swaps": True}}))
     assert first(default, None, Deadline(60)).source != default.source
     assert [own.schedule for own in rewriter(example("op_matmul", rows=40)).first_kernels()] == [
         {},
