@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from compare.test_compare import cell, claims
-from helpers import command, in_process, mlp, optimize
+from helpers import in_process, mlp, optimize
 from playwright.sync_api import sync_playwright
 
 from intarsia.compare.cells import Block
@@ -48,17 +48,8 @@ def pages(tmp_path_factory):
     )
     fast.save(folder / "m.intarsia")
     in_process("show", folder / "m.intarsia", "--profile", "--report", folder / "show.html")
-    command(
-        "check",
-        "--backend",
-        "onnxruntime",
-        "--contract",
-        "C-EXC-01",
-        "--dtype",
-        "float32",
-        "--report",
-        folder / "check.html",
-    )
+    lost_nan = ("--backend", "onnxruntime", "--contract", "C-EXC-01", "--op", "max", "--dtype", "float32")
+    in_process("check", *lost_nan, "--report", folder / "check.html")
     in_process("check", "--calibrate", "--contract", "C-PRC-01", "--report", folder / "calibration.html")
     return folder
 
@@ -70,7 +61,7 @@ def pages(tmp_path_factory):
         ("compare", [HOSTILE, "Gain against depth", "Scaling with the batch", "fast is fastest"]),
         ("plan", [HOSTILE, "What runs where", "The race", "Error against speed"]),
         ("show", ["m.intarsia", "native", "Profile of forward"]),
-        ("check", ["C-EXC-01", "violation", "onnxruntime"]),
+        ("check", ["C-EXC-01", "1 violation on", "onnxruntime"]),
         ("calibration", ["C-PRC-01", "calibrated"]),
     ],
 )

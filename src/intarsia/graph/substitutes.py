@@ -1,5 +1,6 @@
 """Stand-ins, during export, for the parts of PyTorch that export gets wrong."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,13 @@ from torch.overrides import TorchFunctionMode
 class PoolingOfAnyLength(TorchFunctionMode):
     """Export fixes the length of `max_pool1d`'s input, but not the width of `max_pool2d`'s."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
         pools = func in (functional.max_pool1d, torch.max_pool1d)
         if pools and args and isinstance(args[0].shape[-1], torch.SymInt):
             return _max_pool1d(*args, **kwargs or {})
