@@ -23,9 +23,9 @@ from intarsia.hf.conventions import TRANSFORMERS
 from intarsia.hf.hosts import Host
 from intarsia.inputs import builtin
 from intarsia.placement.assembly import assemble
+from intarsia.placement.contest.task import Goal
 from intarsia.placement.description import machine
 from intarsia.placement.job import Job
-from intarsia.placement.task import Goal
 from intarsia.placement.verification.accuracy import Metric
 from intarsia.placement.verification.evidence import spread
 from intarsia.runtime.entrypoint import EntryPoint, Tally

@@ -23,11 +23,8 @@ class PoolingOfAnyLength(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if (
-            func in (functional.max_pool1d, torch.max_pool1d)
-            and args
-            and isinstance(args[0].shape[-1], torch.SymInt)
-        ):
+        pools = func in (functional.max_pool1d, torch.max_pool1d)
+        if pools and args and isinstance(args[0].shape[-1], torch.SymInt):
             return _max_pool1d(*args, **kwargs or {})
         return func(*args, **kwargs or {})
 

@@ -6,7 +6,6 @@ from typing import Any
 from intarsia.graph.signature import Signature
 from intarsia.hf.models import from_pretrained
 from intarsia.hf.processor import Processor, load_parts, modality_of
-from intarsia.inputs.items import trial_item
 
 
 def processor_beside(path: Path, model: Any) -> Processor | None:
@@ -23,7 +22,7 @@ def processor_beside(path: Path, model: Any) -> Processor | None:
     if (modality := modality_of(original)) == "tensors":
         return None
     processor = Processor.for_model(original, *load_parts(str(folder), modality, has_tokenizer))
-    if not processor.encode([trial_item(modality)]).keys() >= set(names):
+    if not processor.encode([processor.trial_item]).keys() >= set(names):
         return None
     model.exported_config_json = config.to_json_string(use_diff=False)
     return processor

@@ -27,18 +27,18 @@ from intarsia.graph.scratch import Scratch
 from intarsia.hardware.accelerators import explaining_out_of_memory
 from intarsia.hardware.sites import are_cpus
 from intarsia.native.packed_weights import sharing
+from intarsia.placement.contest.task import Goal, Placed, Search, joined
 from intarsia.placement.generation import Steps
-from intarsia.placement.job import Job, capture_graphs, settle
+from intarsia.placement.job import Job, capture_for_devices, capture_graphs, settle
 from intarsia.placement.methods import place_methods
 from intarsia.placement.original import working_copy
 from intarsia.placement.padding import find_padding_mask, padding_notes, with_room_to_skip
 from intarsia.placement.parts_assembly import assemble_parts
-from intarsia.placement.planner import place
+from intarsia.placement.planner import place, place_padding_apart
 from intarsia.placement.search.field import is_large
 from intarsia.placement.search.local import search_here
-from intarsia.placement.split.search import capture_for_devices, goal_for_generation, search_on
+from intarsia.placement.split.search import goal_for_generation, search_on
 from intarsia.placement.split.team import Team
-from intarsia.placement.task import Goal, Placed, Search, joined
 from intarsia.placement.tradeoffs import sweep
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs
 from intarsia.runtime.executable import EAGER, Executable, graph_to_run, obey, probe
@@ -113,7 +113,7 @@ def _assemble(
         whole = replace(
             whole, entry=replace(whole.entry, padding_mask=find_padding_mask(whole, goal.accuracy))
         )
-    placed, plan = _place_whole(job, whole, others, goal, team, search, sweeps)
+    placed, plan = _place_whole(job, whole, others, goal, team, search, sweeps, is_borrowed)
     if is_borrowed:
         model, runs = _on_copied_weights(model, placed)
     else:
@@ -127,8 +127,8 @@ def _assemble(
             entry_points[name] = EntryPoint(entry, run, stands_for, tally)
     join_graphs(entry_points)
     # Never after `load`, whose model is not the one that was verified.
-    if plan.runs_original and isinstance(first := entry_points[WHOLE], EntryPoint):
-        first.prefer_original()
+    if plan.runs_original:
+        entry_points[WHOLE].prefer_original()
     return job.conventions.module(plan, model_identity, entry_points, model, tally)
 
 
@@ -167,6 +167,7 @@ def _place_whole(
     team: Team | None,
     search: Search,
     sweeps: bool,
+    is_borrowed: bool,
 ) -> tuple[dict[str, Placed], Plan]:
     steps, notes = None, padding_notes(whole.entry)
     try:
@@ -183,8 +184,13 @@ def _place_whole(
     # its time more than the steps do.
     methods = () if team else job.conventions.other_methods(job.model, job.calls[0])
     shares = 1 + bool(others) + sweeps + bool(methods) + (0 if not steps else 0.5 if team else 1.5)
-    placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares), search)}
-    plan, goal = placed[WHOLE].plan, replace(goal, accuracy=placed[WHOLE].accuracy)
+    # Looking for padding in a call would wait for an accelerator, and a large model has room for one plan.
+    if team or others or sweeps or job.device.type != "cpu" or is_borrowed:
+        placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares), search)}
+    else:
+        placed = place_padding_apart(whole, job.model, goal.share(1 / shares))
+    plan = replace(placed[WHOLE].plan, error=max(each.plan.error for each in placed.values()))
+    goal = replace(goal, accuracy=placed[WHOLE].accuracy)
     if sweeps:
         plan = replace(plan, sweep=sweep(whole, job.model, placed[WHOLE], goal.share(1 / (shares - 1))))
     for done, other in enumerate(others):

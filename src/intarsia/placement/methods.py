@@ -6,9 +6,9 @@ from dataclasses import replace
 from intarsia import progress
 from intarsia.errors import CaptureError, InputError, ToleranceError
 from intarsia.graph.signature import Signature
+from intarsia.placement.contest.task import Goal, Placed
 from intarsia.placement.job import Job, capture_whole
 from intarsia.placement.planner import place
-from intarsia.placement.task import Goal, Placed
 
 
 def place_methods(job: Job, names: Sequence[str], goal: Goal) -> tuple[dict[str, Placed], list[str]]:

@@ -24,7 +24,7 @@ from intarsia.graph.structure import unflatten
 from intarsia.hardware.accelerators import fp32_products
 from intarsia.runtime.buckets import Bucketed
 from intarsia.runtime.executable import Executable
-from intarsia.runtime.padding import PaddingSkipper
+from intarsia.runtime.padding import PaddingSkipper, shows_padding
 from intarsia.runtime.plan import is_whole
 
 _SHAPES_KEPT = 4096
@@ -74,6 +74,7 @@ class BaseEntryPoint(ABC):
         self.entry, self._original, self._tally, self._watch = entry, original, tally, watch
         self._own_state = {name: tensor.clone() for name, tensor in entry.state.items() if original is None}
         self._skipper: PaddingSkipper | None = None
+        self._runs_original = False
         self._known_sizes: dict[object, dict[str, int]] = {}
         self._reads_strides = any(node.kind.startswith("aten.as_strided") for node in entry.graph.nodes)
 
@@ -89,6 +90,10 @@ class BaseEntryPoint(ABC):
     @abstractmethod
     def skip_padding(self, caller_ignores_it: bool) -> None:
         """An output for each token has values at the padding too, which only the caller can waive."""
+
+    def prefer_original(self) -> None:
+        """The model as it is won the race. The pieces then run only to skip padding."""
+        self._runs_original = self._original is not None
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         return settled(partial(self, *args, **kwargs))
@@ -184,21 +189,16 @@ class EntryPoint(BaseEntryPoint):
         self.executable = executable
         self._compute: Compiled = executable
         self._others: Sequence[EntryPoint] = ()
-        self._runs_original = False
         if entry.padding_mask is not None and executable.is_captured:
             self._compute = Bucketed(entry, executable)
         self.skip_padding(caller_ignores_it=False)
         self._turns = threading.Lock() if entry.state else contextlib.nullcontext()
 
     def share_calls_with(self, others: Sequence["EntryPoint"]) -> None:
-        """The same model's graphs for other sizes. They all update one state."""
+        """The same model's graphs for other sizes, or for padding. They all update one state."""
         self._others = others
         for other in others:
             other._own_state = self._own_state
-
-    def prefer_original(self) -> None:
-        """The model as it is won the race. The pieces then run only to skip padding."""
-        self._runs_original = self._original is not None
 
     def skip_padding(self, caller_ignores_it: bool) -> None:
         self._skip_padding_of(self.executable, caller_ignores_it)
@@ -217,6 +217,8 @@ class EntryPoint(BaseEntryPoint):
             ):
                 self._tally.count("optimized_calls")
                 return self._original(*args, **kwargs)
+            if shows_padding(self.entry, tensors):
+                return self._pass_on(call, "it has padding")
             return self._run([*tensors, *self.state.values()], sizes)
 
     def _pass_on(self, call: Call, reason: str) -> Any:
