@@ -24,8 +24,8 @@ from intarsia.hf.hosts import Host
 from intarsia.inputs import builtin
 from intarsia.placement.assembly import assemble
 from intarsia.placement.contest.task import Goal
-from intarsia.placement.description import machine
 from intarsia.placement.job import Job
+from intarsia.placement.search.description import machine
 from intarsia.placement.verification.accuracy import Metric
 from intarsia.placement.verification.evidence import spread
 from intarsia.runtime.entrypoint import EntryPoint, Tally
