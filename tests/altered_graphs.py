@@ -77,6 +77,17 @@ def nests(m, x, ids):
     )
 
 
+def updates(_, x, ids):
+    rows, mask = x[:, :4], x > 0
+    scattered = (
+        x.scatter_reduce(1, ids, x, "mean"),
+        x.index_add(1, ids[0], rows),
+        x.slice_scatter(rows, 1, 1, 9, 2),
+    )
+    ranked = *x.topk(3), *x.sort(0), x.argmax(1), F.pad(x, (-2, 3), "reflect")
+    return *scattered, *ranked, x.index_put((ids[0] % 3, ids[1]), rows[0]), x.masked_scatter(mask, x)
+
+
 def true_graphs():
     def ints(*shape):
         return torch.randint(0, 9, shape)
@@ -99,6 +110,7 @@ def true_graphs():
         ),
         (Function(attention), r(2, 4, 13, 10), r(2, 2, 21, 10), r(2, 2, 21, 6), r(13, 21)),
         (Function(moves, table=nn.Embedding(9, 5)), r(3, 9), ints(3, 4)),
+        (Function(updates), r(3, 9), ints(3, 4)),
         (
             Function(nests, up=nn.ConvTranspose1d(5, 3, 3, 2), bags=nn.EmbeddingBag(9, 5)),
             r(2, 5, 19),

@@ -29,6 +29,10 @@ class IndexRangeError(IntarsiaError, IndexError):
     """An index, such as a token id, lies outside its table."""
 
 
+class DivisionError(IntarsiaError, RuntimeError):
+    """An integer is divided by zero. PyTorch raises `RuntimeError` for that."""
+
+
 class ArtifactError(IntarsiaError):
     """An artifact is damaged, too new, or needs something that is missing."""
 

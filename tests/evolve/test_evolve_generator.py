@@ -1,5 +1,6 @@
 """Generated kernels against float64, under random schedules and at shapes that they weren't captured at."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -50,14 +51,17 @@ def test_a_kernel_refuses_what_it_was_not_made_for():
             bags(*arguments)
 
 
-@pytest.mark.parametrize("flags", [[], ["--backend"]], ids=["kernel", "program"])
+@pytest.mark.parametrize("flags", [["--evolve"], []], ids=["kernel", "program"])
 def test_pytorchs_own_samples_pass(flags):
     script = Path(__file__).parents[2] / "benchmarks" / "opinfo.py"
-    names = ["clamp", "var", "nn.functional.conv_transpose1d", "nn.functional.layer_norm"]
+    names = ["clamp.default", "var.correction", "conv_transpose1d", "layer_norm"]
     done = subprocess.run(
-        [sys.executable, script, "--samples", "3", *flags, *names], capture_output=True, text=True, check=True
+        [sys.executable, script, "--samples", "3", "--only-floats", "--json", *flags, *names],
+        capture_output=True,
+        text=True,
+        check=True,
     )
-    assert done.stdout.splitlines()[-1] == "4 operators, 12 samples: {'passed': 12}"
+    assert json.loads(done.stdout)["samples"] == {"passed": 12, "refused": 0, "wrong": 0}
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,7 @@ def test_a_small_recurrent_layer_runs_at_any_batch(layer):
     "layer",
     [
         Function(lambda _, x: F.conv_transpose1d(x, x[0, :, :, None].expand(8, 8, 3))),
-        Function(lambda _, x: x.atan()),
+        Function(lambda _, x: x.erfc()),
     ],
     ids=["window", "libm"],
 )

@@ -30,6 +30,8 @@ class Backend(ABC):
     device_types: tuple[str, ...] = ("cpu",)
     checks_indices = False
     """Whether an index out of range raises `IndexError`. If not, a guard checks indices first."""
+    checks_divisors = False
+    """Whether an integer division by zero raises. If not, PyTorch divides by tensors."""
     asserts_indices = False
     """Whether on an accelerator such an index stops the device, as in PyTorch. If not, PyTorch looks up."""
     can_be_captured = False

@@ -13,7 +13,7 @@ from intarsia.native.program import Program
 
 
 class Native(Backend):
-    checks_indices = True
+    checks_indices = checks_divisors = True
     needs_export = False
 
     def operand_error(self, precision: str) -> float:

@@ -78,7 +78,7 @@ def _by_operator(
     for node, faults in found.items():
         if operators.index_arguments(node.op) and not checks_indices:
             faults.add(Fault.INDICES)
-        if node in risky and integers.may_trap(node, graph):
+        if node in risky and integers.may_trap(node, graph) and not backend.checks_divisors:
             faults.add(Fault.DIVISOR)
     while True:
         staying = [node for node in fusable if all(fault.is_guardable for fault in found[node])]

@@ -25,7 +25,7 @@ from intarsia.graph.signature import Signature
 from intarsia.native.c_kernel import Interface, Parameter
 from intarsia.native.host_target import instruction_sets
 from intarsia.native.ir.nests import Loops
-from intarsia.native.ir.values import C_TYPES, UnsupportedError
+from intarsia.native.ir.values import EVOLVE_DTYPES, UnsupportedError
 from intarsia.native.lowering import lower_to_nests
 
 MARK = "# Written by intarsia evolve."
@@ -83,7 +83,7 @@ class Task:
         )
         weights = [name for name in graph.weights if name in named_tensors(reference.model)]
         for name in (*graph.inputs, *weights, *graph.outputs):
-            if name not in graph.types or graph.types[name].dtype not in C_TYPES:
+            if name not in graph.types or graph.types[name].dtype not in EVOLVE_DTYPES:
                 raise CaptureError(
                     f"a kernel takes and gives only float32, int64, int32 and bool in known shapes, "
                     f"unlike {name}"

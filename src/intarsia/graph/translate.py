@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from intarsia.errors import CaptureError
-from intarsia.graph import operators, sizes
+from intarsia.graph import gradients, operators, sizes, strided
 from intarsia.graph.copies import identity
 from intarsia.graph.dimensions import Axis, Dimension
 from intarsia.graph.ir import Graph, Node, Ref, TensorType, leaves, map_leaves
@@ -21,6 +21,8 @@ from intarsia.graph.sizes import Guard, Range, Size
 
 # Checks of what the types already say, and hints for export's own solver.
 _DROPPED = {"aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size"}
+# A question about the layout becomes the size that export found for it.
+_DROPPED |= {"aten.sym_storage_offset", "aten.sym_stride"}
 # Nothing in a graph is written to, so a copy is the same as the original.
 _COPIES = operators.aten("alias clone contiguous detach detach_ lift_fresh_copy")
 _DROPOUTS = {"aten.dropout", "aten.feature_dropout"}
@@ -55,11 +57,14 @@ def translate(
     if _unlisted(program):
         program = program.run_decompositions({})
     if unlisted := _unlisted(program):
-        table = torch.export.default_decompositions().materialize()
+        table = torch.export.default_decompositions().materialize() | gradients.decompositions()
+        table[torch.ops.aten.resize.default] = strided.resized
         program = program.run_decompositions({op: rule for op, rule in table.items() if not _is_kept(op)})
         unlisted = _unlisted(program)
     if unlisted:
         raise CaptureError(f"it uses {unlisted[0]}, which is not among the operators that a graph may hold")
+    if program.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+        program = program.run_decompositions({torch.ops.aten.as_strided.default: strided.as_views})
     _refuse_other_devices(program, device)
     return _Translator(program, dimensions, device).run()
 
@@ -267,28 +272,7 @@ class _Translator:
             return None
 
     def _from_sympy(self, expr: sympy.Expr) -> Size:
-        if expr.is_Integer:
-            return int(expr)
-        if expr.is_Symbol:
-            return sizes.symbol(self.symbols[expr])
-        if type(expr).__name__ in ("TruncToInt", "FloorToInt"):
-            return self._scaled(expr.args[0])
-        operands = [self._from_sympy(operand) for operand in expr.args]
-        if expr.is_Add:
-            return sum(operands)
-        if expr.is_Mul:
-            return sizes.product(operands)
-        if expr.is_Pow and isinstance(operands[1], int) and operands[1] > 0:
-            return sizes.product([operands[0]] * operands[1])
-        return reduce(partial(sizes.call, _SYMPY_FUNCTIONS[type(expr).__name__]), operands)
-
-    def _scaled(self, expr: sympy.Expr) -> Size:
-        """A size times a factor such as 0.5, rounded down. With a short binary fraction, floats are exact."""
-        factor, rest = expr.as_coeff_Mul()
-        above, below = float(factor).as_integer_ratio()
-        if type(rest).__name__ != "ToFloat" or not (0 < above < 2**10 and rest.args[0].is_nonnegative):
-            raise LookupError(expr)
-        return self._from_sympy(rest.args[0]) * above // below
+        return size_from_sympy(expr, self.symbols)
 
     def _guards(self) -> tuple[Guard, ...]:
         """What export assumed about the sizes, beyond their ranges."""
@@ -324,6 +308,33 @@ class _Translator:
         span = self.ranges[name]
         near = (crossing - 1, crossing, crossing + 1, span.low, span.high or 2**62)
         return all(guard.holds({name: value}) for value in near if value in span)
+
+
+def size_from_sympy(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, str]) -> Size:
+    """Raises `LookupError` if it has other symbols, or needs more than integer arithmetic."""
+    if expr.is_Integer:
+        return int(expr)
+    if expr.is_Symbol:
+        return sizes.symbol(symbols[expr])
+    if type(expr).__name__ in ("TruncToInt", "FloorToInt"):
+        return _scaled(expr.args[0], symbols)
+    operands = [size_from_sympy(operand, symbols) for operand in expr.args]
+    if expr.is_Add:
+        return sum(operands)
+    if expr.is_Mul:
+        return sizes.product(operands)
+    if expr.is_Pow and isinstance(operands[1], int) and operands[1] > 0:
+        return sizes.product([operands[0]] * operands[1])
+    return reduce(partial(sizes.call, _SYMPY_FUNCTIONS[type(expr).__name__]), operands)
+
+
+def _scaled(expr: sympy.Expr, symbols: Mapping[sympy.Symbol, str]) -> Size:
+    """A size times a factor such as 0.5, rounded down. With a short binary fraction, floats are exact."""
+    factor, rest = expr.as_coeff_Mul()
+    above, below = float(factor).as_integer_ratio()
+    if type(rest).__name__ != "ToFloat" or not (0 < above < 2**10 and rest.args[0].is_nonnegative):
+        raise LookupError(expr)
+    return size_from_sympy(rest.args[0], symbols) * above // below
 
 
 def _path(target: str) -> str:

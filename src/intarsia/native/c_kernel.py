@@ -25,7 +25,7 @@ FORMAT = 1
 
 
 def header() -> str:
-    return toolchain.c_source("vector.h", "elementwise.h", "nests.h", "c_kernel.h")
+    return toolchain.c_source("vector.h", "elementwise.h", "nests.h", "exact.h", "c_kernel.h")
 
 
 @dataclass(frozen=True)

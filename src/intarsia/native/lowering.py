@@ -1,17 +1,19 @@
 """Applying the operator table to a graph: for the backend it gives steps, and for `evolve` loop nests."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, Precision, named
 from intarsia.native.codegen.fusion import simplify
 from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
+from intarsia.native.decomposition import decompose
 from intarsia.native.ir.nests import Loops
 from intarsia.native.ir.steps import Format, Lowered, Weights
-from intarsia.native.ir.values import C_TYPES, Buffer, UnsupportedError, Value, dense, terms
+from intarsia.native.ir.values import Buffer, TooSlowError, UnsupportedError, Value, dense, terms
 from intarsia.native.ops import MAY_ROUND, RULES, complex_numbers, patterns
-from intarsia.native.ops.context import Context
+from intarsia.native.ops.context import Context, require
 from intarsia.native.targets import Target
 
 # Longer formulas run out of registers and take long to compile.
@@ -56,14 +58,17 @@ def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[Precis
 
 def _check(builder: NestBuilder, region: Graph) -> None:
     for node in region.nodes:
-        builder.node, names = node.name, (*node.inputs, *node.outputs)
-        if node.kind in operators.RANDOM or not region.types.keys() >= set(names):
-            raise UnsupportedError("it needs more than shapes to know the result's size")
-        if node.kind not in RULES:
-            raise UnsupportedError("it has no kernel for this operator")
-        for name in names:
-            if region.types[name].dtype not in C_TYPES:
-                raise UnsupportedError(f"it has no kernels for {region.types[name].dtype}")
+        builder.node = node.name
+        _check_types(builder, node, region)
+
+
+def _check_types(builder: NestBuilder, node: Node, region: Graph) -> None:
+    names = (*node.inputs, *node.outputs)
+    if node.kind in operators.RANDOM | operators.ASSERTIONS or not region.types.keys() >= set(names):
+        raise UnsupportedError("it needs more than shapes to know the result's size")
+    for name in names:
+        if region.types[name].dtype not in builder.dtypes:
+            raise UnsupportedError(f"it has no kernels for {region.types[name].dtype}")
 
 
 def _apply_rules(
@@ -75,19 +80,62 @@ def _apply_rules(
     values: dict[str, Value] = {name: dense(*given) for name, given in zip(arguments, inputs, strict=True)}
     for node in region.nodes:
         builder.node = node.name
-        context = Context(builder, node, region, values, named(precisions.get(node.name, FP32.name)))
-        results = RULES[node.kind](context)
-        for name, value in zip(
-            node.outputs, results if isinstance(results, list) else [results], strict=False
-        ):
-            kind = region.types[name]
-            if (value.shape, value.dtype) != (kind.shape, kind.dtype):
-                raise UnsupportedError(
-                    f"its kernel gives {value.dtype}{value.shape}, not {kind.dtype}{kind.shape}"
-                )
-            uses = len(region.readers.get(name, ())) + (name in region.outputs)
-            worth_storing = uses > 1 or sum(1 for _ in terms(value.term)) > _MOST_TERMS
-            values[name] = builder.store(value) if worth_storing and not value.is_cheap else value
+        _define(Context(builder, node, region, values, named(precisions.get(node.name, FP32.name))))
     if missing := [name for name in region.outputs if name not in values]:
         raise UnsupportedError(f"its kernel doesn't compute the side result {missing[0]}")
     return builder.finish(inputs, [values[name] for name in region.outputs])
+
+
+def _define(c: Context, within: tuple[str, ...] = ()) -> None:
+    """By the node's rule, or else by its decomposition. It is itself a part of the operators `within`."""
+    try:
+        results = _by_rule(c)
+    except UnsupportedError as refusal:
+        if isinstance(refusal, TooSlowError) or c.node.op in within:
+            raise
+        try:
+            results = _by_decomposition(c, (*within, c.node.op))
+        except UnsupportedError as cause:
+            raise refusal from cause
+    for name, value in results.items():
+        c.values[name] = _stored_if_it_pays(c.builder, value, name, c.region)
+
+
+def _by_rule(c: Context) -> dict[str, Value]:
+    require(c.node.kind in RULES, "it has no kernel for this operator")
+    results = RULES[c.node.kind](c)
+    return _checked(
+        c, dict(zip(c.node.outputs, results if isinstance(results, list) else [results], strict=False))
+    )
+
+
+def _by_decomposition(c: Context, within: tuple[str, ...]) -> dict[str, Value]:
+    parts = decompose(c.node, c.region)
+    values = {
+        inner: _stored_if_it_pays(c.builder, c.value(outer), inner, parts)
+        for inner, outer in zip(parts.inputs, c.node.inputs, strict=True)
+    }
+    for node in parts.nodes:
+        _check_types(c.builder, node, parts)
+        _define(Context(c.builder, node, parts, values, FP32), within)
+    used = [name for number, name in enumerate(c.node.outputs) if c.is_used(number)]
+    inside = replace(c, region=parts, values=values)
+    return _checked(c, dict(zip(used, map(inside.value, parts.outputs), strict=True)))
+
+
+def _checked(c: Context, results: dict[str, Value]) -> dict[str, Value]:
+    for number, name in enumerate(c.node.outputs):
+        kind, value = c.region.types[name], results.get(name)
+        if value is None:
+            require(not c.is_used(number), f"its kernel doesn't compute the side result {name}")
+        elif (value.shape, value.dtype) != (kind.shape, kind.dtype):
+            raise UnsupportedError(
+                f"its kernel gives {value.dtype}{value.shape}, not {kind.dtype}{kind.shape}"
+            )
+    return results
+
+
+def _stored_if_it_pays(builder: NestBuilder, value: Value, name: str, region: Graph) -> Value:
+    uses = len(region.readers.get(name, ())) + (name in region.outputs)
+    pays = uses > 1 or sum(1 for _ in terms(value.term)) > _MOST_TERMS
+    return builder.store(value) if pays and not value.is_cheap else value

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from intarsia.errors import BackendError, IndexRangeError
+from intarsia.errors import BackendError, DivisionError, IndexRangeError
 from intarsia.graph.ir import Graph
 from intarsia.graph.sizes import evaluate
 from intarsia.native import abi, packed_weights, toolchain
@@ -19,7 +19,7 @@ from intarsia.native.lowering import lower
 from intarsia.native.memory import allocate
 from intarsia.native.targets import Target
 
-GENERATED_HEADERS = ("vector.h", "team.h", "elementwise.h", "nests.h")
+GENERATED_HEADERS = ("vector.h", "team.h", "elementwise.h", "nests.h", "exact.h")
 """What a generated `Function` may use. It is a `Map` of `abi.h`, or as a step's kernel a `Kernel`."""
 # Waking the other threads costs more than this many operations take.
 _PARALLEL_WORK = 100_000
@@ -36,6 +36,7 @@ _FAILURES = {
             IndexRangeError,
             "index out of range: an index, such as a token id, lies outside its table",
         ),
+        ("ZERO_DIVISOR", DivisionError, "ZeroDivisionError: the model divides an integer by zero"),
     )
 }
 

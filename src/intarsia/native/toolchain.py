@@ -20,7 +20,7 @@ LIBRARY_FILES = (
     *("vector.h", "team.h", "map.c", "staging.c", "tiles.c", "arch/amx.c", "linear.c", "windows.c"),
     *("direct.c", "resizing.c", "moments.c", "winograd.c"),
     *("matmul.c", "attention.c", "rows.c", "decoding.c", "selftest.c"),
-    *("experts.c", "recurrent.c", "bags.c", "fourier.c"),
+    *("experts.c", "recurrent.c", "bags.c", "fourier.c", "sorting.c"),
 )
 
 

@@ -45,7 +45,7 @@ typedef struct { i64 threads, scratch_bytes, sizes[]; } Binding;
 typedef void Task(void *data, i64 round, i64 index);
 typedef void ParallelFor(Task *task, void *data, i64 rounds, i64 count);
 
-enum { DONE, BAD_SIZE, OUT_OF_BOUNDS, EMPTY_TABLE, BAD_INDEX };
+enum { DONE, BAD_SIZE, OUT_OF_BOUNDS, EMPTY_TABLE, BAD_INDEX, ZERO_DIVISOR };
 
 // Fills `binding`, which has room for all the program's sizes. Unless this gives DONE, the program must not run.
 i64 bind_program(const Program *program, const i64 *symbols, i64 threads, Binding *binding);
@@ -308,6 +308,16 @@ void softmax(const Softmax *, Team *);
 typedef struct { const float *x; i64 outer, count, inner; float *out; } Sum;
 void sum(const Sum *, Team *);
 
+// Where each row, times `sign`, first has its largest value. NaN counts as the largest.
+typedef struct { const float *x; i64 x_row, rows, width, sign; i64 *out; } FirstLargest;
+void first_largest(const FirstLargest *, Team *);
+
 typedef struct { const i64 *x; i64 x_row, rows, width; i64 *out; } IntegerRows;
-typedef struct { IntegerRows r; } RunningSum;
-void running_sum(const RunningSum *, Team *);
+
+// The positions of each row's keys, from the least up. Each of the `tasks` has four words of `scratch` for each key of a row.
+typedef struct { IntegerRows r; i64 stable, tasks; i64 *scratch; } SortKeys;
+void sort_keys(const SortKeys *, Team *);
+
+// The same for only the least `count` keys.
+typedef struct { SortKeys all; i64 count, sorted; } LeastKeys;
+void least_keys(const LeastKeys *, Team *);

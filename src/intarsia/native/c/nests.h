@@ -16,6 +16,13 @@ INLINE floats first_lanes(floats v, i64 count, float others) {
 INLINE floats largest(floats so_far, floats v) { return pick(v != v, v, greater(v, so_far)); }
 INLINE float largest_lane(floats v) { return sum_lanes(as_floats(v != v)) ? NAN : max_lanes(v); }
 
+INLINE float multiply_lanes(floats v) {
+#define STEP(distance) v *= SHUFFLE(v, v, PARTNER, distance)
+    EACH_DISTANCE(STEP);
+#undef STEP
+    return v[0];
+}
+
 // to[column][row] = from[row][column], in whole squares.
 INLINE void turn(float *to, i64 to_row, const float *from, i64 from_row, i64 rows, i64 columns) {
     for (i64 row = 0; row < rows; row += LANES)

@@ -88,5 +88,5 @@ i64 run_program(const Program *program, const Binding *binding, const i64 *links
     if (finished) finished[0] = now();
     if (threads > 1) parallel_for(work, &run, rounds, threads);
     else for (i64 round = 0; round < rounds; round++) work(&run, round, 0);
-    return run.findings.bad_index ? BAD_INDEX : DONE;
+    return run.findings.bad_index & 1 ? BAD_INDEX : run.findings.bad_index ? ZERO_DIVISOR : DONE;
 }

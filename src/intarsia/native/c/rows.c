@@ -90,9 +90,3 @@ void sum(const Sum *s, Team *team) {
         for (i64 i = 0; i < lanes; i++) s->out[outer * s->inner + lane + i] = totals[i];
     }
 }
-
-void running_sum(const RunningSum *s, Team *team) {
-    const IntegerRows *r = &s->r;
-    EACH_ROW(row, r->rows, r->width)
-        for (i64 i = 0, total = 0; i < r->width; i++) r->out[row * r->width + i] = total += r->x[row * r->x_row + i];
-}

@@ -8,6 +8,7 @@
 typedef struct { _Alignas(64) atomic_llong taken; atomic_llong finished; } Queue;
 
 // What any thread may find out during a run: an index out of range, or values that can't be quantized.
+// The second bit of `bad_index` stands for an integer division by zero.
 typedef struct { volatile int bad_index, irregular; } Findings;
 
 struct Team {

@@ -11,7 +11,9 @@ def find_waits(steps: Sequence[Step]) -> list[bool]:
     """For each step, whether it reads something written since the last barrier."""
     waits, pending = [], set[Buffer]()
     for step in steps:
-        waits.append(any(buffer in pending and buffer not in step.writes for buffer in step.buffers))
+        waits.append(
+            any(buffer in pending and (step.updates or buffer not in step.writes) for buffer in step.buffers)
+        )
         pending = set(step.writes) if waits[-1] else pending.union(step.writes)
     return waits
 

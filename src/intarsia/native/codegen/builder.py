@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from intarsia.graph.sizes import Size, evaluate, product
+from intarsia.graph.sizes import Size, call, evaluate, product
 from intarsia.native import abi
 from intarsia.native.codegen import elementwise
 from intarsia.native.ir.steps import Argument, Footprint, Function, Lowered, Pointer, Step
@@ -135,6 +135,10 @@ class Builder:
             formula=[loop.function, *loop.arguments],
         )
 
+    def require_positive(self, size: Size) -> None:
+        """At a shape where it isn't, a call raises `IndexError`."""
+        self._positive.append(size)
+
     def finish(self, inputs: Sequence[tuple[Buffer, Shape]], results: Sequence[Value]) -> Lowered:
         outputs: list[tuple[Buffer, Shape]] = []
         for value in results:
@@ -150,7 +154,8 @@ class Builder:
     def _touch(self, value: Value) -> None:
         for term in terms(value.term):
             read, further = (term.table, term.dimensions) if isinstance(term, Lookup) else (term, ())
-            self._positive += [size for size, _ in further]
+            # Nothing is looked up for an empty result.
+            self._positive += [call("max", size, 1 - product(value.shape)) for size, _ in further]
             if isinstance(read, Read) and read.buffer is not None:
                 dimensions = (*zip(value.shape, read.strides, strict=True), *further)
                 self._footprints.append(Footprint(read.buffer, read.offset, dimensions))

@@ -22,7 +22,7 @@ void {name}(const i64 *arguments, i64 row, i64 row_end, i64 column, i64 column_e
             {each_element}
         }}
     }}
-    if (bad) *bad_index = 1;
+    if (bad) *bad_index = bad;
 }}
 """
 

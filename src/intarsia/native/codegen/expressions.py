@@ -29,9 +29,9 @@ def number_text(value: Size | float, dtype: torch.dtype) -> str:
     if not dtype.is_floating_point:
         return size_text(int(value))
     with np.errstate(over="ignore"):
-        narrow = np.float32(value)
-    text = "NAN" if math.isnan(narrow) else "INFINITY" if math.isinf(narrow) else f"{abs(narrow)!s}f"
-    return f"(-{text})" if math.copysign(1, narrow) < 0 else text
+        real, suffix = (np.float32(value), "f") if dtype == torch.float32 else (np.float64(value), "")
+    text = "NAN" if math.isnan(real) else "INFINITY" if math.isinf(real) else f"{abs(real)!s}{suffix}"
+    return f"(-{text})" if math.copysign(1, real) < 0 else text
 
 
 def position_text(read: Read, indices: Sequence[str], base: Size = 0) -> str:
@@ -70,7 +70,7 @@ class Statements:
             return term.template
         has_total = any(isinstance(part, Apply) and not part.operands for part in terms(term))
         scope = self.inside if has_total or varies(term, self.axis) else self.before
-        return self._define(C_TYPES[term.dtype], self._expression(term), scope)
+        return self._define(C_TYPES[term.dtype], self.expression(term), scope)
 
     def vector(self, term: Term, count: str) -> str:
         """The term at the next `count` places along the axis, or at as many as a vector holds."""
@@ -80,7 +80,7 @@ class Statements:
         read = term.table if isinstance(term, Lookup) else term
         is_in_place = not any(varies(operand, self.axis) for operand in getattr(term, "operands", ()))
         if isinstance(read, Read) and read.strides[self.axis] == 1 and is_in_place:
-            return self._define("floats", f"load_some(&{self._expression(term)}, {count}, 0)", self.before)
+            return self._define("floats", f"load_some(&{self.expression(term)}, {count}, 0)", self.before)
         if (
             isinstance(term, Apply)
             and _ARITHMETIC.fullmatch(term.template)
@@ -111,7 +111,7 @@ class Statements:
         ]
         return self._define("floats", f"load({lanes})", self.before)
 
-    def _expression(self, term: Read | Apply | Lookup | Number) -> str:
+    def expression(self, term: Read | Apply | Lookup | Number) -> str:
         operands = [self.scalar(operand) for operand in getattr(term, "operands", ())]
         if isinstance(term, Apply):
             return term.template.format(*operands)

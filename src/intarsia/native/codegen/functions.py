@@ -1,4 +1,4 @@
-"""One nest as a C function, in the way that was chosen for it. It returns whether an index was bad."""
+"""One nest as a C function, in the way that was chosen for it. It returns the errors that it found."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from intarsia.graph.sizes import Size, call, product, symbols_in
 from intarsia.native.codegen.expressions import Statements, block, number_text, size_text
 from intarsia.native.codegen.tuning import Tuning
 from intarsia.native.codegen.ways import Way
-from intarsia.native.ir.nests import Nest, Typical
-from intarsia.native.ir.values import C_TYPES, FLOAT, Buffer, reads
+from intarsia.native.ir.nests import Nest, Typical, varies
+from intarsia.native.ir.values import C_TYPES, FLOAT, Apply, Buffer, reads
 
 NAME = "@"
 """Stands for the function's name, so that nests that are alike give the same text."""
@@ -24,6 +24,13 @@ COMBINE = {
     "min": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
 }
 _MAP_RUN, _STREAM_RUN, _SCATTERED_RUN = 2**13, 2**10, 4
+# Threads that scatter into shorter runs would share cache lines.
+_SHORTEST_SCATTER = 64
+_TILE_FOLDS = {
+    "sum": ("{0} + {1}", "sum_lanes"),
+    "product": ("{0} * {1}", "multiply_lanes"),
+    "max": ("largest({0}, {1})", "largest_lane"),
+}
 _TASK_ROWS, _PANEL_BYTES, _TOTALS_BYTES = 96, 2**15, 2**17
 
 
@@ -90,7 +97,8 @@ class FunctionWriter:
         )
 
     def _parts(self) -> tuple[list[str], list[_Loop], list[str]]:
-        helper, loops, body = {"map": self._map, "stream": self._stream, "tile": self._tiled}[self.way.kind]()
+        kinds = {"map": self._map, "stream": self._stream, "tile": self._tiled, "scatter": self._scatter}
+        helper, loops, body = kinds[self.way.kind]()
         loops = [_Loop(f"i{axis}", self.nest.shape[axis]) for axis in self.outer] + loops
         if self.tuning.swaps != bool(self.way.packed):
             loops = [loops[-1], *loops[:-1]]
@@ -104,14 +112,17 @@ class FunctionWriter:
         indices = [roles.get(other, f"i{other}") for other in range(len(self.nest.shape))]
         return Statements(self.pointers, indices, axis)
 
-    def _columns(self, longest: int) -> tuple[int, list[_Loop], str]:
+    def _columns(self, longest: int, shortest: int = 1) -> tuple[int, list[_Loop], str]:
         extent = self.extents[self.way.columns]
         parts = max(-(-self.typical(self.nest.shape[self.way.columns]) // self.threads), 1)
         tasks = math.prod(self.typical(self.nest.shape[axis]) for axis in self.outer)
         run = max(int(longest * self.tuning.block), 1)
-        run = min(run, -(-parts // self.lanes) * self.lanes) if tasks < self.threads else run
+        run = min(run, max(-(-parts // self.lanes) * self.lanes, shortest)) if tasks < self.threads else run
         loop = _Loop("column", self.nest.shape[self.way.columns], run)
         return run, [loop], f"const i64 columns = least({run}, {extent} - column);"
+
+    def _one_column(self) -> tuple[int, list[_Loop], str]:
+        return 1, [_Loop("column", self.nest.shape[self.way.columns])], "const i64 columns = 1;"
 
     def _stores(self, statements: Statements, head: str, total: str = "") -> list[str]:
         result = statements.scalar(self.nest.result)
@@ -158,8 +169,12 @@ class FunctionWriter:
         assert nest.body is not None
         is_dense = all(read.strides[axis] in (0, 1) for read in reads(nest.body))
         run, loops, count = self._columns(_STREAM_RUN if is_dense else _SCATTERED_RUN)
-        if nest.span and any(read.strides[axis] != 0 for end in nest.span for read in reads(end)):
-            run, loops, count = 1, [_Loop("column", nest.shape[axis])], "const i64 columns = 1;"
+        if (
+            any(varies(end, axis) for end in nest.span)
+            or nest.shape[axis] == 1
+            or self._folds_along_integers()
+        ):
+            run, loops, count = self._one_column()
         # PyTorch's scans, too, keep their totals in fp64.
         wide = nest.is_scan and nest.body.dtype == FLOAT and nest.fold in ("sum", "product")
         each, step = _loop("c", "columns"), self._statements(axis, columns="(column + c)")
@@ -181,6 +196,28 @@ class FunctionWriter:
                 self._statements(axis, columns="(column + c)"), f"INDEPENDENT {each}", "totals[c]"
             )
         return [], loops, body
+
+    def _folds_along_integers(self) -> bool:
+        """Such a fold gains nothing from several rows at once, and the compiler may vectorize it."""
+        nest = self.nest
+        assert nest.body is not None
+        return (
+            not nest.body.dtype.is_floating_point
+            and len(nest.shape) > nest.kept
+            and self.typical(nest.shape[-1]) >= 2 * self.lanes
+            and all(read.strides[-1] in (0, 1) for read in reads(nest.body))
+        )
+
+    def _scatter(self) -> tuple[list[str], list[_Loop], list[str]]:
+        """Each task has places of its own, and updates them in order."""
+        nest, axis = self.nest, self.way.columns
+        assert isinstance(nest.body, Apply)
+        is_dense = nest.place.strides[axis] == 1
+        _, loops, count = self._columns(_STREAM_RUN, _SHORTEST_SCATTER) if is_dense else self._one_column()
+        step = self._statements(axis, columns="(column + c)")
+        value, place = step.scalar(nest.body), step.expression(nest.body.operands[0])
+        each = block(f"INDEPENDENT {_loop('c', 'columns')}", *step.inside, f"{place} = {value};")
+        return [], loops, [count, *_nested(self._folds(), [*step.before, *each])]
 
     def _tiled(self) -> tuple[list[str], list[_Loop], list[str]]:
         nest, way, lanes = self.nest, self.way, self.lanes
@@ -254,7 +291,7 @@ class FunctionWriter:
     def _tile(self, wide: int) -> list[str]:
         nest, way = self.nest, self.way
         assert nest.body is not None
-        combine, neutral = "{0} + {1}" if nest.fold == "sum" else "largest({0}, {1})", _neutral(nest)
+        (combine, across), neutral = _TILE_FOLDS[nest.fold], _neutral(nest)
         each_row, each_vector = f"UNROLLED {_loop('r', 'rows')}", f"UNROLLED {_loop('j', 'vectors')}"
 
         def update(at: str, count: str, heads: Sequence[str], is_partial: bool = False) -> list[str]:
@@ -277,7 +314,7 @@ class FunctionWriter:
             )
             lines = [*_nested(folds, step), f"{each_row} {each_vector} store({place}, {kept});"]
         else:
-            extent, across = self.extents[-1], "sum_lanes" if nest.fold == "sum" else "largest_lane"
+            extent = self.extents[-1]
             whole = update("(k + j * LANES)", "LANES", (each_row, each_vector))
             steps = [
                 "i64 k = 0;",
@@ -344,7 +381,7 @@ def _nested(heads: Sequence[str], lines: Sequence[str]) -> list[str]:
 
 def _neutral(nest: Nest) -> str:
     assert nest.body is not None
-    if (dtype := nest.body.dtype) == FLOAT:
+    if (dtype := nest.body.dtype).is_floating_point:
         low, high = -math.inf, math.inf
     else:
         low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

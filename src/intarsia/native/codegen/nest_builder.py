@@ -1,7 +1,7 @@
 """The builders that rules write to. One makes a program's steps, and the other nests alone, for `evolve`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,19 @@ from intarsia.native.codegen import nest_steps
 from intarsia.native.codegen.builder import Builder
 from intarsia.native.ir.nests import Fold, Nest, spread_axis, total
 from intarsia.native.ir.values import (
+    C_TYPES,
+    EVOLVE_DTYPES,
     FLOAT,
     Apply,
+    Lookup,
     Number,
     Read,
     Shape,
     Term,
+    TooSlowError,
     UnsupportedError,
     Value,
+    broadcast_shape,
     cast,
     map_reads,
     reads,
@@ -37,6 +42,7 @@ class NestBuilder(Builder):
     """Each nest becomes a step under the default schedule, between those of the tuned kernels."""
 
     has_kernels = True
+    dtypes: Collection[torch.dtype] = C_TYPES
 
     def __init__(self, target: Target, ranges: Mapping[str, Range]) -> None:
         super().__init__(target, {name: span.typical for name, span in ranges.items()})
@@ -47,7 +53,7 @@ class NestBuilder(Builder):
         """Count work that PyTorch's kernel does faster, and refuse the node once it pays to hand over."""
         self._plain_work[self.node] += max(evaluate(work, self._largest), _STEP)
         if self.has_kernels and self._plain_work[self.node] > _HAND_OVER:
-            raise UnsupportedError(
+            raise TooSlowError(
                 "it has only plain loops for this, and at this size PyTorch's kernel is faster"
             )
 
@@ -60,12 +66,34 @@ class NestBuilder(Builder):
         value, destination = value.arrange(order), destination.arrange(order)
         self._add(Nest(value.shape, len(order), reads(destination.term)[0], value.term, node=self.node))
 
+    def overwrite(self, value: Value, destination: Value) -> None:
+        """As `write`, over what an earlier step has stored there."""
+        self.write(value, destination)
+        if self.has_kernels:
+            self.steps[-1].updates = True
+
+    def scatter(self, places: Value, template: str, value: Value) -> None:
+        """Store the template, over what a lookup finds and the value, where it was found.
+
+        The table must be a copy that nothing has read yet. Updates of one place happen in order.
+        """
+        if not self.has_kernels:
+            raise UnsupportedError("it has no schedules for a scatter")
+        assert isinstance(places.term, Lookup)
+        steps = [self.typical(stride) for stride in places.term.table.strides]
+        order = sorted(range(len(steps)), key=lambda axis: -steps[axis])
+        operands = places.term, self._term(value.to(places.dtype), places.shape)
+        body = Value(places.shape, Apply(template, operands, places.dtype)).arrange(order)
+        # Along an axis that moves the table itself, no two updates meet.
+        kept, place = sum(step != 0 for step in steps), reads(body.term)[0]
+        self._add(
+            Nest(body.shape, kept, place, total(body.dtype), body.term, node=self.node, is_scatter=True)
+        )
+        self.steps[-1].updates = True
+
     def formula(self, template: str, *operands: Any, dtype: torch.dtype = FLOAT) -> Value:
         """Over values, which broadcast, and over numbers and sizes, which count as fp32."""
-        shapes = [operand.shape for operand in operands if isinstance(operand, Value)]
-        rank = max(map(len, shapes), default=0)
-        columns = zip(*((1,) * (rank - len(sizes)) + sizes for sizes in shapes), strict=True)
-        shape = tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)
+        shape = broadcast_shape([operand for operand in operands if isinstance(operand, Value)])
         return Value(shape, Apply(template, tuple(self._term(item, shape) for item in operands), dtype))
 
     def fold(
@@ -139,7 +167,7 @@ class NestBuilder(Builder):
     def _add(self, nest: Nest) -> None:
         nest = nest.merged()
         self._touch_either_way(nest.whole)
-        if not nest.is_scan:
+        if not (nest.is_scan or nest.is_scatter):
             # The results are stored even if there is nothing to fold.
             once = Value(nest.shape, Apply("", (nest.place, nest.result, *nest.span), FLOAT))
             self._touch_either_way(once.arrange(range(nest.kept)))
@@ -162,6 +190,7 @@ class LoopsBuilder(NestBuilder):
     """All work becomes nests, which are left for a search to schedule."""
 
     has_kernels = False
+    dtypes = EVOLVE_DTYPES
 
     def __init__(self, target: Target, ranges: Mapping[str, Range]) -> None:
         super().__init__(target, ranges)

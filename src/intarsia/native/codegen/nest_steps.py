@@ -39,8 +39,8 @@ def arguments(nest: Nest, typical: Typical, lanes: int) -> Fields:
     pointers = {buffer: pointer for pointer, buffer in parameters.buffers.items()}
     given: list[Argument] = [*(pointers[buffer] for buffer in writer.pointers), *sizes.values()]
     words = [f"{'(void *)' if n < len(pointers) else ''}arguments[{n}]" for n in range(len(given))]
-    run = f"if (!column && {NAME}_tasks({', '.join(words)}, task, task_end)) *bad = 1;"
-    text = "\n".join(["", *lines, *block(f"void {NAME}({_MAP})", run), ""])
+    run = f"const int found = column ? 0 : {NAME}_tasks({', '.join(words)}, task, task_end);"
+    text = "\n".join(["", *lines, *block(f"void {NAME}({_MAP})", run, "if (found) *bad = found;"), ""])
     name = f"nest_{files.digest(text)[:16]}"
     work = min(typical(nest.work) // max(typical_here(tasks), 1), _LARGE_TASK)
     formula = [Function(name, text.replace(NAME, name)), *given]

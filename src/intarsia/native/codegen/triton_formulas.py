@@ -19,7 +19,8 @@ _LEVELS = (
 _CASTS = {"float": "tl.float32", "i64": "tl.int64", "int32_t": "tl.int32", "uint8_t": "tl.int1"}
 _CONSTANTS = {"INFINITY": 'float("inf")', "NAN": 'float("nan")', "total": "total"}
 _BUILT_IN = {
-    **{f"{name}f": f"tl.{name}" for name in ("sin", "cos", "floor", "ceil", "exp2", "log2", "log")},
+    **{f"{name}f": f"tl.{name}" for name in ("sin", "cos", "floor", "ceil", "log")},
+    **{f"wide_{name}": f"tl.{name}" for name in ("sin", "cos", "exp2", "log2")},
     **{
         # The plain one is approximate on a GPU.
         "sqrtf": "tl.sqrt_rn",
@@ -82,7 +83,7 @@ def to_triton(template: str) -> str:
         if not takes("("):
             return _CONSTANTS.get(token, token.removesuffix("f"))
         if token not in _BUILT_IN and token not in HELPERS:
-            raise UnsupportedError(f"it has no {token.removesuffix('f')} in Triton")
+            raise UnsupportedError(f"it has no {token.removesuffix('f').removeprefix('wide_')} in Triton")
         operands = [choice()]
         while takes(",", ")") == ",":
             operands.append(choice())

@@ -20,12 +20,12 @@ _FAR = 256
 @dataclass(frozen=True)
 class Way:
     """A `tile` keeps `height` rows of `width` vectors of totals in registers. Its `columns` are a kept axis,
-    or else the last folded one. A `stream` keeps its totals in memory, and a `map` has none.
+    or else the last folded one. A `stream` keeps its totals in memory, and a `map` or a `scatter` has none.
 
     The `packed` operands are first copied into panels, one for each tile's columns.
     """
 
-    kind: Literal["tile", "stream", "map"]
+    kind: Literal["tile", "stream", "map", "scatter"]
     columns: int
     rows: int | None = None
     height: int = 1
@@ -37,6 +37,8 @@ def choose(
     nest: Nest, tuning: Tuning, typical: Typical, lanes: int, may_pack: bool = True
 ) -> tuple[Nest, Way]:
     last = nest.kept - 1
+    if nest.is_scatter:
+        return nest, Way("scatter", last)
     if nest.body is None:
         across = [axis for axis in range(last) if all(read.strides[axis] == 1 for read in nest.sources)]
         turns = (
@@ -68,7 +70,7 @@ def _costed(nest: Nest, typical: Typical, lanes: int) -> Iterator[tuple[float, W
         yield depth * (1.5 / lanes if is_dense else 3) * (len(operands) + 1) / 2 + 0.2, Way("stream", axis)
     if nest.span and not free:
         yield depth, Way("stream", nest.kept - 1)
-    if nest.is_scan or nest.fold not in ("sum", "max") or nest.body.dtype != FLOAT:
+    if nest.is_scan or nest.fold == "min" or nest.body.dtype != FLOAT:
         return
     along_fold = [len(sizes) - 1] if len(sizes) > nest.kept and not nest.span else []
     for columns, rows in itertools.product([*free, *along_fold], [*free, None]):

@@ -24,6 +24,8 @@ class Nest:
 
     A scan stores the total so far at each step of its one folded axis. With a `span`, which is two terms,
     the first folded axis runs only from one to the other.
+
+    A scatter has no total. It stores its body at the body's first operand, which is a lookup in `place`.
     """
 
     shape: Shape
@@ -35,6 +37,7 @@ class Nest:
     is_scan: bool = False
     span: tuple[Term, ...] = ()
     node: str = ""
+    is_scatter: bool = False
 
     @property
     def buffer(self) -> Buffer:

@@ -94,6 +94,7 @@ class Step:
     """`arguments` are the words of the kernel's struct in `abi.h`. `node` is the one that asked for it.
 
     Each thread that runs it needs `thread_bytes` of memory.
+    Steps that write the same buffer may run at once, unless the later one `updates` it.
     """
 
     kernel: Function
@@ -101,6 +102,7 @@ class Step:
     writes: list[Buffer]
     node: str = ""
     thread_bytes: int = 0
+    updates: bool = False
 
     @property
     def buffers(self) -> list[Buffer]:

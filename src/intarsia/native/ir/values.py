@@ -9,12 +9,24 @@ import torch
 from intarsia.graph.sizes import Size, product, quotient
 
 Shape: TypeAlias = tuple[Size, ...]
-FLOAT, BOOL = torch.float32, torch.bool
-C_TYPES = {torch.float32: "float", torch.int64: "i64", torch.int32: "int32_t", torch.bool: "uint8_t"}
+FLOAT, DOUBLE, BOOL = torch.float32, torch.float64, torch.bool
+INTEGERS = {
+    torch.int64: "i64",
+    torch.int32: "int32_t",
+    torch.int16: "int16_t",
+    torch.int8: "int8_t",
+    torch.uint8: "uint8_t",
+}
+C_TYPES = {FLOAT: "float", DOUBLE: "double", BOOL: "uint8_t", **INTEGERS}
+EVOLVE_DTYPES = (FLOAT, torch.int64, torch.int32, BOOL)
 
 
 class UnsupportedError(Exception):
     """The generator has no kernel for a node. The text says why."""
+
+
+class TooSlowError(UnsupportedError):
+    """It could compute the node, but PyTorch is faster."""
 
 
 @dataclass(eq=False)
@@ -47,7 +59,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Apply:
-    """A C expression, in which `{0}`, `{1}` and so on are the operands."""
+    """A C expression, in which `{0}`, `{1}` and so on are the operands. It reports errors to `&bad`."""
 
     template: str
     operands: tuple["Term", ...]
@@ -88,6 +100,9 @@ class Value:
     @property
     def is_stored(self) -> bool:
         return isinstance(self.term, Read) and self.term.buffer is not None
+
+    def to(self, dtype: torch.dtype) -> "Value":
+        return Value(self.shape, cast(self.term, dtype))
 
     def restride(self, shape: Sequence[Size], move: Callable[[Read], Read]) -> "Value":
         return Value(tuple(shape), map_reads(self.term, move))
@@ -140,6 +155,9 @@ class Value:
 def cast(term: Term, dtype: torch.dtype) -> Term:
     if term.dtype == dtype:
         return term
+    if term.dtype.is_floating_point and dtype in INTEGERS and dtype.itemsize < 4:
+        # Through a wider integer it wraps, as in PyTorch. C leaves the direct cast undefined.
+        term = cast(term, torch.int32 if term.dtype == FLOAT else torch.int64)
     return Apply("{0} != 0" if dtype == BOOL else f"({C_TYPES[dtype]}){{0}}", (term,), dtype)
 
 
@@ -165,6 +183,17 @@ def terms(term: Term) -> Iterator[Term]:
     yield term
     for operand in getattr(term, "operands", ()):
         yield from terms(operand)
+
+
+def may_fail(term: Term) -> bool:
+    """Whether computing it can find a bad index or a zero divisor."""
+    return any(isinstance(t, Lookup) or (isinstance(t, Apply) and "&bad" in t.template) for t in terms(term))
+
+
+def broadcast_shape(values: Sequence[Value]) -> Shape:
+    rank = max((len(value.shape) for value in values), default=0)
+    columns = zip(*((1,) * (rank - len(value.shape)) + value.shape for value in values), strict=True)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)
 
 
 def reads(term: Term) -> list[Read]:

@@ -2,12 +2,15 @@
 
 from intarsia.native.ops import (
     activations,
+    arithmetic,
     attention,
     bags,
     complex_numbers,
     convolution,
     copies,
+    elementary,
     experts,
+    factories,
     fourier,
     lookups,
     norms,
@@ -17,6 +20,8 @@ from intarsia.native.ops import (
     recurrent,
     reductions,
     resizing,
+    scatters,
+    sorting,
     views,
 )
 from intarsia.native.ops.context import Rule
@@ -27,9 +32,12 @@ RULES: dict[str, Rule] = MAY_ROUND | {
     kind: rule
     for family in (
         activations,
+        arithmetic,
         bags,
         complex_numbers,
         copies,
+        elementary,
+        factories,
         fourier,
         lookups,
         norms,
@@ -37,6 +45,8 @@ RULES: dict[str, Rule] = MAY_ROUND | {
         pooling,
         reductions,
         resizing,
+        scatters,
+        sorting,
         views,
     )
     for kind, rule in family.RULES.items()

@@ -1,11 +1,10 @@
 """Activation functions, as formulas."""
 
-import torch
-
-from intarsia.native.ir.values import FLOAT, Value
+from intarsia.native.ir.values import Value
 from intarsia.native.ops.context import Context, named
-from intarsia.native.ops.pointwise import apply, float_rule
+from intarsia.native.ops.pointwise import apply, float_rule, typed_rule
 
+_RELU, _RELU6 = "{0} < 0 ? 0 : {0}", "{0} < 0 ? 0 : {0} > 6 ? 6 : {0}"
 _RELU6_SHIFTED = "({0} + 3 < 0 ? 0 : {0} + 3 > 6 ? 6 : {0} + 3)"
 _SELU = "1.05070099f * either({0} > 0, {0}, 1.67326324f * exp_minus_one({0}))"
 
@@ -26,8 +25,8 @@ def _prelu(c: Context) -> Value:
 
 RULES = named(
     {
-        "relu": float_rule("{0} < 0 ? 0 : {0}", only=(FLOAT, torch.int64, torch.int32)),
-        "relu6": float_rule("{0} < 0 ? 0 : {0} > 6 ? 6 : {0}"),
+        "relu": typed_rule(_RELU, _RELU),
+        "relu6": typed_rule(_RELU6, _RELU6),
         "leaky_relu": float_rule("{0} > 0 ? {0} : {0} * {1}", "negative_slope"),
         "hardsigmoid": float_rule(_RELU6_SHIFTED + " / 6"),
         "hardswish": float_rule("{0} * " + _RELU6_SHIFTED + " / 6"),

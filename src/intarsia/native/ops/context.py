@@ -28,7 +28,7 @@ class Context:
     def __getitem__(self, name: str) -> Any:
         """The node's argument, with a `Value` for each tensor."""
         return map_leaves(
-            lambda item: self._value(item.name) if isinstance(item, Ref) else item, self.node[name]
+            lambda item: self.value(item.name) if isinstance(item, Ref) else item, self.node[name]
         )
 
     def is_used(self, result: int) -> bool:
@@ -54,9 +54,8 @@ class Context:
         require(rank > 0 and isinstance(self.node[name], int), "it needs a tensor with dimensions here")
         return self.node[name] % rank
 
-    def _value(self, name: str) -> Value:
+    def value(self, name: str) -> Value:
         if name not in self.values:
-            require(name in self.region.weights, f"its kernel doesn't compute the side result {name}")
             weight = self.region.weights[name].resolve_neg()
             span = 1 + sum(
                 (size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True)

@@ -9,6 +9,7 @@ from intarsia.native.ir.nests import spread_axis
 from intarsia.native.ir.values import Shape, Term, Value
 from intarsia.native.ops.context import Context, named, require
 from intarsia.native.ops.pointwise import operand
+from intarsia.native.ops.views import whole
 
 # A loop over so few values costs more than they do, so each of them gets a pass instead.
 _SHORT_AXIS = 8
@@ -18,7 +19,7 @@ def _concatenate(c: Context) -> Value:
     rank = len(c.result.shape)
     axis = c.axis("dim", rank)
     parts = [part for part in c["tensors"] if part.shape != (0,) or c.node.kind == "aten.stack"]
-    require(all(part.dtype == c.result.dtype for part in parts), "it joins only tensors of one dtype")
+    parts = [part.to(c.result.dtype) for part in parts]
     if c.node.kind == "aten.stack" or not parts:
         _, joined = c.builder.new(c.result.shape, c.result.dtype)
     else:
@@ -48,23 +49,52 @@ def with_borders(
     return padded
 
 
+def _is_plain(*amounts: Size) -> bool:
+    return all(isinstance(amount, int) and amount >= 0 for amount in amounts)
+
+
+def _cropped(value: Value, amounts: Sequence[tuple[Size, Size]]) -> tuple[Value, list[tuple[Size, Size]]]:
+    """Without what negative amounts take away, and the amounts that are then left to add."""
+    added = []
+    for number, (before, after) in enumerate(amounts):
+        axis = len(value.shape) - 1 - number
+        start, end = (call("max", -amount, 0) for amount in (before, after))
+        added.append((before + start, after + end))
+        value = value.narrow(axis, start, value.shape[axis] - start - end)
+    return value, added
+
+
+def _edges(mode: str, size: Size, before: Size, after: Size) -> list[tuple[Size, Size, Size, Size]]:
+    """An axis's inside and both edges: each one's start, length and step in the source, and its place."""
+    start: Size = 0
+    inside, left, right, total = size, before, after, before + size + after
+    if not _is_plain(before, after):
+        # An edge may mirror what the other end has cropped.
+        left, right = (call("min", call("max", amount, 0), total) for amount in (before, after))
+        start, inside = call("max", -before, 0), total - left - right
+    past = total - right - before - size
+    first, last, step = {
+        "reflect": (before, size - 2 - past, -1),
+        "replicate": (0, size - 1, 0),
+        "circular": (size - before, past, 1),
+    }[mode]
+    return [(start, inside, 1, left), (first, left, step, 0), (last, right, step, total - right)]
+
+
 def _pad(c: Context) -> Value:
     builder, value, given = c.builder, c["self"], c["pad"] or c["padding"] or []
     mode = c["mode"] or {"aten.reflection": "reflect", "aten.replication": "replicate"}.get(c.node.kind[:-6])
-    require(all(isinstance(amount, int) and amount >= 0 for amount in given), "it pads only by fixed amounts")
     amounts = list(zip(given[::2], given[1::2], strict=True))
+    if mode in (None, "constant", "circular") and not _is_plain(*given):
+        value, amounts = _cropped(whole(builder, value), amounts)
     if mode in (None, "constant"):
         return with_borders(builder, value, c.result.shape, amounts, operand(c, c["value"] or 0, value.dtype))
     source, parts_by_axis = builder.settle(value), []
     for number, (before, after) in enumerate(amounts):
-        size = source.shape[axis := len(source.shape) - 1 - number]
-        first, last, step = {
-            "reflect": (before, size - 2, -1),
-            "replicate": (0, size - 1, 0),
-            "circular": (size - before, 0, 1),
-        }[mode]
-        parts = (0, size, 1, before), (first, before, step, 0), (last, after, step, before + size)
-        parts_by_axis.append([(axis, *part) for part in parts if part[1] != 0])
+        axis = len(source.shape) - 1 - number
+        parts_by_axis.append(
+            [(axis, *part) for part in _edges(mode, source.shape[axis], before, after) if part[1] != 0]
+        )
     padded = builder.new_like(source, c.result.shape)
     # The inside, each edge and each corner come straight from the source, so it all takes one pass.
     for region in itertools.product(*parts_by_axis):
@@ -96,9 +126,10 @@ def _flip(c: Context) -> Value:
 
 def _roll(c: Context) -> Value:
     builder = c.builder
+    if 0 in c.result.shape or not c.result.shape:
+        return c["self"]
     value = c["self"] if c["dims"] else builder.reshape(c["self"], (c.result.numel,))
     for shift, dim in zip(c["shifts"], c["dims"] or [0], strict=True):
-        require(value.shape and 0 not in value.shape, "it needs a tensor with elements here")
         source, axis = builder.settle(value), dim % len(value.shape)
         value, wrapped = builder.new_like(source, source.shape), call("mod", shift, source.shape[axis])
         rest = source.shape[axis] - wrapped
@@ -144,6 +175,17 @@ def _shuffle(c: Context) -> Value:
     return _interleave(c, source, split.arrange(order), axis + 1)
 
 
+def _unshuffle(c: Context) -> Value:
+    blocks, factor, axis = c["self"], c["downscale_factor"], len(c.result.shape) - 2
+    for other in (axis + 1, axis):
+        blocks = spread_axis(blocks, other, 0, (c.result.shape[other], factor), (factor, 1))
+    result = c.builder.new_like(c["self"], c.result.shape)
+    channels = blocks.shape[axis - 1], factor * factor
+    into = spread_axis(result, axis - 1, 0, channels, (factor, factor), (factor, 1))
+    c.builder.write(blocks.arrange([*range(axis), axis + 1, axis + 3, axis, axis + 2]), into)
+    return result
+
+
 RULES = named(
     {
         "cat stack": _concatenate,
@@ -154,5 +196,6 @@ RULES = named(
         "roll": _roll,
         "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _upsample,
         "pixel_shuffle": _shuffle,
+        "pixel_unshuffle": _unshuffle,
     }
 )

@@ -1,56 +1,108 @@
 """Operators that read a table at computed indices, each of which is checked."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 import torch
 
+from intarsia.graph.sizes import product
+from intarsia.native.codegen.builder import Builder
 from intarsia.native.ir.values import (
+    BOOL,
+    INTEGERS,
     Lookup,
     Read,
     Value,
+    broadcast_shape,
+    with_item,
 )
 from intarsia.native.ops.context import Context, named, require
+from intarsia.native.ops.pointwise import as_result
+
+MASKS = (BOOL, torch.uint8)
 
 
-def _look_up(c: Context, table: Value, first: int, indices: list[Value], wraps: bool) -> Value:
+def with_dimensions(value: Value) -> Value:
+    """Where it indexes, PyTorch takes a tensor with no dimensions for one of size 1."""
+    return value if value.shape else value.arrange([None])
+
+
+def _look_up(b: Builder, table: Value, first: int, indices: Sequence[Value], wraps: bool) -> Value:
     """Index `table` along consecutive dimensions from `first`. The indices' dimensions take their place."""
     require(
-        all(index.dtype in (torch.int64, torch.int32) for index in indices), "it indexes only with integers"
+        not any(index.dtype in MASKS for index in indices),
+        "it needs the values of a mask to know what it selects",
     )
-    found, shape, end = c.builder.stored(table), c.result.shape, first + len(indices)
-    after = len(table.shape) - end
-    middle = shape[first : len(shape) - after]
-    spread = [None] * first + list(range(len(middle))) + [None] * after
+    require(all(index.dtype in INTEGERS for index in indices), "it indexes only with integers")
+    found, middle, end = b.stored(table), broadcast_shape(indices), first + len(indices)
+    shape = (*table.shape[:first], *middle, *table.shape[end:])
+    spread = [None] * first + list(range(len(middle))) + [None] * (len(table.shape) - end)
     strides = (*found.strides[:first], *[0] * len(middle), *found.strides[end:])
     operands = tuple(index.broadcast(middle).arrange(spread).broadcast(shape).term for index in indices)
     dimensions = tuple(zip(found.shape[first:end], found.strides[first:end], strict=True))
     return Value(shape, Lookup(Read(found.buffer, found.offset, strides), operands, dimensions, wraps))
 
 
-def _index(c: Context) -> Value:
-    axes = [axis for axis, index in enumerate(c["indices"]) if index is not None]
-    require(axes and axes[-1] - axes[0] == len(axes) - 1, "it indexes only neighbouring dimensions")
-    return _look_up(c, c["self"], axes[0], [c["indices"][axis] for axis in axes], wraps=True)
+def indexed(b: Builder, table: Value, indices: Sequence[Value | None]) -> Value:
+    """As `table[indices]`. Unless the indexed dimensions are neighbours, those of the indices come first."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    require(given and len(indices) <= len(table.shape), "it needs a dimension for each index")
+    first = min(given)
+    if max(given) - first >= len(given):
+        first, table = (
+            0,
+            table.arrange([*given, *(axis for axis in range(len(table.shape)) if axis not in given)]),
+        )
+    return _look_up(b, table, first, list(given.values()), wraps=True)
+
+
+def selected(b: Builder, table: Value, axis: int, index: Value) -> Value:
+    """As `index_select`."""
+    return _look_up(b, table, axis, [with_dimensions(index)], wraps=False)
+
+
+def gathered(b: Builder, table: Value, axis: int, index: Value) -> Value:
+    """As `gather`."""
+    require(len(index.shape) == len(table.shape), "it needs an index of the tensor's rank")
+    require(index.dtype in INTEGERS, "it indexes only with integers")
+    found = b.stored(table)
+    start = Read(found.buffer, found.offset, with_item(found.strides, axis, 0))
+    return Value(
+        index.shape, Lookup(start, (index.term,), ((found.shape[axis], found.strides[axis]),), False)
+    )
+
+
+def _in_result_shape(c: Context, found: Value) -> Value:
+    """Sizes that guards make equal may have different names."""
+    require(
+        len(found.shape) == len(c.result.shape) or product(found.shape) == 1,
+        "its indices don't match its result",
+    )
+    return Value(c.result.shape, found.arrange(range(len(c.result.shape))).term)
 
 
 def _index_select(c: Context) -> Value:
-    return _look_up(c, c["self"], c.axis("dim", len(c.result.shape)), [c["index"]], wraps=False)
+    table = with_dimensions(c["self"])
+    return _in_result_shape(c, selected(c.builder, table, c.axis("dim", len(table.shape)), c["index"]))
 
 
 def _gather(c: Context) -> Value:
-    found = c.builder.stored(c["self"])
-    axis = c.axis("dim", len(found.shape))
-    require(len(c["index"].shape) == len(found.shape), "it needs an index of the tensor's rank")
-    table = Read(found.buffer, found.offset, found.strides)
-    table = replace(table, strides=(*found.strides[:axis], 0, *found.strides[axis + 1 :]))
-    dimensions = ((found.shape[axis], found.strides[axis]),)
-    return Value(c["index"].shape, Lookup(table, (c["index"].term,), dimensions, wraps=False))
+    if 0 in c.result.shape:
+        return as_result(c, 0)
+    table, index = with_dimensions(c["self"]), with_dimensions(c["index"])
+    return _in_result_shape(c, gathered(c.builder, table, c.axis("dim", len(table.shape)), index))
+
+
+def _take(c: Context) -> Value:
+    return indexed(c.builder, c.builder.reshape(c["self"], (product(c["self"].shape),)), [c["index"]])
 
 
 RULES = named(
     {
-        "embedding": lambda c: _look_up(c, c["weight"], 0, [c["indices"]], wraps=False),
-        "index": _index,
+        "embedding": lambda c: _in_result_shape(
+            c, _look_up(c.builder, c["weight"], 0, [c["indices"]], wraps=False)
+        ),
+        "index": lambda c: _in_result_shape(c, indexed(c.builder, c["self"], c["indices"])),
+        "take": _take,
         "index_select": _index_select,
         "gather": _gather,
     }
