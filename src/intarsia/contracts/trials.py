@@ -117,6 +117,8 @@ class _Part:
             self.ordinary[name] = value.to(region.device, dtype)
         # A bag's offsets are addresses too, which not every kernel checks.
         fixed = indices | {node["offsets"].name for node in region.nodes if isinstance(node["offsets"], Ref)}
+        # What an empty tensor holds is unspecified, so there is nothing to compare.
+        fixed.update(region.inputs if all("empty" in node.kind for node in region.nodes) else ())
         self.free = [name for name in region.inputs if name not in fixed and self.ordinary[name].numel()]
         self.truncates = any(integers.truncates(node, region) for node in region.nodes)
         self.edges = None

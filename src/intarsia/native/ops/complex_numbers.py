@@ -16,7 +16,6 @@ from intarsia.graph.ir import Graph, Node, Ref, TensorType, leaves, map_leaves
 from intarsia.native.ir.values import FLOAT, Value
 from intarsia.native.ops.context import Context, Rule, require
 from intarsia.native.ops.fourier import side_by_side
-from intarsia.native.ops.pointwise import RULES as POINTWISE
 from intarsia.native.ops.pointwise import apply
 
 COMPLEX = torch.complex64
@@ -123,12 +122,6 @@ def _of_parts(*templates: str) -> Rule:
     return lambda c: [apply(c, template, *_both(c)) for template in templates]
 
 
-def _angle(c: Context) -> Value | list[Value]:
-    real, imaginary = c.node["self"]
-    node = replace(c.node, op="aten.atan2.default", arguments={"self": imaginary, "other": real})
-    return POINTWISE[node.kind](replace(c, node=node))
-
-
 def _from_pairs(c: Context) -> list[Value]:
     pairs, rank = c.floats("self"), len(c.result.shape)
     require(pairs.shape == (*c.result.shape, 2), "its pairs don't match its result")
@@ -141,7 +134,7 @@ _RULES: dict[str, Rule] = {
     "mul": _product,
     "div": _quotient,
     "abs": _of_parts("sqrt((double){0} * {0} + (double){1} * {1})"),
-    "angle": _angle,
+    "angle": _of_parts("wide_atan2({1}, {0})"),
     "exp": _of_parts("exponential({0}) * cosf({1})", "exponential({0}) * sinf({1})"),
     "_conj": _of_parts("{0}", "-{1}"),
     "conj_physical": _of_parts("{0}", "-{1}"),
