@@ -50,6 +50,7 @@ CASES = {
         F.pad(x, (-3, 2), "circular"),
         F.pixel_unshuffle(x.view(*i.shape, 2, 6), 2),
         x.as_strided((x.shape[0], 3, 4), (x.stride(0), 2, 1), 1),
+        x[0, :3].as_strided((2, 5, 3), (0, 7, 2), 1),
         torch.cat([x[..., 0], i], 1),
         x.repeat_interleave(i.new_full([12], 2), 2, output_size=24),
         x.round(decimals=1),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -29,7 +30,14 @@ def as_views(
         or not 0 <= start <= x.numel() - reach
     ):
         return NotImplemented
-    windows, order = in_memory.view(-1).narrow(0, start, reach), _widest_first(stride)
+    flat = in_memory.view(-1)
+    if not all(isinstance(number, int) for number in (*size, *stride)):
+        # Export would fix the sizes that `unfold` takes.
+        places = torch.full((), start, dtype=torch.int64, device=x.device)
+        for length, step in zip(size, stride, strict=True):
+            places = places[..., None] + torch.arange(length, device=x.device) * step
+        return flat[places]
+    windows, order = flat.narrow(0, start, reach), _widest_first(stride)
     # Each axis steps over windows that are just long enough for the axes after it.
     for axis in order:
         reach = reach - (size[axis] - 1) * stride[axis]
