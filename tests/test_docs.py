@@ -23,6 +23,7 @@ def examples(page):
         for p in (
             "README.md",
             "docs/models.md",
+            "docs/bulk.md",
             "docs/generation.md",
             "docs/contracts.md",
             "docs/control.md",

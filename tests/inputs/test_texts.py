@@ -50,7 +50,11 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, name
 
 
 def test_one_column_needs_no_quotes_and_one_key_no_name(tmp_path):
-    assert read(tmp_path / "a.csv", 'text\na, b; c\n"d, ""e"""\n""\n', "text") == ["a, b; c", 'd, "e"', ""]
+    assert read(tmp_path / "a.csv", 'text\na, b; c\n"d, ""e"""\n""\n```\n', "text") == [
+        "a, b; c",
+        'd, "e"',
+        "",
+    ]
     assert read(tmp_path / "a.tsv", 'n\t文本\n1\t"Big" news\n2\t"open\n3\tend', "文本") == [
         '"Big" news',
         '"open',

@@ -82,7 +82,7 @@ def run(
     """Run an artifact on inputs, through the model's own tokenizer or processor.
 
     Files of any length are streamed, in batches. An input that fails is reported, and the rest still run.
-    A causal language model streams its continuation of each text, unless -o asks for its logits.
+    A causal language model streams its continuation of each text, unless -o names a file for its results or logits.
     """
     stdout, tally = sys.stdout, _Tally()
     check_finite("--threshold", threshold)
@@ -141,6 +141,7 @@ def run(
 class _Tally:
     inputs: int = 0
     failed: int = 0
+    blank: int = 0
     cut: int = 0
     cut_kind: str = "texts"
     first_error: str = ""
@@ -154,6 +155,8 @@ class _Tally:
             if isinstance(outcome, Failure):
                 self.failed += 1
                 self.first_error = self.first_error or outcome.message
+            elif not outcome.item.label.strip():
+                self.blank += 1
             elif outcome.was_cut:
                 self.cut += 1
                 self.cut_kind = "sounds" if outcome.item.modality == "audio" else "texts"
@@ -168,7 +171,9 @@ class _Tally:
             raise InputError(count + self.first_error)
 
     def conclude(self, output: Path | None) -> str:
-        """Warns of cuts, and returns the error if there is one."""
+        """Gives the warnings, and returns the error if there is one."""
+        if self.blank:
+            warn(f"{self.blank:,} of {self.inputs:,} texts are empty. Each has its result, like any other.")
         if self.cut:
             warn(
                 f"{self.cut:,} of {self.inputs:,} {self.cut_kind} are longer than the model's limit, "

@@ -180,8 +180,7 @@ def _some(items: Iterator[Item | Failure], source: str) -> Iterator[Item | Failu
             yield from opening
             yield from items
             return
-    known = ", ".join(suffix for suffix in _MODALITY_OF if suffix not in _TABLES)
-    yield Failure(source, f"{source} holds no inputs. Intarsia reads {known}, and tables with --column.")
+    yield Failure(source, f"{source} holds no inputs: it is blank, or has only a header.")
 
 
 def _inputs_in(folder: Path, columns: Sequence[str]) -> list[Path]:
@@ -189,7 +188,11 @@ def _inputs_in(folder: Path, columns: Sequence[str]) -> list[Path]:
     wanted = set(_TABLES) if columns else {*_MODALITY_OF, *_OTHER_MEDIA}.difference(_TABLES)
     paths = list(_walk(folder, frozenset()))
     inputs = [path for path in paths if path.suffix.lower() in wanted]
-    if inputs and (others := sorted(set(paths).difference(inputs))):
+    if not inputs:
+        known = ", ".join(suffix for suffix in _MODALITY_OF if suffix in wanted)
+        tables = "" if columns else ", and tables with --column"
+        raise InputError(f"{folder} holds no inputs. Intarsia reads {known}{tables}.")
+    if others := sorted(set(paths).difference(inputs)):
         kind = "no tables" if columns else "tables or of no type that Intarsia reads"
         warn_of_fallback(
             f"{len(others)} of the {len(paths)} files in {folder} are {kind}, and "

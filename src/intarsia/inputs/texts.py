@@ -78,10 +78,11 @@ def _lacks_column(source: str, columns: Sequence[str], names: Sequence[str]) -> 
 
 def _json_rows(lines: Iterator[_Line], source: str, columns: Sequence[str]) -> Iterator[Row]:
     records = ((number, line) for number, line in lines if not _is_filler(line))
-    first = next(records)
-    records = itertools.chain([first], records)  # type: ignore[assignment]
+    starts = list(itertools.islice(records, 2))
+    records = itertools.chain(starts, records)  # type: ignore[assignment]
+    first = starts[0][1].lstrip()
     values: Iterator[tuple[str, str, Any]]
-    if first[1].lstrip().startswith("["):
+    if first.startswith("[") and (len(starts) == 1 or isinstance(_parse(first), Exception)):
         if isinstance(array := _parse("".join(line for _, line in records)), Exception):
             raise InputError(f"{source} is neither one JSON array nor an object on each line: {array}.")
         values = ((f"item {number}", "", value) for number, value in enumerate(array, 1))
@@ -177,7 +178,7 @@ def _table_rows(lines: Iterator[_Line], header: _Header) -> Iterator[Row]:
             problem = (
                 'its quotation marks don\'t pair up. Put the cell in quotes, and write each " in it as ""'
             )
-        elif not line.strip() or (len(header.names) > 1 and _is_no_row(line, cells, header)):
+        elif _is_filler(line) or (len(header.names) > 1 and _is_no_row(line, cells, header)):
             continue
         elif any(cells[width:]):
             problem = f"it has more cells than the header. Put quotes around any with a {header.separator!r}"
@@ -190,9 +191,9 @@ def _table_rows(lines: Iterator[_Line], header: _Header) -> Iterator[Row]:
 
 
 def _is_no_row(line: str, cells: list[str], header: _Header) -> bool:
-    """Empty cells, the header of a second file, or what Markdown draws around a table."""
+    """Empty cells, the header of a second file, or the rule that Markdown draws under a header."""
     is_rule = header.separator == "|" and bool(_MARKDOWN_RULE.fullmatch(line))
-    return not any(cells) or cells == header.names or is_rule or _is_filler(line)
+    return not any(cells) or cells == header.names or is_rule
 
 
 def _records(lines: Iterator[_Line], separator: str) -> Iterator[tuple[int, str, list[str] | None]]:
