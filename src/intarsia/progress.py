@@ -32,9 +32,12 @@ class Meter:
     def __init__(self, unit: str, is_shown: bool = True) -> None:
         self._unit, self._is_shown = unit, is_shown
         self._count = self._count_said = 0
-        self._said_at = time.monotonic()
+        self._said_at = 0.0
 
     def add(self, count: int) -> None:
+        # The first results wait for what is loaded on demand, and say nothing of the rate.
+        if not self._count:
+            self._count_said, self._said_at = count, time.monotonic()
         self._count += count
         if self._is_shown and count and (seconds := time.monotonic() - self._said_at) >= _INTERVAL_S:
             rate = (self._count - self._count_said) / seconds

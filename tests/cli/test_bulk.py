@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 from helpers import assert_same, in_process, tiny_bert, word_tokenizer
 
 import intarsia
-from intarsia import IntarsiaError, cli
+from intarsia import IntarsiaError, cli, progress
 from intarsia.api import predictions
 from intarsia.inputs.items import Item
 from intarsia.inputs.tensor_files import read_tensors, write_tensors
@@ -61,6 +62,15 @@ def test_large_results_make_the_window_small(bert, monkeypatch):
         assert len(TEXTS) - items.__length_hint__() <= count + 12
 
 
+def test_progress_gives_the_count_and_the_rate(monkeypatch, caplog):
+    monkeypatch.setattr(progress, "time", Mock(monotonic=Mock(side_effect=[100, 100, 101, 104])))
+    with caplog.at_level(logging.INFO, "intarsia"):
+        meter = progress.Meter("inputs")
+        for count in (1, 2000, 2000):
+            meter.add(count)
+    assert caplog.messages == ["4,001 inputs done, 1,000 a second"]
+
+
 def test_pairs_from_the_pipe_become_json_lines(bert, tmp_path, monkeypatch):
     pairs = [*zip(TEXTS[:9], TEXTS[9:], strict=False), ("one\u2028", "two " * 99)]
     piped = "\n".join(json.dumps({"b": second, "a": first}) for first, second in pairs)
@@ -105,13 +115,8 @@ def test_an_earlier_output_outlives_a_run_that_is_interrupted_or_fails_whole(
     (output := tmp_path / name).write_text("earlier")
     with pytest.raises(IntarsiaError, match="All 2 inputs failed"):
         in_process("run", bert[0], "query", "query one", "-o", output)
-    predict = predictions.predict
-
-    def interrupted(*arguments):
-        yield from predict(*arguments)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(predictions, "predict", interrupted)
+    batches = iter([predictions.Predictor._run, Mock(side_effect=KeyboardInterrupt)])
+    monkeypatch.setattr(predictions.Predictor, "_run", lambda *arguments: next(batches)(*arguments))
     with contextlib.suppress(json.JSONDecodeError, KeyboardInterrupt):
         in_process("run", bert[0], "one", "two", "-o", output)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "earlier")]

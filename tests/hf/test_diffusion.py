@@ -1,5 +1,7 @@
 """A diffusers pipeline, optimized and called as before."""
 
+import pickle
+
 import diffusers
 import numpy as np
 import pytest
@@ -82,6 +84,13 @@ def test_a_loaded_one_notices_another_size_and_a_changed_denoiser(both, tmp_path
     for each in (loaded, changed):
         each.unet.conv_out.weight.data.mul_(2)
     assert relative_error(pictures(loaded, "two"), pictures(changed, "two")) < 1e-3
+
+
+def test_it_is_still_optimized_once_it_is_unpickled(both):
+    pipeline, fast = both
+    twin = pickle.loads(pickle.dumps(fast))
+    assert relative_error(pictures(twin, "two"), pictures(pipeline, "two")) < 1e-3
+    assert twin.stats == {"optimized_calls": 5, "fallbacks": 0}
 
 
 def test_results_that_differ_by_more_than_the_tolerance_are_refused():

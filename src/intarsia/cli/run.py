@@ -82,7 +82,7 @@ def run(
     """Run an artifact on inputs, through the model's own tokenizer or processor.
 
     Files of any length are streamed, in batches. An input that fails is reported, and the rest still run.
-    A causal language model streams its continuation of each text, unless -o names a file for its results or logits.
+    A causal language model streams its continuation of each text, unless -o names a file.
     """
     stdout, tally = sys.stdout, _Tally()
     check_finite("--threshold", threshold)
