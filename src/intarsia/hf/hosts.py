@@ -13,10 +13,10 @@ from intarsia.errors import InputError, summarize
 from intarsia.hf import diffusion
 from intarsia.hf.causal import is_causal_lm
 from intarsia.hf.models import is_transformers_model
+from intarsia.hf.pickling import Deferred
 from intarsia.hf.processor import Processor, modality_of
 from intarsia.hf.towers import TOWERS, has_towers
 from intarsia.inputs import builtin
-from intarsia.runtime.pickling import Deferred
 
 _TAKING_PAIRS = ("text-classification", "sentiment-analysis")
 

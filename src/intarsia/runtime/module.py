@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import pkgutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -15,7 +16,7 @@ from torch import nn
 from intarsia import files
 from intarsia.errors import InputError
 from intarsia.graph.signature import Signature
-from intarsia.runtime import pickling, writer
+from intarsia.runtime import writer
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally, settled
 from intarsia.runtime.identity import Identity
 from intarsia.runtime.padding import ignoring_padding
@@ -116,15 +117,8 @@ class OptimizedModule(nn.Module):
         return self.__deepcopy__({})
 
     def __reduce__(self) -> Any:
-        """As its artifact and its hooks. What stayed in Python is pickled as any model is."""
-        if self.plan.spread:
-            raise InputError(
-                "A module that is spread over devices can't be pickled, since its workers serve this process "
-                "alone. Use its save(), and intarsia.load(path, devices=...) with devices for each process."
-            )
-        model = pickling.without_weights(self._model) if self.plan.needs_model else None
-        hooks = {name: value for name, value in vars(self).items() if name.startswith("_forward_") and value}
-        return pickling.restore, (pickling.artifact_bytes(self.save), model), hooks or None
+        # By name, since what loads a module lies in a layer above it.
+        return pkgutil.resolve_name("intarsia.api.pickles:reduce")(self)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         moved = fn(torch.empty(0, dtype=self.dtype, device=self.device))
