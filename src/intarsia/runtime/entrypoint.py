@@ -1,6 +1,7 @@
 """Calling an executable as its module was called."""
 
 import contextlib
+import operator
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,8 @@ from intarsia.runtime.padding import PaddingSkipper, shows_padding
 from intarsia.runtime.plan import is_whole
 
 _SHAPES_KEPT = 4096
+_AS_IT_IS = contextlib.nullcontext()
+_KIND = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
 class Tally:
@@ -76,11 +79,12 @@ class BaseEntryPoint(ABC):
         self._skipper: PaddingSkipper | None = None
         self._runs_original = False
         self._known_sizes: dict[object, dict[str, int]] = {}
+        self._device_type = entry.graph.device.type
         self._reads_strides = any(node.kind.startswith("aten.as_strided") for node in entry.graph.nodes)
 
     @property
     def state(self) -> Mapping[str, torch.Tensor]:
-        if self._original is None:
+        if self._original is None or not self.entry.state:
             return self._own_state
         return {name: attribute(self._original, name) for name in self.entry.state}
 
@@ -120,7 +124,7 @@ class BaseEntryPoint(ABC):
 
     def _admit(self, call: Call) -> tuple[list[torch.Tensor], dict[str, int]]:
         tensors = self.entry.signature.flatten(call)
-        kinds = tuple((tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors)
+        kinds = tuple(map(_KIND, tensors))
         if (sizes := self._known_sizes.get(kinds)) is None:
             if len(self._known_sizes) >= _SHAPES_KEPT:
                 self._known_sizes.clear()
@@ -135,7 +139,7 @@ class BaseEntryPoint(ABC):
         )
 
     def _check_circumstances(self, tensors: Sequence[torch.Tensor]) -> None:
-        if torch.is_autocast_enabled(self.entry.graph.device.type):
+        if torch.is_autocast_enabled(self._device_type):
             raise NotCoveredError("autocast is on, and the plan has precisions of its own")
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             raise NotCoveredError("it is being traced, and a tracer can't see into other runtimes")
@@ -146,7 +150,10 @@ class BaseEntryPoint(ABC):
                 f"a {type(self._original).__name__} has changed its {change} since it was optimized"
             )
         # In the graph, a write to one input never shows in another.
-        for written in (tensors[index] for index in self.entry.writes if index < len(tensors)):
+        for index in self.entry.writes:
+            if index >= len(tensors):
+                continue
+            written = tensors[index]
             address = written.untyped_storage().data_ptr()
             if written.numel() and sum(t.untyped_storage().data_ptr() == address for t in tensors) > 1:
                 raise NotCoveredError("an input that the model writes to shares memory with another")
@@ -205,7 +212,7 @@ class EntryPoint(BaseEntryPoint):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.entry.signature.name(args, kwargs)
-        with torch.no_grad(), self._turns:
+        with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS, self._turns:
             try:
                 tensors, sizes = self._admit(call)
             except NotCoveredError as error:
@@ -246,8 +253,9 @@ class EntryPoint(BaseEntryPoint):
             self._tally.fall_back(f"a backend failed with {summarize(error)}")
         else:
             self._tally.count("optimized_calls")
-        for index, value in zip(entry.writes, outputs[len(entry.result_dtypes) :], strict=True):
-            inputs[index].copy_(value)
+        if entry.writes:
+            for index, value in zip(entry.writes, outputs[len(entry.result_dtypes) :], strict=True):
+                inputs[index].copy_(value)
         return self._result_from(outputs)
 
 

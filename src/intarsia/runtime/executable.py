@@ -117,6 +117,9 @@ class Executable:
         self._stages = list(zip(stages, expiries, strict=True))
         self._constants = {name: graph.weights[name] for name in graph.outputs if name in graph.weights}
         self._shared = _shares_memory(graph)
+        # A lone stage that takes and gives just what the graph does is called with no bookkeeping.
+        is_lone = [ends for _, *ends in stages] == [[graph.inputs, graph.outputs]] and not any(self._shared)
+        self._lone = stages[0][0] if is_lone and graph.device.type == "cpu" else None
         survive_forks(self)
 
     @property
@@ -136,6 +139,8 @@ class Executable:
         return twin
 
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
+        if self._lone:
+            return list(self._lone(inputs, sizes))
         if self._graph.device.type == "cpu":
             return self._run_stages(inputs, sizes)
         # Compiled kernels and captured graphs go to the thread's current device.
