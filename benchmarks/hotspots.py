@@ -4,6 +4,8 @@ A product is set against the peak of its arithmetic, or against the bandwidth if
 memory would take longer. Other kernels are set against the bandwidth, which the caches let them pass.
 
     python benchmarks/hotspots.py [CASE ...] [--precision int16] [--json]
+
+A CASE may also be one of the architectures of `models.py`.
 """
 
 import argparse
@@ -26,12 +28,23 @@ from intarsia.native.ir.steps import FORMATS, Weights
 from intarsia.native.program import Program
 
 HOT = 0.03
-WINOGRAD_SAVING = 36 / 16
+IN_FP32 = ("direct", "winograd_strips")
+WINOGRAD_SAVINGS = {0: 1, 2: 36 / 16, 4: 144 / 36}
+
+
+def load(case: str) -> workloads.Workload:
+    if case not in workloads.CASES:
+        from models import MODELS
+
+        if case in MODELS:
+            model, example = MODELS[case]()
+            return workloads.Workload(model, [example], [])
+    return workloads.load(case)
 
 
 @torch.no_grad()
 def profile(case: str, precision: str, operations: dict[str, float], bandwidth: float) -> dict[str, Any]:
-    work = workloads.load(case)
+    work = load(case)
     traced = trace(work.model, Signature.of(work.model), work.samples[:1], None)
     graph, inputs = fold_constants(traced.reference.entry.graph), traced.samples[0]
     graph = replace(graph, balances=balances(graph, [(inputs, {})]))
@@ -42,13 +55,15 @@ def profile(case: str, precision: str, operations: dict[str, float], bandwidth: 
     for timings in zip(*runs, strict=True):
         step, name = timings[0][0], timings[0][0].kernel.name
         flops, moved = 0.0, sum(b.numel * b.dtype.itemsize for b in set(step.buffers) if b.constant is None)
-        if name in ("linear", "attention"):
+        if name in ("linear", "attention", *IN_FP32):
             weights = [a for a in step.arguments if isinstance(a, Weights)]
-            flops = graph.flops(nodes[step.node]) / (
-                WINOGRAD_SAVING if any(w.winograd for w in weights) else 1
+            flops = (
+                graph.flops(nodes[step.node])
+                / WINOGRAD_SAVINGS[max((w.winograd for w in weights), default=0)]
             )
             moved = sum(4 * w.matrix.numel() / w.blocking.format.values_per_input_word for w in weights)
-        arithmetic = "int16" if (name, precision) == ("attention", "int8") else precision
+        arithmetic = "int16" if (name, precision) == ("attention", "int8") else precision.partition("-")[0]
+        arithmetic = "fp32" if name in IN_FP32 else arithmetic
         for index, amount in enumerate(
             (statistics.median(s for _, s in timings), flops / operations[arithmetic], moved / bandwidth)
         ):

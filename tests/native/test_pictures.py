@@ -213,6 +213,15 @@ def test_sampling_at_points(target, data, rank, method, outside, align_corners, 
     check("grid_sampler.default", target, "input", last=last, error=3e-5, input=x, grid=grid, **modes)
 
 
+def test_a_large_picture_returns_to_channels_first_bit_for_bit():
+    x = torch.randn(2, 67, 59, 19)
+    x[0, 0, 0, :4] = torch.tensor([math.nan, math.inf, -math.inf, -0.0])
+    graph = graph_of(Function(lambda _, x: x.movedim(3, 1)), x)
+    (turned,) = Program(graph, {}, host_target())([x], {})
+    torch.testing.assert_close(turned, x.movedim(3, 1), rtol=0, atol=0, equal_nan=True)
+    assert turned[0, 3, 0, 0].signbit()
+
+
 @pytest.mark.parametrize("outside", [0, 1])
 def test_sampling_far_outside_and_at_nan(outside):
     grid = torch.tensor([1e30, -1e30, math.nan, math.inf, -math.inf, 0.3])

@@ -149,7 +149,9 @@ class Signature:
     @cached_property
     def _plain_tensors(self) -> list[str] | None:
         """The arguments, if each is one tensor. A small model's call has no time to walk their trees."""
-        return list(self.arguments) if all(tree.kind == "tensor" for tree in self.arguments.values()) else None
+        return (
+            list(self.arguments) if all(tree.kind == "tensor" for tree in self.arguments.values()) else None
+        )
 
     @cached_property
     def positional_names(self) -> list[str]:

@@ -95,7 +95,7 @@ class Program:
                 raise BackendError(
                     f"native kernels for {dtype}{shape} were given {tensor.dtype}{tuple(tensor.shape)}"
                 )
-        inputs = [tensor.resolve_neg().contiguous() for tensor in inputs]
+        inputs = [(x.resolve_neg() if x.is_neg() else x).contiguous() for x in inputs]
         outputs = [
             torch.empty(shape, dtype=dtype, device="cpu")
             for (dtype, _), shape in zip(image.outputs, binding.output_shapes, strict=True)

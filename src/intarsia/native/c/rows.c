@@ -73,19 +73,25 @@ void softmax(const Softmax *s, Team *team) {
     }
 }
 
+// Down the columns it takes a few vectors at a time, so as to use whole cache lines.
 void sum(const Sum *s, Team *team) {
-    const i64 chunks = ceil_div(s->inner, LANES);
-    EACH_ROW(row, s->outer * chunks, s->count) {
-        i64 outer = row / chunks, lane = row % chunks * LANES, lanes = least(LANES, s->inner - lane);
+    enum { WIDTH = 4 * LANES, RUN = 16 };
+    const i64 chunks = ceil_div(s->inner, WIDTH);
+    EACH_ROW(row, s->outer * chunks, s->count * least(s->inner, 4)) {
+        i64 outer = row / chunks, lane = row % chunks * WIDTH, lanes = least(WIDTH, s->inner - lane);
         const float *x = s->x + outer * s->count * s->inner + lane;
         if (s->inner == 1) {
             s->out[outer] = sum_row(x, s->count, 0, 0);
             continue;
         }
-        double totals[LANES] = {0};
-        for (i64 k = 0; k < s->count; k++) {
-            floats v = load_some(x + k * s->inner, lanes, 0);
-            for (int i = 0; i < LANES; i++) totals[i] += v[i];
+        double totals[WIDTH] = {0};
+        for (i64 start = 0; start < s->count; start += RUN) {
+            floats sums[4] = {0};
+            float run[WIDTH];
+            for (i64 k = start; k < least(s->count, start + RUN); k++)
+                UNROLLED for (int j = 0; j < 4; j++) if (j * LANES < lanes) sums[j] += load_some(x + k * s->inner + j * LANES, lanes - j * LANES, 0);
+            UNROLLED for (int j = 0; j < 4; j++) store(run + j * LANES, sums[j]);
+            for (int i = 0; i < WIDTH; i++) totals[i] += run[i];
         }
         for (i64 i = 0; i < lanes; i++) s->out[outer * s->inner + lane + i] = totals[i];
     }

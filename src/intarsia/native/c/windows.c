@@ -122,8 +122,9 @@ static void combine_neighbours(const ChannelWindows *s, const Runs r, Line at, i
                     pixels[j] = (uint64_t)place < (uint64_t)size ? x + place * x_row : padding;
             }
         }
-    for (i64 i = 0; s->kind == MEAN && i < n.count; i++)
-        n.divisors[i] = s->divisor ? s->divisor : counted_taps(s, &w->z, at.z) * counted_taps(s, &w->y, at.y) * counted_taps(s, &w->x, first + i);
+    if (s->kind == MEAN)
+        for (i64 i = 0, lines = counted_taps(s, &w->z, at.z) * counted_taps(s, &w->y, at.y); i < n.count; i++)
+            n.divisors[i] = s->divisor ? s->divisor : lines * counted_taps(s, &w->x, first + i);
     r.combine(&n);
 }
 

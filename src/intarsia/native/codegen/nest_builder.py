@@ -36,6 +36,7 @@ _CHUNK, _FEW_RESULTS = 2**14, 8
 _VERY_LONG = 2**20
 # In multiply-adds: what a hand-over to PyTorch and back costs, and what a step costs however small it is.
 _HAND_OVER, _STEP = 2**20, 2**14
+_LARGE_COPY = 2**17
 
 
 class NestBuilder(Builder):
@@ -59,12 +60,21 @@ class NestBuilder(Builder):
 
     def write(self, value: Value, destination: Value) -> None:
         backwards = any(self.typical(stride) < 0 for read in reads(value.term) for stride in read.strides)
-        if self.has_kernels and not backwards:
+        if self.has_kernels and not backwards and not self._is_large_transpose(value, destination):
             super().write(value, destination)
             return
         order = self.memory_order(destination := Value(value.shape, destination.term))
         value, destination = value.arrange(order), destination.arrange(order)
         self._add(Nest(value.shape, len(order), reads(destination.term)[0], value.term, node=self.node))
+
+    def _is_large_transpose(self, value: Value, destination: Value) -> bool:
+        """A nest turns whole squares in registers, where a plain loop moves one value at a time."""
+        if not value.is_stored or value.dtype != FLOAT or self.typical(product(value.shape)) < _LARGE_COPY:
+            return False
+        inner = {self.memory_order(Value(value.shape, end.term))[-1] for end in (value, destination)}
+        return len(inner) == 2 and all(
+            self.typical(value.shape[axis]) >= 2 * self.target.lanes for axis in inner
+        )
 
     def overwrite(self, value: Value, destination: Value) -> None:
         """As `write`, over what an earlier step has stored there."""
