@@ -66,7 +66,7 @@ INLINE float sigmoid(float x) {
 INLINE float hyperbolic_tangent(float x) {
     float s = x * x;
     float near = x * (1 + s * (-0.333333194f + s * (0.133326009f + s * (-0.0538538396f + s * (0.0210776776f + s * -0.00628234958f)))));
-    return fabsf(x) < 0.55f ? near : copysignf(1 - 2 / (1 + exponential(2 * fabsf(x))), x);
+    return fabsf(x) < 0.55f ? near : copysignf(1 - 2 * sigmoid(-2 * fabsf(x)), x);
 }
 
 INLINE float gelu_tanh(float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }

@@ -1,12 +1,11 @@
 """Decompositions that PyTorch lacks, written in terms of operators that have rules."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 aten = torch.ops.aten
 
@@ -18,16 +17,6 @@ def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
 
 def _summed_products(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
-
-
-def _windows_as_columns(
-    image: Tensor, taps: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
-) -> Tensor:
-    windows = functional.pad(image, (padding[1], padding[1], padding[0], padding[0]))
-    for axis in range(2):
-        reach = (taps[axis] - 1) * dilation[axis] + 1
-        windows = windows.unfold(image.dim() - 2 + axis, reach, stride[axis])[..., :: dilation[axis]]
-    return windows.movedim((-4, -3), (-2, -1)).flatten(-5, -3).flatten(-2)
 
 
 def _pairwise_distances(rows: Tensor, p: float = 2) -> Tensor:
@@ -96,7 +85,6 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten.mm.default": _matrix_product,
     "aten.bmm.default": _matrix_product,
     "aten.addbmm.default": _summed_products,
-    "aten.im2col.default": _windows_as_columns,
     "aten._pdist_forward.default": _pairwise_distances,
     "aten.put.default": _put,
     "aten.isin.Tensor_Tensor": _is_in,

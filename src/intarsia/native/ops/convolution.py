@@ -239,14 +239,26 @@ def _spread(b: NestBuilder, value: Value, filters: Value, slides: list[Slide], r
             _contract(b, taps_last(windows, 3), used, into)
 
 
+def _blocks(c: Context, sizes: Shape) -> list[Slide]:
+    """The windows of `im2col` and `col2im` over an image of these sizes."""
+    return [
+        replace(s, outputs=(s.size + 2 * s.padding - (s.taps - 1) * s.dilation - 1 + s.stride) // s.stride)
+        for s in slides_between(c, sizes, sizes, per_axis(c["kernel_size"], 2))
+    ]
+
+
+def _image_to_columns(c: Context) -> Value:
+    image, rank = c["self"], len(c["self"].shape)
+    windows = sliding(c.builder, image, _blocks(c, image.shape[-2:]), 0, False)
+    return c.builder.reshape(
+        windows.arrange([*range(rank - 2), rank, rank + 1, rank - 2, rank - 1]), c.result.shape
+    )
+
+
 def _columns_to_image(c: Context) -> Value:
     b, columns, channels = c.builder, c.floats("self"), c.result.shape[-3]
     require(b.has_kernels, "it has no loops for this operator")
-    sizes = c.result.shape[-2:]
-    y, x = (
-        replace(s, outputs=(s.size + 2 * s.padding - (s.taps - 1) * s.dilation - 1) // s.stride + 1)
-        for s in slides_between(c, sizes, sizes, per_axis(c["kernel_size"], 2))
-    )
+    y, x = _blocks(c, c.result.shape[-2:])
     window = Window(product(c.result.shape[:-3]), Slide(), y, x)
     places = y.outputs * x.outputs
     require(
@@ -263,6 +275,7 @@ RULES = named(
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution": tuned(
             _convolve, _convolve_nests, _has_kernel
         ),
+        "im2col": _image_to_columns,
         "col2im": _columns_to_image,
     }
 )
