@@ -112,3 +112,27 @@ def test_a_sliding_window_and_a_matrix_for_each_head(precision, limit):
     assert "matmul" not in [step.kernel.name for step in lower(graph, {}, host_target()).steps]
     actual = Program(graph, {node.name: precision for node in graph.nodes}, host_target())(given, {})
     assert max(map(relative_error, actual, model.double()(*(x.double() for x in given)))) < limit
+
+
+def test_a_bias_that_is_cut_to_one_row_by_the_length_broadcasts():
+    """As MPT cuts its ALiBi."""
+    model = Function(lambda m, x: x + m.slopes[: torch.sym_min(1, x.shape[0])], slopes=torch.randn(40, 4))
+    graph, x = graph_of(model, torch.randn(5, 4), dynamic_shapes={"0": {0: Dim("length")}}), torch.randn(9, 4)
+    torch.testing.assert_close(Program(graph, {}, host_target())([x], {"length": 9})[0], model(x))
+
+
+def test_a_span_of_positions_in_a_tensor_stays_a_size():
+    """As the first DeBERTa has it."""
+
+    def relative(m, x):
+        span = torch.tensor(min(x.shape[0], 8))
+        distances = torch.arange(x.shape[0])[:, None] - torch.arange(x.shape[0])
+        return (x @ m.positions[8 - span : 8 + span, :].T).gather(
+            1, (distances + span).clamp(0, span * 2 - 1)
+        )
+
+    model = Function(relative, positions=torch.randn(16, 4))
+    graph = graph_of(model, torch.randn(5, 4), dynamic_shapes={"0": {0: Dim("length", max=20)}})
+    program = Program(graph, {}, host_target())
+    for x in (torch.randn(3, 4), torch.randn(13, 4)):
+        torch.testing.assert_close(program([x], {"length": len(x)})[0], model(x))

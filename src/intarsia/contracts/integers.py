@@ -50,11 +50,13 @@ def computes_with_integers(node: Node, graph: Graph) -> bool:
     """Booleans count too. Indices, and masks that choose between floats, don't."""
     if "empty" in node.kind or not graph.is_typed(node):
         return False
+    if node.kind == operators.EXPERTS:
+        return False
     operands = [graph.types[name].dtype for name in node.inputs if name not in indices_of(node)]
     results = [graph.types[name].dtype for name in node.outputs]
     if node.kind in _SELECTING:
         return any(map(is_integer, operands)) or not results[0].is_floating_point
-    return truncates(node, graph) or not all(dtype.is_floating_point for dtype in operands or results)
+    return truncates(node, graph) or any(is_integer(d) or d == torch.bool for d in operands or results)
 
 
 def may_trap(node: Node, graph: Graph) -> bool:

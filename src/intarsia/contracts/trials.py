@@ -16,6 +16,7 @@ from intarsia.contracts import integers
 from intarsia.contracts.edges import Edges
 from intarsia.contracts.judge import ROUNDING
 from intarsia.errors import summarize
+from intarsia.graph import operators
 from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph, Node, Ref, with_names
@@ -111,6 +112,12 @@ class _Part:
             else:
                 value = torch.full(shape, 0 if name in indices else 1)
             self.ordinary[name] = value.to(region.device, dtype)
+        for node in region.nodes:
+            # PyTorch leaves the rows past the last group unspecified.
+            if node.kind == operators.EXPERTS and node["offs"] and node["offs"].name in self.ordinary:
+                self.ordinary[node["offs"].name].fill_(
+                    region.types[node["self"].name].shape_at(self.sizes)[0]
+                )
         # A bag's offsets are addresses too, which not every kernel checks.
         fixed = indices | {node["offsets"].name for node in region.nodes if isinstance(node["offsets"], Ref)}
         # What an empty tensor holds is unspecified, so there is nothing to compare.
@@ -272,6 +279,12 @@ def _agrees(
         return True
     for name, want in zip(part.region.outputs, expected, strict=True):
         got = actual[name]
+        if want.is_complex():
+            # Which part of a number is NaN or Inf depends on the order of the arithmetic.
+            got, want = (
+                torch.view_as_real(x.resolve_conj()).where(x.isfinite()[..., None], math.nan)
+                for x in (got, want)
+            )
         if not want.is_floating_point():
             if not _equal(got, want):
                 return False

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from intarsia.errors import CaptureError
 from intarsia.graph import gradients, operators, sizes, strided
@@ -266,6 +267,9 @@ class _Translator:
 
     def _size(self, size: int | torch.SymInt) -> Size | None:
         """None if the size depends on data, or needs more than integer arithmetic."""
+        # A dimension broadcasts only if its size is plainly 1, which `min(1, length)` is not.
+        if isinstance(size, torch.SymInt) and size.node.hint == 1 and statically_known_true(size == 1):
+            return 1
         try:
             return size if isinstance(size, int) else self._from_sympy(size.node.expr)
         except LookupError:
