@@ -69,7 +69,7 @@ class Dlrm(nn.Module):
     def forward(self, counts: torch.Tensor, categories: torch.Tensor) -> torch.Tensor:
         dense = self.bottom(counts)
         features = torch.stack([dense, *map(_bag, self.tables, categories.unbind())], 1)
-        products = (features @ features.mT)[:, self.pairs[0], self.pairs[1]]
+        products = (features @ features.transpose(1, 2))[:, self.pairs[0], self.pairs[1]]
         return self.top(torch.cat([dense, products], 1)).sigmoid()
 
 

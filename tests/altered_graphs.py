@@ -88,6 +88,16 @@ def updates(_, x, ids):
     return *scattered, *ranked, x.index_put((ids[0] % 3, ids[1]), rows[0]), x.masked_scatter(mask, x)
 
 
+def sequences(m, x, ends):
+    spectrum = torch.stft(x[0], 6, 2, 4, m.stack[0, 0, :4], center=False, return_complex=True)
+    signals = (
+        torch.istft(spectrum, 6, 2, window=m.stack[0, 1, :6]),
+        torch.fft.rfft(x, 67),
+        torch.fft.ifft2(spectrum),
+    )
+    return *signals, m.lstm(x), m.gru(x), F.grouped_mm(x[0], m.stack, offs=ends), x @ m.heads
+
+
 def true_graphs():
     def ints(*shape):
         return torch.randint(0, 9, shape)
@@ -100,7 +110,16 @@ def true_graphs():
         "first": nn.Conv2d(3, 5, 3),
         "line": nn.Conv1d(3, 5, 2),
     }
+    layers = {
+        "lstm": nn.LSTM(12, 9, 2, bidirectional=True, proj_size=5),
+        "gru": nn.GRU(12, 33, batch_first=True),
+    }
     for model, *inputs in (
+        (
+            Function(sequences, **layers, stack=r(1, 12, 20), heads=r(3, 12, 7)),
+            r(3, 4, 12),
+            torch.tensor([4]).int(),
+        ),
         (Function(products, linear=nn.Linear(19, 35), norm=nn.LayerNorm(35)), r(2, 7, 19), r(2, 19, 5)),
         (Function(windows, **convolutions, group=nn.GroupNorm(4, 64)), r(1, 64, 11, 10), r(2, 3, 6, 7)),
         (

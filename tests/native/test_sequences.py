@@ -155,13 +155,16 @@ def test_histograms():
 
 
 def test_a_mixture_of_experts_is_native_and_its_routing_is_never_rounded(tmp_path):
-    model = tiny_lm("mixtral", num_local_experts=4).model
+    model = tiny_lm("mixtral", num_local_experts=4, num_hidden_layers=1).model
     model.set_experts_implementation("eager")
     ids, shapes = torch.randint(3, 100, (2, 9)), {"input_ids": {1: Dim("length", max=64)}}
     fast = reloaded(optimize(model, (ids,), dynamic_shapes=shapes, tolerance=0.05), tmp_path)
     assert not nodes_on(fast, "eager")
-    pieces = fast.plan.to_dict()["pieces"]
-    assert sum("topk" in node for node in pieces[0]["nodes"]) == 2 and pieces[0]["precision"] == "fp32"
+    precisions = {
+        node: piece["precision"] for piece in fast.plan.to_dict()["pieces"] for node in piece["nodes"]
+    }
+    assert {precisions[node] for node in ("linear", "scaled_dot_product_attention")} == {"fp32"}
+    assert precisions["grouped_mm_fallback"] != "fp32"
     ids = torch.randint(3, 100, (2, 40))
     assert relative_error(fast(ids).last_hidden_state, model(ids).last_hidden_state) < 0.05
     assert model.config._experts_implementation == "eager"
@@ -202,6 +205,17 @@ def test_a_quiet_row_is_not_drowned_by_its_neighbours():
     (actual,) = natively(aten.fft_rfft.default, host_target(), self=x)
     for row in (0, 1, 3):
         assert relative_error(actual[row].abs(), torch.fft.rfft(x[row]).abs()) < 1e-6
+
+
+def test_a_spectrogram_is_planned_as_one_piece_with_no_guard():
+    def features(m, x):
+        spectrum = torch.stft(x, 16, 5, 12, m.window, return_complex=True)
+        return m.bands((spectrum[:, 1:] * spectrum[:, :-1].conj()).abs().mT)
+
+    model, x = Function(features, window=torch.hann_window(12), bands=nn.Linear(8, 3)), torch.randn(2, 90)
+    fast = optimize(model, (x,))
+    assert not nodes_on(fast, "eager") and not fast.plan.guards
+    assert relative_error(fast(x), model(x)) < 1e-3
 
 
 def sound(m, x):

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import Function, graph_of, relative_error
+from helpers import Function, graph_of, optimize, relative_error
+from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
@@ -88,6 +89,17 @@ def test_keys_unlike_the_verified_ones_are_not_rounded(spelled):
     assert 1e-5 < relative_error(program(given, sizes)[0], model(*given)[0]) < 1e-3
     given[1] *= 3
     assert relative_error(program(given, sizes)[0], model(*given)[0]) < 1e-5
+
+
+def test_attention_ahead_of_an_integer_result_is_not_rounded():
+    def chosen(m, x):
+        return m.other(x), ((x @ x.mT).softmax(-1) @ x).argmax(-1)
+
+    fast = optimize(Function(chosen, other=nn.Linear(8, 8)), (torch.randn(1, 50, 8),))
+    precisions = {
+        node: piece["precision"] for piece in fast.plan.to_dict()["pieces"] for node in piece["nodes"]
+    }
+    assert (precisions["linear"], precisions["matmul_1"]) == ("int16", "fp32")
 
 
 def test_what_only_looks_like_attention_is_left_as_it_is():

@@ -19,6 +19,7 @@ from intarsia.graph.ranges import confirm_ranges
 from intarsia.graph.reach import preserved
 from intarsia.graph.reference import Reference, Tensors, give_the_same, is_filled_with, try_call
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
+from intarsia.graph.size_tensors import SizeTensors
 from intarsia.graph.structure import Tree, flatten, leaves_like
 from intarsia.graph.substitutes import PoolingOfAnyLength, free_sizes, imitate_nested_tensors
 from intarsia.graph.translate import translate
@@ -161,7 +162,7 @@ class _Flat(nn.Module):
         args, kwargs = self.signature.unname(self.signature.unflatten(tensors))
         results: Tensors = []
         buffers = [(module, *named) for module in self.model.modules() for named in module._buffers.items()]
-        with PoolingOfAnyLength(), Placeholders(), free_sizes(self.model):
+        with PoolingOfAnyLength(), Placeholders(), SizeTensors(), free_sizes(self.model):
             self.record(flatten(self.model(*args, **kwargs), results))
         replaced = [(module, name, old) for module, name, old in buffers if module._buffers[name] is not old]
         if replaced:

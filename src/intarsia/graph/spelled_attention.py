@@ -15,6 +15,7 @@ _FACTORS = {
     "aten.bmm": ("self", "mat2"),
     "aten.baddbmm": ("batch1", "batch2"),
 }
+_SECOND_PRODUCTS = ("aten.matmul", "aten.bmm")
 # Ordinary scores are lost in rounding beside a number below this.
 _ABSORBING = -1e30
 
@@ -65,10 +66,12 @@ class SpelledAttention:
 def find(graph: Graph) -> dict[str, SpelledAttention]:
     """By the name of the second product's node."""
     finder = _Finder(graph)
-    found = {
-        node.name: finder.attention(node) for node in graph.nodes if node.kind in ("aten.matmul", "aten.bmm")
-    }
+    found = {node.name: finder.attention(node) for node in graph.nodes if node.kind in _SECOND_PRODUCTS}
     return {name: attention for name, attention in found.items() if attention}
+
+
+def ending_at(node: Node, graph: Graph) -> SpelledAttention | None:
+    return _Finder(graph).attention(node) if node.kind in _SECOND_PRODUCTS else None
 
 
 class _Finder:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from intarsia.graph import operators
+from intarsia.graph import operators, spelled_attention
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, Precision, named
 from intarsia.native.codegen.fusion import simplify
@@ -48,6 +48,8 @@ def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[Precis
     """Only products with constant weights and attention have integer kernels."""
     if node.kind not in MAY_ROUND:
         return ()
+    if spelled_attention.ending_at(node, graph):
+        return INT16, INT8
     steps = lower(graph.region([node]), {node.name: INT16_WINOGRAD.name}, target).steps
     weights = [a for step in steps for a in step.arguments if isinstance(a, Weights)]
     if any(matrix.winograd for matrix in weights):

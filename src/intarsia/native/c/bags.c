@@ -26,7 +26,7 @@ static void fill_bag(const Bags *s, i64 first, i64 end, float *out, Team *team) 
 void bags(const Bags *s, Team *team) {
     EACH_ROW(bag, s->bags, s->width * ceil_div(s->count + 1, most(s->bags, 1))) {
         i64 first = s->offsets[bag], end = bag + 1 < s->offset_count ? s->offsets[bag + 1] : s->count;
-        if (first < 0 || end < first || end > s->count) team->findings->bad_index = 1, end = first;
+        if (least(first, end) < 0 || most(first, end) > s->count) team->findings->bad_index = 1, end = first;
         fill_bag(s, first, end, s->out + bag * s->width, team);
     }
 }
