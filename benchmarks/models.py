@@ -226,7 +226,7 @@ def main() -> None:
     parser.add_argument(
         "--onnx-files", type=Path, metavar="FOLDER", help="keep the exports here between runs"
     )
-    parser.add_argument("--budget", type=float, default=30, help="seconds for each of Intarsia's plans")
+    parser.add_argument("--budget", type=float, default=60, help="seconds for each of Intarsia's plans")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

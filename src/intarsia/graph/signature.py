@@ -60,10 +60,6 @@ class Signature:
     def name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Name a call's arguments, as Python would."""
         names = self.positional_names
-        if len(args) <= len(names):
-            usual = dict(zip(names, args, strict=False), **kwargs) if args else dict(kwargs)
-            if len(usual) == len(args) + len(kwargs) and usual.keys() == self._required_and_given:
-                return usual
         if len(args) > len(names) and not any(p.kind == "VAR_POSITIONAL" for p in self.parameters):
             raise InputError(f"The model takes {len(names)} positional arguments, but got {len(args)}.")
         call = {names[index] if index < len(names) else str(index): arg for index, arg in enumerate(args)}
@@ -103,8 +99,6 @@ class Signature:
 
     def flatten(self, call: Call) -> list[torch.Tensor]:
         """The graph's inputs for this call."""
-        if list(call) == self._plain_tensors and set(map(type, call.values())) == {torch.Tensor}:
-            return list(call.values())
         for name, value in call.items():
             if name not in self.arguments and not self.is_default(name, value):
                 raise NotCoveredError(f"{name} is {_describe(value)}, but was left out when optimized")
@@ -131,6 +125,10 @@ class Signature:
                 raise NotCoveredError(f"{name} is {_describe(value)}, but was {wanted} when optimized")
         return tensors
 
+    def is_flat(self, call: Call) -> bool:
+        """Whether the call's values are just the graph's inputs, in order."""
+        return list(call) == list(self.arguments) and all(type(x) is torch.Tensor for x in call.values())
+
     def unflatten(self, tensors: Sequence[torch.Tensor]) -> Call:
         remaining = iter(tensors)
         return {name: unflatten(tree, remaining) for name, tree in self.arguments.items()}
@@ -141,17 +139,6 @@ class Signature:
             default = inspect.Parameter.empty if p.required or "VAR" in p.kind else self.defaults.get(p.name)
             parameters.append(inspect.Parameter(p.name, getattr(inspect.Parameter, p.kind), default=default))
         return inspect.Signature(parameters)
-
-    @cached_property
-    def _required_and_given(self) -> set[str]:
-        return {p.name for p in self.parameters if p.required}.union(self.arguments)
-
-    @cached_property
-    def _plain_tensors(self) -> list[str] | None:
-        """The arguments, if each is one tensor. A small model's call has no time to walk their trees."""
-        return (
-            list(self.arguments) if all(tree.kind == "tensor" for tree in self.arguments.values()) else None
-        )
 
     @cached_property
     def positional_names(self) -> list[str]:

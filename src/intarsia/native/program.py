@@ -21,9 +21,10 @@ from intarsia.native.targets import Target
 
 GENERATED_HEADERS = ("vector.h", "team.h", "elementwise.h", "nests.h", "exact.h")
 """What a generated `Function` may use. It is a `Map` of `abi.h`, or as a step's kernel a `Kernel`."""
-# Waking the other threads costs more than this many operations take.
-_PARALLEL_WORK = 100_000
+# Waking the other threads costs more than this many operations take. Moving a byte counts as two.
+_PARALLEL_WORK = 2_000_000
 _SHAPES_KEPT = 4096
+_CPU = torch.device("cpu")
 _BINDING_FIELDS = [field.name for field in abi.words("Binding")]
 _FAILURES = {
     abi.CONSTANTS[status]: (kind, message)
@@ -63,7 +64,7 @@ class Program:
         self.image = encode(lowered, self._packed, region.typical_sizes)
         self._links, self._steps = link(self.image, target), lowered.steps
         self._host, self._parallel_for = host(), address(host(), "pytorch_parallel_for")
-        self._work = sum(map(region.flops, region.nodes))
+        self._work = sum(region.flops(node) + 2 * region.bytes_moved(node) for node in region.nodes)
         self._complex_outputs = [
             n for n, name in enumerate(region.outputs) if region.types[name].dtype.is_complex
         ]
@@ -97,7 +98,7 @@ class Program:
                 )
         inputs = [(x.resolve_neg() if x.is_neg() else x).contiguous() for x in inputs]
         outputs = [
-            torch.empty(shape, dtype=dtype, device="cpu")
+            torch.empty(shape, dtype=dtype, device=_CPU)
             for (dtype, _), shape in zip(image.outputs, binding.output_shapes, strict=True)
         ]
         tensors = _pack([tensor.data_ptr() for tensor in (*inputs, *outputs)])

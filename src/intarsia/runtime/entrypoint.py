@@ -29,8 +29,7 @@ from intarsia.runtime.padding import PaddingSkipper, shows_padding
 from intarsia.runtime.plan import is_whole
 
 _SHAPES_KEPT = 4096
-_AS_IT_IS = contextlib.nullcontext()
-_KIND = operator.attrgetter("shape", "dtype", "device", "layout")
+_KIND = operator.attrgetter("__class__", "shape", "dtype", "device", "layout")
 
 
 class Tally:
@@ -84,7 +83,7 @@ class BaseEntryPoint(ABC):
 
     @property
     def state(self) -> Mapping[str, torch.Tensor]:
-        if self._original is None or not self.entry.state:
+        if self._original is None:
             return self._own_state
         return {name: attribute(self._original, name) for name in self.entry.state}
 
@@ -150,10 +149,7 @@ class BaseEntryPoint(ABC):
                 f"a {type(self._original).__name__} has changed its {change} since it was optimized"
             )
         # In the graph, a write to one input never shows in another.
-        for index in self.entry.writes:
-            if index >= len(tensors):
-                continue
-            written = tensors[index]
+        for written in (tensors[index] for index in self.entry.writes if index < len(tensors)):
             address = written.untyped_storage().data_ptr()
             if written.numel() and sum(t.untyped_storage().data_ptr() == address for t in tensors) > 1:
                 raise NotCoveredError("an input that the model writes to shares memory with another")
@@ -200,6 +196,11 @@ class EntryPoint(BaseEntryPoint):
             self._compute = Bucketed(entry, executable)
         self.skip_padding(caller_ignores_it=False)
         self._turns = threading.Lock() if entry.state else contextlib.nullcontext()
+        # A small model takes less time than the checks of its call, so each form of call is checked once.
+        self._checks_once = not (
+            entry.state or entry.writes or entry.unpadded or watch or self._reads_strides
+        )
+        self._checked_forms: dict[object, dict[str, int]] = {}
 
     def share_calls_with(self, others: Sequence["EntryPoint"]) -> None:
         """The same model's graphs for other sizes, or for padding. They all update one state."""
@@ -211,12 +212,37 @@ class EntryPoint(BaseEntryPoint):
         self._skip_padding_of(self.executable, caller_ignores_it)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values())
+        try:
+            form = (*kwargs, *map(_KIND, values))
+            sizes = self._checked_forms.get(form)
+        except (AttributeError, TypeError, RuntimeError):
+            form, sizes = (), None
+        if sizes is None or self._runs_original or self._is_redirected():
+            return self._check_and_run(args, kwargs, form)
+        if not torch.is_grad_enabled():
+            return self._run(values, sizes)
+        with torch.no_grad():
+            return self._run(values, sizes)
+
+    def _is_redirected(self) -> bool:
+        """Whether autocast or a tracer wants the call."""
+        is_traced = torch._C._is_tracing() or torch.compiler.is_exporting()
+        return is_traced or torch.is_autocast_enabled(self._device_type)
+
+    def _check_and_run(self, args: Sequence[Any], kwargs: Mapping[str, Any], form: object) -> Any:
         call = self.entry.signature.name(args, kwargs)
-        with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS, self._turns:
+        with torch.no_grad(), self._turns:
             try:
                 tensors, sizes = self._admit(call)
             except NotCoveredError as error:
                 return self._pass_on(call, str(error))
+            if (
+                self._checks_once
+                and len(self._checked_forms) < _SHAPES_KEPT
+                and self.entry.signature.is_flat(call)
+            ):
+                self._checked_forms[form] = sizes
             if (
                 self._runs_original
                 and self._original is not None

@@ -66,7 +66,8 @@ void direct(const Direct *s, Team *team) {
     const i64 group_panels = ceil_div(s->columns, PANEL), panels = s->groups * group_panels;
     if (rows <= 0) return;
     // A strip of results should stay in the L1 cache for the epilogue, unless reading the weights again costs more.
-    const i64 length = depth * width > 1 << 16 ? LONGEST_STRIP : STRIP_UNIT * least(ceil_div(128, width), 4), strips = ceil_div(rows, length);
+    const i64 units = least(least(ceil_div(128, width), 4), ceil_div(rows, 4 * STRIP_UNIT * team->threads));
+    const i64 length = depth * width > 1 << 16 ? LONGEST_STRIP : STRIP_UNIT * units, strips = ceil_div(rows, length);
     const i64 parts = strips < 8 * team->threads ? least(panels, team->threads) : 1;
     i64 places[LONGEST_STRIP + 8], *taps = team->scratch;
     list_offsets(s->taps, 0, depth, taps);
