@@ -21,7 +21,7 @@ def _blend(
 ) -> list[Argument]:
     """The `Blend` of `abi.h`, with its tables filled."""
     if (key := (method, size, outputs, align_corners, scale)) not in builder.shared:
-        step = size // call("max", outputs - 1, 1) + 1
+        step = call("floordiv", size, call("max", outputs - 1, 1)) + 1
         taps = _TAPS.get(method) or {"AREA": 1, "SMOOTH_LINEAR": 2, "SMOOTH_CUBIC": 4}[method] * step + 1
         tables = [Buffer(dtype, outputs * taps) for dtype in (torch.int32, FLOAT)]
         sources, weights = map(Pointer, tables)
