@@ -127,17 +127,18 @@ def test_depthwise_convolution_with_large_and_dilated_kernels(target, data, taps
 
 
 @targets
-@settings(max_examples=15)
+@settings(max_examples=20)
 @given(st.data(), st.sampled_from([(16, 3), (37, 70), (130, 20), (20, 300)]), flags, specials)
-def test_winograds_large_tiles_are_nearly_exact(target, data, widths, is_volume, special):
+def test_winograds_strips_are_nearly_exact(target, data, widths, is_volume, special):
     (depth, columns), planes = widths, [3] * is_volume
+    precision = "fp32" if depth >= 32 and data.draw(flags) else "int16-winograd"
     kernels = check(
         f"conv{2 + is_volume}d.default",
         target,
         "input",
         ["weight", "bias"],
-        "int16-winograd",
-        error=4e-5,
+        precision,
+        error=1e-5 if precision == "fp32" else 4e-5,
         input=picture(data, depth, [*planes, *each(data, 2, 25, 31)], special),
         weight=torch.randn(columns, depth, *planes, 3, 3) / (9 * depth * math.prod(planes)) ** 0.5,
         bias=torch.randn(columns),

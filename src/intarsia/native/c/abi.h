@@ -223,7 +223,7 @@ typedef struct {
     Window w;
     Pixels input;
     Blocking blocking;
-    i64 columns, strip, chunk;
+    i64 side, columns, strip, chunk;
     Weights weights;
     const float *bias;
     float *out;

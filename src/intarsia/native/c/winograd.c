@@ -81,15 +81,20 @@ void winograd_out(const WinogradOut *s, Team *team) {
     if (redo.count) redo_pixels(s, &redo, team);
 }
 
-// ---- F(4x4, 3x3): 16 results from 36 products, instead of 144. It magnifies rounding too much for integers.
+// ---- Large images, in fp32. A thread takes a strip of tiles through all three stages, within its cache.
 //
-// A thread takes a strip of tiles through all three stages, so the transformed values never leave its cache.
+// A tile's `side` may be 4 here: 16 results from 36 products. That magnifies rounding too much for integers.
 
 // The polynomials are evaluated at 0, at these and their negatives, and at infinity. Whole numbers would err more.
 #define NEAR 0.625f
 #define FAR 1.5f
 
-INLINE void spread_six(const floats d[6], floats *to, i64 step) {
+INLINE void spread_line(floats d[6], floats *to, i64 step, const int side) {
+    if (side == 2) {
+        spread(d, 1);
+        UNROLLED for (int i = 0; i < 4; i++) to[i * step] = d[i];
+        return;
+    }
     const float a = NEAR * NEAR, b = FAR * FAR;
     const floats near_even = d[4] - b * d[2], near_odd = d[3] - b * d[1], far_even = d[4] - a * d[2], far_odd = d[3] - a * d[1];
     to[0] = d[4] - (a + b) * d[2] + a * b * d[0], to[5 * step] = d[5] - (a + b) * d[3] + a * b * d[1];
@@ -97,8 +102,12 @@ INLINE void spread_six(const floats d[6], floats *to, i64 step) {
     to[3 * step] = far_even + FAR * far_odd, to[4 * step] = far_even - FAR * far_odd;
 }
 
-INLINE void gather_four(const floats *m, i64 step, floats to[4]) {
+INLINE void gather_line(const floats *m, i64 step, floats to[4], const int side) {
     const floats near_even = m[step] + m[2 * step], near_odd = m[step] - m[2 * step];
+    if (side == 2) {
+        to[0] = m[0] + near_even, to[1] = near_odd - m[3 * step];
+        return;
+    }
     const floats far_even = m[3 * step] + m[4 * step], far_odd = m[3 * step] - m[4 * step];
     to[0] = m[0] + near_even + far_even, to[1] = NEAR * near_odd + FAR * far_odd;
     to[2] = NEAR * NEAR * near_even + FAR * FAR * far_even;
@@ -108,50 +117,52 @@ INLINE void gather_four(const floats *m, i64 step, floats to[4]) {
 // The first output of a tile, and how many of its lines and columns lie inside the result.
 typedef struct { i64 batch, z, y, x, row, high, wide; } Tile;
 
-static Tile tile_at(const Window *w, i64 tile) {
-    const i64 across = ceil_div(w->x.outputs, 4), x = tile % across * 4;
-    const Line at = line_at(tile / across, w->z.outputs, ceil_div(w->y.outputs, 4));
-    const i64 y = 4 * at.y, row = ((at.batch * w->z.outputs + at.z) * w->y.outputs + y) * w->x.outputs + x;
-    return (Tile){at.batch, at.z, y, x, row, least(4, w->y.outputs - y), least(4, w->x.outputs - x)};
+static Tile tile_at(const Window *w, i64 side, i64 tile) {
+    const i64 across = ceil_div(w->x.outputs, side), x = tile % across * side;
+    const Line at = line_at(tile / across, w->z.outputs, ceil_div(w->y.outputs, side));
+    const i64 y = side * at.y, row = ((at.batch * w->z.outputs + at.z) * w->y.outputs + y) * w->x.outputs + x;
+    return (Tile){at.batch, at.z, y, x, row, least(side, w->y.outputs - y), least(side, w->x.outputs - x)};
 }
 
-INLINE void spread_vector(const float *const pixels[36], i64 i, i64 count, float *to, i64 place_step) {
+INLINE void spread_vector(const float *const pixels[36], i64 i, i64 count, float *to, i64 place_step, const int side) {
+    const int span = side + 2;
     floats lines[36], d[6];
-    for (int x = 0; x < 6; x++) {
-        UNROLLED for (int y = 0; y < 6; y++) d[y] = load_some(pixels[6 * y + x] + i, count, 0);
-        spread_six(d, lines + x, 6);
+    for (int x = 0; x < span; x++) {
+        UNROLLED for (int y = 0; y < span; y++) d[y] = load_some(pixels[span * y + x] + i, count, 0);
+        spread_line(d, lines + x, span, side);
     }
-    for (int y = 0; y < 6; y++) spread_six(lines + 6 * y, (floats *)(to + 6 * y * place_step + i), place_step / LANES);
+    for (int y = 0; y < span; y++) spread_line(lines + span * y, (floats *)(to + span * y * place_step + i), place_step / LANES, side);
 }
 
 // One block of the channels, of one plane of the tile's inputs.
-OUTLINED void spread_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, float *to, i64 place_step) {
+INLINE void spread_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, float *to, i64 place_step, const int side) {
     const Window *w = &s->w;
     const i64 z = position(&w->z, t->z, plane), top = t->y - w->y.padding, left = t->x - w->x.padding, count = values_in(&s->blocking, block);
+    const int span = side + 2;
     const float *pixels[36];
-    for (int y = 0; y < 6; y++) {
+    for (int y = 0; y < span; y++) {
         const float *line = s->input.x + pixel_at(w, t->batch, z, top + y, left) * s->input.x_row + block * s->blocking.block_size;
         const int is_seen = inside(&w->z, z) && inside(&w->y, top + y);
-        UNROLLED for (int x = 0; x < 6; x++) pixels[6 * y + x] = is_seen && inside(&w->x, left + x) ? line + x * s->input.x_row : ZEROS;
+        UNROLLED for (int x = 0; x < span; x++) pixels[span * y + x] = is_seen && inside(&w->x, left + x) ? line + x * s->input.x_row : ZEROS;
     }
     i64 i = 0;
-    for (; i + LANES <= count; i += LANES) spread_vector(pixels, i, LANES, to, place_step);
-    if (i < count) spread_vector(pixels, i, count - i, to, place_step);
+    for (; i + LANES <= count; i += LANES) spread_vector(pixels, i, LANES, to, place_step, side);
+    if (i < count) spread_vector(pixels, i, count - i, to, place_step, side);
 }
 
 // Returns whether the results are finite.
-OUTLINED int gather_tile(const WinogradStrips *s, const Tile *t, const float *products, i64 place_step, i64 first, i64 columns) {
+INLINE int gather_tile(const WinogradStrips *s, const Tile *t, const float *products, i64 place_step, i64 first, i64 columns, const int side) {
     const i64 out_row = s->columns, out_line = s->w.x.outputs * out_row, high = t->high, wide = t->wide;
     float *out = s->out + t->row * out_row + first;
     const float *biases = s->bias + first;
     floats total = {0};
     for (i64 i = 0; i < columns; i += LANES) {
         floats lines[6][4], results[4], bias = load(biases + i);
-        for (int y = 0; y < 6; y++) gather_four((const floats *)(products + 6 * y * place_step + i), place_step / LANES, lines[y]);
+        for (int y = 0; y < side + 2; y++) gather_line((const floats *)(products + (side + 2) * y * place_step + i), place_step / LANES, lines[y], side);
         for (int x = 0; x < wide; x++) {
-            gather_four(lines[0] + x, 4, results);
-            total += results[0] + results[1] + results[2] + results[3];
-            UNROLLED for (int y = 0; y < 4; y++) if (y < high) store_some(out + y * out_line + x * out_row + i, results[y] + bias, columns - i);
+            gather_line(lines[0] + x, 4, results, side);
+            total += side == 2 ? results[0] + results[1] : results[0] + results[1] + results[2] + results[3];
+            UNROLLED for (int y = 0; y < side; y++) if (y < high) store_some(out + y * out_line + x * out_row + i, results[y] + bias, columns - i);
         }
     }
     return isfinite(sum_lanes(total));
@@ -174,23 +185,25 @@ OUTLINED void redo_tile(const WinogradStrips *s, const Tile *t, i64 first, i64 c
 }
 
 // The scratch memory holds the inputs as [place][pass][tile][block], and then the products as [place][tile][chunk].
-// A gap of a cache line keeps the 36 places out of each other's sets.
+// A gap of a cache line keeps the places out of each other's sets.
 static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i64 first_column, i64 end_column, Team *team) {
     const Blocking *b = &s->blocking;
     const i64 passes = s->w.z.taps * b->blocks, size = block_words(FP32, b->block_size), panels = ceil_div(s->columns, PANEL);
     const i64 input_step = 16 * (ceil_div(passes * count * b->block_size, 16) | 1), product_step = 16 * (ceil_div(count * s->chunk, 16) | 1);
-    float *inputs = team->scratch, *products = inputs + 36 * input_step;
+    const i64 places = b->groups;
+    float *inputs = team->scratch, *products = inputs + places * input_step;
     Tile tiles[LONGEST_STRIP];
     for (i64 i = 0; i < count; i++) {
-        tiles[i] = tile_at(&s->w, first_tile + i);
+        tiles[i] = tile_at(&s->w, s->side, first_tile + i);
         for (i64 pass = 0; pass < passes; pass++)
-            spread_tile(s, tiles + i, pass / b->blocks, pass % b->blocks, inputs + (pass * count + i) * b->block_size, input_step);
+            UNROLLED for (int side = 2; side <= 4; side += 2)
+                if (side == s->side) spread_tile(s, tiles + i, pass / b->blocks, pass % b->blocks, inputs + (pass * count + i) * b->block_size, input_step, side);
     }
     for (i64 first = first_column; first < end_column; first += s->chunk) {
         const i64 columns = least(s->chunk, end_column - first), used = ceil_div(columns, PANEL) * passes * size;
-        for (i64 place = 0; place < 36; place++) {
+        for (i64 place = 0; place < places; place++) {
             const int32_t *start = s->weights.panels + (place * panels + first / PANEL) * passes * size, *weights = start;
-            const int32_t *next = place < 35 ? start + panels * passes * size : start - 35 * panels * passes * size + used;
+            const int32_t *next = place + 1 < places ? start + panels * passes * size : start - place * panels * passes * size + used;
             for (i64 column = 0; column < columns; column += PANEL)
                 for (i64 pass = 0, block = 0; pass < passes; pass++, block = block + 1 < b->blocks ? block + 1 : 0, weights += size) {
                     float *sums = products + place * product_step + column;
@@ -210,7 +223,8 @@ static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i
                 }
         }
         for (const Tile *t = tiles; t < tiles + count; t++) {
-            if (!gather_tile(s, t, products + (t - tiles) * s->chunk, product_step, first, columns)) redo_tile(s, t, first, columns);
+            UNROLLED for (int side = 2; side <= 4; side += 2)
+                if (side == s->side && !gather_tile(s, t, products + (t - tiles) * s->chunk, product_step, first, columns, side)) redo_tile(s, t, first, columns);
             for (i64 y = 0, row = t->row; y < t->high; y++, row += s->w.x.outputs) apply(&s->epilogue, row, row + t->wide, first, first + columns, team);
         }
     }
@@ -218,7 +232,7 @@ static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i
 
 void winograd_strips(const WinogradStrips *s, Team *team) {
     const Window *w = &s->w;
-    const i64 tiles = w->batches * w->z.outputs * ceil_div(w->y.outputs, 4) * ceil_div(w->x.outputs, 4), panels = ceil_div(s->columns, PANEL);
+    const i64 tiles = w->batches * w->z.outputs * ceil_div(w->y.outputs, s->side) * ceil_div(w->x.outputs, s->side), panels = ceil_div(s->columns, PANEL);
     i64 strips = ceil_div(tiles, s->strip - ROWS), parts = 1;
     if (tiles <= 0) return;
     // Splitting the columns repeats the input's transform, and splitting the tiles repeats the reading of the weights.

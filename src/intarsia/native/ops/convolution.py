@@ -106,8 +106,7 @@ def _with_constants(
     matrix = weight.flatten(2).transpose(1, 2)
     if depth == 1 and groups > 1 and columns // groups < builder.target.lanes:
         return _depthwise(c, image, window, _scaled(weight, gain), bias)
-    if groups == 1 and (side := winograd.tile_side(c, window, depth, columns)):
-        convolve = winograd.convolve_in_strips if side == 4 else winograd.convolve_in_stages
+    if groups == 1 and (convolve := winograd.kernel_for(c, window, depth, columns)):
         return convolve(c, pixel_rows(builder, image), window, matrix, bias)
     is_shallow = depth < THIN and (window.taps > 1 or groups > 1)
     if is_shallow and c.precision.rounds and groups == 1 and depth > _RAW_CHANNELS and columns >= _WIDE:

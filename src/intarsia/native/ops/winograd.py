@@ -1,5 +1,6 @@
 """Convolution with 3x3 taps by Winograd's transforms, and where they pay: see `c/winograd.c`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -17,38 +18,38 @@ from intarsia.native.ops.products import padded_bias, stage_fields
 from intarsia.native.ops.windows import Window, image_from, pixels_struct
 from intarsia.native.targets import MOST_PLANES
 
-# By precision, each side of a tile's outputs, with the channels and the pixels from which it wins.
-_TILES = {FP32: [(2, 64, 100)], INT16_WINOGRAD: [(4, 16, 500), (2, 64, 40)]}
-# Transformed weights beyond this size come from memory, so a strip is longer, to read them less often.
+Convolve = Callable[[Context, Stored, Window, torch.Tensor, torch.Tensor | None], Value]
+# By precision: for strips, a tile's side and the least channels; for stages, the least pixels.
+_STRIPS, _STAGES = {FP32: (2, 32), INT16_WINOGRAD: (4, 16)}, {FP32: 100, INT16_WINOGRAD: 40}
+_STRIPS_PIXELS, _STAGES_CHANNELS = 500, 64
+# Transformed weights beyond this size come from memory. A strip is then longer, as one of small tiles is.
 _CACHED_BYTES = 2**22
 _STRIP, _CHUNK = 24, 64
 
 
-def tile_side(c: Context, window: Window, depth: int, columns: int) -> int:
-    """That of the tiles which suit an ungrouped convolution, or 0."""
+def kernel_for(c: Context, window: Window, depth: int, columns: int) -> Convolve | None:
+    """The one that suits an ungrouped convolution, if any does."""
     z, *plane = window.slides
-    if any((slide.taps, slide.stride, slide.dilation) != (3, 1, 1) for slide in plane):
-        return 0
+    if c.precision not in _STRIPS or any((s.taps, s.stride, s.dilation) != (3, 1, 1) for s in plane):
+        return None
+    side, least_channels = _STRIPS[c.precision]
     pixels = c.builder.typical(product(slide.outputs for slide in window.slides))
+    fills_tiles = all(c.builder.typical(slide.outputs) >= 2 * side - 1 for slide in plane)
+    if pixels >= _STRIPS_PIXELS and depth >= least_channels and fills_tiles and z.taps <= MOST_PLANES:
+        return _in_strips
     is_flat = (z.size, z.outputs, z.taps, z.padding) == (1, 1, 1, 0)
-    for side, least_channels, least_pixels in _TILES.get(c.precision, ()):
-        if side == 4:
-            fits = z.taps <= MOST_PLANES and depth >= least_channels
-            fits &= all(c.builder.typical(slide.outputs) >= 2 * side - 1 for slide in plane)
-        else:
-            fits = is_flat and min(depth, columns) >= least_channels
-        if fits and pixels >= least_pixels:
-            return side
-    return 0
+    is_large = pixels >= _STAGES[c.precision] and min(depth, columns) >= _STAGES_CHANNELS
+    return _in_stages if is_flat and is_large else None
 
 
-def convolve_in_strips(
+def _in_strips(
     c: Context, x: Stored, window: Window, matrix: torch.Tensor, bias: torch.Tensor | None
 ) -> Value:
-    """With tiles of 4x4, in fp32."""
+    """In fp32."""
+    side = _STRIPS[c.precision][0]
     builder, target, (columns, _, depth) = c.builder, c.builder.target, matrix.shape
-    blocking = Blocking.of(depth, FP32, target, 36)
-    strip = target.rows + _STRIP * (1 if 4 * matrix.nbytes <= _CACHED_BYTES else 2)
+    blocking = Blocking.of(depth, FP32, target, (side + 2) ** 2)
+    strip = target.rows + _STRIP * (1 if side == 4 and 4 * matrix.nbytes <= _CACHED_BYTES else 2)
     chunk = round_up(min(columns, _CHUNK), target.panel)
     result = image_from(
         builder,
@@ -57,18 +58,19 @@ def convolve_in_strips(
         w=window.struct,
         input=pixels_struct(x),
         blocking=abi.struct("Blocking", **vars(blocking)),
+        side=side,
         columns=columns,
         strip=strip,
         chunk=chunk,
-        weights=Weights(matrix, blocking, c["gain"], winograd=4),
+        weights=Weights(matrix, blocking, c["gain"], winograd=side),
         bias=padded_bias(builder, bias, columns),
     )
     tile_values = window.z.taps * blocking.blocks * blocking.block_size + chunk
-    builder.steps[-1].thread_bytes = 36 * (4 * strip * tile_values + 4 * CACHE_LINE)
+    builder.steps[-1].thread_bytes = blocking.groups * (4 * strip * tile_values + 4 * CACHE_LINE)
     return result
 
 
-def convolve_in_stages(
+def _in_stages(
     c: Context, x: Stored, window: Window, matrix: torch.Tensor, bias: torch.Tensor | None
 ) -> Value:
     """With tiles of 2x2, in the node's precision."""
