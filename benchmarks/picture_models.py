@@ -178,6 +178,18 @@ def detr() -> nn.Module:
     )
 
 
+class InAnyOrder(nn.Module):
+    """RT-DETR lists its 300 queries by their scores, and near ties swap even between two runtimes in fp32."""
+
+    def __init__(self, detector: nn.Module) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        found = self.detector(pixel_values)
+        return tuple(x.sort(1).values for x in (found.logits, found.pred_boxes))
+
+
 def rt_detr() -> nn.Module:
     widths = [64, 128, 256, 512]
     backbone = hf.RTDetrResNetConfig(
@@ -190,7 +202,7 @@ def rt_detr() -> nn.Module:
         decoder_layers=3,
         num_labels=80,
     )
-    return hf.RTDetrForObjectDetection(config)
+    return InAnyOrder(hf.RTDetrForObjectDetection(config))
 
 
 def yolos() -> nn.Module:
