@@ -44,10 +44,8 @@ def _why_not(graph: torch.fx.GraphModule) -> str | None:
         return [fake.untyped_storage()._cdata for fake in fakes if isinstance(fake, torch.Tensor)]
 
     # Optimized results share no memory, but the code after a graph break may write through a view.
-    given, returned = (
-        storages(graph.graph.find_nodes(op="placeholder")),
-        storages(graph.graph.output_node().all_input_nodes),
-    )
+    given = storages(graph.graph.find_nodes(op="placeholder"))
+    returned = storages(graph.graph.output_node().all_input_nodes)
     goes_on = getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", True)
     if not set(given).isdisjoint(returned) or (goes_on and len(set(returned)) < len(returned)):
         return "it returns a view of a tensor that lives on"
@@ -66,21 +64,17 @@ class _LazyGraph:
     ) -> None:
         self.graph, self.options, self.lock = graph, options, threading.Lock()
         self.fakes = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
-        self.weights = [
-            index for index, value in enumerate(example_inputs) if isinstance(value, nn.Parameter)
-        ]
+        tensors = [index for index, value in enumerate(example_inputs) if isinstance(value, torch.Tensor)]
+        self.weights = [index for index in tensors if isinstance(example_inputs[index], nn.Parameter)]
         # Buffers stay inputs, since a call may update them.
-        self.tensors = [
-            index
-            for index, value in enumerate(example_inputs)
-            if isinstance(value, torch.Tensor) and index not in self.weights
-        ]
-        self.shown = {
-            str(size): (position, axis)
-            for position, index in enumerate(self.tensors)
-            for axis, size in enumerate(getattr(self.fakes[index], "shape", ()))
-            if isinstance(size, torch.SymInt)
-        }
+        self.tensors = [index for index in tensors if index not in self.weights]
+        self.shown: dict[str, tuple[int, int]] = {}
+        self.free: dict[str, dict[int, Any]] = {}
+        for position, index in enumerate(self.tensors):
+            for axis, size in enumerate(getattr(self.fakes[index], "shape", ())):
+                if isinstance(size, torch.SymInt):
+                    self.shown[str(size)] = position, axis
+                    self.free.setdefault(str(position), {})[axis] = torch.export.Dim.AUTO
         self.versions: dict[tuple[int, ...], tuple[object, Callable[..., Any]]] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -88,10 +82,7 @@ class _LazyGraph:
             return self.graph(*args)
         weights = [args[index] for index in self.weights]
         # One compiled graph serves all the modules of a class, each with its own weights.
-        owner, version = (
-            tuple(map(id, weights)),
-            list(map(fingerprint, weights)),
-        )
+        owner, version = tuple(map(id, weights)), list(map(fingerprint, weights))
         numbers = self._numbers(args)
         with self.lock:
             if self.versions.get(owner, (None,))[0] != version:
@@ -111,34 +102,17 @@ class _LazyGraph:
 
     def _numbers(self, args: Sequence[Any]) -> dict[int, Any]:
         """The arguments that are neither tensors nor the size of one."""
-        pairs = enumerate(zip(args, self.fakes, strict=True))
-        return {
-            i: arg
-            for i, (arg, fake) in pairs
-            if not isinstance(arg, torch.Tensor) and str(fake) not in self.shown
-        }
+        others = {index: arg for index, arg in enumerate(args) if not isinstance(arg, torch.Tensor)}
+        return {index: arg for index, arg in others.items() if str(self.fakes[index]) not in self.shown}
 
     def _optimize(self, args: Sequence[Any]) -> Callable[..., Any]:
         numbers = self._numbers(args)
-        sizes = {
-            i: self.shown[str(fake)]
-            for i, fake in enumerate(self.fakes)
-            if isinstance(fake, torch.SymInt) and i not in numbers
-        }
-        module = _WithWeights(
-            self.graph, {i: args[i] for i in self.weights}, [*self.tensors, *numbers], sizes
-        )
-        free = [
-            {
-                axis: torch.export.Dim.AUTO
-                for axis, size in enumerate(self.fakes[index].shape)
-                if isinstance(size, torch.SymInt)
-            }
-            for index in self.tensors
-        ]
+        symbols = {i: str(fake) for i, fake in enumerate(self.fakes) if isinstance(fake, torch.SymInt)}
+        sizes = {index: self.shown[symbol] for index, symbol in symbols.items() if index not in numbers}
+        weights = {index: args[index] for index in self.weights}
+        module = _WithWeights(self.graph, weights, [*self.tensors, *numbers], sizes)
         example = (*(args[index].detach() for index in self.tensors), *numbers.values())
-        shapes = {str(position): spec for position, spec in enumerate(free) if spec}
-        return optimize(module.eval(), example, dynamic_shapes=shapes or None, **self.options)
+        return optimize(module.eval(), example, dynamic_shapes=self.free or None, **self.options)
 
 
 class _WithWeights(nn.Module):
@@ -158,9 +132,8 @@ class _WithWeights(nn.Module):
         self.given, self.sizes = given, sizes
 
     def forward(self, *inputs: Any) -> Any:
-        args = dict(zip(self.given, inputs, strict=True)) | {
-            int(i): weight for i, weight in self.weights.items()
-        }
+        args = dict(zip(self.given, inputs, strict=True))
+        args |= {int(index): weight for index, weight in self.weights.items()}
         args |= {index: inputs[position].shape[axis] for index, (position, axis) in self.sizes.items()}
         return self.run(*(args[index] for index in range(len(args))))
 

@@ -66,16 +66,14 @@ def _write(job: Job, target: Format, path: Path, int8: bool, tolerance: float) -
     inputs = [*entry.signature.labels, *entry.state]
     outputs = [*entry.result.names(), *(f"new_{inputs[index]}" for index in entry.writes)]
     outputs = [f"{name}_out" if name in inputs else name for name in outputs]
-    calibration = (
-        [case.inputs for case in evidence.choosing if case not in evidence.range_ends] if int8 else None
-    )
+    calibration = [case.inputs for case in evidence.choosing if case not in evidence.range_ends]
     cases = evidence.cases
     with files.atomic_path(path) as scratch:
         try:
             graph = with_exact_integers(target.runtime, fold_constants(entry.graph))
             progress.say(f"Converting for {target.runtime}")
             with quietly():
-                target.write(Request(graph, inputs, outputs, calibration), scratch)
+                target.write(Request(graph, inputs, outputs, calibration if int8 else None), scratch)
             progress.say(f"Running the file on {target.runtime}, on {len(cases)} inputs")
             run = target.load(scratch)
             score = Score.worst(evidence.scores(lambda tensors, sizes: run(tensors), cases))

@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import gc
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
@@ -24,6 +23,7 @@ from intarsia.graph.entry import SpotCheck
 from intarsia.graph.scratch import Scratch, no_room
 from intarsia.hardware import find_devices
 from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
+from intarsia.hardware.memory import collector_paused
 from intarsia.hf.conventions import TRANSFORMERS
 from intarsia.hf.hosts import find_host
 from intarsia.hf.models import drop_cache, output_base
@@ -37,19 +37,8 @@ from intarsia.runtime.rebuild import rebuild
 _ON_LOADING = "On loading: "
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Loading makes many objects that live on, and each scan of them also walks all of torch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+# Loading makes many objects that live on, and each scan of them also walks all of torch's.
+@collector_paused()
 @torch.inference_mode(False)
 @torch.no_grad()
 def load(
@@ -94,31 +83,22 @@ def load(
         for name, data in manifest["entries"].items():
             original = None if model is None else TRANSFORMERS.original_for(name, model)
             # The parts of one model may lie on several devices.
-            where = (
-                next((x.device for x in original.parameters()), device)
-                if original is not None and plan.needs_model
-                else device
-            )
-            weights, state = (
-                {
-                    n: placed(key, where, None if stays_half else decode_dtype(data["types"][n][0]))
-                    for n, key in data[part].items()
-                }
-                for part, stays_half in (("weights", where.type != "cpu"), ("state", False))
-            )
+            where = device
+            if original is not None and plan.needs_model:
+                where = next((x.device for x in original.parameters()), device)
+            dtypes = {n: decode_dtype(data["types"][n][0]) for n in (*data["weights"], *data["state"])}
+            widened = dtypes if where.type == "cpu" else {}
+            weights = {n: placed(key, where, widened.get(n)) for n, key in data["weights"].items()}
+            state = {n: placed(key, where, dtypes[n]) for n, key in data["state"].items()}
             entry = decode_entry(data, weights, state, where, output_base)
             balances = {n: placed(key, where, None) for n, key in data.get("balances", {}).items()}
             check = data.get("spot_check") and _read_check(data["spot_check"], tensors)
             entry = replace(entry, graph=replace(entry.graph, balances=balances), spot_check=check)
-            pieces = [piece for piece in plan.pieces if piece.entry == name]
-            if (
-                plan.spread
-                and name == WHOLE
-                and (pipeline := resume_pipeline(entry, plan.spread, devices, changes))
-            ):
+            spread = plan.spread if name == WHOLE else None
+            if spread and (pipeline := resume_pipeline(entry, spread, devices, changes)):
                 entry_points[name] = SpreadEntryPoint(entry, pipeline, original, tally)
             else:
-                executable = rebuild(entry, pieces, plan.tolerance, changes)
+                executable = rebuild(plan, name, entry, changes)
                 watch = None
                 if plan.needs_model and original is not None:
                     watch = Watch(original, entry.assumes, entry.state, TRANSFORMERS.provenance)

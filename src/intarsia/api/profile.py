@@ -11,7 +11,6 @@ import torch
 
 from intarsia import progress
 from intarsia.api.predictions import call_for
-from intarsia.contracts.judge import Judge
 from intarsia.errors import InputError
 from intarsia.generate.cache import KeyValueCache
 from intarsia.generate.stepper import positions
@@ -28,7 +27,7 @@ from intarsia.placement.pieces import segments
 from intarsia.placement.pieces.description import module_span
 from intarsia.placement.verification.evidence import make_judge
 from intarsia.runtime.entrypoint import EntryPoint
-from intarsia.runtime.executable import Cover, Executable, graph_to_run, obey, probe
+from intarsia.runtime.executable import Cover, graph_to_run, safe_executable
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import DECODE, PREFILL, WHOLE
 from intarsia.timing import finished, time_in_sequence
@@ -63,12 +62,8 @@ def profile(module: OptimizedModule, items: Sequence[Item]) -> tuple[list[Row], 
         mask, cache = torch.ones_like(ids), KeyValueCache()
         examples[PREFILL] = [ids, mask, positions(mask)]
         cache.append(points[PREFILL](*examples[PREFILL])["added"])
-        examples[DECODE] = [
-            ids[:, -1:],
-            mask[:, -max(ids.shape[1] - 1, 1) :],
-            positions(mask)[:, -1:],
-            cache.tensor,
-        ]
+        past_mask = mask[:, -max(ids.shape[1] - 1, 1) :]
+        examples[DECODE] = [ids[:, -1:], past_mask, positions(mask)[:, -1:], cache.tensor]
     rows: list[Row] = []
     for name, example in examples.items():
         progress.say(f"Profiling {name}")
@@ -81,16 +76,12 @@ def _inputs(module: OptimizedModule, items: Sequence[Item]) -> tuple[Tensors, st
     processor = Processor.from_files(files) if files else None
     if not items and processor is None:
         random, sizes = torch.Generator().manual_seed(0), entry.graph.typical_sizes
-        made = [
-            torch.randn(kind.shape_at(sizes), generator=random)
-            if kind.dtype.is_floating_point
-            else torch.ones(kind.shape_at(sizes))
-            for kind in entry.input_types
-        ]
-        source = "made-up values, so the errors are only a guide. Give a real input with --samples"
-        return [
-            x.to(module.device, kind.dtype) for x, kind in zip(made, entry.input_types, strict=True)
-        ], source
+        made = []
+        for kind in entry.input_types:
+            shape = kind.shape_at(sizes)
+            x = torch.randn(shape, generator=random) if kind.dtype.is_floating_point else torch.ones(shape)
+            made.append(x.to(module.device, kind.dtype))
+        return made, "made-up values, so the errors are only a guide. Give a real input with --samples"
     source = "" if items else "the built-in sample "
     items = items or builtin.samples(processor.modality if processor else "text")
     item = sorted(items, key=lambda item: len(item.label))[len(items) // 2]
@@ -105,14 +96,11 @@ def _profile_entry(name: str, entry: Entry, cover: Cover, example: Tensors) -> I
     cuts = sorted({*changes, *(part.start for part in segments.cut(graph)), len(cover)})
     parts = [slice(*ends) for ends in itertools.pairwise(cuts)]
     regions = [graph.region(graph.nodes[part]) for part in parts]
-    runs = [
-        Executable(region, *obey(region, cover[part], probe(region, cover[part])))
-        for region, part in zip(regions, parts, strict=True)
-    ]
+    runs = [safe_executable(region, cover[part]) for region, part in zip(regions, parts, strict=True)]
     exact = {**graph.weights, **dict(zip(graph.inputs, [*example, *entry.state.values()], strict=True))}
     _advance(exact, regions, list(map(Interpreter, regions)), sizes)
     expected = [exact[output] for output in graph.outputs]
-    judge: Judge = make_judge([expected], entry.result, None)
+    judge = make_judge([expected], entry.result, None)
     calls = [
         finished(partial(run, [exact[value] for value in region.inputs], sizes), graph.device)
         for region, run in zip(regions, runs, strict=True)
@@ -123,9 +111,8 @@ def _profile_entry(name: str, entry: Entry, cover: Cover, example: Tensors) -> I
         _advance(values, regions[index:], [runs[index], *map(Interpreter, regions[index + 1 :])], sizes)
         error = judge.score(expected, [values[output] for output in graph.outputs]).error
         flops = evaluate(sum(map(graph.flops, region.nodes)), sizes)
-        yield Row(
-            name, module_span(region.nodes), *cover[part.start], len(region.nodes), flops, times[index], error
-        )
+        modules = module_span(region.nodes)
+        yield Row(name, modules, *cover[part.start], len(region.nodes), flops, times[index], error)
 
 
 def _advance(
@@ -133,6 +120,5 @@ def _advance(
 ) -> None:
     for region, run in zip(regions, runs, strict=True):
         with repeatable(region.device):
-            values.update(
-                zip(region.outputs, run([values[name] for name in region.inputs], sizes), strict=True)
-            )
+            outputs = run([values[name] for name in region.inputs], sizes)
+        values.update(zip(region.outputs, outputs, strict=True))

@@ -94,11 +94,10 @@ class GpuBuffer:
     def copy(self, stretches: Sequence[Stretch]) -> None:
         stream = torch.cuda.current_stream(self.device)
         self._call("cuCtxSetCurrent", self._context)
+        handle = ctypes.c_void_p(stream.cuda_stream)
         for target, source, nbytes in stretches:
             pointers = ctypes.c_void_p(target), ctypes.c_void_p(source)
-            self._call(
-                "cuMemcpyAsync", *pointers, ctypes.c_size_t(nbytes), ctypes.c_void_p(stream.cuda_stream)
-            )
+            self._call("cuMemcpyAsync", *pointers, ctypes.c_size_t(nbytes), handle)
         stream.synchronize()
 
     def _start_driver(self) -> None:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,17 +57,15 @@ class Crew:
         self._asked: dict[int, Future[tuple[Header, Named]]] = {}
         self._members: list[_Member] = []
         self._ended = threading.Event()
-        self.board = Switchboard(
-            CALLER, self._key, timeout_s, torch.device("cpu"), self._deliver, self._broken
-        )
+        host = torch.device("cpu")
+        self.board = Switchboard(CALLER, self._key, timeout_s, host, self._deliver, self._broken)
         with self.closed_on_error():
             for site in sites:
                 self._members.append(self._start(site))
             # Only now, since a failure ends the members that there are.
             for index in range(len(sites)):
-                threading.Thread(
-                    target=self._listen, args=(index,), name="intarsia-control", daemon=True
-                ).start()
+                listen = partial(self._listen, index)
+                threading.Thread(target=listen, name="intarsia-control", daemon=True).start()
             threading.Thread(target=self._watch, name="intarsia-watch", daemon=True).start()
 
     @contextlib.contextmanager
@@ -109,15 +108,10 @@ class Crew:
         with self._lock:
             self.check()
             self._asked[ticket] = future
-        self.board.send(
-            index, {"kind": "command", "command": command, "ticket": ticket, **arguments}, tensors
-        )
+        header = {"kind": "command", "command": command, "ticket": ticket, **arguments}
+        self.board.send(index, header, tensors)
         if not wait([future], limit_s := max(self.timeout_s, _LONGEST_COMMAND_S)).done:
-            self.end(
-                WorkerError(
-                    f"The worker for {self.sites[index]} has stalled: `{command}` took over {limit_s:g} s."
-                )
-            )
+            self._lose(self.sites[index], f"has stalled: `{command}` took over {limit_s:g} s")
         reply, given = future.result()
         if "error" in reply:
             raise BackendError(f"On {self.sites[index]}: {reply['error']}")
@@ -133,9 +127,8 @@ class Crew:
 
     def close(self) -> None:
         if os.getpid() == self.pid:
-            self.end(
-                InputError("This module was closed, and its workers have ended. Load or optimize it again.")
-            )
+            closed = "This module was closed, and its workers have ended. Load or optimize it again."
+            self.end(InputError(closed))
             self._ended.wait()
             self.board.close()
 
@@ -196,7 +189,10 @@ class Crew:
             how = str(error)
             if member.child and not self.error and (status := member.child.wait(BEAT_S)) is not None:
                 how = processes.describe(status)
-            self.end(WorkerError(f"The worker for {member.site} has died or is cut off: {how}."))
+            self._lose(member.site, f"has died or is cut off: {how}")
+
+    def _lose(self, site: Site, how: str) -> None:
+        self.end(WorkerError(f"The worker for {site} {how}."))
 
     def _watch(self) -> None:
         """It counts its own ticks, so that time in which this process was suspended is nobody's fault."""
@@ -206,11 +202,7 @@ class Crew:
                 is_patient = self.is_setting_up and (member.has_spoken or member.child is not None)
                 limit_s = max(self.timeout_s, _LEAST_SETUP_SILENCE_S * is_patient)
                 if member.silent_s > limit_s:
-                    self.end(
-                        WorkerError(
-                            f"The worker for {member.site} has stalled: it was silent for {limit_s:g} s."
-                        )
-                    )
+                    self._lose(member.site, f"has stalled: it was silent for {limit_s:g} s")
             self.on_tick()
 
     def _deliver(self, header: Header, tensors: Named) -> None:

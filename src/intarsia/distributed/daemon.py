@@ -31,12 +31,11 @@ def serve(host: str, port: int, trusted_network: bool, ready: Callable[[str], No
         with lock, line.socket:
             caller = line.socket.getpeername()[0]
             children[:] = [child for child in children if child.status() is None]
-            if len(children) < MOST_DEVICES:
-                progress.say(f"Starting a device for {caller}")
-                children.append(child := process.start(line.socket, secret, trusted_network))
-            else:
+            if len(children) >= MOST_DEVICES:
                 progress.say(f"Refusing {caller}, since {MOST_DEVICES} devices are running")
                 return
+            progress.say(f"Starting a device for {caller}")
+            children.append(child := process.start(line.socket, secret, trusted_network))
         child.wait()
 
     try:

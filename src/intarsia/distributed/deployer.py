@@ -45,9 +45,8 @@ def on_each(devices: Iterable[int], work: Callable[[int], T]) -> dict[int, T]:
     devices = list(dict.fromkeys(devices))
     pool, context = ThreadPoolExecutor(len(devices) or 1), contextvars.copy_context()
     try:
-        return dict(
-            zip(devices, pool.map(lambda device: context.copy().run(work, device), devices), strict=True)
-        )
+        results = pool.map(lambda device: context.copy().run(work, device), devices)
+        return dict(zip(devices, results, strict=True))
     finally:
         # After Ctrl-C, these threads end only once the crew is closed.
         pool.shutdown(wait=False)
@@ -60,10 +59,8 @@ class Deployer:
         self._crew, self._entry, self._names, self._keys = crew, entry, list(names), itertools.count()
         graph = entry.graph
         self._weight_keys = weight_keys(graph)
-        self._tensors = {
-            **graph.weights,
-            **{f"balance/{name}": balance for name, balance in graph.balances.items()},
-        }
+        balances = {f"balance/{name}": balance for name, balance in graph.balances.items()}
+        self._tensors = {**graph.weights, **balances}
         self._deployed: list[Deployed] = []
         self.held: list[set[str]] = [set() for _ in names]
 
@@ -77,30 +74,14 @@ class Deployer:
         devices = [self._names.index(stage.device) for stage in route.stages]
         key, wirings = next(self._keys), wire(self._entry, regions, devices)
         specs: dict[int, list[dict[str, Any]]] = {device: [] for device in devices}
+        weights: dict[int, set[str]] = {device: set() for device in devices}
         for number, (stage, region) in enumerate(zip(route.stages, regions, strict=True)):
-            specs[devices[number]].append(
-                {
-                    "wiring": asdict(wirings[number]),
-                    "graph": encode_graph(region),
-                    "weights": {name: self._weight_keys[name] for name in region.weights},
-                    "balances": {
-                        name: f"balance/{name}" for name in region.weights if name in graph.balances
-                    },
-                    "wishes": [
-                        (piece.backend, piece.precision) for piece in stage.pieces for _ in piece.nodes
-                    ],
-                }
-            )
-        weights = {
-            device: {
-                stored
-                for spec in stages
-                for part in ("weights", "balances")
-                for stored in spec[part].values()
-            }
-            for device, stages in specs.items()
-        }
-
+            stored = {name: self._weight_keys[name] for name in region.weights}
+            balances = {name: f"balance/{name}" for name in region.weights if name in graph.balances}
+            wishes = [(piece.backend, piece.precision) for piece in stage.pieces for _ in piece.nodes]
+            spec = {"wiring": asdict(wirings[number]), "graph": encode_graph(region), "wishes": wishes}
+            specs[devices[number]].append({**spec, "weights": stored, "balances": balances})
+            weights[devices[number]].update(stored.values(), balances.values())
         if instead_of:
             self.keep_only([deployed for deployed in self._deployed if deployed not in instead_of], weights)
 
@@ -119,15 +100,11 @@ class Deployer:
 
     def keep_only(self, kept: Sequence[Deployed], coming: Mapping[int, set[str]] | None = None) -> None:
         self._deployed = list(kept)
-        for device in range(len(self._names)):
-            needs = [*(deployed.weights for deployed in kept), coming or {}]
-            self.held[device] &= {key for need in needs for key in need.get(device, ())}
-            self._crew.ask(
-                device,
-                "keep_only",
-                routes=[deployed.key for deployed in kept],
-                weights=sorted(self.held[device]),
-            )
+        routes = [deployed.key for deployed in kept]
+        needs = [*(deployed.weights for deployed in kept), coming or {}]
+        for device, held in enumerate(self.held):
+            held &= {key for need in needs for key in need.get(device, ())}
+            self._crew.ask(device, "keep_only", routes=routes, weights=sorted(held))
 
     def _send(self, device: int, keys: set[str]) -> None:
         parcel: dict[str, torch.Tensor] = {}

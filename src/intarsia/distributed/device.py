@@ -28,7 +28,7 @@ from intarsia.graph.scratch import Scratch, release
 from intarsia.hardware import cpu, find_devices, memory
 from intarsia.hardware.accelerators import device_key, fp32_products
 from intarsia.hardware.sites import Site
-from intarsia.runtime.executable import Choice, Executable, obey, probe
+from intarsia.runtime.executable import Choice, safe_executable
 from intarsia.runtime.guards import index_checker
 
 
@@ -45,15 +45,9 @@ class DeviceServer:
             torch.accelerator.set_device_index(self._device)
         self._calls: queue.PriorityQueue[tuple[int, int, Callable[[], None]]] = queue.PriorityQueue()
         self._order = itertools.count()
-        self._board = Switchboard(
-            hello["index"],
-            key,
-            hello["timeout_s"],
-            self._device,
-            self._deliver,
-            self._report_broken,
-        )
-        self._runner = StageRunner(hello["index"], self._board.send, self._schedule)
+        index, timeout_s = hello["index"], hello["timeout_s"]
+        self._board = Switchboard(index, key, timeout_s, self._device, self._deliver, self._report_broken)
+        self._runner = StageRunner(index, self._board.send, self._schedule)
         self._weights: dict[str, torch.Tensor] = {}
         self._compiled: dict[str, LoadedStage] = {}
         self._scratch = Scratch()
@@ -125,11 +119,8 @@ class DeviceServer:
 
     def _time(self, header: Header, tensors: Named) -> Header:
         region, inputs = survey.made_up(header, tensors, self._device)
-        choices, sizes, cuts = (
-            [Choice(*choice) for choice in header["choices"]],
-            header["sizes"],
-            header["cuts"],
-        )
+        choices = [Choice(*choice) for choice in header["choices"]]
+        sizes, cuts = header["sizes"], header["cuts"]
         return {
             "choices": survey.time_choices(region, inputs, sizes, choices, header["seconds"]),
             "parts": survey.time_parts(region, inputs, sizes, cuts) if len(cuts) > 2 else [1.0],
@@ -145,15 +136,13 @@ class DeviceServer:
         for spec in header["stages"]:
             wiring = Wiring(**spec.pop("wiring"))
             if (key := files.digest(spec)) not in self._compiled:
-                weights, balances = (
-                    {n: self._weights[k] for n, k in spec[p].items()} for p in ("weights", "balances")
-                )
+                weights = {name: self._weights[stored] for name, stored in spec["weights"].items()}
+                balances = {name: self._weights[stored] for name, stored in spec["balances"].items()}
                 region = replace(decode_graph(spec["graph"], weights, self._device), balances=balances)
                 cover = survey.grant(region, [Choice(*wish) for wish in spec["wishes"]])
-                run = Executable(region, *obey(region, cover, probe(region, cover)))
                 # One bad call must not end the device for all. A stage waits for it anyway.
                 check = None if self._device.type == "cpu" else index_checker(region)
-                self._compiled[key] = LoadedStage(wiring, region, run, check)
+                self._compiled[key] = LoadedStage(wiring, region, safe_executable(region, cover), check)
             stages.append(replace(self._compiled[key], wiring=wiring))
         self._runner.routes[header["route"]] = stages
         for weight in self._weights.values():
@@ -161,10 +150,9 @@ class DeviceServer:
         return [stage.run.cover for stage in stages]
 
     def _keep_only(self, header: Header, _: Named) -> None:
-        self._runner.routes = {
-            key: stages for key, stages in self._runner.routes.items() if key in header["routes"]
-        }
-        used = [stage.run for stages in self._runner.routes.values() for stage in stages]
+        routes = {key: stages for key, stages in self._runner.routes.items() if key in header["routes"]}
+        self._runner.routes = routes
+        used = [stage.run for stages in routes.values() for stage in stages]
         self._compiled = {key: stage for key, stage in self._compiled.items() if stage.run in used}
         self._weights = {key: self._weights[key] for key in header["weights"]}
         memory.trim()

@@ -36,9 +36,7 @@ def resume_pipeline(entry: Entry, spread: Spread, devices: object, changes: list
     sites = parse_sites(planned if devices is None else devices)
     if len(sites) != len(planned):
         raise InputError(f"The plan has the devices {', '.join(planned)}. Name one in the place of each.")
-    used = {
-        stage.device for layout in spread.held.values() for route in layout.routes for stage in route.stages
-    }
+    used = {stage.device for layout in spread.held.values() for stage in layout.stages}
     needed = {name: site for name, site in zip(planned, sites, strict=True) if name in used}
     far = [str(site) for site in needed.values() if site.address and not is_loopback(site.address[0])]
     if far and devices is None:
@@ -55,10 +53,8 @@ def resume_pipeline(entry: Entry, spread: Spread, devices: object, changes: list
 
 
 def _start(entry: Entry, spread: Spread, sites: Mapping[str, Site]) -> Pipeline:
-    entry, crew = (
-        replace(entry, graph=fold_constants(entry.graph)),
-        Crew(list(sites.values()), spread.timeout_s),
-    )
+    entry = replace(entry, graph=fold_constants(entry.graph))
+    crew = Crew(list(sites.values()), spread.timeout_s)
     with crew.closed_on_error():
         crew.connect()
         deployer, pipeline = Deployer(crew, entry, list(sites)), Pipeline(crew, entry)
@@ -106,10 +102,8 @@ class SpreadEntryPoint(BaseEntryPoint):
             return 1
         routes = self._pipeline.routes
         longest_ms = max(depth(deployed) * deployed.route.interval_ms for deployed in routes)
-        return min(
-            2 + sum(depth(deployed) + round(longest_ms / deployed.route.interval_ms) for deployed in routes),
-            MOST_WAITING,
-        )
+        each = [depth(deployed) + round(longest_ms / deployed.route.interval_ms) for deployed in routes]
+        return min(2 + sum(each), MOST_WAITING)
 
     def skip_padding(self, caller_ignores_it: bool) -> None:
         """An accelerator loses more by several small requests than it gains."""
@@ -131,16 +125,14 @@ class SpreadEntryPoint(BaseEntryPoint):
             tensors, _ = self._admit(self.entry.signature.name(args, kwargs))
         except NotCoveredError:
             return False
-        return not (self._skipper and self._skipper.groups(tensors))
+        return not self._skips_padding(tensors)
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         self._pipeline.crew.check()
         call = self.entry.signature.name(args, kwargs)
         while True:
             with torch.no_grad(), self._admitting:
-                self._writers = {
-                    address: writer for address, writer in self._writers.items() if not writer.done()
-                }
+                self._writers = {at: writer for at, writer in self._writers.items() if not writer.done()}
                 if not (writers := self._writers_of(call)):
                     return self._start(call)
             # Outside the lock, which an earlier call's callback may be waiting for.

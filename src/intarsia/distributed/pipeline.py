@@ -142,18 +142,14 @@ class Pipeline:
         return keepers
 
     def _dispatch(self) -> None:
-        while self._waiting and (
-            free := [deployed for deployed in self.routes if self._load[deployed] < depth(deployed)]
-        ):
+        while self._waiting:
+            free = [deployed for deployed in self.routes if self._load[deployed] < depth(deployed)]
+            if not free:
+                break
             request = self._waiting.popleft()
             if not request.future.set_running_or_notify_cancel():
                 continue
-            chosen = min(
-                free,
-                key=lambda deployed: (
-                    deployed.route.latency_ms + self._load[deployed] * deployed.route.interval_ms
-                ),
-            )
+            chosen = min(free, key=self._expected_ms)
             number, wiring = next(self._numbers), chosen.wirings[CALLER]
             request.deployed, request.awaited = chosen, set(wiring.after)
             self._running[number] = request
@@ -163,6 +159,9 @@ class Pipeline:
             for device, names in wiring.sends:
                 self.crew.board.send(device, header, {name: request.values[name] for name in names})
         self._changed.notify_all()
+
+    def _expected_ms(self, deployed: Deployed) -> float:
+        return deployed.route.latency_ms + self._load[deployed] * deployed.route.interval_ms
 
     def _receive(self, header: Header, tensors: Named) -> None:
         with self._changed:
@@ -196,21 +195,17 @@ class Pipeline:
             request.running_s += BEAT_S
             assert request.deployed is not None
             typical = self._entry.graph.typical_sizes
-            growth = math.prod(
-                max(size / max(typical.get(name, size), 1), 1) for name, size in request.sizes.items()
-            )
+            ratios = (size / max(typical.get(name, size), 1) for name, size in request.sizes.items())
+            growth = math.prod(ratio for ratio in ratios if ratio > 1)
             limit_s = self.crew.timeout_s + _PATIENCE * growth * request.deployed.route.latency_ms / 1e3
             if request.running_s > limit_s + 2 * BEAT_S:
                 devices = ", ".join(str(self.crew.sites[d]) for d in dict.fromkeys(request.deployed.devices))
-                self.crew.end(
-                    WorkerError(f"The work on {devices} has stalled: no result came for {limit_s:.0f} s.")
-                )
+                stalled = f"The work on {devices} has stalled: no result came for {limit_s:.0f} s."
+                self.crew.end(WorkerError(stalled))
 
     def _fail_all(self) -> None:
         with self._changed:
-            unstarted = [
-                request for request in self._waiting if request.future.set_running_or_notify_cancel()
-            ]
+            unstarted = [each for each in self._waiting if each.future.set_running_or_notify_cancel()]
             for request in (*self._running.values(), *unstarted):
                 self._finished.put(request)
             self._finished.put(None)

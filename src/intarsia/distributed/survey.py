@@ -59,10 +59,9 @@ def offers(region: Graph, names: Sequence[str]) -> dict[str, Any]:
             found[name] = {"reason": str(error)}
             continue
         able = [node for node in region.nodes if not backend.refusal(node, region)]
-        precisions = dict.fromkeys(
-            p for node in able for p in (FULL_PRECISION, *backend.precisions(node, region))
-        )
-        found[name] = {"precisions": list(precisions), "compile_s": backend.compile_seconds(region)}
+        offered = (p for node in able for p in (FULL_PRECISION, *backend.precisions(node, region)))
+        precisions = list(dict.fromkeys(offered))
+        found[name] = {"precisions": precisions, "compile_s": backend.compile_seconds(region)}
     return found
 
 

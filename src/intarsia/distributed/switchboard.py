@@ -49,9 +49,8 @@ class Switchboard:
         listener = socket.socket(family)
         listener.bind(f"\0intarsia-{secrets.token_hex(8)}" if host is None else (host, 0))
         listener.listen()
-        threading.Thread(
-            target=handshake.admit, args=(listener, self._key, self._accept), daemon=True
-        ).start()
+        arguments = listener, self._key, self._accept
+        threading.Thread(target=handshake.admit, args=arguments, daemon=True).start()
         return listener.getsockname().decode() if host is None else listener.getsockname()[1]
 
     def dial(self, peer: int, address: Any, is_direct: bool) -> str:
@@ -75,7 +74,7 @@ class Switchboard:
         """Tensors on this process's own device must be finished. Those on another are waited for."""
         for device in {x.device for x in (tensors or {}).values() if not x.is_cpu} - {self._device}:
             torch.accelerator.synchronize(device)
-        self._outbox(peer).put((header, tensors or {}))
+        self._outboxes.setdefault(peer, queue.SimpleQueue()).put((header, tensors or {}))
 
     def echo(self, peer: int, nbytes: int, repeats: int) -> list[float]:
         """The milliseconds until a peer has answered a message of this size, for each of several."""
@@ -98,9 +97,6 @@ class Switchboard:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(self._timeout_s + 1)
-
-    def _outbox(self, peer: int) -> "queue.SimpleQueue[tuple[Header, Named] | None]":
-        return self._outboxes.setdefault(peer, queue.SimpleQueue())
 
     def _accept(self, line: Line, _: bytes) -> None:
         try:
@@ -126,11 +122,11 @@ class Switchboard:
         except DriverError as error:
             carrier, detour = self._carrier(line, sends, is_direct=False), str(error)
         line.socket.settimeout(None)
-        outbox = self._outbox(peer)
+        outbox = self._outboxes.setdefault(peer, queue.SimpleQueue())
 
         def carry() -> None:
             try:
-                with self._own_stream():
+                with contextlib.nullcontext() if self._device.type == "cpu" else torch.Stream(self._device):
                     while sends and (message := outbox.get()):
                         self._send_one(carrier, *message)
                     while not sends:
@@ -141,9 +137,6 @@ class Switchboard:
         self._threads.append(threading.Thread(target=carry, name=f"intarsia-channel-{peer}", daemon=True))
         self._threads[-1].start()
         return detour
-
-    def _own_stream(self) -> Any:
-        return contextlib.nullcontext() if self._device.type == "cpu" else torch.Stream(self._device)
 
     def _send_one(self, carrier: Carrier, header: Header, tensors: Named) -> None:
         kinds = {name: [str(x.dtype).removeprefix("torch."), x.shape] for name, x in tensors.items()}

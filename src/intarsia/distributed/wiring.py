@@ -22,11 +22,8 @@ def state_updates(entry: Entry) -> dict[str, str]:
     """Each input that is kept between calls, and the value that takes its place after one."""
     graph = entry.graph
     written = dict(zip(entry.writes, graph.outputs[len(entry.result_dtypes) :], strict=True))
-    return {
-        name: written.get(index, name)
-        for index, name in enumerate(graph.inputs)
-        if index >= len(entry.input_dtypes)
-    }
+    state = enumerate(graph.inputs[len(entry.input_dtypes) :], len(entry.input_dtypes))
+    return {name: written.get(index, name) for index, name in state}
 
 
 def returned_values(entry: Entry) -> list[str]:

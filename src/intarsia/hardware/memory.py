@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,17 @@ def trim() -> None:
     """Return freed memory to the system, which glibc would otherwise keep."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -44,11 +44,8 @@ class Interface:
 
     @property
     def prototype(self) -> str:
-        tensors = [
-            f"{prefix}{C_TYPES[parameter.kind.dtype]} *{parameter.name}"
-            for prefix, group in (("const ", self.arguments), ("", self.results))
-            for parameter in group
-        ]
+        tensors = [f"const {C_TYPES[each.kind.dtype]} *{each.name}" for each in self.arguments]
+        tensors += [f"{C_TYPES[each.kind.dtype]} *{each.name}" for each in self.results]
         return f"int kernel({', '.join(tensors)}, char *scratch)"
 
     def sizes_for(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
@@ -56,53 +53,39 @@ class Interface:
         wanted = [argument.kind for argument in self.arguments]
         if [len(kind.shape) for kind in wanted] == [tensor.dim() for tensor in tensors]:
             found = solve_sizes(wanted, tensors)
-            is_alike = [(kind.dtype, kind.shape_at(found)) for kind in wanted] == [
-                (t.dtype, t.shape) for t in tensors
-            ]
+            expected = [(kind.dtype, kind.shape_at(found)) for kind in wanted]
+            is_alike = expected == [(tensor.dtype, tensor.shape) for tensor in tensors]
             if is_alike and all(found.values()) and all(guard.holds_exactly(found) for guard in self.guards):
                 return found
         given = [TensorType(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]
         # Weights that fit would only bury the mismatch.
         pairs = [pair for pair in zip(wanted, given, strict=False) if pair[0] != pair[1]]
-        ours, theirs = (
-            ", ".join(str(pair[side]) for pair in pairs) or f"{len(kinds)} tensors"
-            for side, kinds in enumerate((wanted, given))
-        )
+        ours = ", ".join(str(kind) for kind, _ in pairs) or f"{len(wanted)} tensors"
+        theirs = ", ".join(str(kind) for _, kind in pairs) or f"{len(given)} tensors"
         conditions = "".join(f", with {guard}" for guard in self.guards)
         raise NotCoveredError(f"The kernel is for {ours}{conditions}, but got {theirs}.")
 
     def to_dict(self) -> dict[str, Any]:
-        def listed(group: Sequence[Parameter]) -> dict[str, list[str]]:
-            return {
-                parameter.name: [
-                    str(parameter.kind.dtype).removeprefix("torch."),
-                    *map(str, parameter.kind.shape),
-                ]
-                for parameter in group
-            }
+        def listed(kind: TensorType) -> list[str]:
+            return [str(kind.dtype).removeprefix("torch."), *map(str, kind.shape)]
 
+        arguments = {parameter.name: listed(parameter.kind) for parameter in self.arguments}
+        results = {parameter.name: listed(parameter.kind) for parameter in self.results}
         guards = [[str(guard.left), guard.comparison, str(guard.right)] for guard in self.guards]
-        return {
-            "format": FORMAT,
-            "arguments": listed(self.arguments),
-            "results": listed(self.results),
-            "guards": guards,
-        }
+        return {"format": FORMAT, "arguments": arguments, "results": results, "guards": guards}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Interface":
         if data["format"] > FORMAT:
             raise BackendError("This kernel was written by a later release of Intarsia. Upgrade it.")
-        arguments, results = (
-            [
-                Parameter(name, TensorType(decode_dtype(dtype), tuple(map(sizes.parse, shape))))
-                for name, (dtype, *shape) in data[key].items()
-            ]
-            for key in ("arguments", "results")
-        )
-        return cls(
-            arguments, results, [Guard(sizes.parse(a), sign, sizes.parse(b)) for a, sign, b in data["guards"]]
-        )
+
+        def parameter(name: str, dtype: str, *shape: str) -> Parameter:
+            return Parameter(name, TensorType(decode_dtype(dtype), tuple(map(sizes.parse, shape))))
+
+        arguments = [parameter(name, *listed) for name, listed in data["arguments"].items()]
+        results = [parameter(name, *listed) for name, listed in data["results"].items()]
+        guards = [Guard(sizes.parse(left), sign, sizes.parse(right)) for left, sign, right in data["guards"]]
+        return cls(arguments, results, guards)
 
 
 @dataclass(frozen=True)
@@ -120,11 +103,8 @@ class CKernel:
     """
 
     def __init__(self, source: str, header: str, interface: Mapping[str, Any], instruction_set: str) -> None:
-        self._text, self._interface = (
-            source.replace(INCLUDE, f'{header}#line 1 "kernel.c"', 1),
-            Interface.from_dict(interface),
-        )
-        self._instruction_set = instruction_set
+        self._text = source.replace(INCLUDE, f'{header}#line 1 "kernel.c"', 1)
+        self._interface, self._instruction_set = Interface.from_dict(interface), instruction_set
         self._builds: dict[object, _Build] = {}
         self._idle: list[torch.Tensor] = []
 
@@ -163,9 +143,8 @@ class CKernel:
                 f"The kernel needs {self._instruction_set}, which this processor lacks. Evolve it here."
             )
         macros = "".join(f"#define {name} {size}L\n" for name, size in sorted(sizes.items()))
-        return toolchain.compile_library(
-            macros + self._text, target, "-fopenmp", "-Werror=implicit-function-declaration"
-        )
+        flags = "-fopenmp", "-Werror=implicit-function-declaration"
+        return toolchain.compile_library(macros + self._text, target, *flags)
 
     def _build(self, tensors: Sequence[torch.Tensor]) -> _Build:
         if not all(tensor.is_cpu for tensor in tensors):

@@ -80,10 +80,7 @@ def _choose(targets: tuple[Target, ...], compiler: str) -> dict[str, Target]:
                 failures.append(f"the {target.name} kernels can't be used, because {faults[0]}")
                 continue
             sound = [variant for variant, fault in zip(target.variants, faults, strict=True) if not fault]
-            chosen = {
-                precision: target.variants.index(_fastest(sound, precision))
-                for precision in (INT16.name, FP32.name)
-            }
+            chosen = {each.name: target.variants.index(_fastest(sound, each.name)) for each in (INT16, FP32)}
             files.remember("tiles", key, chosen)
         if failures:
             warn_of_fallback(f"The native backend uses {target.name}: {failures[0]}.")

@@ -112,20 +112,15 @@ class _Encoder:
             for first, end in zip(starts, [*starts[1:], len(lowered.steps)], strict=False)
         ]
         axes = tables["axes"]
-        for numel, offset, dimensions in dict.fromkeys(
-            (footprint.buffer.numel, footprint.offset, footprint.dimensions)
-            for footprint in lowered.footprints
-        ):
+        footprints = ((each.buffer.numel, each.offset, each.dimensions) for each in lowered.footprints)
+        for numel, offset, dimensions in dict.fromkeys(footprints):
             run = {"first_axis": len(axes), "end_axis": len(axes) + len(dimensions)}
-            tables["footprints"].append(
-                abi.struct("Footprint", numel=number(numel), offset=number(offset), **run)
-            )
+            footprint = abi.struct("Footprint", numel=number(numel), offset=number(offset), **run)
+            tables["footprints"].append(footprint)
             axes += [abi.struct("Axis", length=number(n), stride=number(stride)) for n, stride in dimensions]
         tables["positives"] = [abi.struct("Positive", size=number(size)) for size in lowered.positive]
-        inputs, outputs = (
-            [(buffer.dtype, tuple(map(number, shape))) for buffer, shape in tensors]
-            for tensors in (lowered.inputs, lowered.outputs)
-        )
+        inputs = [(buffer.dtype, tuple(map(number, shape))) for buffer, shape in lowered.inputs]
+        outputs = [(buffer.dtype, tuple(map(number, shape))) for buffer, shape in lowered.outputs]
         tables["sizes"] = [
             abi.struct("Size", operation=abi.CONSTANTS[name], left=left, right=right)
             for name, left, right in self._sizes.operations
@@ -136,9 +131,8 @@ class _Encoder:
     def _code(self, tables: Mapping[str, Sequence[Sequence[int]]]) -> bytes:
         body, places = array("q"), {}
         for name, items in tables.items():
-            places[name] = abi.struct(
-                "Table", at=body.itemsize * (len(abi.words("Program")) + len(body)), count=len(items)
-            )
+            at = body.itemsize * (len(abi.words("Program")) + len(body))
+            places[name] = abi.struct("Table", at=at, count=len(items))
             body.extend(word for item in items for word in item)
         header = abi.struct(
             "Program",
@@ -159,9 +153,8 @@ class _Encoder:
             self._starts |= dict.fromkeys(slot, end)
             largest = number(0)
             for nbytes in dict.fromkeys(buffer.numel * buffer.dtype.itemsize for buffer in slot):
-                largest = operation(
-                    "MAX", largest, number((nbytes + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE)
-                )
+                in_lines = (nbytes + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
+                largest = operation("MAX", largest, number(in_lines))
             end = operation("ADD", end, largest)
         return end
 
@@ -180,17 +173,15 @@ class _Encoder:
         number = self._sizes.number
         match argument:
             case float():
-                return _word(
-                    number(struct.unpack("q", struct.pack("d", argument))[0]), abi.CONSTANTS["NO_BASE"]
-                )
+                (bits,) = struct.unpack("q", struct.pack("d", argument))
+                return _word(number(bits), abi.CONSTANTS["NO_BASE"])
             case Function():
                 return _word(number(0), self._link(argument))
             case Pointer(buffer, offset):
                 size = number(offset * buffer.dtype.itemsize)
                 if buffer in self._starts:
-                    return _word(
-                        self._sizes.operation("ADD", self._starts[buffer], size), abi.CONSTANTS["ARENA"]
-                    )
+                    start = self._sizes.operation("ADD", self._starts[buffer], size)
+                    return _word(start, abi.CONSTANTS["ARENA"])
                 return _word(size, self._bases[buffer] if buffer.constant is None else self._link(buffer))
         assert not isinstance(argument, Weights)
         return _word(number(argument), abi.CONSTANTS["NO_BASE"])

@@ -40,7 +40,7 @@ from intarsia.placement.split.search import goal_for_generation, search_on
 from intarsia.placement.split.team import Team
 from intarsia.placement.tradeoffs import sweep
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs
-from intarsia.runtime.executable import EAGER, Executable, graph_to_run, obey, probe
+from intarsia.runtime.executable import EAGER, Executable, graph_to_run, safe_executable
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import WHOLE, Plan, graph_name
 
@@ -96,9 +96,8 @@ def _assemble(
     minds_padding = not team or (job.device.type == "cpu" and are_cpus(team.sites))
     roomy = with_room_to_skip(job) if minds_padding else job
     try:
-        whole, *others = (
-            [capture_for_devices(roomy)] if team else capture_graphs(roomy, goal.needs_bounded_sizes)
-        )
+        bounded = goal.needs_bounded_sizes
+        whole, *others = [capture_for_devices(roomy)] if team else capture_graphs(roomy, bounded)
     except CaptureError as error:
         if team:
             raise
@@ -107,9 +106,8 @@ def _assemble(
         job = replace(job, model=snapshot(model) if is_borrowed else model, notes=notes)
         return assemble_parts(job, original, goal, model_identity, str(error))
     if minds_padding:
-        whole = replace(
-            whole, entry=replace(whole.entry, padding_mask=find_padding_mask(whole, goal.accuracy))
-        )
+        mask = find_padding_mask(whole, goal.accuracy)
+        whole = replace(whole, entry=replace(whole.entry, padding_mask=mask))
     placed, plan = _place_whole(job, whole, others, goal, team, search, sweeps, is_borrowed)
     if is_borrowed:
         model, runs = _on_copied_weights(model, placed)
@@ -142,7 +140,7 @@ def _on_copied_weights(
         weights = {key: copies.get(identity(w), w).detach() for key, w in borrowed.graph.weights.items()}
         entry = replace(borrowed, graph=replace(borrowed.graph, weights=weights))
         graph = graph_to_run(entry)
-        executable = Executable(graph, *obey(graph, cover, probe(graph, cover)))
+        executable = safe_executable(graph, cover)
         runs[name] = entry, executable.captured() if is_captured else executable
     return model, runs
 
@@ -151,9 +149,8 @@ def _spilled(model: nn.Module) -> tuple[nn.Module, dict[object, torch.Tensor]]:
     """A copy with its weights in scratch files, and its tensors by the identity of their originals."""
     with Scratch() as scratch:
         copy = copy_model(model, scratch.copy, torch.clone)
-    return copy, dict(
-        zip(map(identity, named_tensors(model).values()), named_tensors(copy).values(), strict=True)
-    )
+    originals = map(identity, named_tensors(model).values())
+    return copy, dict(zip(originals, named_tensors(copy).values(), strict=True))
 
 
 def _place_whole(

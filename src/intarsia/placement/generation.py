@@ -44,10 +44,7 @@ class Steps:
         progress.say("Capturing prefill and decode")
         self.model, self.prompts, self.limit = model, _prompts(whole), model.most_tokens
         batch, length, prefill = Dim("batch"), Dim("length", max=self.limit), self.model.prefill
-        calls = [
-            {"input_ids": ids, "attention_mask": mask, "position_ids": positions(mask)}
-            for ids, mask in self.prompts
-        ]
+        calls = [_prompt(ids, mask) for ids, mask in self.prompts]
         shapes = {name: {0: batch, 1: length} for name in calls[0]}
         first = capture(prefill, Signature.of(prefill), calls, shapes, bounded)
         steps = [_step_after(call, prefill(**call)["added"]) for call in calls]
@@ -118,24 +115,18 @@ class Steps:
         sizes = entry.sizes_for(traced.samples[0])
         ranges = {name: replace(span, typical=sizes[name]) for name, span in entry.graph.ranges.items()}
         entry = replace(entry, graph=replace(entry.graph, ranges=ranges))
-        ends = [
-            [
-                ids,
-                resize(mask, [1, past]),
-                torch.full_like(ids, past),
-                resize(cache, [*cache.shape[:3], past + 1]),
-            ]
-            for past in (1, min(_LONG_PAST, ranges["past"].high or _LONG_PAST))
-        ]
+        ends = []
+        for past in (1, min(_LONG_PAST, ranges["past"].high or _LONG_PAST)):
+            roomy = resize(cache, [*cache.shape[:3], past + 1])
+            ends.append([ids, resize(mask, [1, past]), torch.full_like(ids, past), roomy])
         if not all(map(traced.reference.matches_graph, (traced.samples[0], traced.samples[-1], *ends))):
             raise CaptureError("the graph of its decode step doesn't give its answers at every length")
         return Capture(entry, replace(traced.reference, entry=entry), traced.samples, [], [])
 
     def _score(self, placed: Mapping[str, Placed]) -> Score:
         """Continue some prompts greedily, and compare each step with the model's pass over the whole text."""
-        stepper = Stepper.over(
-            *(EntryPoint(placed[n].entry, placed[n].executable, None, Tally()) for n in (PREFILL, DECODE))
-        )
+        points = [EntryPoint(placed[n].entry, placed[n].executable, None, Tally()) for n in (PREFILL, DECODE)]
+        stepper = Stepper.over(*points)
         scores = []
         for ids, mask in self.prompts[::-1][:_CHECKED_PROMPTS]:
             # Room for the continuation.
@@ -147,13 +138,8 @@ class Steps:
                 logits.append(stepper(ids[:, new], mask, positions(mask)[:, new], cache, 1))
                 ids = torch.cat([ids, logits[-1].argmax(-1)], 1)
                 mask = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
-            inputs = {
-                "input_ids": ids[:, :-1],
-                "attention_mask": mask[:, :-1],
-                "position_ids": positions(mask[:, :-1]),
-            }
             with repeatable(ids.device):
-                expected = [self.model.logits(**inputs)[:, -len(logits) :]]
+                expected = [self.model.logits(**_prompt(ids[:, :-1], mask[:, :-1]))[:, -len(logits) :]]
             scores.append(Judge([expected], [0]).score(expected, [torch.cat(logits, 1)]))
         return Score.worst(scores)
 
@@ -183,11 +169,8 @@ def _prompts(whole: Capture) -> list[tuple[Tensor, Tensor]]:
         mask = call.get("attention_mask", torch.ones_like(call["input_ids"]))
         if mask.dim() != 2 or mask.shape != call["input_ids"].shape:
             raise CaptureError("its samples' input_ids and attention_mask are not both [batch, length]")
-        rows += [
-            row[kept != 0][None].long()
-            for row, kept in zip(call["input_ids"], mask, strict=True)
-            if kept.any()
-        ]
+        pairs = zip(call["input_ids"], mask, strict=True)
+        rows += [row[kept != 0][None].long() for row, kept in pairs if kept.any()]
     rows = [resize(row, [1, max(row.shape[1], _LEAST_TOKENS)]) for row in spread(rows, _MOST_PROMPTS)]
     batch = torch.cat([rows[0], resize(rows[-1], rows[0].shape)])
     mask = torch.ones_like(batch)
@@ -195,13 +178,12 @@ def _prompts(whole: Capture) -> list[tuple[Tensor, Tensor]]:
     return [*((row, torch.ones_like(row)) for row in rows), (batch, mask)]
 
 
+def _prompt(ids: Tensor, mask: Tensor) -> Call:
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": positions(mask)}
+
+
 def _step_after(prompt: Call, cache: Tensor) -> Call:
     """The prompt's last token as a decode step. The cache gets room to spare."""
     ids, mask, position_ids = prompt.values()
-    roomy = torch.cat([cache, torch.zeros_like(cache)], 3)
-    return {
-        "input_ids": ids[:, -1:],
-        "past_mask": mask[:, :-1],
-        "position_ids": position_ids[:, -1:],
-        "cache": roomy,
-    }
+    step = {"input_ids": ids[:, -1:], "past_mask": mask[:, :-1], "position_ids": position_ids[:, -1:]}
+    return step | {"cache": torch.cat([cache, torch.zeros_like(cache)], 3)}

@@ -85,9 +85,8 @@ def capture_whole(job: Job, bounded: bool) -> Capture:
         if not job.shapes_are_guessed:
             raise
         fixed = capture(job.model, signature, job.calls, None)
-        return replace(
-            fixed, notes=[f"Only the samples' shapes are covered, because with others {error}.", *fixed.notes]
-        )
+        note = f"Only the samples' shapes are covered, because with others {error}."
+        return replace(fixed, notes=[note, *fixed.notes])
 
 
 def capture_for_devices(job: Job) -> Capture:
@@ -150,9 +149,8 @@ def make_goal(
             raise InputError(f"There is no backend {name!r}. {suggest(str(name), known)}")
         if device is not None and not backends.runs_on(name, device):
             others = f"Move the model, or choose from {', '.join(backends.names(device))}."
-            raise InputError(
-                f"There is no backend {name!r} for {device}. {backends.remedy(name, device, others)}"
-            )
+            remedy = backends.remedy(name, device, others)
+            raise InputError(f"There is no backend {name!r} for {device}. {remedy}")
         try:
             found[name] = backends.find(name)
         except BackendError as error:

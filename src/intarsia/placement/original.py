@@ -63,10 +63,10 @@ def confirm_copy(
             actual, _ = answer(borrow(model), call, conventions, as_optimized=True)
         except InputError as error:
             raise _unfaithful(f"fails with {summarize(error.__cause__ or error)}") from error
+        if agree(expected, actual, limit):
+            continue
         # A model that differs from itself is refused later, with that as the reason.
-        if not agree(expected, actual, limit) and agree(
-            expected, answer(original, call, conventions)[0], limit
-        ):
+        if agree(expected, answer(original, call, conventions)[0], limit):
             raise _unfaithful("gives other answers")
 
 

@@ -44,15 +44,10 @@ def with_room_to_skip(job: Job) -> Job:
             continue
         most = [max(mask.shape[axis] for mask in masks) for axis in (0, 1)]
         free = {axis: Dim(("batch", "length")[axis], max=size) for axis, size in enumerate(most) if size > 1}
-        shapes = {
-            key: {
-                axis: dim
-                for axis, dim in free.items()
-                if value.shape[: axis + 1] == masks[0].shape[: axis + 1]
-            }
-            for key, value in example.items()
-            if isinstance(value, torch.Tensor)
-        }
+        shapes, shape = {}, masks[0].shape
+        for key, x in example.items():
+            if isinstance(x, torch.Tensor):
+                shapes[key] = {a: dim for a, dim in free.items() if x.shape[: a + 1] == shape[: a + 1]}
         return replace(job, dynamic_shapes=shapes, shapes_are_guessed=True)
     return job
 
@@ -109,11 +104,8 @@ def _padded(capture: Capture, mask: int) -> list[Tensors]:
     """Samples with padding, and two whose masks hide real tokens, from another place in each row."""
     entry, longest = capture.entry, max(capture.samples, key=lambda sample: sample[mask].shape[1])
     batch, length = entry.input_types[mask].shape[0], longest[mask].shape[1]
-    rows = (
-        batch
-        if isinstance(batch, int)
-        else min(_ROWS, *(entry.graph.ranges[s].high or _ROWS for s in symbols_in(batch)))
-    )
+    highs = [entry.graph.ranges[symbol].high or _ROWS for symbol in symbols_in(batch)]
+    rows = batch if isinstance(batch, int) else min(_ROWS, *highs)
     made = [[resize(x, [rows]).clone() for x in longest] for _ in range(2)]
     for row in range(rows):
         made[0][mask][row, max(1, length * (row + 1) // (rows + 1)) :] = 0
@@ -127,10 +119,9 @@ def _change_in_buckets(capture: Capture, mask: int, inputs: Tensors) -> float:
     """The error that more padding causes. An artifact may come to a CPU, so skipping must be harmless too."""
     entry = replace(capture.entry, padding_mask=mask)
     # There must be room to add some.
+    width = entry.input_types[mask].shape[1]
     shorter = [
-        x[:, :-1].contiguous()
-        if x.shape[:2] == inputs[mask].shape and kind.shape[1] == entry.input_types[mask].shape[1]
-        else x
+        x[:, :-1].contiguous() if x.shape[:2] == inputs[mask].shape and kind.shape[1] == width else x
         for x, kind in zip(inputs, entry.input_types, strict=True)
     ]
     try:

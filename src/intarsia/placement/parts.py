@@ -2,7 +2,7 @@
 
 import timeit
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,13 +33,7 @@ _CHEAP_GUARD_ITEMS = 20_000
 _LIKELY_SAVING = 0.5
 
 
-@dataclass(frozen=True)
-class Parts:
-    captures: Mapping[str, Capture]
-    notes: Sequence[str]
-
-
-def capture_parts(job: Job, goal: Goal) -> Parts:
+def capture_parts(job: Job, goal: Goal) -> tuple[dict[str, Capture], list[str]]:
     """Each submodule's samples are the calls that it gets when the model runs."""
     model, dynamic_shapes, calls = job.model, job.dynamic_shapes, spread(job.calls, MOST_CALLS)
     calls += [resized for call in calls for resized in _range_ends(model, call, dynamic_shapes)]
@@ -60,30 +54,24 @@ def capture_parts(job: Job, goal: Goal) -> Parts:
             else:
                 progress.say(f"Capturing {path}")
                 try:
-                    samples = _with_extremes(seen[path])
-                    shapes = _free_dimensions(samples) if dynamic_shapes else None
-                    captures[path] = _capture_part(
-                        module, samples, shapes, goal.needs_bounded_sizes, job.conventions.provenance
-                    )
+                    captures[path] = _capture_part(module, _with_extremes(seen[path]), job, goal)
                 except (CaptureError, InputError) as error:
                     notes.append(f"{path} stays in Python, because {error}.")
                     below += _children(module, path)
         level = below
-    return Parts(captures, notes)
+    return captures, notes
 
 
-def _capture_part(
-    module: nn.Module, samples: Sequence[Call], shapes: Any, bounded: bool, provenance: tuple[str, ...]
-) -> Capture:
+def _capture_part(module: nn.Module, samples: Sequence[Call], job: Job, goal: Goal) -> Capture:
+    shapes = _free_dimensions(samples) if job.dynamic_shapes else None
     _confirm_worth_guarding(module, samples[0])
     # Its hooks may write to the model around it.
     with preserved(module):
-        part = capture(module, Signature.of(module), samples, shapes, bounded)
+        part = capture(module, Signature.of(module), samples, shapes, goal.needs_bounded_sizes)
     with preserved(module):
         part.reference.confirm_self_contained(part.samples[0])
-    return replace(
-        part, entry=replace(part.entry, assumes=Settings(module, part.entry.state).portable(provenance))
-    )
+    assumes = Settings(module, part.entry.state).portable(job.conventions.provenance)
+    return replace(part, entry=replace(part.entry, assumes=assumes))
 
 
 def _confirm_worth_guarding(module: nn.Module, call: Call) -> None:
@@ -124,13 +112,10 @@ def _observe(model: nn.Module, paths: Sequence[str], calls: Sequence[Call]) -> d
 
 def _with_extremes(calls: Sequence[Call]) -> list[Call]:
     """Some of the calls, with the smallest and the largest, which set the ranges."""
-    by_size = sorted(
-        calls, key=lambda call: sum(t.numel() for t in leaves(call) if isinstance(t, torch.Tensor))
-    )
-    return [
-        *spread(calls, 2 * MOST_CALLS),
-        *(by_size[:1] + by_size[-1:] if len(calls) > 2 * MOST_CALLS else []),
-    ]
+    if len(calls) <= 2 * MOST_CALLS:
+        return list(calls)
+    by_size = sorted(calls, key=lambda c: sum(x.numel() for x in leaves(c) if isinstance(x, torch.Tensor)))
+    return [*spread(calls, 2 * MOST_CALLS), by_size[0], by_size[-1]]
 
 
 def _free_dimensions(calls: Sequence[Call]) -> dict[str, Any]:
@@ -140,9 +125,8 @@ def _free_dimensions(calls: Sequence[Call]) -> dict[str, Any]:
         tensors = [call.get(name) for call in calls]
         if all(isinstance(tensor, torch.Tensor) and tensor.dim() == value.dim() for tensor in tensors):
             sizes = zip(*(tensor.shape for tensor in tensors if tensor is not None), strict=True)
-            shapes[name] = {
-                axis: torch.export.Dim.AUTO for axis, seen in enumerate(sizes) if len(set(seen)) > 1
-            }
+            varying = [axis for axis, seen in enumerate(sizes) if len(set(seen)) > 1]
+            shapes[name] = dict.fromkeys(varying, torch.export.Dim.AUTO)
     return shapes
 
 
@@ -151,9 +135,8 @@ def _range_ends(model: nn.Module, example: Call, dynamic_shapes: Mapping[str, An
     tensors: list[torch.Tensor] = []
     bare = Signature.of(model)
     try:
-        signature = Signature(
-            bare.parameters, bare.defaults, {n: flatten(v, tensors) for n, v in example.items()}
-        )
+        trees = {name: flatten(value, tensors) for name, value in example.items()}
+        signature = Signature(bare.parameters, bare.defaults, trees)
     except CaptureError:
         return
     dimensions = find_dimensions(signature, [tensors], dynamic_shapes)

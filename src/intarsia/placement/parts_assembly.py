@@ -13,11 +13,7 @@ from torch.utils import _pytree
 
 from intarsia import progress
 from intarsia.contracts.judge import Score
-from intarsia.errors import (
-    FallbackWarning,
-    InputError,
-    ToleranceError,
-)
+from intarsia.errors import FallbackWarning, InputError, ToleranceError
 from intarsia.graph.assumptions import Watch
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import HALF, borrow, copy_model, named_tensors, widen
@@ -34,10 +30,7 @@ from intarsia.placement.parts import MOST_CALLS, capture_parts
 from intarsia.placement.planner import place
 from intarsia.placement.search.description import machine
 from intarsia.placement.verification.accuracy import Accuracy
-from intarsia.placement.verification.evidence import (
-    make_judge,
-    spread,
-)
+from intarsia.placement.verification.evidence import make_judge, spread
 from intarsia.runtime.entrypoint import EntryPoint, Tally
 from intarsia.runtime.executable import EAGER
 from intarsia.runtime.identity import Identity
@@ -53,21 +46,14 @@ def assemble_parts(
 ) -> OptimizedModule:
     model, conventions, calls = job.model, job.conventions, spread(job.calls, _MOST_CHECKS)
     # Each of them may take a branch of its own.
-    confirm_copy(
-        original,
-        model,
-        list({id(c): c for c in (*calls, *spread(job.calls, MOST_CALLS))}.values()),
-        conventions,
-    )
-    parts = capture_parts(job, goal)
-    notes = [
-        f"The model doesn't export whole, because {cause}. The artifact needs it: load(path, model=model).",
-        *job.notes,
-        *parts.notes,
-    ]
+    distinct = {id(call): call for call in (*calls, *spread(job.calls, MOST_CALLS))}
+    confirm_copy(original, model, list(distinct.values()), conventions)
+    captures, left_out = capture_parts(job, goal)
+    why = f"The model doesn't export whole, because {cause}. The artifact needs it: load(path, model=model)."
+    notes = [why, *job.notes, *left_out]
     if model_identity.generation_json:
         notes.append("generate() is not optimized, and runs the model's own.")
-    if not parts.captures:
+    if not captures:
         notes.append("Nothing was optimized, since no submodule exports either.")
     with contextlib.suppress(InputError):  # The model is particular about its inputs.
         answer(original, other := made_up(calls[0], nearby), conventions)
@@ -82,15 +68,12 @@ def assemble_parts(
     if accuracy.is_default and reference is not model and job.device.type != "cpu":
         accuracy, said = accuracy.or_own_error(own_score().error)
         notes += said
-    first = accuracy.for_one_of(len(parts.captures))
+    first, build = accuracy.for_one_of(len(captures)), partial(_build, model_identity, conventions)
     for each in (first, first.at_full_precision(), None):
-        placed = _place_parts(model, parts.captures, replace(goal, accuracy=each)) if each else {}
-        build = partial(_build, model_identity=model_identity, conventions=conventions, placed=placed)
+        placed = _place_parts(model, captures, replace(goal, accuracy=each)) if each else {}
         unchecked = _merged(placed, accuracy, notes, job.device)
         judged = placed if reference is model else {path: _unrounded(part) for path, part in placed.items()}
-        fresh = partial(
-            _build, plan=unchecked, model_identity=model_identity, conventions=conventions, placed=judged
-        )
+        fresh = partial(build, judged, unchecked)
         score = _score(reference, fresh, reference_calls, answers, accuracy)
         if accuracy.allows(score.error):
             break
@@ -100,14 +83,9 @@ def assemble_parts(
             f"The model differs from itself by {score.error:.1e} between two runs. Raise the tolerance."
         )
     args, kwargs = Signature.of(model).unname(cloned(calls[0]))
-    contenders = {ORIGINAL: borrow(model), "optimized": build(borrow(model), unchecked)}
-    result = race(
-        {
-            name: finished(partial(m, *args, **kwargs), model_identity.device)
-            for name, m in contenders.items()
-        },
-        0.5,
-    )
+    contenders = {ORIGINAL: borrow(model), "optimized": build(placed, unchecked, borrow(model))}
+    runs = {name: partial(contender, *args, **kwargs) for name, contender in contenders.items()}
+    result = race({name: finished(run, model_identity.device) for name, run in runs.items()}, 0.5)
     plan = replace(
         unchecked,
         error=score.error,
@@ -120,7 +98,7 @@ def assemble_parts(
         error = max(plan.error, own_score().error)
         if accuracy.allows(error):
             plan = replace(plan, runs_original=True, error=error, latency_ms=plan.baselines_ms[EAGER.backend])
-    return build(model, plan)
+    return build(placed, plan, model)
 
 
 def _in_fp32(model: nn.Module, calls: Sequence[Call], notes: list[str]) -> tuple[nn.Module, Sequence[Call]]:
@@ -173,18 +151,14 @@ def _merged(
 
 
 def _build(
-    model: nn.Module,
-    plan: Plan,
-    model_identity: Identity,
-    conventions: Conventions,
-    placed: Mapping[str, Placed],
+    identity: Identity, conventions: Conventions, placed: Mapping[str, Placed], plan: Plan, model: nn.Module
 ) -> OptimizedModule:
     tally, entry_points = Tally(), {}
     for path, part in placed.items():
         module = model.get_submodule(path)
         watch = Watch(module, part.entry.assumes, part.entry.state, conventions.provenance)
         entry_points[f"{path}.{WHOLE}"] = EntryPoint(part.entry, part.executable, module, tally, watch)
-    return conventions.module(plan, model_identity, entry_points, model, tally)
+    return conventions.module(plan, identity, entry_points, model, tally)
 
 
 def _score(

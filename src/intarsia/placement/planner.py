@@ -63,10 +63,8 @@ def _task(name: str, capture: Capture, model: nn.Module, goal: Goal) -> tuple[Ta
     user_model = UserModel(model, capture, evidence)
     if goal.accuracy.is_default and user_model.is_half and capture.entry.graph.device.type != "cpu":
         evidence.accuracy, notes = goal.accuracy.or_own_error(user_model.error_on(evidence.cases))
-    return Task(name, *_prepare(capture.entry, evidence), evidence, user_model, goal), [
-        *capture.notes,
-        *notes,
-    ]
+    task = Task(name, *_prepare(capture.entry, evidence), evidence, user_model, goal)
+    return task, [*capture.notes, *notes]
 
 
 def _finished(task: Task, placed: Placed, notes: list[str]) -> Placed:
@@ -102,20 +100,14 @@ def _prepare(entry: Entry, evidence: Evidence) -> tuple[Entry, Graph]:
     if may_round and (is_on_cpu or any(node.kind in CONVOLUTIONS for node in graph.nodes)):
         verified = [(case.inputs, case.sizes) for case in evidence.choosing]
         graph = replace(graph, envelopes=envelopes(graph, verified))
-    return replace(
-        entry, graph=replace(entry.graph, balances=graph.balances, envelopes=graph.envelopes)
-    ), graph
+    stored = replace(entry.graph, balances=graph.balances, envelopes=graph.envelopes)
+    return replace(entry, graph=stored), graph
 
 
 def _spot_check(placed: Placed, evidence: Evidence) -> SpotCheck:
     """Elsewhere its error may grow by the room that the plan has left here. A metric's room is unknown."""
-    entry, run, plan, accuracy, example = (
-        placed.entry,
-        placed.run,
-        placed.plan,
-        placed.accuracy,
-        evidence.example,
-    )
+    entry, run, plan = placed.entry, placed.run, placed.plan
+    accuracy, example = placed.accuracy, evidence.example
     room = MARGIN * accuracy.headroom(plan.error) if plan.error and not accuracy.metric else 0
     rounds = any(named(piece.precision).rounds for piece in plan.pieces)
     least = (LEAST_REDUCED_ERROR if accuracy.metric else plan.error / 10) if rounds else 0

@@ -26,9 +26,8 @@ def sweep(capture: Capture, model: nn.Module, chosen: Placed, goal: Goal) -> lis
     found = [_tradeoff(chosen, chosen, 1)]
     for done, tolerance in enumerate(others):
         progress.say(f"Planning for the tolerance {tolerance:g}")
-        share = replace(
-            goal.share(1 / (len(others) - done)), accuracy=Accuracy(tolerance, goal.accuracy.metric)
-        )
+        accuracy = Accuracy(tolerance, goal.accuracy.metric)
+        share = replace(goal.share(1 / (len(others) - done)), accuracy=accuracy)
         try:
             placed = place(WHOLE, capture, model, share)
         except ToleranceError:

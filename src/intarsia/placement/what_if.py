@@ -85,22 +85,17 @@ def what_if(
     graph, is_half = fold_constants(entry.graph), identity.dtype in HALF
     if is_half:
         # The graph computes in fp32, and a GPU would not.
-        narrowed = {
-            n: replace(t, dtype=identity.dtype) for n, t in graph.types.items() if t.dtype == torch.float32
-        }
+        wide = {name: kind for name, kind in graph.types.items() if kind.dtype == torch.float32}
+        narrowed = {name: replace(kind, dtype=identity.dtype) for name, kind in wide.items()}
         graph = replace(graph, types={**graph.types, **narrowed})
     operators = Operators(replace(entry, graph=graph))
     fastest = [
         {node: _fastest(graph, node, sheet, is_half, simulated or {}) for node in graph.nodes}
         for sheet in sheets.values()
     ]
-    ms = [
-        [sum(by_node[node][0] for node in nodes) or 1e-6 for nodes in operators.nodes] for by_node in fastest
-    ]
-    links = _links(list(sheets.values()))
-    problem = Problem(
-        names, operators.timed(ms), operators.values, links, operators.weight_bytes, limits, (), origin
-    )
+    times = [[sum(best[node][0] for node in nodes) or 1e-6 for nodes in operators.nodes] for best in fastest]
+    timed, links = operators.timed(times), _links(list(sheets.values()))
+    problem = Problem(names, timed, operators.values, links, operators.weight_bytes, limits, (), origin)
     candidates = layouts.unsplit(problem, bool(entry.state))
     candidates += [layouts.split_for(problem, aim, 3.5) for aim in wanted if len(names) > 1]
     if not (running := [candidate for candidate in candidates if not candidate.outcome]):
@@ -127,21 +122,12 @@ def what_if(
         tolerance=math.nan,
         error=math.nan,
         latency_ms=held[-1].predicted_latency_ms or 0.0,
-        baselines_ms={
-            layout.name: layout.predicted_latency_ms
-            for layout in spread.layouts
-            if layout.predicted_latency_ms
-        },
+        baselines_ms={each.name: ms for each in spread.layouts if (ms := each.predicted_latency_ms)},
         samples=0,
         held_out_samples=0,
         machine=", ".join(names),
         measured_at=", ".join(f"{symbol} {size}" for symbol, size in graph.typical_sizes.items()),
-        notes=_notes(sheets)
-        + [
-            f"The times of {name} are simulated ({backend.version()}). "
-            "Its error on this model is not measured."
-            for name, backend in (simulated or {}).items()
-        ],
+        notes=_notes(sheets, simulated or {}),
         figures="simulated" if simulated else "estimated",
         throughput_per_s=held[0].predicted_per_s,
         spread=spread,
@@ -160,9 +146,8 @@ def _fastest(
 
 def _roofline_ms(graph: Graph, node: Node, sheet: Datasheet, is_half: bool) -> float:
     """Only products and convolutions reach the tensor cores."""
-    flops, nbytes = (
-        evaluate(size, graph.typical_sizes) for size in (graph.flops(node), graph.bytes_moved(node))
-    )
+    sizes = graph.typical_sizes
+    flops, nbytes = evaluate(graph.flops(node), sizes), evaluate(graph.bytes_moved(node), sizes)
     tflops = sheet.fp16_tflops if is_half and is_heavy(node) else sheet.fp32_tflops
     computing_ms = flops / (_COMPUTE_SHARE * tflops * 1e9)
     moving_ms = nbytes / (_BANDWIDTH_SHARE * sheet.memory_gb_per_s * 1e6)
@@ -180,7 +165,7 @@ def _links(sheets: Sequence[Datasheet]) -> dict[tuple[int, int], Link]:
     return links
 
 
-def _notes(sheets: dict[str, Datasheet]) -> list[str]:
+def _notes(sheets: dict[str, Datasheet], simulated: Mapping[str, Backend]) -> list[str]:
     notes = [
         f"Nothing was run. Each operator is taken to reach {_COMPUTE_SHARE:.0%} of the peak FLOPS or "
         f"{_BANDWIDTH_SHARE:.0%} of the peak bandwidth, and to take {_LAUNCH_MS * 1e3:g} microseconds to "
@@ -189,4 +174,7 @@ def _notes(sheets: dict[str, Datasheet]) -> list[str]:
     for sheet in dict.fromkeys(sheets.values()):
         price = "" if sheet.usd_per_hour else " It has no price: give usd_per_hour with --catalog."
         notes.append(f"{sheet.name}: {sheet.source}.{price}")
+    for name, backend in simulated.items():
+        times = f"The times of {name} are simulated ({backend.version()})."
+        notes.append(f"{times} Its error on this model is not measured.")
     return notes

@@ -9,6 +9,7 @@ from torch.nn import functional
 from intarsia.backends.base import Compiled
 from intarsia.errors import NotCoveredError
 from intarsia.graph.entry import Entry
+from intarsia.runtime.padding import have_tokens
 
 _LEAST_STEP, _STEPS_PER_DOUBLING = 16, 8
 
@@ -25,11 +26,8 @@ class Bucketed:
     def __init__(self, entry: Entry, run: Compiled) -> None:
         assert entry.padding_mask is not None
         self._entry, self._run, self._mask = entry, run, entry.padding_mask
-        length = entry.input_types[self._mask].shape[1]
-        self._inputs_by_token = [kind.shape[1:2] == (length,) for kind in entry.input_types]
-        self._outputs_by_token = [
-            entry.graph.types[name].shape[1:2] == (length,) for name in entry.graph.outputs
-        ]
+        self._inputs_by_token = have_tokens(entry, entry.graph.inputs[: len(entry.input_dtypes)])
+        self._outputs_by_token = have_tokens(entry, entry.graph.outputs)
         self._sizes_at = functools.lru_cache(4096)(self._padded_sizes)
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Mapping[str, int]) -> Sequence[Tensor]:

@@ -1,7 +1,6 @@
 """Replaying an accelerator's kernels from a captured graph, such as a CUDA graph, with one launch."""
 
 import contextlib
-import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from torch import Tensor
 from intarsia.backends.base import Compiled
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
+from intarsia.hardware.memory import collector_paused
 
 _CAPTURING = threading.Lock()
 _MOST_SHAPES = 128
@@ -46,9 +46,7 @@ def capture_refusal(graph: Graph) -> str | None:
 
 
 def _writes_by_mask(node: Node, graph: Graph) -> bool:
-    return node.kind == "aten.index_put" and any(
-        graph.types[name].dtype == torch.bool for name in node.inputs
-    )
+    return node.kind == "aten.index_put" and any(graph.types[n].dtype == torch.bool for n in node.inputs)
 
 
 @contextlib.contextmanager
@@ -58,16 +56,12 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
     And the collector must rest, since destroying an earlier graph would break the capture.
     """
     forget = torch._C._cuda_clearCublasWorkspaces if device.type == "cuda" else lambda: None
-    with _CAPTURING:
-        was_collecting = gc.isenabled()
-        gc.disable()
+    with _CAPTURING, collector_paused():
         forget()
         try:
             yield
         finally:
             forget()
-            if was_collecting:
-                gc.enable()
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,9 @@ class BaseEntryPoint(ABC):
             if caller_ignores_it or not any(skipper.outputs_by_token):
                 self._skipper = skipper
 
+    def _skips_padding(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return bool(self._skipper and self._skipper.groups(tensors))
+
     def _admit(self, call: Call) -> tuple[list[torch.Tensor], dict[str, int]]:
         tensors = self.entry.signature.flatten(call)
         kinds = tuple((tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors)
@@ -130,9 +133,8 @@ class BaseEntryPoint(ABC):
 
     def _result_from(self, outputs: Sequence[torch.Tensor]) -> Any:
         entry = self.entry
-        return unflatten(
-            entry.result, map(_as_the_model_gives, outputs, entry.result_dtypes, entry.result_orders)
-        )
+        results = map(_as_the_model_gives, outputs, entry.result_dtypes, entry.result_orders)
+        return unflatten(entry.result, results)
 
     def _check_circumstances(self, tensors: Sequence[torch.Tensor]) -> None:
         if torch.is_autocast_enabled(self.entry.graph.device.type):
@@ -142,9 +144,8 @@ class BaseEntryPoint(ABC):
         if self._reads_strides and not all(tensor.is_contiguous() for tensor in tensors):
             raise NotCoveredError("the model uses as_strided, and an input is not contiguous")
         if self._watch and (change := self._watch.change()):
-            raise NotCoveredError(
-                f"a {type(self._original).__name__} has changed its {change} since it was optimized"
-            )
+            name = type(self._original).__name__
+            raise NotCoveredError(f"a {name} has changed its {change} since it was optimized")
         # In the graph, a write to one input never shows in another.
         for written in (tensors[index] for index in self.entry.writes if index < len(tensors)):
             address = written.untyped_storage().data_ptr()
@@ -154,15 +155,13 @@ class BaseEntryPoint(ABC):
     def _fall_back(self, call: Call, reason: str) -> Any:
         if self._original is None:
             device = self.entry.graph.device
+            fix = (
+                "Optimize again with such inputs among the samples or in dynamic_shapes, "
+                "or pass the model to intarsia.load(path, model=model)."
+            )
             if any(isinstance(x, torch.Tensor) and x.device != device for x in leaves(call)):
-                raise NotCoveredError(
-                    f"This artifact can't take the call: {reason}. Move the inputs to {device}, or the "
-                    "artifact with intarsia.load(path, device=...)."
-                ) from None
-            raise NotCoveredError(
-                f"This artifact can't take the call: {reason}. Optimize again with such inputs among the "
-                "samples or in dynamic_shapes, or pass the model to intarsia.load(path, model=model)."
-            ) from None
+                fix = f"Move the inputs to {device}, or the artifact with intarsia.load(path, device=...)."
+            raise NotCoveredError(f"This artifact can't take the call: {reason}. {fix}") from None
         args, kwargs = self.entry.signature.unname(call)
         try:
             result = self._original._call_impl(*args, **kwargs)
@@ -210,11 +209,7 @@ class EntryPoint(BaseEntryPoint):
                 tensors, sizes = self._admit(call)
             except NotCoveredError as error:
                 return self._pass_on(call, str(error))
-            if (
-                self._runs_original
-                and self._original is not None
-                and not (self._skipper and self._skipper.groups(tensors))
-            ):
+            if self._runs_original and self._original is not None and not self._skips_padding(tensors):
                 self._tally.count("optimized_calls")
                 return self._original(*args, **kwargs)
             if shows_padding(self.entry, tensors):
@@ -253,9 +248,8 @@ class EntryPoint(BaseEntryPoint):
 
 def join_graphs(entry_points: Mapping[str, BaseEntryPoint]) -> None:
     """Let the first of a whole model's graphs pass on the calls that another one takes."""
-    graphs = [
-        point for name, point in entry_points.items() if is_whole(name) and isinstance(point, EntryPoint)
-    ]
+    whole = [point for name, point in entry_points.items() if is_whole(name)]
+    graphs = [point for point in whole if isinstance(point, EntryPoint)]
     if graphs:
         graphs[0].share_calls_with(graphs[1:])
 

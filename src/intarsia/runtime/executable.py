@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -53,9 +53,7 @@ def graph_to_run(entry: Entry) -> Graph:
         return graph
     graph = simplified(graph)
     results = zip(graph.outputs, entry.result_dtypes, strict=False)
-    only_returned = {
-        name for name in graph.outputs if name not in graph.readers and graph.outputs.count(name) == 1
-    }
+    only_returned = {name for name in graph.outputs if graph.outputs.count(name) == 1} - graph.readers.keys()
     rounded = {name: dtype for name, dtype in results if dtype in HALF and name in only_returned}
     return replace(graph, bounds=find_bounds(graph), rounded=rounded)
 
@@ -75,11 +73,8 @@ def probe(graph: Graph, cover: Cover) -> Faults:
     """The contracts that each node's backend breaks on it."""
     faults: dict[str, Any] = {}
     for backend in dict.fromkeys(choice.backend for choice in cover):
-        precisions = {
-            node: choice.precision
-            for node, choice in zip(graph.nodes, cover, strict=True)
-            if choice.backend == backend
-        }
+        pairs = zip(graph.nodes, cover, strict=True)
+        precisions = {node: choice.precision for node, choice in pairs if choice.backend == backend}
         faults |= find_faults(backend, graph, precisions)
     return faults
 
@@ -87,16 +82,15 @@ def probe(graph: Graph, cover: Cover) -> Faults:
 def obey(graph: Graph, cover: Cover, faults: Faults) -> tuple[Cover, Faults]:
     """The cover with eager for each node that no guard can make safe, and the faults that remain."""
     # On an accelerator, a guard that reads values would wait for the device in every call.
-    caught = (
-        {fault for fault in Fault if fault.is_guardable}
-        if graph.device.type == "cpu"
-        else {Fault.LARGE_INTEGERS}
-    )
+    is_on_cpu = graph.device.type == "cpu"
+    caught = {fault for fault in Fault if fault.is_guardable} if is_on_cpu else {Fault.LARGE_INTEGERS}
     guardable = {name: found for name, found in faults.items() if caught.issuperset(found)}
-    moved = faults.keys() - guardable.keys()
-    return tuple(
-        EAGER if node.name in moved else choice for node, choice in zip(graph.nodes, cover, strict=True)
-    ), guardable
+    return eager_for(faults.keys() - guardable.keys(), graph, cover), guardable
+
+
+def eager_for(names: Container[str], graph: Graph, cover: Cover) -> Cover:
+    pairs = zip(graph.nodes, cover, strict=True)
+    return tuple(EAGER if node.name in names else choice for node, choice in pairs)
 
 
 class Executable:
@@ -152,15 +146,17 @@ class Executable:
         return [values[name].clone() if shared else values[name] for name, shared in outputs]
 
 
+def safe_executable(graph: Graph, cover: Cover) -> Executable:
+    """With the guards, and the eager nodes, that the contracts call for."""
+    return Executable(graph, *obey(graph, cover, probe(graph, cover)))
+
+
 def _stages(graph: Graph, cover: Cover) -> Iterator[tuple[str, dict[Node, Choice]]]:
     """Each stage's backend and nodes. TF32 is a switch, so products in true fp32 stand apart from others."""
     mixes = {name: backends.find(name).mixes_precisions for name in {choice.backend for choice in cover}}
     pairs = list(zip(graph.nodes, cover, strict=True))
-    switches = {
-        node: not choice.rounds
-        for node, choice in pairs
-        if graph.device.type != "cpu" and node.kind in MULTIPLYING
-    }
+    products = () if graph.device.type == "cpu" else MULTIPLYING
+    switches = {node: not choice.rounds for node, choice in pairs if node.kind in products}
     keys, is_exact = {}, next(iter(switches.values()), True)
     for node, choice in pairs:
         is_exact = switches.get(node, is_exact)

@@ -23,14 +23,13 @@ from intarsia.graph.ir import Graph, Node, Ref, TensorType, leaves, map_leaves
 from intarsia.graph.sizes import Size, evaluate
 
 Check = Callable[[torch.Tensor, Mapping[str, int]], bool]
+_LOG = logging.getLogger("intarsia")
 # Its fourth power still fits fp32.
 _ORDINARY = 1e9
 _SHAPES_KEPT = 4096
 _FEW = 512
 # Given finite inputs of ordinary size, these give finite results.
-_TOTAL = operators.VIEWS.union(
-    operators.LOOKUPS, operators.CONVOLUTIONS, operators.PRODUCTS
-) | operators.aten("""
+_TOTAL = operators.aten("""
     _native_batch_norm_legit_no_training _to_copy abs adaptive_avg_pool1d adaptive_avg_pool2d add amax amin
     arange avg_pool1d avg_pool2d cat clamp clamp_max clamp_min constant_pad_nd copy cos cumsum erf flip full
     full_like gelu group_norm hardsigmoid hardswish hardtanh layer_norm leaky_relu linalg_vector_norm
@@ -38,7 +37,8 @@ _TOTAL = operators.VIEWS.union(
     new_zeros ones ones_like pad relu relu6 repeat rms_norm roll rsub scalar_tensor
     scaled_dot_product_attention sigmoid silu sin softmax square stack sub sum tanh tril triu
     upsample_bilinear2d upsample_nearest2d where zeros zeros_like
-""")
+""").union(operators.VIEWS, operators.LOOKUPS, operators.CONVOLUTIONS, operators.PRODUCTS)
+_MOVING = operators.VIEWS | operators.aten("_to_copy add tril triu where")
 
 
 def guarded(
@@ -52,9 +52,8 @@ def guarded(
     if not (guards.before or guards.after or guards.by_size):
         return compile(region, precisions)
     watched = guards.rewritten()
-    compiled = compile(
-        watched, {node.name: precisions.get(node.name, FULL_PRECISION) for node in watched.nodes}
-    )
+    by_name = {node.name: precisions.get(node.name, FULL_PRECISION) for node in watched.nodes}
+    compiled = compile(watched, by_name)
     eager, count = Eager().compile(region, {}), len(region.outputs)
     before = [(region.inputs.index(name), check) for name, check in guards.before]
     after = [check for _, check in guards.after]
@@ -71,9 +70,7 @@ def guarded(
             outputs = compiled(inputs, sizes)
             if all(check(value, sizes) for value, check in zip(outputs[count:], after, strict=True)):
                 return outputs[:count]
-        logging.getLogger("intarsia").info(
-            "A guard tripped, so the piece at %s ran eagerly", region.nodes[0].name
-        )
+        _LOG.info("A guard tripped, so the piece at %s ran eagerly", region.nodes[0].name)
         return eager(inputs, sizes)
 
     return run
@@ -104,14 +101,9 @@ def index_checker(region: Graph) -> Callable[[Sequence[torch.Tensor], Mapping[st
 
 
 def _makes_plain_integers(node: Node, region: Graph) -> bool:
-    return (
-        node.kind not in operators.RANDOM
-        and not operators.is_custom(node.op)
-        and not operators.index_arguments(node.op)
-        and all(
-            name in region.types and not region.types[name].dtype.is_floating_point for name in node.outputs
-        )
-    )
+    if node.kind in operators.RANDOM or operators.is_custom(node.op) or operators.index_arguments(node.op):
+        return False
+    return all(n in region.types and not region.types[n].dtype.is_floating_point for n in node.outputs)
 
 
 class _Guards:
@@ -132,27 +124,22 @@ class _Guards:
         floats = {name for name in feeding if self.types[name].dtype.is_floating_point}
         self.before += [(name, _is_ordinary) for name in region.inputs if name in floats]
         # Infinities that the model writes on purpose, as in a mask, are no alarm. What they turn into is.
-        infinite = {
-            name for name in floats & region.weights.keys() if not _is_ordinary(region.weights[name], {})
-        }
+        weights = floats & region.weights.keys()
+        infinite = {name for name in weights if not _is_ordinary(region.weights[name], {})}
         for node in region.nodes:
             broken = faults.get(node.name, frozenset())
             if Fault.MASKED_ROWS in broken:
                 self.watch_mask(node["attn_mask"].name)
             self.nodes.append(self.with_safe_indices(node) if Fault.INDICES in broken else node)
             risky = bool(infinite.intersection(node.inputs))
-            if _has_special_number(node) or (risky and _only_moves(node)):
+            if _has_special_number(node) or (risky and node.kind in _MOVING):
                 infinite.update(node.outputs)
             elif risky or not _is_total(node):
                 for name in floats.intersection(node.outputs):
-                    self.after.append(
-                        (self.add("sum.default", name, (), dtype=self.types[name].dtype), _is_ordinary)
-                    )
+                    self.watch_sum(name)
         for name in infinite & region.weights.keys():
             if region.weights[name].isnan().any():
-                self.after.append(
-                    (self.add("sum.default", name, (), dtype=self.types[name].dtype), _is_ordinary)
-                )
+                self.watch_sum(name)
 
     def rewritten(self) -> Graph:
         outputs = (*self.region.outputs, *(name for name, _ in self.after))
@@ -165,6 +152,9 @@ class _Guards:
         self.nodes.append(Node(name, f"aten.{op}", {"self": Ref(source), **more}, (f"%{name}",)))
         self.types[f"%{name}"] = TensorType(dtype, tuple(shape))
         return f"%{name}"
+
+    def watch_sum(self, name: str) -> None:
+        self.after.append((self.add("sum.default", name, (), dtype=self.types[name].dtype), _is_ordinary))
 
     def watch_mask(self, mask: str) -> None:
         if mask in self.done:
@@ -187,12 +177,11 @@ class _Guards:
             if (key := (index, low, size)) not in self.done:
                 self.done[key] = self.secure(index, low, size)
             safe[index] = Ref(self.done[key])
-        changed = {
-            key: map_leaves(
-                lambda item: safe.get(item.name, item) if isinstance(item, Ref) else item, node[key]
-            )
-            for key in operators.index_arguments(node.op)
-        }
+
+        def replaced(item: Any) -> Any:
+            return safe.get(item.name, item) if isinstance(item, Ref) else item
+
+        changed = {key: map_leaves(replaced, node[key]) for key in operators.index_arguments(node.op)}
         return replace(node, arguments={**node.arguments, **changed})
 
     def secure(self, index: str, low: Size, size: Size) -> str:
@@ -220,10 +209,9 @@ def _indices(node: Node, region: Graph) -> Iterator[tuple[str, Size, Size]]:
     table = region.types[(node["self"] or node["weight"]).name]
     (argument,) = operators.index_arguments(node.op)
     if isinstance(node[argument], Ref):
-        size = (
-            table.numel if node.kind in ("aten.take", "aten.put") else (table.shape or (1,))[node["dim"] or 0]
-        )
-        yield node[argument].name, -size if node.kind in ("aten.take", "aten.put") else 0, size
+        is_flat = node.kind in ("aten.take", "aten.put")
+        size = table.numel if is_flat else (table.shape or (1,))[node["dim"] or 0]
+        yield node[argument].name, -size if is_flat else 0, size
         return
     axis = 0
     for index in node[argument]:
@@ -253,16 +241,6 @@ def _span(values: torch.Tensor) -> tuple[Any, Any]:
 
 def _has_special_number(node: Node) -> bool:
     return any(isinstance(item, float) and math.isinf(item) for item in leaves(node.arguments))
-
-
-def _only_moves(node: Node) -> bool:
-    return node.kind in operators.VIEWS or node.kind in (
-        "aten.where",
-        "aten.add",
-        "aten.triu",
-        "aten.tril",
-        "aten._to_copy",
-    )
 
 
 def _is_total(node: Node) -> bool:

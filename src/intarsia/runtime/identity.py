@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from intarsia.graph.codec import decode_dtype
+
 # As PEFT and loralib name them.
 _MERGE_MARKS = {"merged_adapters": list, "merged": bool}
 
@@ -56,13 +58,10 @@ class Identity:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], processor_files: Mapping[str, bytes]) -> "Identity":
-        if not isinstance(dtype := vars(torch).get(data["dtype"]), torch.dtype):
-            raise ValueError(f"{data['dtype']!r} is not a dtype")
-        device = torch.device(data["device"])
         return cls(
             data["class_name"],
-            dtype,
-            device,
+            decode_dtype(data["dtype"]),
+            torch.device(data["device"]),
             data["config"],
             data["options"],
             dict(data["attributes"]),

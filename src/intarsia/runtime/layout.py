@@ -57,6 +57,10 @@ class Layout:
     requests_per_usd: float | None = None
     outcome: str = ""
 
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for route in self.routes for stage in route.stages]
+
 
 @dataclass(frozen=True)
 class DeviceUse:
@@ -98,18 +102,8 @@ class Spread:
         return [[title, *format_table(rows)] for title, rows in tables if len(rows) > 1]
 
     def layout_rows(self) -> list[list[str]]:
-        rows = [
-            [
-                "layout",
-                "latency",
-                "per s",
-                "estimated latency",
-                "estimated per s",
-                "$ an hour",
-                "requests a $",
-                "outcome",
-            ]
-        ]
+        titles = ["latency", "per s", "estimated latency", "estimated per s", "$ an hour", "requests a $"]
+        rows = [["layout", *titles, "outcome"]]
         for layout in self.layouts:
             figures = [
                 layout.latency_ms and format_ms(layout.latency_ms),
@@ -124,17 +118,16 @@ class Spread:
         return [list(row) for row in zip(*used, strict=True)]
 
     def device_rows(self) -> list[list[str]]:
-        rows = [
-            [d.name, d.model, format_bytes(d.needs_bytes), format_bytes(d.memory_limit_bytes)]
-            for d in self.devices
-        ]
-        return [["device", "model", "needs", "may use"], *rows]
+        rows = [["device", "model", "needs", "may use"]]
+        for d in self.devices:
+            rows.append([d.name, d.model, format_bytes(d.needs_bytes), format_bytes(d.memory_limit_bytes)])
+        return rows
 
     def link_rows(self) -> list[list[str]]:
-        rows = [
-            [link.start, link.end, format_ms(link.latency_ms), f"{link.mb_per_s:,.1f}"] for link in self.links
-        ]
-        return [["from", "to", "latency", "MB/s"], *rows]
+        rows = [["from", "to", "latency", "MB/s"]]
+        for link in self.links:
+            rows.append([link.start, link.end, format_ms(link.latency_ms), f"{link.mb_per_s:,.1f}"])
+        return rows
 
 
 def stage_rows(layout: Layout) -> list[list[str]]:
@@ -146,7 +139,6 @@ def stage_rows(layout: Layout) -> list[list[str]]:
             format_ms(stage.ms),
             format_bytes(stage.weight_bytes),
         ]
-        for route in layout.routes
-        for stage in route.stages
+        for stage in layout.stages
     ]
     return [["device", "modules", "backends", "time", "weights"], *rows]

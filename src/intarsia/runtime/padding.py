@@ -36,19 +36,22 @@ def shows_padding(entry: Entry, inputs: Sequence[Tensor]) -> bool:
     return bool((inputs[mask] != real).any())
 
 
+def have_tokens(entry: Entry, names: Iterable[str]) -> list[bool]:
+    """For each of these values, whether its second dimension is the length of the padding mask."""
+    assert entry.padding_mask is not None
+    length = entry.input_types[entry.padding_mask].shape[1]
+    return [entry.graph.types[name].shape[1:2] == (length,) for name in names]
+
+
 def group_rows(lengths: Sequence[int], call_tokens: int = CALL_TOKENS) -> list[Group]:
     """The groups with the fewest tokens in all, counting `call_tokens` for each. The shortest comes first."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
     # A group never ends between two rows of one length.
-    ends = [
-        n for n in range(1, len(order) + 1) if n == len(order) or lengths[order[n]] > lengths[order[n - 1]]
-    ]
+    ends = {length: end for end, length in enumerate(sorted(lengths), 1)}
     best = {0: (0, 0)}
-    for end in ends:
-        width = lengths[order[end - 1]]
-        best[end] = min(
-            (cost + call_tokens + (end - start) * width, start) for start, (cost, _) in best.items()
-        )
+    for width, end in ends.items():
+        costs = [(cost + call_tokens + (end - start) * width, start) for start, (cost, _) in best.items()]
+        best[end] = min(costs)
     groups, end = [], len(order)
     while end:
         groups.append((order[best[end][1] : end], lengths[order[end - 1]]))
@@ -70,11 +73,8 @@ class PaddingSkipper:
     def __init__(self, entry: Entry, executable: Compiled) -> None:
         assert entry.padding_mask is not None
         self._entry, self._executable, self._mask = entry, executable, entry.padding_mask
-        length = entry.input_types[self._mask].shape[1]
-        self._inputs_by_token = [kind.shape[1:2] == (length,) for kind in entry.input_types]
-        self.outputs_by_token = [
-            entry.graph.types[name].shape[1:2] == (length,) for name in entry.graph.outputs
-        ]
+        self._inputs_by_token = have_tokens(entry, entry.graph.inputs[: len(entry.input_dtypes)])
+        self.outputs_by_token = have_tokens(entry, entry.graph.outputs)
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Mapping[str, int]) -> Sequence[Tensor]:
         groups = self.groups(inputs)
@@ -105,9 +105,8 @@ class PaddingSkipper:
             [x[rows, :length] if cut else x[rows] for x, cut in zip(inputs, by_token, strict=True)]
             for rows, length in groups
         ]
-        if checked and not all(
-            _is_harmless(x, kept) for x, cut, *kept in zip(inputs, by_token, *parts, strict=True) if cut
-        ):
+        cut_inputs = ((x, kept) for x, cut, *kept in zip(inputs, by_token, *parts, strict=True) if cut)
+        if checked and not all(_is_harmless(x, kept) for x, kept in cut_inputs):
             return []
         try:
             sizes = [self._entry.sizes_for(self._entry.as_given(part)) for part in parts]

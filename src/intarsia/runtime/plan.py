@@ -114,8 +114,7 @@ class Plan:
             self._refusals("Guards, which send hard inputs to PyTorch", self.guards),
             self._notes(),
         ]
-        text = "\n\n".join("\n".join(lines) for lines in sections if lines)
-        return printable(text)
+        return printable("\n\n".join("\n".join(lines) for lines in sections if lines))
 
     def _summary(self) -> list[str]:
         speed = format_ms(self.latency_ms) + (f" at {self.measured_at}" if self.measured_at else "")
@@ -162,9 +161,8 @@ class Plan:
             )
             for point in self.sweep
         ]
-        return _section(
-            "Error against speed", ("tolerance", "error", "top-1", "median", "over eager", "FLOPs"), rows
-        )
+        header = "tolerance", "error", "top-1", "median", "over eager", "FLOPs"
+        return _section("Error against speed", header, rows)
 
     def _pieces(self) -> list[str]:
         def total(entry: str) -> int:
@@ -177,9 +175,7 @@ class Plan:
                 str(len(piece.nodes)),
                 f"{piece.flops / total(piece.entry):.0%}",
                 f"{piece.backend} {piece.precision}",
-                " ".join(
-                    filter(None, (piece.device, "captured" if piece.captured else piece.instruction_set))
-                ),
+                f"{piece.device} {'captured' if piece.captured else piece.instruction_set}".strip(),
                 piece.reason,
             )
             for piece in self.pieces
@@ -206,10 +202,8 @@ class Plan:
         return _section(title, ("backend", "operator", "nodes", "reason"), rows)
 
     def _notes(self) -> list[str]:
-        wrapped = [
-            textwrap.fill(note, 110, initial_indent="  - ", subsequent_indent="    ") for note in self.notes
-        ]
-        return ["Notes", *wrapped] if wrapped else []
+        wrapper = textwrap.TextWrapper(110, initial_indent="  - ", subsequent_indent="    ")
+        return ["Notes", *map(wrapper.fill, self.notes)] if self.notes else []
 
     @staticmethod
     def _within(entry: str, text: str) -> str:

@@ -1,6 +1,6 @@
 """Compiling a stored plan for this machine, and checking it if that is not where it was made."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION, Compiled
@@ -19,16 +19,17 @@ from intarsia.runtime.executable import (
     obey,
     probe,
 )
-from intarsia.runtime.plan import Piece
+from intarsia.runtime.plan import Piece, Plan
 
 
-def rebuild(entry: Entry, pieces: Sequence[Piece], tolerance: float, changes: list[str]) -> Executable:
+def rebuild(plan: Plan, name: str, entry: Entry, changes: list[str]) -> Executable:
     """Whatever can't run as planned runs more exactly, or eagerly, and is added to `changes`."""
+    pieces = [piece for piece in plan.pieces if piece.entry == name]
     usable = [piece for piece in pieces if _is_usable(piece, entry.graph, changes)]
     choices = {node: Choice(piece.backend, piece.precision) for piece in usable for node in piece.nodes}
     graph = graph_to_run(entry)
     cover = _as_offered(graph, tuple(choices.get(node.name, EAGER) for node in graph.nodes), changes)
-    executable = _checked(entry, graph, cover, tolerance, changes)
+    executable = _checked(plan, entry, graph, cover, changes)
     if not any(piece.captured for piece in pieces):
         return executable
     if refusal := executable.capture_refusal():
@@ -40,26 +41,21 @@ def rebuild(entry: Entry, pieces: Sequence[Piece], tolerance: float, changes: li
 def _as_offered(graph: Graph, cover: Cover, changes: list[str]) -> Cover:
     """The casting pass's precisions depend on the device, and another may lack them."""
     lacking = set()
-    for choice in set(cover):
+    for choice in sorted(set(cover)):
         backend = backends.find(choice.backend)
-        if isinstance(backend, CastingBackend) and not any(
-            choice.precision in backend.precisions(node, graph) for node in graph.nodes
-        ):
+        offered = (precision for node in graph.nodes for precision in backend.precisions(node, graph))
+        if isinstance(backend, CastingBackend) and choice.precision not in offered:
             lacking.add(choice)
-    changes += [
-        f"{graph.device} has no {choice.precision}, so those pieces run in fp32" for choice in sorted(lacking)
-    ]
+            changes.append(f"{graph.device} has no {choice.precision}, so those pieces run in fp32")
     return tuple(Choice(choice.backend) if choice in lacking else choice for choice in cover)
 
 
-def _checked(entry: Entry, graph: Graph, cover: Cover, tolerance: float, changes: list[str]) -> Executable:
+def _checked(plan: Plan, entry: Entry, graph: Graph, cover: Cover, changes: list[str]) -> Executable:
     executable, check = _compile(graph, cover, changes), entry.spot_check
-    is_at_home = (
-        check.machine == spot_checks.machine_of(executable.cover, graph.device) if check else not changes
-    )
-    if is_at_home:
+    is_at_home = check and check.machine == spot_checks.machine_of(executable.cover, graph.device)
+    if is_at_home or not (check or changes):
         return executable
-    check, fault, change = check or spot_checks.improvised(entry, tolerance), "", ""
+    check, fault, change = check or spot_checks.improvised(entry, plan.tolerance), "", ""
     for how, safer in _ever_safer(graph, cover):
         if check.inputs:
             excess = spot_checks.excess(entry, check, executable)
@@ -81,14 +77,11 @@ def _ever_safer(graph: Graph, cover: Cover) -> Iterator[tuple[str, Cover]]:
     """The last is PyTorch itself, which needs no check."""
 
     def finer(node: Node, choice: Choice) -> Choice:
-        offered = backends.find(choice.backend).precisions(node, graph)
+        offered = backends.find(choice.backend).precisions(node, graph) if choice.rounds else ()
         return Choice(choice.backend, offered[1] if choice.precision in offered[2:] else FULL_PRECISION)
 
     while any(choice.rounds for choice in cover):
-        cover = tuple(
-            finer(node, choice) if choice.rounds else choice
-            for node, choice in zip(graph.nodes, cover, strict=True)
-        )
+        cover = tuple(map(finer, graph.nodes, cover))
         yield f"in {' and '.join(sorted({choice.precision for choice in cover}))}", cover
     if any(choice != EAGER for choice in cover):
         yield "eagerly", (EAGER,) * len(cover)
@@ -118,8 +111,7 @@ def _is_usable(piece: Piece, graph: Graph, changes: list[str]) -> bool:
     except BackendError as error:
         changes.append(f"the pieces for {piece.backend} run eagerly, because {error}")
         return False
-    if piece.instruction_set not in (here := backend.instruction_set(), ""):
-        changes.append(
-            f"{piece.backend} was planned with the instruction set {piece.instruction_set}, and uses {here}"
-        )
+    planned, here = piece.instruction_set, backend.instruction_set()
+    if planned not in (here, ""):
+        changes.append(f"{piece.backend} was planned with the instruction set {planned}, and uses {here}")
     return True

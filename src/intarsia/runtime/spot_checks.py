@@ -111,12 +111,11 @@ def _answers(entry: Entry, check: SpotCheck, run: Compiled) -> list[Tensor]:
     graph, results = entry.graph, list[list[Tensor]]()
     shapes = [graph.types[name].shape_at(check.sizes) for name in graph.inputs]
     for patterns in check.inputs:
-        inputs = [
-            pattern.repeat(math.prod(shape) // (len(pattern) or 1) + 1)[: math.prod(shape)]
-            .view(shape)
-            .to(graph.device)
-            for pattern, shape in zip(patterns, shapes, strict=True)
-        ]
+        inputs = []
+        for pattern, shape in zip(patterns, shapes, strict=True):
+            count = math.prod(shape)
+            repeated = pattern.repeat(count // (len(pattern) or 1) + 1)
+            inputs.append(repeated[:count].view(shape).to(graph.device))
         with repeatable(graph.device):
             results.append(list(map(_thinned, run(inputs, check.sizes))))
     return [torch.cat(parts) for parts in zip(*results, strict=True)]

@@ -34,14 +34,13 @@ def save(
     if model is not None:
         model_identity = replace(model_identity, merges=merges_of(model))
     store = _Store(model_identity.dtype)
+    # What stays in Python gets its code from the user's model, and its weights from the file.
+    in_python = named_tensors(model) if model is not None and plan.needs_model else {}
     manifest: dict[str, Any] = {
         "written_by": {"intarsia": version("intarsia"), "torch": str(torch.__version__)},
         "plan": plan.to_dict(),
         "model": model_identity.to_json(),
-        # What stays in Python gets its code from the user's model, and its weights from the file.
-        "model_tensors": store.add("", named_tensors(model))
-        if model is not None and plan.needs_model
-        else {},
+        "model_tensors": store.add("", in_python),
         "entries": {
             name: {
                 **encode_entry(point.entry),

@@ -85,9 +85,8 @@ class FunctionWriter:
             indices += [f"const i64 {loop.name} = rest % {steps} * {loop.step};", f"rest /= {steps};"]
         head = f"OUTLINED int {NAME}_tasks({', '.join(self.parameters.values())}, i64 task, i64 task_end)"
         each = block("for (; task < task_end; task++)", *indices[:-1], *body)
-        return [*helper, *block(head, "int bad = 0;", *each, "return bad;")], product(
-            loop.steps for loop in loops
-        )
+        count = product(loop.steps for loop in loops)
+        return [*helper, *block(head, "int bad = 0;", *each, "return bad;")], count
 
     def _parts(self) -> tuple[list[str], list[_Loop], list[str]]:
         helper, loops, body = {"map": self._map, "stream": self._stream, "tile": self._tiled}[self.way.kind]()
@@ -122,11 +121,8 @@ class FunctionWriter:
     def _map(self) -> tuple[list[str], list[_Loop], list[str]]:
         _, loops, count = self._columns(_MAP_RUN)
         head = f"INDEPENDENT {_unrolled(self.tuning.unroll)}{_loop('c', 'columns')}"
-        return (
-            [],
-            loops,
-            [count, *self._stores(self._statements(self.way.columns, columns="(column + c)"), head)],
-        )
+        statements = self._statements(self.way.columns, columns="(column + c)")
+        return [], loops, [count, *self._stores(statements, head)]
 
     def _folds(self, start: str = "", end: str = "") -> list[str]:
         """The loops over the folded axes. A short window is unrolled."""
@@ -138,10 +134,8 @@ class FunctionWriter:
             else:
                 loops.append(_loop(f"i{axis}", self.extents[axis]))
             if axis == len(nest.shape) - 1 and self.tuning.unroll > 1:
-                loops[-1] = (
-                    _unrolled(min(size, 8) if isinstance(size, int) and size < 9 else self.tuning.unroll)
-                    + loops[-1]
-                )
+                times = size if isinstance(size, int) and size <= 8 else self.tuning.unroll
+                loops[-1] = _unrolled(times) + loops[-1]
             elif self.way.kind == "tile":
                 loops[-1] = f"ROLLED {loops[-1]}"
         return loops
@@ -177,9 +171,8 @@ class FunctionWriter:
             *_nested(folds, [*step.before, *block(f"INDEPENDENT {each}", *lines)]),
         ]
         if not nest.is_scan:
-            body += self._stores(
-                self._statements(axis, columns="(column + c)"), f"INDEPENDENT {each}", "totals[c]"
-            )
+            statements = self._statements(axis, columns="(column + c)")
+            body += self._stores(statements, f"INDEPENDENT {each}", "totals[c]")
         return [], loops, body
 
     def _tiled(self) -> tuple[list[str], list[_Loop], list[str]]:
@@ -189,23 +182,16 @@ class FunctionWriter:
         rows: Size = 1 if way.rows is None else nest.shape[way.rows]
         columns: Size = 1 if is_dot else nest.shape[way.columns]
         tall = min(int(_TASK_ROWS * self.tuning.block), _TOTALS_BYTES // (4 * wide))
-        tasks = math.prod(self.typical(nest.shape[axis]) for axis in self.outer) * -(
-            -self.typical(columns) // wide
-        )
+        tasks = math.prod(self.typical(nest.shape[axis]) for axis in self.outer)
+        tasks *= -(-self.typical(columns) // wide)
         blocks = max(-(-self.typical(rows) // tall), 1)
         if self.threads > 1 and tasks < 4 * self.threads:
             blocks = -(-blocks // self.threads) * self.threads
         tall = max(-(-self.typical(rows) // (blocks * way.height)), 1) * way.height
         room = -(-tall // lanes) * lanes
 
-        given = [
-            *self.parameters,
-            *(f"i{axis}" for axis in self.outer),
-            "top + row",
-            "column",
-            "start",
-            "end",
-        ]
+        outer = [f"i{axis}" for axis in self.outer]
+        given = [*self.parameters, *outer, "top + row", "column", "start", "end"]
         # A size that only a run knows can't be unrolled.
         last_rows = 1 if self._varies(rows) else call("mod", rows, way.height)
         last_columns = call("mod", columns, wide)
@@ -223,9 +209,8 @@ class FunctionWriter:
             if height != 0 and count != 0
         ]
         step = f"row + {way.height} <= rows ? {way.height} : most({size_text(last_rows)}, 1)"
-        sweep = block(
-            f"for (i64 row = 0; row < rows; row += {step})", calls[0], *(f"else {line}" for line in calls[1:])
-        )
+        branches = [calls[0], *(f"else {line}" for line in calls[1:])]
+        sweep = block(f"for (i64 row = 0; row < rows; row += {step})", *branches)
         body = [
             f"const i64 rows = least({tall}, {size_text(rows)} - top), columns = least({wide}, "
             f"{size_text(columns)} - column);",
@@ -244,10 +229,8 @@ class FunctionWriter:
         if len(nest.shape) == nest.kept or wide == 1:
             return [f"const i64 start = 0, end = {(*self.extents, 1)[nest.kept]};", *sweep]
         inner = math.prod(max(self.typical(size), 1) for size in nest.shape[nest.kept + 1 :])
-        depth, extent = (
-            max(int(_PANEL_BYTES * self.tuning.depth) // (4 * wide * inner), 1),
-            self.extents[nest.kept],
-        )
+        depth = max(int(_PANEL_BYTES * self.tuning.depth) // (4 * wide * inner), 1)
+        extent = self.extents[nest.kept]
         head = f"for (i64 start = 0; !start || start < {extent}; start += {depth})"
         return block(head, f"const i64 end = least({extent}, start + {depth});", *sweep)
 
@@ -259,10 +242,8 @@ class FunctionWriter:
 
         def update(at: str, count: str, heads: Sequence[str], is_partial: bool = False) -> list[str]:
             assert nest.body is not None
-            step, to = (
-                self._statements(way.columns, rows="(row + r)", columns=at),
-                f"sums[r][{'0' if is_partial else 'j'}]",
-            )
+            step = self._statements(way.columns, rows="(row + r)", columns=at)
+            to = "sums[r][0]" if is_partial else "sums[r][j]"
             value = step.vector(nest.body, count)
             value = f"first_lanes({value}, {count}, {neutral})" if is_partial else value
             return _nested([" ".join(heads)], [*step.before, f"{to} = {combine.format(to, value)};"])
@@ -270,11 +251,8 @@ class FunctionWriter:
         folds, place = self._folds("start", "end"), f"totals + r * {wide} + j * LANES"
         if way.columns < nest.kept:
             step = update("(column + j * LANES)", "columns - j * LANES", (each_row, each_vector))
-            kept = (
-                "sums[r][j]"
-                if nest.span
-                else f"start ? {combine.format(f'load({place})', 'sums[r][j]')} : sums[r][j]"
-            )
+            added = combine.format(f"load({place})", "sums[r][j]")
+            kept = "sums[r][j]" if nest.span else f"start ? {added} : sums[r][j]"
             lines = [*_nested(folds, step), f"{each_row} {each_vector} store({place}, {kept});"]
         else:
             extent, across = self.extents[-1], "sum_lanes" if nest.fold == "sum" else "largest_lane"
@@ -285,10 +263,8 @@ class FunctionWriter:
                 *block(f"for (; k < {extent}; k += LANES)", *update("k", f"{extent} - k", [each_row], True)),
             ]
             joined = f"{each_vector} if (j) sums[r][0] = {combine.format('sums[r][0]', 'sums[r][j]')};"
-            lines = [
-                *_nested(folds[:-1], steps),
-                *block(each_row, joined, f"totals[r] = {across}(sums[r][0]);"),
-            ]
+            totals = block(each_row, joined, f"totals[r] = {across}(sums[r][0]);")
+            lines = [*_nested(folds[:-1], steps), *totals]
         indices = (*(f"i{axis}" for axis in self.outer), "row", "column", "start", "end")
         parameters = [*self.parameters.values(), *(f"i64 {index}" for index in indices), "float *totals"]
         return block(
@@ -303,17 +279,12 @@ class FunctionWriter:
 
     def _finish(self, room: int, wide: int) -> list[str]:
         """Store along whichever axis lies contiguous in the result."""
-        way, strides = self.way, self.nest.place.strides
+        way, strides = self.way, [abs(self.typical(stride)) for stride in self.nest.place.strides]
         named = {"rows": "(top + r)", "columns": "(column + c)" if wide > 1 else "0"}
         each_row, each_column = _loop("r", "rows"), _loop("c", "columns")
-        if wide > 1 and (
-            way.rows is None
-            or abs(self.typical(strides[way.columns])) <= abs(self.typical(strides[way.rows]))
-        ):
-            stores = self._stores(
-                self._statements(way.columns, **named), f"INDEPENDENT {each_column}", "totals[r][c]"
-            )
-            return block(each_row, *stores)
+        if wide > 1 and (way.rows is None or strides[way.columns] <= strides[way.rows]):
+            statements = self._statements(way.columns, **named)
+            return block(each_row, *self._stores(statements, f"INDEPENDENT {each_column}", "totals[r][c]"))
         total = "turned[c][r]" if wide > 1 else "totals[r][0]"
         stores = self._stores(self._statements(way.rows, **named), f"INDEPENDENT {each_row}", total)
         if wide == 1:

@@ -66,15 +66,13 @@ def _handed_on(nests: Sequence[Nest]) -> set[Buffer]:
 def _can_share(nests: Sequence[Nest], extent: Size) -> bool:
     """Whether each step of the axis has its own slab of every buffer that one nest hands to another."""
     handed_on = _handed_on(nests)
-    return all(
-        (split := _leading(nest, extent))
-        and all(
-            read.strides[0] * extent == read.buffer.numel
-            for read in reads(split.whole.term)
-            if read.buffer in handed_on
-        )
-        for nest in nests
-    )
+    for nest in nests:
+        if not (split := _leading(nest, extent)):
+            return False
+        slabs = [read for read in reads(split.whole.term) if read.buffer in handed_on]
+        if not all(read.buffer and read.strides[0] * extent == read.buffer.numel for read in slabs):
+            return False
+    return True
 
 
 def _pays(nests: Sequence[Nest], extent: Size, loops: Loops, threads: int) -> bool:
@@ -87,11 +85,8 @@ def _pays(nests: Sequence[Nest], extent: Size, loops: Loops, threads: int) -> bo
         # With many rows in each step, the weights are used often enough anyway.
         rows = loops.typical(product(split.shape[1 : split.kept - 1]))
         shared = [read.buffer for read in reads(split.body) if read.strides[0] == 0] if split.body else []
-        if (
-            rows < 24
-            and not split.span
-            and any(b and 4 * loops.typical(b.numel) > _SHARED_BYTES for b in shared)
-        ):
+        is_large = any(buffer and 4 * loops.typical(buffer.numel) > _SHARED_BYTES for buffer in shared)
+        if is_large and rows < 24 and not split.span:
             return False
     return True
 
@@ -117,13 +112,8 @@ def _chunked(loops: Loops, members: Sequence[int], extent: Size, scale: float, t
     for number, nest in zip(members, nests, strict=True):
         split = _leading(nest, extent)
         assert split is not None
-        parts[number] = split.moved(
-            split.whole.restride((COUNT if chunk > 1 else 1, *split.shape[1:]), move), split.kept
-        )
+        shape = (COUNT if chunk > 1 else 1, *split.shape[1:])
+        parts[number] = split.moved(split.whole.restride(shape, move), split.kept)
     used = dict.fromkeys(nest.buffer for nest in nests if nest.buffer in private)
-    return Group(
-        parts,
-        extent,
-        chunk,
-        {buffer: chunk * (quotient(buffer.numel, extent) or buffer.numel) for buffer in used},
-    )
+    slabs = {buffer: chunk * (quotient(buffer.numel, extent) or buffer.numel) for buffer in used}
+    return Group(parts, extent, chunk, slabs)

@@ -39,12 +39,9 @@ def choose(
     last = nest.kept - 1
     if nest.body is None:
         across = [axis for axis in range(last) if all(read.strides[axis] == 1 for read in nest.sources)]
-        turns = (
-            across
-            and nest.place.strides[last] == 1
-            and min(map(typical, (nest.shape[across[0]], nest.shape[last]))) >= 8
-        )
-        if not (turns and nest.sources and nest.place.dtype == FLOAT) or tuning.vectorize % 2:
+        is_large = across and min(typical(nest.shape[across[0]]), typical(nest.shape[last])) >= 8
+        turns = is_large and nest.sources and nest.place.strides[last] == 1 and nest.place.dtype == FLOAT
+        if not turns or tuning.vectorize % 2:
             return nest, Way("map", last)
         # The greatest of one value is that value, so a tile can transpose.
         turning = replace(nest, body=nest.result, result=total(FLOAT), fold="max")
@@ -85,13 +82,10 @@ def _packings(nest: Nest, columns: int, rows: int | None, sizes: list[int]) -> I
     body = nest.body
     if isinstance(body, Apply) and body.template == "{0} * {1}" and columns < nest.kept and rows is not None:
         varying = [factor for factor in body.operands if varies(factor, columns)]
-        if (
-            len(varying) == 1
-            and isinstance(read := varying[0], Read)
-            and read.buffer
-            and not varies(read, rows)
-            and _elements(read, sizes) <= _MOST_PACKED
-        ):
+        read = varying[0] if len(varying) == 1 else None
+        if not isinstance(read, Read) or not read.buffer or varies(read, rows):
+            return
+        if _elements(read, sizes) <= _MOST_PACKED:
             yield (read,)
 
 
@@ -134,13 +128,8 @@ def _cycles(nest: Nest, way: Way, sizes: list[int], typical: Typical, lanes: int
     if columns >= nest.kept:
         cycles += 5 + way.width
     stores = [typical(nest.place.strides[axis]) if axis is not None else 0 for axis in (columns, rows)]
-    cycles += (
-        0.1
-        if stores[0] == 1
-        else 0.25 * lanes * -(-row_count // lanes) / row_count
-        if stores[1] == 1
-        else 1.5
-    )
+    turning = 0.25 * lanes * -(-row_count // lanes) / row_count
+    cycles += 0.1 if stores[0] == 1 else turning if stores[1] == 1 else 1.5
     packing = sum(_elements(read, sizes) for read in way.packed)
     return cycles + 0.7 * packing / math.prod(sizes[: nest.kept])
 
@@ -150,18 +139,12 @@ def with_panels(nest: Nest, way: Way, lanes: int) -> tuple[list[Nest], Nest]:
     if not way.packed:
         return [], nest
     (read,), axis, width = way.packed, way.columns, way.width * lanes
-    outer, inner = (
-        [other for other in axes if other != axis and read.strides[other] != 0]
-        for axes in (range(nest.kept), range(nest.kept, len(nest.shape)))
-    )
+    others = [other for other, stride in enumerate(read.strides) if other != axis and stride != 0]
+    outer, inner = [a for a in others if a < nest.kept], [a for a in others if a >= nest.kept]
     source, extent = Value(nest.shape, read).arrange([*outer, axis, *inner]), nest.shape[axis]
-    shape = (
-        *source.shape[: len(outer)],
-        (extent + width - 1) // width,
-        *source.shape[len(outer) + 1 :],
-        width,
-    )
-    panels, at = dense(Buffer(FLOAT, product(shape)), shape), len(outer)
+    at = len(outer)
+    shape = (*source.shape[:at], (extent + width - 1) // width, *source.shape[at + 1 :], width)
+    panels = dense(Buffer(FLOAT, product(shape)), shape)
     packers = []
     for first, count, size in ((0, extent // width, width), (extent // width, 1, call("mod", extent, width))):
         part = spread_axis(source, at, first * width, (count, width), (size, 1))

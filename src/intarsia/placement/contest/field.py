@@ -87,12 +87,12 @@ class Field(ABC, Generic[C]):
         return contender
 
     def race(self, contenders: Sequence[C | Original], case: Case, seconds: float) -> Race:
-        calls = {
-            contender.name: finished(self._model.call_on(case), self.graph.device)
-            if isinstance(contender, Original)
-            else self.call_on(contender, case)
-            for contender in contenders
-        }
+        calls = {}
+        for contender in contenders:
+            if isinstance(contender, Original):
+                calls[contender.name] = finished(self._model.call_on(case), self.graph.device)
+            else:
+                calls[contender.name] = self.call_on(contender, case)
         return race(calls, seconds, self.least_rounds)
 
     def race_on_example(self, contenders: Sequence[C | Original], seconds: float) -> None:

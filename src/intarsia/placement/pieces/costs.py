@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -51,9 +52,8 @@ def segment_times(
     graph = support.graph
     times: list[dict[Choice, float]] = [{} for _ in segments]
     structures = distinct(graph, segments)
-    progress.say(
-        f"Timing {len(structures)} distinct pieces of {len(segments)} on {', '.join(map(str, choices))}"
-    )
+    names = ", ".join(map(str, choices))
+    progress.say(f"Timing {len(structures)} distinct pieces of {len(segments)} on {names}")
     for structure, indices in sorted(structures.items(), key=lambda item: -len(item[1])):
         region = graph.region(graph.nodes[segments[indices[0]]])
         covers = {str(choice): support.cover(choice, region.nodes) for choice in choices}
@@ -62,9 +62,8 @@ def segment_times(
             if deadline.left_s <= 0:
                 continue
             inputs, measured = inputs_of(region, graph, case), {}
-            for name, outcome in time_covers(
-                region, covers, inputs, case.sizes, _SEGMENT_RACE_S, finished
-            ).items():
+            outcomes = time_covers(region, covers, inputs, case.sizes, _SEGMENT_RACE_S, finished)
+            for name, outcome in outcomes.items():
                 if isinstance(outcome, str):
                     progress.say(f"{name} is kept from the piece at {region.nodes[0].name}: {outcome}")
                 else:
@@ -118,12 +117,7 @@ def hand_over_costs(support: Support, names: Sequence[str]) -> Mapping[str, Sequ
         empty, alone = (partial(Executable(_doubling(x), (Choice(name),)), [x], {}) for x in (tiny, wide))
         other = partial(torch.add, wide, wide)
         both = partial(_in_turn, other, alone)
-        calls: dict[str, Callable[[], object]] = {
-            "empty": empty,
-            "alone": alone,
-            "other": other,
-            "both": both,
-        }
+        calls: dict[str, Any] = {"empty": empty, "alone": alone, "other": other, "both": both}
         result = race({label: finished(call, device) for label, call in calls.items()}, _SEGMENT_RACE_S)
         ms = {label: result.latency_ms(label).median for label in calls}
         costs[name] = [ms["empty"], max(0.0, ms["both"] - ms["alone"] - ms["other"]) / 2]
@@ -138,6 +132,5 @@ def _in_turn(*calls: Callable[[], object]) -> None:
 
 def _doubling(x: torch.Tensor) -> Graph:
     node = Node("add", "aten.add.Tensor", {"self": Ref("x"), "other": Ref("x")}, ("y",))
-    return Graph(
-        ("x",), (node,), ("y",), dict.fromkeys("xy", TensorType(x.dtype, tuple(x.shape))), {}, {}, x.device
-    )
+    types = dict.fromkeys("xy", TensorType(x.dtype, tuple(x.shape)))
+    return Graph(("x",), (node,), ("y",), types, {}, {}, x.device)

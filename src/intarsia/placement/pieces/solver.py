@@ -51,9 +51,8 @@ def solve(
         frontiers = {backend: _frontier(paths, limit / _RESOLUTION) for backend, paths in reached.items()}
     found = [path for paths in frontiers.values() for path in paths]
     longest_ms = (1 + slack) * min((path.ms for path in found), default=0)
-    return min(
-        (path for path in found if path.ms <= longest_ms), key=lambda path: path.squared_error, default=None
-    )
+    close = [path for path in found if path.ms <= longest_ms]
+    return min(close, key=lambda path: path.squared_error, default=None)
 
 
 def _frontier(paths: list[Path], step: float) -> list[Path]:

@@ -17,18 +17,14 @@ class Support:
 
     def __init__(self, graph: Graph, entry: Entry, backends: Mapping[str, Backend], exclusive: bool) -> None:
         self.graph, self.backends, self.exclusive = graph, backends, exclusive
-        self._reasons = {
-            name: {node: reason for node in graph.nodes if (reason := backend.refusal(node, graph))}
-            for name, backend in backends.items()
-        }
-        self._precisions = {
-            name: {
-                node: backend.precisions(node, graph)
-                for node in graph.nodes
-                if node not in self._reasons[name]
-            }
-            for name, backend in backends.items()
-        }
+        self._reasons: dict[str, dict[Node, str]] = {name: {} for name in backends}
+        self._precisions: dict[str, dict[Node, Sequence[str]]] = {name: {} for name in backends}
+        for name, backend in backends.items():
+            for node in graph.nodes:
+                if reason := backend.refusal(node, graph):
+                    self._reasons[name][node] = reason
+                else:
+                    self._precisions[name][node] = backend.precisions(node, graph)
         self.exact = exact_nodes(graph, entry)
 
     def choices(self, backend: str) -> list[Choice]:
@@ -53,26 +49,14 @@ class Support:
     def cover(self, choice: Choice, nodes: Sequence[Node] | None = None) -> Cover:
         """The choice for each node that it suits, and the next best for the others."""
         nodes = self.graph.nodes if nodes is None else nodes
-        offered = (
-            [self._precisions[choice.backend].get(node, ()) for node in nodes] if choice != EAGER else []
-        )
-        if not any(
-            choice.precision in ps and node not in self.exact
-            for node, ps in zip(nodes, offered, strict=False)
-        ):
+        offered = self._precisions[choice.backend] if choice != EAGER else {}
+        if not any(choice.precision in offered.get(node, ()) for node in nodes if node not in self.exact):
             choice = Choice(choice.backend)
         return tuple(self.nearest(choice, node) for node in nodes)
 
     def refusals(self, entry_name: str) -> list[Refusal]:
-        counts = Counter(
-            (backend, node.kind, reason)
-            for backend, reasons in self._reasons.items()
-            for node, reason in reasons.items()
-        )
-        return [
-            Refusal(entry_name, backend, kind, count, reason)
-            for (backend, kind, reason), count in counts.items()
-        ]
+        refused = [(name, node, why) for name, found in self._reasons.items() for node, why in found.items()]
+        return count_refusals(entry_name, refused)
 
     def nearest(self, choice: Choice, node: Node) -> Choice:
         if choice == EAGER or node not in self._reasons[choice.backend]:
@@ -80,10 +64,14 @@ class Support:
                 return choice
             offered, backend = self._precisions[choice.backend][node], self.backends[choice.backend]
             return choice if len(offered) == 1 and backend.mixes_precisions else Choice(choice.backend)
-        others = (
-            Choice(name) for name in self.backends if self.exclusive and node not in self._reasons[name]
-        )
-        return next(others, EAGER)
+        others = (Choice(name) for name in self.backends if node not in self._reasons[name])
+        return next(others, EAGER) if self.exclusive else EAGER
+
+
+def count_refusals(entry_name: str, refused: Iterable[tuple[str, Node, str]]) -> list[Refusal]:
+    """From a backend, a node and a reason each."""
+    counts = Counter((backend, node.kind, reason) for backend, node, reason in refused)
+    return [Refusal(entry_name, backend, kind, n, reason) for (backend, kind, reason), n in counts.items()]
 
 
 def exact_nodes(graph: Graph, entry: Entry) -> set[Node]:

@@ -15,7 +15,7 @@ from intarsia.placement.ptx.parsing import Module, Parameter
 Root: TypeAlias = int | str
 """A parameter's index, or the name of a variable."""
 _SCRATCH = "shared and local memory"
-R = TypeVar("R")
+R = TypeVar("R", bound=Step | Access)
 
 
 class How(enum.Enum):
@@ -69,24 +69,17 @@ class _Analysis:
         for name, space in effects.spaces.items():
             if space in ("global", "const", "shared", "local"):
                 self._seeds[name] = {Origin(name if space in ("global", "const") else _SCRATCH)}
-        self._pointers: set[Root] = {
-            index for index, parameter in enumerate(parameters) if parameter.is_marked_pointer
-        }
-        self._pointers |= {
-            origin.root
-            for seeded in self._seeds.values()
-            for origin in seeded
-            if isinstance(origin.root, str)
-        }
+        self._pointers: set[Root] = {index for index, each in enumerate(parameters) if each.is_marked_pointer}
+        seeds = (origin for seeded in self._seeds.values() for origin in seeded)
+        self._pointers |= {origin.root for origin in seeds if isinstance(origin.root, str)}
         self._addresses: set[str] = set()
         # For each distance between two pointers, the one that was taken away.
         self._bases: dict[Names, set[Origin]] = {}
         # A 64-bit size looks like a pointer. One that is an address all by itself is certainly a pointer.
         self._origins = self._propagate(effects.steps)
         used = [step.sources[0] for step in effects.steps if step.flow is Flow.CONVERSION and step.sources]
-        alone = self._propagate(
-            [step for step in effects.steps if step.flow is Flow.COPY or self._terms(step) < 2]
-        )
+        single = [step for step in effects.steps if step.flow is Flow.COPY or self._terms(step) < 2]
+        alone = self._propagate(single)
         for names in (*used, *(access.address for access in effects.accesses if not access.is_on_chip)):
             self._pointers |= {o.root for name in names for o in alone[name] if o.how is How.IS}
         for step in effects.steps:
@@ -118,15 +111,8 @@ class _Analysis:
             reads |= _roots(self._origins[_SCRATCH], How.IS)
         unknown |= _roots(escaped, How.IS)
         reads, writes = reads | unknown, writes | unknown
-        return Accesses(
-            len(self._parameters),
-            _indices(reads),
-            _indices(writes),
-            _indices(unknown),
-            indirect,
-            _variables(reads),
-            _variables(writes),
-        )
+        indices = _indices(reads), _indices(writes), _indices(unknown)
+        return Accesses(len(self._parameters), *indices, indirect, _variables(reads), _variables(writes))
 
     def _targets(self, access: Access) -> tuple[set[Root], set[Root], bool]:
         """What it points into, what it can't be followed through, and whether it may point anywhere."""
@@ -152,20 +138,17 @@ class _Analysis:
     def _propagate(self, steps: Sequence[Step]) -> dict[str, set[Origin]]:
         rules: list[Step | Access] = list(steps)
         rules += [access for access in self._effects.accesses if access.loaded or access.stored]
-        origins: dict[str, set[Origin]] = defaultdict(
-            set, {name: set(seeded) for name, seeded in self._seeds.items()}
-        )
+        origins = defaultdict(set, {name: set(seeded) for name, seeded in self._seeds.items()})
 
         def apply(rule: Step | Access) -> Iterable[str]:
-            for names, found in (
-                self._flow(rule, origins) if isinstance(rule, Step) else _through_memory(rule, origins)
-            ):
+            flows = self._flow(rule, origins) if isinstance(rule, Step) else _through_memory(rule, origins)
+            for names, found in flows:
                 for name in names:
                     if not found <= origins[name]:
                         origins[name] |= found
                         yield name
 
-        _until_settled(rules, _inputs_of, apply)
+        _until_settled(rules, apply)
         return origins
 
     def _flow(self, step: Step, origins: dict[str, set[Origin]]) -> list[tuple[Names, set[Origin]]]:
@@ -176,50 +159,35 @@ class _Analysis:
             if step.flow is Flow.DIFFERENCE and position and self._is_address(step.sources[0]):
                 continue  # In `a + (b - a)`, a compiler's way to reach b, it is b that matters.
             if step.flow is Flow.OTHER or (step.flow is Flow.DIFFERENCE and position):
-                carried = {
-                    Origin(o.root, How.FROM if o.how in (How.IS, How.FROM) else How.PART) for o in carried
-                }
+                direct = How.IS, How.FROM
+                carried = {Origin(root, How.FROM if how in direct else How.PART) for root, how in carried}
             elif step.flow is Flow.PACKING:
                 carried = _widened(carried)
             elif has_base and not self._is_address(names):
                 # What is added to an address is an offset, unless it is a distance between pointers.
-                carried = {
-                    origin for origin in carried if origin.how is How.IS and origin.root in self._pointers
-                }
+                carried &= set(map(Origin, self._pointers))
             found |= carried
-        return [
-            (
-                step.results,
-                found - self._bases.get(step.results, set()) if step.flow is Flow.DIFFERENCE else found,
-            )
-        ]
+        if step.flow is Flow.DIFFERENCE:
+            found -= self._bases.get(step.results, set())
+        return [(step.results, found)]
 
     def _is_address(self, names: Names) -> bool:
         return not self._addresses.isdisjoint(names)
 
     def _certain_addresses(self) -> set[str]:
-        found = {
-            name
-            for name, seeded in self._seeds.items()
-            if all(origin.root in self._pointers for origin in seeded)
-        }
         # A structure may hold sizes beside its pointers.
-        found -= {
-            name for name in found if any(self._is_structure(origin.root) for origin in self._seeds[name])
-        }
-        distances = {
-            name for step in self._effects.steps if step.flow is Flow.DIFFERENCE for name in step.results
-        }
+        plain = {root for root in self._pointers if not self._is_structure(root)}
+        found = {name for name, seeded in self._seeds.items() if all(root in plain for root, _ in seeded)}
+        steps = self._effects.steps
+        distances = {name for step in steps if step.flow is Flow.DIFFERENCE for name in step.results}
 
         def apply(step: Step) -> Iterable[str]:
-            flows = step.flow in (Flow.COPY, Flow.SUM) and any(
-                not found.isdisjoint(source) for source in step.sources
-            )
+            flows = step.flow in (Flow.COPY, Flow.SUM) and not all(map(found.isdisjoint, step.sources))
             new = set(step.results) - found - distances if flows or step.flow is Flow.CONVERSION else set()
             found.update(new)
             return new
 
-        _until_settled(self._effects.steps, _inputs_of, apply)
+        _until_settled(steps, apply)
         return found
 
     def _is_structure(self, root: Root) -> bool:
@@ -230,9 +198,8 @@ def _through_memory(access: Access, origins: dict[str, set[Origin]]) -> list[tup
     """Shared and local memory count as one cell, which holds every address that is stored in it."""
     roots = {origin.root for name in access.address for origin in origins[name] if origin.may_be_address}
     roots = {_SCRATCH} if access.space in ("shared", "local") else roots
-    loaded = {Origin(root, How.PART) for root in roots - {_SCRATCH}} | (
-        origins[_SCRATCH] if _SCRATCH in roots else set()
-    )
+    loaded = {Origin(root, How.PART) for root in roots - {_SCRATCH}}
+    loaded |= origins[_SCRATCH] if _SCRATCH in roots else set()
     flows = [(access.loaded, _widened(loaded) if access.is_wide else loaded)]
     if _SCRATCH in roots:
         flows.append(((_SCRATCH,), {origin for name in access.stored for origin in origins[name]}))
@@ -253,13 +220,11 @@ def _inputs_of(rule: Step | Access) -> Iterable[str]:
     return (*rule.address, *rule.stored, _SCRATCH)
 
 
-def _until_settled(
-    rules: Sequence[R], inputs_of: Callable[[R], Iterable[str]], apply: Callable[[R], Iterable[str]]
-) -> None:
+def _until_settled(rules: Sequence[R], apply: Callable[[R], Iterable[str]]) -> None:
     """Apply each rule, and again whenever `apply` says that one of its inputs has changed."""
     users: dict[str, list[int]] = defaultdict(list)
     for index, rule in enumerate(rules):
-        for name in inputs_of(rule):
+        for name in _inputs_of(rule):
             users[name].append(index)
     waiting = deque(range(len(rules)))
     is_waiting = set(waiting)

@@ -9,20 +9,9 @@ from intarsia.placement.ptx.parsing import Function, Instruction, Module, Operan
 Names = tuple[str, ...]
 
 _ON_CHIP = {"shared", "local", "const", "param"}
-_NO_EFFECT = {
-    "prefetch",
-    "prefetchu",
-    "applypriority",
-    "createpolicy",
-    "fence",
-    "bra",
-    "brx",
-    "setp",
-    "set",
-    "isspacep",
-}
+_HINTS = {"prefetch", "prefetchu", "applypriority", "createpolicy", "fence"}
+_NO_EFFECT = _HINTS | {"bra", "brx", "setp", "set", "isspacep"}
 _NO_RESULT = {"bar", "barrier", "ret", "exit", "trap", "membar", "nanosleep", "setmaxnreg", "stackrestore"}
-_COPIES = {"mov", "selp", "slct", "shfl", "cvt", "min", "max", "mapa"}
 _READS = {"ld", "ldu", "ldmatrix", "tex", "tld4", "suld", "txq", "suq"}
 _WRITES = {"st", "stmatrix", "sust", "discard"}
 _UPDATES = {"atom", "red", "sured", "mbarrier"}
@@ -35,6 +24,14 @@ class Flow(enum.Enum):
     CONVERSION = "it is the source, which is certainly an address"
     PACKING = "it is two halves joined"
     OTHER = "it is computed from the sources, as an index is"
+
+
+_FLOWS = {
+    **dict.fromkeys(("mov", "selp", "slct", "shfl", "cvt", "min", "max", "mapa"), Flow.COPY),
+    **dict.fromkeys(("add", "addc", "and", "or", "xor"), Flow.SUM),
+    **dict.fromkeys(("sub", "subc"), Flow.DIFFERENCE),
+    "cvta": Flow.CONVERSION,
+}
 
 
 @dataclass(frozen=True)
@@ -81,10 +78,7 @@ def effects_of(kernel: str, module: Module) -> Effects:
         function = module.functions[owner]
         effects.spaces |= {f"{owner}/{name}": space for name, space in function.spaces.items()}
         for instruction in function.instructions:
-            operands = [
-                Operand(_qualified(operand.names, owner, module), operand.is_address)
-                for operand in instruction.operands
-            ]
+            operands = [_qualified(operand, owner, module) for operand in instruction.operands]
             if instruction.parts[0] != "call":
                 _add(effects, instruction.parts, operands, module.address_bits)
             elif (callee := _call(effects, instruction, operands, module)) and callee not in reached:
@@ -92,11 +86,10 @@ def effects_of(kernel: str, module: Module) -> Effects:
     return effects
 
 
-def _qualified(names: Names, owner: str, module: Module) -> Names:
-    declared = module.functions[owner].spaces
-    return tuple(
-        name if name in module.spaces and name not in declared else f"{owner}/{name}" for name in names
-    )
+def _qualified(operand: Operand, owner: str, module: Module) -> Operand:
+    outer, inner = module.spaces, module.functions[owner].spaces
+    names = (name if name in outer and name not in inner else f"{owner}/{name}" for name in operand.names)
+    return Operand(tuple(names), operand.is_address)
 
 
 def _call(
@@ -137,22 +130,12 @@ def _add(effects: Effects, parts: Sequence[str], operands: Sequence[Operand], ad
         effects.accesses += _accesses(parts, operands, is_wide, f"copied {len(effects.accesses)}")
     elif parts[0] == "mov" and is_wide and len(sources[0] if sources else ()) > 1:
         effects.steps.append(Step(Flow.PACKING, results, sources))
-    elif parts[0] == "cvta":
-        effects.steps.append(Step(Flow.CONVERSION, results, sources))
-    elif parts[0] in _COPIES:
-        effects.steps.append(
-            Step(Flow.COPY, results, sources[:2] if parts[0] in ("selp", "slct") else sources)
-        )
-    elif parts[0] in ("add", "addc", "and", "or", "xor"):
-        effects.steps.append(Step(Flow.SUM, results, sources))
-    elif parts[0] in ("sub", "subc"):
-        effects.steps.append(Step(Flow.DIFFERENCE, results, sources))
+    elif flow := _FLOWS.get(parts[0]):
+        effects.steps.append(Step(flow, results, sources[:2] if parts[0] in ("selp", "slct") else sources))
     elif parts[0] in ("mad", "madc", "mad24"):
         product = (f"product {len(effects.steps)}",)
-        effects.steps += [
-            Step(Flow.OTHER, product, sources[:2]),
-            Step(Flow.SUM, results, [product, *sources[2:]]),
-        ]
+        effects.steps.append(Step(Flow.OTHER, product, sources[:2]))
+        effects.steps.append(Step(Flow.SUM, results, [product, *sources[2:]]))
     elif parts[0] == "neg":
         effects.steps.append(Step(Flow.DIFFERENCE, results, [(), *sources]))
     elif not any(kind.startswith("f") for kind in types):
@@ -176,20 +159,11 @@ def _accesses(
     writes = action not in _READS and action not in ("load", "ld_reduce")
     is_float = any(part in ("f16", "f32", "f64") for part in parts)
     loaded = () if is_float or operands[0].is_address else operands[0].names
-    stored = tuple(
-        n
-        for operand in operands[1:]
-        if writes and not (is_float or operand.is_address)
-        for n in operand.names
-    )
+    data = [name for operand in operands[1:] if not operand.is_address for name in operand.names]
+    stored = tuple(data) if writes and not is_float else ()
     is_known = action in _READS | _WRITES | _UPDATES or parts[0] in ("wmma", "multimem")
+    space = spaces[0] if spaces and (is_known or len(addresses) == 1) else ""
+    if parts[0] == "tcgen05":
+        space = "shared"  # Tensor memory has addresses of its own.
     for address in addresses:
-        # Tensor memory has addresses of its own.
-        space = (
-            "shared"
-            if parts[0] == "tcgen05"
-            else spaces[0]
-            if spaces and (is_known or len(addresses) == 1)
-            else ""
-        )
         yield Access(address, space, reads, writes, loaded, stored, is_wide)

@@ -67,9 +67,8 @@ def dependencies(launches: Launches, kernels: Mapping[str, Accesses]) -> list[Ed
                 kind = "read after write" if name in reads else "write after write"
                 edges.append(Edge(writer[name], index, name, kind, launches.buffers.get(name, 0)))
             if name in writes:
-                edges += [
-                    Edge(reader, index, name, "write after read", 0) for reader in readers.pop(name, [])
-                ]
+                for reader in readers.pop(name, []):
+                    edges.append(Edge(reader, index, name, "write after read", 0))
                 writer[name] = index
             else:
                 readers.setdefault(name, []).append(index)
@@ -90,24 +89,17 @@ def as_problem(launches: Launches, edges: Sequence[Edge]) -> Problem | None:
             f"Launch {untimed[0]} has no ms. To place the launches, give each a time on some device."
         )
     # An indirect kernel may reach any buffer, so nothing that it is ordered with can leave its device.
-    unbounded = int(
-        1e6 * launches.link.gb_per_s * sum(max(launch.ms.values()) for launch in launches.launches) * 10
-    )
+    total_ms = sum(max(launch.ms.values()) for launch in launches.launches)
+    unbounded = int(1e6 * launches.link.gb_per_s * total_ms * 10)
     readers: dict[tuple[int, str, int], list[int]] = {}
     for edge in edges:
-        readers.setdefault(
-            (edge.start, edge.buffer, unbounded if edge.kind == "indirect" else edge.bytes), []
-        ).append(edge.end)
+        nbytes = unbounded if edge.kind == "indirect" else edge.bytes
+        readers.setdefault((edge.start, edge.buffer, nbytes), []).append(edge.end)
     link = Link(launches.link.latency_ms, launches.link.gb_per_s * 1e6)
-    return Problem(
-        devices,
-        [
-            Operator(tuple(launch.ms.get(device, math.inf) for device in devices))
-            for launch in launches.launches
-        ],
-        [Value(maker, tuple(indices), nbytes) for (maker, _, nbytes), indices in readers.items()],
-        dict.fromkeys(itertools.permutations(range(HOST, len(devices)), 2), link),
-    )
+    operators = [Operator(tuple(each.ms.get(d, math.inf) for d in devices)) for each in launches.launches]
+    values = [Value(maker, tuple(indices), nbytes) for (maker, _, nbytes), indices in readers.items()]
+    links = dict.fromkeys(itertools.permutations(range(HOST, len(devices)), 2), link)
+    return Problem(devices, operators, values, links)
 
 
 def _buffers(index: int, launch: Launch, kernels: Mapping[str, Accesses]) -> tuple[set[str], set[str]]:
@@ -125,6 +117,5 @@ def _buffers(index: int, launch: Launch, kernels: Mapping[str, Accesses]) -> tup
         given = (argument if isinstance(argument := launch.args[at], list) else [argument] for at in indices)
         return {name for names in given for name in names if isinstance(name, str)}
 
-    return named(kernel.reads) | set(kernel.variables_read), named(kernel.writes) | set(
-        kernel.variables_written
-    )
+    reads, writes = named(kernel.reads), named(kernel.writes)
+    return reads.union(kernel.variables_read), writes.union(kernel.variables_written)

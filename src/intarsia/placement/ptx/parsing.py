@@ -73,9 +73,8 @@ def parse(text: str, origin: str) -> Module:
                 raise _malformed(origin, text, position, "this kernel's header can't be read")
             module.spaces |= _declarations(head)
         elif body is not None:
-            parameters, results = (
-                _parameters(listed, module.address_bits) for listed in (match[4], match[2])
-            )
+            parameters = _parameters(match[4], module.address_bits)
+            results = _parameters(match[2], module.address_bits)
             module.functions[match[3]] = function = Function(match[1] == "entry", parameters, results)
             _read_body(function, body, origin, text, position)
     if not any(function.is_kernel for function in module.functions.values()):
@@ -123,12 +122,10 @@ def _read_body(function: Function, body: str, origin: str, text: str, position: 
             continue
         parts = tuple(part.partition("::")[0] for part in match[1].split("."))
         renamed = {name: unique for scope in scopes for name, unique in scope.items()}
-        operands = [
-            Operand(
-                tuple(renamed.get(name, name) for name in _NAMES.findall(operand)), operand.startswith("[")
-            )
-            for operand in _operands(match[2])
-        ]
+        operands = []
+        for operand in _operands(match[2]):
+            names = tuple(renamed.get(name, name) for name in _NAMES.findall(operand))
+            operands.append(Operand(names, operand.startswith("[")))
         function.instructions.append(Instruction(parts, tuple(operands)))
 
 

@@ -98,15 +98,12 @@ def _try_backend(field: LocalField, name: str, guess: float) -> None:
     evidence, support, is_first = field.evidence, field.support, not field.whole
     for choice in support.choices(name):
         needed, contender = not field.eligible, Covering(str(choice))
+        is_quick = guess < QUICK_S and (is_first or field.deadline.left_s > field.checking_s)
         if evidence.accuracy.rules_out(choice.precision):
             contender.outcome = _TOO_COARSE.format(choice.precision)
         elif field.graph.nodes and all(chosen.backend != name for chosen in support.cover(choice)):
             contender.outcome = "it runs none of the nodes"
-        elif (
-            needed
-            or field.affords(guess)
-            or (guess < QUICK_S and (is_first or field.deadline.left_s > field.checking_s))
-        ):
+        elif needed or is_quick or field.affords(guess):
             contender = _try_whole(field, str(choice), name, partial(support.cover, choice), guess, needed)
         else:
             contender.outcome = _short_of_time(field, guess)
@@ -152,8 +149,7 @@ def _refuse_narrowing(field: LocalField, contender: Covering) -> bool:
     """Narrowed float64 can spoil a result while each node alone looks right to the bisection."""
     faults, refused = probe(field.graph, contender.cover), False
     for node, choice in zip(field.graph.nodes, contender.cover, strict=True):
-        for fault in sorted(faults.get(node.name, ())):
-            if not fault.is_guardable:
-                field.support.refuse(choice.backend, [node], str(fault))
-                refused = True
+        if unguardable := [fault for fault in faults.get(node.name, ()) if not fault.is_guardable]:
+            field.support.refuse(choice.backend, [node], str(min(unguardable)))
+            refused = True
     return refused

@@ -1,6 +1,5 @@
 """Writing down the result of a search in this process as a plan."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from intarsia.hardware import cpu
 from intarsia.hardware.accelerators import model_of
 from intarsia.placement.contest.field import sizes_of
 from intarsia.placement.pieces.description import pieces_of
-from intarsia.placement.pieces.support import Support
+from intarsia.placement.pieces.support import Support, count_refusals
 from intarsia.placement.search.field import Covering, LocalField
 from intarsia.runtime.executable import EAGER, Choice, Cover
 from intarsia.runtime.plan import CHOSEN, Piece, Plan, Refusal, Trial
@@ -58,12 +57,10 @@ def describe(name: str, field: LocalField, winner: Covering) -> Plan:
 
 
 def _guards(name: str, winner: Covering, support: Support) -> list[Refusal]:
-    counts = Counter(
-        (choice.backend, node.kind, str(fault))
-        for node, choice in zip(support.graph.nodes, winner.cover, strict=True)
-        for fault in sorted((winner.faults or {}).get(node.name, ()))
-    )
-    return [Refusal(name, backend, kind, count, reason) for (backend, kind, reason), count in counts.items()]
+    faults, guarded = winner.faults or {}, []
+    for node, choice in zip(support.graph.nodes, winner.cover, strict=True):
+        guarded += [(choice.backend, node, str(fault)) for fault in sorted(faults.get(node.name, ()))]
+    return count_refusals(name, guarded)
 
 
 def _pieces(name: str, winner: Covering, support: Support) -> Iterator[Piece]:
@@ -86,12 +83,9 @@ def _reason(choice: Choice, nodes: Sequence[Node], cover: Cover, support: Suppor
             return f"{rival} is kept from {nodes[0].kind}; see the refusals"
     reduced = [other for other in cover if other.backend == choice.backend and other.rounds]
     if not choice.rounds and reduced:
-        exact = support.exact.issuperset(nodes)
-        return (
-            "it feeds an integer output or the state"
-            if exact
-            else f"{reduced[0].precision} gains too little for its error"
-        )
+        if support.exact.issuperset(nodes):
+            return "it feeds an integer output or the state"
+        return f"{reduced[0].precision} gains too little for its error"
     if choice == EAGER and support.exclusive:
         return "no named backend gave the right answer"
     return "fastest within the tolerance"

@@ -17,7 +17,16 @@ from intarsia.placement.contest.task import Task
 from intarsia.placement.pieces import costs
 from intarsia.placement.pieces.support import Support
 from intarsia.placement.verification.evidence import Case
-from intarsia.runtime.executable import EAGER, Choice, Cover, Executable, compile_region, obey, probe
+from intarsia.runtime.executable import (
+    EAGER,
+    Choice,
+    Cover,
+    Executable,
+    compile_region,
+    eager_for,
+    obey,
+    probe,
+)
 from intarsia.runtime.plan import WHOLE
 from intarsia.timing import Deadline, Estimate, finished, race
 from intarsia.units import format_ms
@@ -72,9 +81,14 @@ class LocalField(Field[Covering]):
         self._compiled: dict[object, Compiled] = {}
 
     @property
+    def leaders(self) -> list[Covering]:
+        """Those that may still win, the fastest on the example first."""
+        return sorted(self.eligible, key=lambda contender: contender.relative)
+
+    @property
     def spare_s(self) -> float:
         """The time left after the final races, and after guarding and confirming the leader."""
-        leader = min(self.eligible, key=lambda contender: contender.relative, default=None)
+        leader = next(iter(self.leaders), None)
         is_unprobed = leader is not None and leader.faults is None
         guarding_s = self.compile_guess(leader.cover) * self.slowness * 1.5 if leader and is_unprobed else 0
         checking_s = self.checking_s * min(1.0, leader.relative if leader else 1.0)
@@ -124,9 +138,8 @@ class LocalField(Field[Covering]):
         """How its error, or a `total` of it, divides among these parts."""
         assert whole.worst_case is not None and whole.score is not None
         total = whole.score.error if total is None else total
-        return costs.segment_errors(
-            self.graph, self.evidence, parts, whole.cover, whole.worst_case, total, deadline
-        )
+        case = whole.worst_case
+        return costs.segment_errors(self.graph, self.evidence, parts, whole.cover, case, total, deadline)
 
     def enter(self, contender: Covering) -> Covering:
         """Add a contender, with a first, short race."""
@@ -138,9 +151,8 @@ class LocalField(Field[Covering]):
                 contender.executable, contender.outcome = None, OUT_OF_MEMORY
         if contender.executable:
             assert contender.latency is not None and contender.score is not None
-            progress.say(
-                f"{contender.name}: {format_ms(contender.latency.median)}, error {contender.score.error:.1e}"
-            )
+            latency, error = format_ms(contender.latency.median), contender.score.error
+            progress.say(f"{contender.name}: {latency}, error {error:.1e}")
         else:
             progress.say(f"{contender.name}: {contender.outcome}")
         if self.large:
@@ -187,9 +199,7 @@ class LocalField(Field[Covering]):
         safe = self.examine(leader.name, cover, faults)
         if safe.failure:
             # The backend can't run the guards themselves.
-            pairs = zip(self.graph.nodes, cover, strict=True)
-            cover = tuple(EAGER if node.name in found else choice for node, choice in pairs)
-            safe = self.examine(leader.name, cover, {})
+            safe = self.examine(leader.name, eager_for(found, self.graph, cover), {})
         self.support.refuse_moved(leader.cover, safe.cover, found)
         self.contenders.remove(leader)
         if not (leader.executable and safe.executable):

@@ -29,7 +29,7 @@ def decide(field: LocalField) -> Covering:
     if running := [contender for contender in field.contenders if contender.executable]:
         progress.say(f"Racing {len(running)} contenders end to end")
         field.race_on_example([field.original, *running], field.race_s)
-        if best := [contender for contender in _leaders(field) if contender.executable][:_FINALISTS_AT_ENDS]:
+        if best := [contender for contender in field.leaders if contender.executable][:_FINALISTS_AT_ENDS]:
             _race_finalists(field, best if field.original.outcome else [*best, field.original])
     for contender in field.contenders:
         if contender.name == field.favourite:
@@ -37,10 +37,6 @@ def decide(field: LocalField) -> Covering:
     winner = field.winner()
     winner.outcome = RUNNER_UP if field.original_wins() else CHOSEN
     return winner
-
-
-def _leaders(field: LocalField) -> list[Covering]:
-    return sorted(field.eligible, key=lambda contender: contender.relative)
 
 
 def _race_finalists(field: LocalField, finalists: Sequence[Covering | Original]) -> None:
@@ -63,7 +59,7 @@ def _race_finalists(field: LocalField, finalists: Sequence[Covering | Original])
 
 def _free_stragglers(field: LocalField) -> None:
     """Each holds weights and working memory on the device. Their first race is enough to rank them."""
-    leaders = _leaders(field)[:_MOST_ON_A_DEVICE]
+    leaders = field.leaders[:_MOST_ON_A_DEVICE]
     for contender in field.contenders:
         if contender not in leaders:
             contender.executable = None
@@ -71,7 +67,7 @@ def _free_stragglers(field: LocalField) -> None:
 
 def _recompile_close_leaders(field: LocalField) -> None:
     """A large model's contenders have only raced apart, which can't settle a small difference."""
-    leaders = _leaders(field)[:2]
+    leaders = field.leaders[:2]
     if len(leaders) == 2 and leaders[1].relative < _CLOSE * leaders[0].relative:
         for contender in leaders:
             if field.compile_guess(contender.cover) < max(field.deadline.left_s / 4, QUICK_S):

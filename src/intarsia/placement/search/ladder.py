@@ -45,27 +45,24 @@ class Rung:
 
 def climb(field: LocalField, choices: Sequence[Choice]) -> list[Rung]:
     """Each of these choices' precisions as a whole, and mixes of them. The quickest comes first."""
-    rungs = [
-        _rung(field, choice.precision, [chosen.precision for chosen in field.support.cover(choice)])
-        for choice in choices
-    ]
+    rungs = []
+    for choice in choices:
+        rungs.append(_rung(field, choice.precision, [each.precision for each in field.support.cover(choice)]))
     rungs += _mixes(field, rungs)
     return sorted(rungs, key=lambda rung: rung.cost)
 
 
 def _rung(field: LocalField, label: str, precisions: Sequence[str]) -> Rung:
-    flops = _flops(field, slice(None))
+    flops = _flops(field)
     cost = sum(work * named(precision).cost for work, precision in zip(flops, precisions, strict=True))
     cover = tuple(Choice(EAGER.backend, precision) for precision in precisions)
     name = str(Choice(EAGER.backend, label))
     return Rung(label, precisions, cost / (sum(flops) or 1), field.examine(name, cover))
 
 
-def _flops(field: LocalField, part: slice) -> list[int]:
+def _flops(field: LocalField) -> list[int]:
     graph, sizes = field.graph, field.evidence.example.sizes
-    return [
-        evaluate(graph.flops(node), sizes) if segments.is_heavy(node) else 0 for node in graph.nodes[part]
-    ]
+    return [evaluate(graph.flops(node), sizes) if segments.is_heavy(node) else 0 for node in graph.nodes]
 
 
 def _mixes(field: LocalField, rungs: Sequence[Rung]) -> Iterator[Rung]:
@@ -77,9 +74,8 @@ def _mixes(field: LocalField, rungs: Sequence[Rung]) -> Iterator[Rung]:
         return
     # Of those that err alike, such as TF32 and fp16, the quickest.
     least = min(score.error for _, score in failing)
-    quick, score = min(
-        (pair for pair in failing if pair[1].error <= 1.5 * least), key=lambda pair: pair[0].cost
-    )
+    alike = [(rung, score) for rung, score in failing if score.error <= 1.5 * least]
+    quick, score = min(alike, key=lambda pair: pair[0].cost)
     budget = field.evidence.allowed_error(score)
     fine = [rung for rung, found in scored if rung.passes and found.error <= _NEGLIGIBLE * budget]
     if fine:
@@ -93,15 +89,11 @@ def _mixed(
     # Any product may change its precision at no cost here, so each is a piece of its own.
     parts = [smaller for part in parts for smaller in segments.divide(field.graph, part)]
     errors = field.errors_by_piece(quick.contender, parts, Deadline(field.spare_s / 4))
-    total = sum(_flops(field, slice(None))) or 1
-    shares = [sum(_flops(field, part)) / total for part in parts]
-    options = [
-        [
-            solver.Option(EAGER.backend, quick.label, share * quick.cost, error),
-            solver.Option(EAGER.backend, exact.label, share * exact.cost),
-        ]
-        for share, error in zip(shares, errors, strict=True)
-    ]
+    flops, options = _flops(field), []
+    for part, error in zip(parts, errors, strict=True):
+        share = sum(flops[part]) / (sum(flops) or 1)
+        rounded = solver.Option(EAGER.backend, quick.label, share * quick.cost, error)
+        options.append([rounded, solver.Option(EAGER.backend, exact.label, share * exact.cost)])
     tried: list[Rung] = []
 
     def attempt(path: solver.Path) -> Covering | None:

@@ -31,9 +31,8 @@ def search_here(task: Task) -> Placed:
     enter_candidates(field)
     winner = decide(field)
     plan = describe(task.name, field, winner)
-    files.remember(
-        "plans", key, {"budget_s": task.goal.budget_s, "cover": winner.cover, "plan": plan.to_dict()}
-    )
+    found = {"budget_s": task.goal.budget_s, "cover": winner.cover, "plan": plan.to_dict()}
+    files.remember("plans", key, found)
     assert winner.executable is not None
     return Placed(task.entry, winner.executable, plan, task.evidence.accuracy)
 
@@ -69,11 +68,8 @@ def _cache_key(task: Task, support: Support) -> str:
 def _recall(key: str, task: Task) -> Placed | None:
     if (stored := files.recall("plans", key)) is None:
         return None
-    plan, graph, evidence = (
-        pydantic.TypeAdapter(Plan).validate_python(stored["plan"]),
-        task.graph,
-        task.evidence,
-    )
+    plan = pydantic.TypeAdapter(Plan).validate_python(stored["plan"])
+    graph, evidence = task.graph, task.evidence
     was_short = any(OUT_OF_TIME in trial.outcome for trial in plan.trials)
     if was_short and task.goal.budget_s > 1.25 * stored["budget_s"]:
         return None

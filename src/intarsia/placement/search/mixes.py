@@ -48,13 +48,10 @@ def try_mixes(field: LocalField, within: str | None) -> None:
         pieces = [smaller for piece in pieces for smaller in divided.get(piece, [piece])]
     hand_overs = costs.hand_over_costs(field.support, sorted({choice.backend for choice in choices}))
     exact = min((c for c in choices if field.whole[c].is_exact), key=lambda c: field.whole[c].relative)
-    options = [
-        [
-            solver.Option(*choice, max(0.0, ms - hand_overs[choice.backend][0]), piece.errors[choice])
-            for choice, ms in (piece.times or {exact: 0.0}).items()
-        ]
-        for piece in pieces
-    ]
+    options = []
+    for piece in pieces:
+        net = {c: max(0.0, ms - hand_overs[c.backend][0]) for c, ms in (piece.times or {exact: 0.0}).items()}
+        options.append([solver.Option(*choice, ms, piece.errors[choice]) for choice, ms in net.items()])
 
     def hand_over_ms(previous: str | None, following: str) -> float:
         call, switch = hand_overs[following]
@@ -63,12 +60,9 @@ def try_mixes(field: LocalField, within: str | None) -> None:
     def attempt(path: solver.Path) -> Covering | None:
         cover: Cover = ()
         for piece, option in zip(pieces, path.options, strict=True):
-            cover += field.support.cover(
-                Choice(option.backend, option.precision), field.graph.nodes[piece.nodes]
-            )
-        if any(cover == other.cover for other in field.contenders) or not field.affords(
-            field.compile_guess(cover)
-        ):
+            choice = Choice(option.backend, option.precision)
+            cover += field.support.cover(choice, field.graph.nodes[piece.nodes])
+        if not _is_new(field, cover) or not field.affords(field.compile_guess(cover)):
             return None
         used = " + ".join(dict.fromkeys(f"{choice.backend} {choice.precision}" for choice in cover))
         number = sum(other not in field.whole.values() for other in field.contenders) + 1
@@ -100,19 +94,17 @@ def try_overlays(field: LocalField) -> None:
         whole = field.whole.get(Choice(name))
         if backend.runs_single_nodes or whole is None or whole.outcome:
             continue
-        others = sorted(
-            (rival for rival in field.eligible if rival is not whole), key=lambda rival: rival.relative
-        )
+        others = [rival for rival in field.leaders if rival is not whole]
         for number, other in enumerate(others[:2]):
-            cover = tuple(
-                ours if ours.backend == name else theirs
-                for ours, theirs in zip(whole.cover, other.cover, strict=True)
-            )
+            pairs = zip(whole.cover, other.cover, strict=True)
+            cover = tuple(ours if ours.backend == name else theirs for ours, theirs in pairs)
             guess = field.compile_guess(cover)
-            if all(cover != rival.cover for rival in field.contenders) and (
-                field.affords(guess) or (not number and guess < QUICK_S)
-            ):
+            if _is_new(field, cover) and (field.affords(guess) or (not number and guess < QUICK_S)):
                 field.enter(field.examine(f"{name} + {other.name}", cover))
+
+
+def _is_new(field: LocalField, cover: Cover) -> bool:
+    return all(cover != rival.cover for rival in field.contenders)
 
 
 def _divide(field: LocalField, piece: _Piece, deadline: Deadline) -> list[_Piece]:
@@ -121,12 +113,10 @@ def _divide(field: LocalField, piece: _Piece, deadline: Deadline) -> list[_Piece
     if len(parts) < 2 or deadline.left_s <= 0:
         return [piece]
     times = costs.segment_times(field.support, parts, list(piece.errors), field.evidence.example, deadline)
-    errors = {
-        choice: field.errors_by_piece(field.whole[choice], parts, deadline, total)
-        if total
-        else [0.0] * len(parts)
-        for choice, total in piece.errors.items()
-    }
+    errors = {choice: [0.0] * len(parts) for choice in piece.errors}
+    for choice, total in piece.errors.items():
+        if total:
+            errors[choice] = field.errors_by_piece(field.whole[choice], parts, deadline, total)
     if deadline.left_s <= 0 or any(measured.keys() != piece.errors.keys() for measured in times):
         return [piece]
     return [_Piece(part, times[n], {c: errors[c][n] for c in errors}) for n, part in enumerate(parts)]
@@ -142,10 +132,8 @@ def _promising(field: LocalField, parts: Sequence[slice], within: str | None) ->
         offered, best = [c for c in ran if c.backend == within], min(c.relative for c in field.eligible)
         tempts = any(ran[choice].outcome and ran[choice].relative < best for choice in offered)
         return offered if tempts and Choice(within) in ran else []
-    samples = [
-        field.graph.region(field.graph.nodes[parts[found[0]]])
-        for found in costs.distinct(field.graph, parts).values()
-    ]
+    firsts = [parts[alike[0]] for alike in costs.distinct(field.graph, parts).values()]
+    samples = [field.graph.region(field.graph.nodes[part]) for part in firsts]
     chosen: list[Choice] = []
     compile_s = 0.0
     for choice in sorted(ran, key=lambda choice: (not ran[choice].is_exact, ran[choice].relative)):

@@ -55,9 +55,7 @@ class _Chains:
         self._cuts = np.unique(np.linspace(0, count, min(count, _MOST_CUTS) + 1).astype(int))
         self._bytes, self._values = (across[self._cuts] for across in bytes_across(problem))
         ms = np.minimum([operator.ms for operator in problem.operators], _NEVER_MS)
-        weights = [
-            sum(problem.weight_bytes[name] for name in operator.weights) for operator in problem.operators
-        ]
+        weights = [problem.bytes_of(operator.weights) for operator in problem.operators]
         working = max(operator.working_bytes for operator in problem.operators)
         self._runs = []
         for device in range(len(problem.devices)):
@@ -72,9 +70,8 @@ class _Chains:
         for device in order:
             if previous != device:
                 link = self._problem.links[previous, device]
-                reached = self._join(
-                    reached, self._values * link.latency_ms + self._bytes / link.bytes_per_ms
-                )
+                crossing_ms = self._values * link.latency_ms + self._bytes / link.bytes_per_ms
+                reached = self._join(reached, crossing_ms)
             table = self._join(reached[:, None], self._runs[device])
             starts.append(table.argmin(axis=0))
             reached, previous = table.min(axis=0), device

@@ -10,7 +10,7 @@ import torch
 
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node
-from intarsia.graph.sizes import evaluate
+from intarsia.graph.sizes import Size, evaluate
 from intarsia.hardware.links import Link
 from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.split.problem import Objective
@@ -32,15 +32,13 @@ class Cnn:
 
     @cached_property
     def layers(self) -> list[Graph]:
-        return [
-            self.graph.region(self.graph.nodes[start:end]) for start, end in itertools.pairwise(self.cuts)
-        ]
+        nodes = self.graph.nodes
+        return [self.graph.region(nodes[start:end]) for start, end in itertools.pairwise(self.cuts)]
 
     @cached_property
     def flops(self) -> torch.Tensor:
-        return torch.tensor(
-            [float(self._at(sum(map(self.graph.flops, layer.nodes)))) for layer in self.layers]
-        )
+        flops = [self._at(sum(map(self.graph.flops, layer.nodes))) for layer in self.layers]
+        return torch.tensor(list(map(float, flops)))
 
     @cached_property
     def features(self) -> torch.Tensor:
@@ -73,12 +71,10 @@ class Cnn:
         head, tail = totals[:, 0], totals[-1, 1] - totals[:, 1]
         crossing = link.latency_ms + self.crossing_bytes / link.bytes_per_ms
         crossing[-1] = 0
-        return (
-            head + crossing + tail if objective == "latency" else torch.maximum(head, tail).maximum(crossing)
-        )
+        return head + crossing + tail if objective == "latency" else head.maximum(tail).maximum(crossing)
 
-    def _at(self, size: object) -> int:
-        return evaluate(size, self.graph.typical_sizes)  # type: ignore[arg-type]
+    def _at(self, size: Size) -> int:
+        return evaluate(size, self.graph.typical_sizes)
 
     def _bytes(self, names: Sequence[str]) -> int:
         return sum(self._at(self.graph.types[name].nbytes) for name in names if name in self.graph.types)

@@ -89,9 +89,8 @@ class TeamField(Field[Candidate]):
         layout = Layout(contender.name, [], outcome=contender.outcome)
         if isinstance(contender, Candidate):
             known = {assignment: found.cost for assignment, found in self._found.items()}
-            layout = contender.estimated(
-                [known.get(a) or self.problem.cost(a) for a in contender.assignments]
-            )
+            costs = [known.get(each) or self.problem.cost(each) for each in contender.assignments]
+            layout = contender.estimated(costs)
             if is_held and contender.confirmed:
                 routes = [deployed.route for deployed in self._routes_of(contender)]
                 layout = replace(layout, routes=routes, error=contender.confirmed.error)
@@ -131,10 +130,9 @@ class TeamField(Field[Candidate]):
     def enter_safer(self) -> bool:
         for offers in self._rounds:
             if rejected := self.last_rejected:
-                self.notes.append(
-                    f"A faster plan was dropped: {rejected.name}, {rejected.outcome.rstrip('.')}."
-                )
-                progress.say(self.notes[-1])
+                note = f"A faster plan was dropped: {rejected.name}, {rejected.outcome.rstrip('.')}."
+                self.notes.append(note)
+                progress.say(note)
             if self._enter(offers):
                 self._race()
                 return True
@@ -189,9 +187,7 @@ class TeamField(Field[Candidate]):
         problem, sites = self.problem, self._pipeline.crew.sites
         best = {aim: min(rival.predict(problem, aim) for rival in self.eligible) for aim in self._objectives}
         for candidate in self.eligible:
-            missing = {
-                device for route in candidate.assignments if route not in self._found for device in route
-            }
+            missing = set[int]().union(*(each for each in candidate.assignments if each not in self._found))
             is_dear = any(self.deadline.left_s < 0 or sites[device].address for device in missing)
             if is_dear and all(candidate.predict(problem, aim) > _HOPELESS * best[aim] for aim in best):
                 candidate.outcome = "not run, since it is estimated to be far slower"
@@ -213,9 +209,8 @@ class TeamField(Field[Candidate]):
     def _turn(self, assignments: Sequence[Assignment], case: Case, seconds: float) -> float:
         routes = [self._found[assignment] for assignment in assignments]
         is_crowded = self._objective == "throughput" and not self._keeps_state
-        requests = trials.serve(
-            self._pipeline, [found.deployed for found in routes], case, seconds, is_crowded
-        )
+        deployed = [found.deployed for found in routes]
+        requests = trials.serve(self._pipeline, deployed, case, seconds, is_crowded)
         for found in routes:
             if served := [request for request in requests if request.deployed is found.deployed]:
                 found.stage_ms.append(trials.stage_ms(served))

@@ -103,8 +103,7 @@ def spread_of(
 
 def held_pieces(spread: Spread) -> list[Piece]:
     """Those of its first layout."""
-    layout = next(iter(spread.held.values()))
-    return [piece for route in layout.routes for stage in route.stages for piece in stage.pieces]
+    return [piece for stage in next(iter(spread.held.values())).stages for piece in stage.pieces]
 
 
 def _needs_bytes(problem: Problem, device: int, assignments: Iterable[Assignment]) -> int:
@@ -114,12 +113,8 @@ def _needs_bytes(problem: Problem, device: int, assignments: Iterable[Assignment
 
 
 def no_room_error(problem: Problem) -> CapacityError:
-    limits = ", ".join(
-        f"{format_bytes(problem.memory_bytes[d])} on {n}" for d, n in enumerate(problem.devices)
-    )
-    largest = max(
-        sum(problem.weight_bytes[n] for n in op.weights) + op.working_bytes for op in problem.operators
-    )
+    limits = ", ".join(f"{format_bytes(n)} on {problem.devices[d]}" for d, n in problem.memory_bytes.items())
+    largest = max(problem.bytes_of(op.weights) + op.working_bytes for op in problem.operators)
     return CapacityError(
         f"The model doesn't fit. It needs {format_bytes(problem.bytes_on(0, problem.all_on(0)))} in all, and "
         f"{format_bytes(largest)} for its largest operator, but may use {limits}. Add a device or raise a "

@@ -39,9 +39,8 @@ def shared_cores(crew: Crew) -> list[frozenset[int]]:
 
 def _measure(crew: Crew, start: int, end: int, medium: str) -> Link:
     def busy_ms() -> float:
-        return sum(
-            time.process_time() * 1e3 if one == HOST else crew.ask(one, "busy_ms") for one in (start, end)
-        )
+        ends = start, end
+        return sum(time.process_time() * 1e3 if one == HOST else crew.ask(one, "busy_ms") for one in ends)
 
     def echo(nbytes: int, repeats: int) -> tuple[float, float]:
         """A round trip's time, and the processor time that it takes at both ends together."""
@@ -60,6 +59,5 @@ def _measure(crew: Crew, start: int, end: int, medium: str) -> Link:
         nbytes *= 4
     sending_ms = max(large[0] - small_ms, 0.1 * large[0])
     handling_ms_per_byte = min(max(large[1] - small_busy_ms, 0), sending_ms) / 2 / nbytes
-    return Link(
-        small_ms / 2, nbytes / sending_ms, min(small_busy_ms, 2 * small_ms) / 4, handling_ms_per_byte, medium
-    )
+    handling_ms = min(small_busy_ms, 2 * small_ms) / 4
+    return Link(small_ms / 2, nbytes / sending_ms, handling_ms, handling_ms_per_byte, medium)

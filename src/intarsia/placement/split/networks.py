@@ -51,10 +51,8 @@ class _Builder:
 
     def weight(self, *shape: int) -> Ref:
         name = f"w{len(self.weights)}"
-        self.weights[name], self.types[name] = (
-            torch.empty(shape, device="meta"),
-            TensorType(torch.float32, shape),
-        )
+        self.weights[name] = torch.empty(shape, device="meta")
+        self.types[name] = TensorType(torch.float32, shape)
         return Ref(name)
 
     def step(self, x: str, width: int) -> str:
@@ -65,16 +63,12 @@ class _Builder:
             if draw.random() < 0.35:
                 y = self.convolution(y, self.shape(y)[1], draw.choice([3, 3, 5]), 1, depthwise=True)
             else:
-                y = self.convolution(
-                    y,
-                    max(8 * round(width * draw.choice([0.25, 0.5, 1, 2, 4, 5]) / 8), 8),
-                    draw.choice([1, 1, 3]),
-                    1,
-                )
+                inner = max(8 * round(width * draw.choice([0.25, 0.5, 1, 2, 4, 5]) / 8), 8)
+                y = self.convolution(y, inner, draw.choice([1, 1, 3]), 1)
         y = self.convolution(y, self.shape(x)[1] if skips else width, draw.choice([1, 3, 3]), 1)
-        return (
-            self.activation(self.add("add.Tensor", self.shape(y), self=Ref(y), other=Ref(x))) if skips else y
-        )
+        if not skips:
+            return y
+        return self.activation(self.add("add.Tensor", self.shape(y), self=Ref(y), other=Ref(x)))
 
     def convolution(self, x: str, width: int, kernel: int, stride: int, depthwise: bool = False) -> str:
         _, channels, side, _ = self.shape(x)
@@ -83,28 +77,13 @@ class _Builder:
         if kernel > 1 and (2 * weights * side**2 > _MOST_LAYER_FLOPS or weights > _MOST_LAYER_WEIGHTS):
             kernel = 1
         shape, normalises = (1, width, side, side), self._draw.random() < 0.7
-        y = self.add(
-            "conv2d.default",
-            shape,
-            input=Ref(x),
-            weight=self.weight(width, reads, kernel, kernel),
-            bias=None if normalises else self.weight(width),
-            stride=[stride] * 2,
-            padding=[kernel // 2] * 2,
-            groups=channels // reads,
-        )
+        weight, bias = self.weight(width, reads, kernel, kernel), None if normalises else self.weight(width)
+        window = {"stride": [stride] * 2, "padding": [kernel // 2] * 2, "groups": channels // reads}
+        y = self.add("conv2d.default", shape, input=Ref(x), weight=weight, bias=bias, **window)
         if normalises:
-            statistics = {
-                name: self.weight(width) for name in ("weight", "bias", "running_mean", "running_var")
-            }
-            y = self.add(
-                "_native_batch_norm_legit_no_training.default",
-                shape,
-                input=Ref(y),
-                **statistics,
-                momentum=0.1,
-                eps=1e-5,
-            )
+            learnt = {name: self.weight(width) for name in ("weight", "bias", "running_mean", "running_var")}
+            op = "_native_batch_norm_legit_no_training.default"
+            y = self.add(op, shape, input=Ref(y), **learnt, momentum=0.1, eps=1e-5)
         return self.activation(y)
 
     def activation(self, x: str) -> str:
@@ -122,11 +101,5 @@ class _Builder:
     def linear(self, x: str, width: int) -> str:
         features = self.shape(x)[1]
         width = min(width, int(_MOST_LAYER_WEIGHTS // features))
-        y = self.add(
-            "linear.default",
-            (1, width),
-            input=Ref(x),
-            weight=self.weight(width, features),
-            bias=self.weight(width),
-        )
-        return self.activation(y)
+        weight, bias = self.weight(width, features), self.weight(width)
+        return self.activation(self.add("linear.default", (1, width), input=Ref(x), weight=weight, bias=bias))

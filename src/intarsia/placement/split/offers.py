@@ -47,16 +47,13 @@ def ever_safer_offers(
             errors[choice], allowed = _errors(operators, survey.segments, choice, evidence, deadline)
             budget = min(budget, allowed)
         except Exception as error:
-            notes.append(
-                f"{choice} is not used, since its error can't be measured on this host: {summarize(error)}."
-            )
+            why = summarize(error)
+            notes.append(f"{choice} is not used, since its error can't be measured on this host: {why}.")
     tried: list[list[Offer]] = []
     exact = exact_nodes(operators.graph, operators.entry)
     for share in (1, 0.5, 0):
-        offers = [
-            _offer(operators, survey, timed, errors if share else {}, share * budget, exact)
-            for timed in timings
-        ]
+        known = errors if share else {}
+        offers = [_offer(operators, survey, timed, known, share * budget, exact) for timed in timings]
         if offers not in tried:
             tried.append(offers)
             yield offers
@@ -100,19 +97,14 @@ def _offer(
     budget: float,
     exact: set[Node],
 ) -> Offer:
-    options = [
-        [
-            solver.Option(*choice, ms, errors[choice][index] if choice in errors else 0)
-            for choice, ms in row.items()
-            if not choice.rounds
-            or (choice in errors and not exact.issuperset(operators.graph.nodes[survey.segments[index]]))
-        ]
-        for index, row in enumerate(timings.ms)
-    ]
+    options = []
+    for index, row in enumerate(timings.ms):
+        may_round = not exact.issuperset(operators.graph.nodes[survey.segments[index]])
+        usable = [choice for choice in row if not choice.rounds or (may_round and choice in errors)]
+        options.append([solver.Option(*c, row[c], errors[c][index] if c in errors else 0) for c in usable])
     switch_ms = _HAND_OVER_MS + _HAND_OVER_SHARE * sum(min(row.values(), default=0) for row in timings.ms)
-    path = solver.solve(
-        [offered for offered in options if offered], lambda previous, _: switch_ms if previous else 0, budget
-    )
+    runnable = [offered for offered in options if offered]
+    path = solver.solve(runnable, lambda previous, _: switch_ms if previous else 0, budget)
     assert path is not None
     chosen, choices, ms = iter(path.options), {}, []
     for offered, segment, shares in zip(options, survey.segments, timings.shares, strict=True):

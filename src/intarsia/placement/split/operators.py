@@ -68,25 +68,18 @@ class Operators:
 
     def timed(self, ms: Sequence[Sequence[float]]) -> list[Operator]:
         """`ms[device][operator]` is its time there."""
-        return [
-            Operator(times, *needs) for times, needs in zip(zip(*ms, strict=True), self.needs, strict=True)
-        ]
+        pairs = zip(zip(*ms, strict=True), self.needs, strict=True)
+        return [Operator(times, *needs) for times, needs in pairs]
 
     @cached_property
     def needs(self) -> list[tuple[tuple[str, ...], int]]:
         """Each operator's weights, and the bytes that its largest node reads and writes besides."""
-        return [
-            (
-                tuple(
-                    {self._resident[n]: None for node in nodes for n in node.inputs if n in self._resident}
-                ),
-                max(
-                    sum(self.nbytes(n) for n in (*node.inputs, *node.outputs) if n not in self._resident)
-                    for node in nodes
-                ),
-            )
-            for nodes in self.nodes
-        ]
+        resident, needs = self._resident, []
+        for nodes in self.nodes:
+            weights = dict.fromkeys(resident[n] for node in nodes for n in node.inputs if n in resident)
+            moved = ([n for n in (*node.inputs, *node.outputs) if n not in resident] for node in nodes)
+            needs.append((tuple(weights), max(sum(map(self.nbytes, names)) for names in moved)))
+        return needs
 
     def bytes_of(self, group: Sequence[int]) -> int:
         """What these operators need on one device."""
@@ -104,15 +97,9 @@ class Operators:
             device, nodes = assignment[group[0]], [node for index in group for node in self.nodes[index]]
             chosen = {node: choices[device][node] for node in nodes}
             weights = {name for index in group for name in problem.operators[index].weights}
-            stages.append(
-                Stage(
-                    problem.devices[device],
-                    [piece for piece, _ in pieces_of(WHOLE, self.graph, chosen, problem.devices[device])],
-                    module_span(nodes),
-                    sum(problem.operators[index].ms[device] for index in group),
-                    sum(problem.weight_bytes[name] for name in weights),
-                )
-            )
+            name, ms = problem.devices[device], sum(problem.operators[index].ms[device] for index in group)
+            pieces = [piece for piece, _ in pieces_of(WHOLE, self.graph, chosen, name)]
+            stages.append(Stage(name, pieces, module_span(nodes), ms, problem.bytes_of(weights)))
         cost = problem.cost(assignment)
         return Route(stages, cost.latency_ms, cost.interval_ms)
 
@@ -151,16 +138,9 @@ def _inseparable(entry: Entry) -> Iterator[tuple[int, int]]:
 def _is_epilogue(node: Node, previous: Node, graph: Graph) -> bool:
     """A light step on the previous result alone, which backends fuse. A cut before it would save no bytes."""
     given = [name for name in node.inputs if name not in graph.weights]
-    if (
-        is_heavy(node)
-        or len(given) != 1
-        or given[0] not in previous.outputs
-        or len(graph.readers[given[0]]) > 1
-    ):
+    if is_heavy(node) or node.kind in operators.LOOKUPS or len(given) != 1:
+        return False
+    if given[0] not in previous.outputs or len(graph.readers[given[0]]) > 1:
         return False
     kinds = [graph.types.get(name) for name in (given[0], *node.outputs[:1])]
-    return (
-        node.kind not in operators.LOOKUPS
-        and all(kinds)
-        and len({kind and kind.nbytes for kind in kinds}) == 1
-    )
+    return all(kinds) and len({kind and kind.nbytes for kind in kinds}) == 1

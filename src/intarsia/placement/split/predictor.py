@@ -90,10 +90,8 @@ class LayerTimer:
         new = dict(zip(keys, cnn.layers, strict=True))
 
         def time(device: int) -> list[float]:
-            return [
-                ask_about(self._crew, device, "time_once", region, {}, choice=self.choices[device])
-                for region in new.values()
-            ]
+            crew, choice = self._crew, self.choices[device]
+            return [ask_about(crew, device, "time_once", layer, {}, choice=choice) for layer in new.values()]
 
         times = in_waves((0, 1), self._shared, time)
         known = {key: pair for key, *pair in zip(new, times[0], times[1], strict=True)}
@@ -121,29 +119,22 @@ def train(crew: Crew, team: Team, deadline: Deadline) -> tuple[LayerTimes, Train
         safetensors.torch.save_file(model.state_dict(), scratch)
     regret, accuracy = torch.tensor(scores).mean(0).tolist()
     layers = sum(len(ms) for _, ms in examples)
-    return model, Training(
-        str(path), list(map(str, timer.choices)), len(examples), layers, len(held_out), regret, accuracy
-    )
+    names = list(map(str, timer.choices))
+    return model, Training(str(path), names, len(examples), layers, len(held_out), regret, accuracy)
 
 
 @torch.enable_grad()
 def fit(examples: Sequence[tuple[Cnn, torch.Tensor]]) -> LayerTimes:
-    features, target = (
-        torch.cat([cnn.features for cnn, _ in examples]),
-        torch.cat([ms for _, ms in examples]).log(),
-    )
+    features = torch.cat([cnn.features for cnn, _ in examples])
+    target = torch.cat([ms for _, ms in examples]).log()
     adjacency = torch.block_diag(*(cnn.adjacency for cnn, _ in examples)).to_sparse()
     # The long layers decide where the cut falls.
     weights = (target.mean(1, keepdim=True) / 4).exp()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = LayerTimes()
-    optimizer = torch.optim.AdamW(
-        [
-            {"params": [parameter], "weight_decay": 0 if "powers" in name else 0.1}
-            for name, parameter in model.named_parameters()
-        ]
-    )
+    decays = {parameter: 0 if "powers" in name else 0.1 for name, parameter in model.named_parameters()}
+    optimizer = torch.optim.AdamW([{"params": [p], "weight_decay": decay} for p, decay in decays.items()])
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=_STEPS)
     for _ in range(_STEPS):
         optimizer.zero_grad()
@@ -175,9 +166,8 @@ def shortlist(
         notes.append("The split predictor for these devices is damaged. Run `intarsia predictor` again.")
         return []
     cuts = model.ranked_cuts(cnn, problem.links[0, 1], objectives(team.objective)[0])[:_SHORTLIST]
-    notes.append(
-        f"The split predictor shortlisted cuts after {', '.join(map(str, cuts))} of {len(cnn.layers)} layers."
-    )
+    listed = ", ".join(map(str, cuts))
+    notes.append(f"The split predictor shortlisted cuts after {listed} of {len(cnn.layers)} layers.")
     count = len(operators.nodes)
     return [tuple(int(index >= operators.index_at(cnn.cuts[cut])) for index in range(count)) for cut in cuts]
 
@@ -186,9 +176,8 @@ def _backend_for(crew: Crew, team: Team, device: int) -> Choice:
     """The first that was named. Otherwise a quick one to compile, since there are thousands of layers."""
     layer = Cnn(random_network(random.Random(0))).layers[0]
     names = candidate_backends(crew, device, team.backends.get(device))
-    offers = ask_about(
-        crew, device, "offers", layer, {}, backends=names[: 1 if device in team.backends else 2]
-    )
+    asked = names[: 1 if device in team.backends else 2]
+    offers = ask_about(crew, device, "offers", layer, {}, backends=asked)
     able = [name for name, offer in offers.items() if offer.get("precisions")]
     if not able:
         raise BackendError(f"The backend {names[0]} can't run convolutions on {crew.sites[device]}.")

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
@@ -77,9 +77,10 @@ class Problem:
         """Its weights, and the activations of its largest operator."""
         placed = [op for op, chosen in zip(self.operators, assignment, strict=True) if chosen == device]
         weights = {name for op in placed for name in op.weights}
-        return sum(self.weight_bytes[name] for name in weights) + max(
-            (op.working_bytes for op in placed), default=0
-        )
+        return self.bytes_of(weights) + max((op.working_bytes for op in placed), default=0)
+
+    def bytes_of(self, weights: Iterable[str]) -> int:
+        return sum(self.weight_bytes[name] for name in weights)
 
     def cost(self, assignment: Assignment) -> "Cost":
         """Infinite if an operator can't run where it is put, or if a device's memory is exceeded."""
@@ -158,7 +159,8 @@ class Cost:
 
 def replicas(problem: Problem) -> list[int]:
     """The devices that can each hold the whole model and work at once, the fastest first."""
-    intervals = {d: problem.cost(problem.all_on(d)).interval_ms for d in range(len(problem.devices))}
+    costs = [problem.cost(problem.all_on(device)) for device in range(len(problem.devices))]
+    intervals = {device: cost.interval_ms for device, cost in enumerate(costs)}
     able = sorted((d for d in intervals if math.isfinite(intervals[d])), key=intervals.__getitem__)
     teams = []
     # A large set of cores is the fastest alone, but its parts may be faster together.
@@ -168,9 +170,7 @@ def replicas(problem: Problem) -> list[int]:
             if all(set(problem.resources_of(device)).isdisjoint(problem.resources_of(d)) for d in team):
                 team.append(device)
         teams.append(sorted(team, key=intervals.__getitem__))
-    return min(
-        teams, key=lambda team: joint_interval_ms([problem.cost(problem.all_on(d)) for d in team]), default=[]
-    )
+    return min(teams, key=lambda team: joint_interval_ms([costs[d] for d in team]), default=[])
 
 
 def joint_interval_ms(routes: Sequence[Cost]) -> float:

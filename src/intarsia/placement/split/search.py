@@ -30,21 +30,12 @@ def search_on(team: Team, crew: Crew, task: Task) -> Placed:
     pipeline, devices, notes = Pipeline(crew, operators.entry), range(len(team.sites)), list(crew.notes)
     if team.objective == "adaptive" and task.entry.state:
         notes.append("The model keeps state, which lives in its stages, so only the throughput plan is held.")
-    problem = Problem(
-        team.names,
-        [],
-        operators.values,
-        measure_links(crew),
-        operators.weight_bytes,
-        {device: team.memory_bytes.get(device, crew.facts(device)["memory_bytes"]) for device in devices},
-        shared_cores(crew),
-        team.source,
-    )
+    limits = {device: team.memory_bytes.get(device, crew.facts(device)["memory_bytes"]) for device in devices}
+    links, shared, weights = measure_links(crew), shared_cores(crew), operators.weight_bytes
+    problem = Problem(team.names, [], operators.values, links, weights, limits, shared, team.source)
     shortlist = predictor.shortlist(crew, team, operators, problem, notes)
-    survey, until = Survey(crew, operators, evidence, problem.memory_bytes), task.goal.share(0.5).deadline
-    timed = in_waves(
-        devices, problem.shared, lambda device: survey.time(device, team.backends.get(device), until)
-    )
+    survey, until = Survey(crew, operators, evidence, limits), task.goal.share(0.5).deadline
+    timed = in_waves(devices, shared, lambda device: survey.time(device, team.backends.get(device), until))
     timings = [timed[device] for device in devices]
     notes += [note for measured in timings for note in measured.notes]
     offers = ever_safer_offers(operators, survey, timings, evidence, task.goal.share(0.3).deadline, notes)
@@ -77,13 +68,9 @@ def _decide(field: TeamField, team: Team, crew: Crew, earlier_notes: Sequence[st
         notes.append("One layout is the best under any load, so there is nothing to switch to.")
     if runs_original:
         notes.append("submit() doesn't wait for its result, so it still runs on the workers.")
-    spread = layouts.spread_of(
-        team.objective,
-        field.problem,
-        [crew.facts(device)["model"] for device in range(len(team.sites))],
-        winners,
-        [field.describe(candidate, candidate in held) for candidate in field.contenders],
-    )
+    models = [crew.facts(device)["model"] for device in range(len(team.sites))]
+    described = [field.describe(candidate, candidate in held) for candidate in field.contenders]
+    spread = layouts.spread_of(team.objective, field.problem, models, winners, described)
     links = [
         MeasuredLink(names[start], names[end], link.latency_ms, link.bytes_per_ms / 1e3)
         for (start, end), link in field.problem.links.items()

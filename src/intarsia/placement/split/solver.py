@@ -36,11 +36,9 @@ def solve(
         return problem.cost(assignment).under(objective)
 
     best, model = min(known, key=ms), _Model(problem)
-    start = {
-        variable: float(device == chosen)
-        for chosen, row in zip(best, model.places, strict=True)
-        for device, variable in enumerate(row)
-    }
+    start: dict[int, float] = {}
+    for chosen, row in zip(best, model.places, strict=True):
+        start |= {variable: float(device == chosen) for device, variable in enumerate(row)}
     gap = _GAP if len(problem.operators) > _EXACT_UP_TO else 0
     solution = model.minimising(objective).solve(deadline.left_s, gap, start if ms(best) < math.inf else None)
     if solution:

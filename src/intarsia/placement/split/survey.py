@@ -80,29 +80,22 @@ class Survey:
         for group in itertools.starmap(range, itertools.pairwise([*starts, len(operators.nodes)])):
             fits = operators.bytes_of(group) <= min(memory_bytes.values())
             self.groups += [group] if fits else [range(index, index + 1) for index in group]
-        self.segments = [
-            slice(operators.cuts[group.start], operators.cuts[group.stop]) for group in self.groups
-        ]
+        self.segments = [slice(operators.cuts[each.start], operators.cuts[each.stop]) for each in self.groups]
         self._alike = list(costs.distinct(graph, self.segments).values())
         self._regions = [graph.region(graph.nodes[self.segments[alike[0]]]) for alike in self._alike]
         self._integers = [self._tensors_of(region, floating=False) for region in self._regions]
 
     def time(self, device: int, named: Sequence[str] | None, deadline: Deadline) -> Timings:
         timings = Timings([{} for _ in self.groups], [[1.0] * len(group) for group in self.groups])
-        fitting = [
-            n
-            for n, alike in enumerate(self._alike)
-            if self._operators.bytes_of(self.groups[alike[0]]) <= self._memory[device]
-        ]
+        needs = [self._operators.bytes_of(self.groups[alike[0]]) for alike in self._alike]
+        fitting = [number for number, nbytes in enumerate(needs) if nbytes <= self._memory[device]]
         choices = self._choices(device, named, fitting, deadline, timings.notes) if fitting else []
-        progress.say(
-            f"Timing {len(fitting)} distinct pieces on {self._crew.sites[device]}: "
-            f"{', '.join(map(str, choices))}"
-        )
+        names = ", ".join(map(str, choices))
+        progress.say(f"Timing {len(fitting)} distinct pieces on {self._crew.sites[device]}: {names}")
         for done, number in enumerate(fitting):
             seconds = min(_RACE_S, max(deadline.left_s, 0) / (4 * (len(fitting) - done)))
             measured, shares = self._time(device, number, choices, seconds, timings.notes)
-            if not any(not choice.rounds for choice in measured):
+            if all(choice.rounds for choice in measured):
                 measured |= self._time(device, number, [EAGER], seconds, timings.notes)[0]
             for index in self._alike[number]:
                 timings.ms[index], timings.shares[index] = measured, shares
@@ -112,26 +105,21 @@ class Survey:
         self, device: int, number: int, choices: Sequence[Choice], seconds: float, notes: list[str]
     ) -> tuple[dict[Choice, float], Sequence[float]]:
         group, region, cuts = self.groups[self._alike[number][0]], self._regions[number], self._operators.cuts
-        request = {
-            "choices": choices,
-            "seconds": seconds,
-            "cuts": [cuts[n] - cuts[group.start] for n in (*group, group.stop)],
-        }
+        starts = [cuts[n] - cuts[group.start] for n in (*group, group.stop)]
+        request = {"choices": choices, "seconds": seconds, "cuts": starts}
         try:
             result = ask_about(self._crew, device, "time", region, self._integers[number], **request)
         except BackendError:
             # Some operators, such as a Cholesky factorisation, refuse made-up values.
-            result = ask_about(
-                self._crew, device, "time", region, self._tensors_of(region, floating=True), **request
-            )
-        outcomes = dict(zip(choices, result["choices"], strict=True))
-        notes += [
-            f"On {self._crew.sites[device]}, {choice} is kept from the piece at {region.nodes[0].name}: "
-            f"{why}."
-            for choice, why in outcomes.items()
-            if isinstance(why, str)
-        ]
-        return {choice: ms for choice, ms in outcomes.items() if not isinstance(ms, str)}, result["parts"]
+            real = self._tensors_of(region, floating=True)
+            result = ask_about(self._crew, device, "time", region, real, **request)
+        site, first, measured = self._crew.sites[device], region.nodes[0].name, {}
+        for choice, outcome in zip(choices, result["choices"], strict=True):
+            if isinstance(outcome, str):
+                notes.append(f"On {site}, {choice} is kept from the piece at {first}: {outcome}.")
+            else:
+                measured[choice] = outcome
+        return measured, result["parts"]
 
     def _choices(
         self,
@@ -157,16 +145,12 @@ class Survey:
                     raise BackendError(f"The backend {name} can't run on {site}: {offer['reason']}.")
                 notes.append(f"The backend {name} can't run on {site}: {offer['reason']}.")
                 continue
-            allowed = [
-                Choice(name, p) for p in offer["precisions"] if not self._evidence.accuracy.rules_out(p)
-            ]
+            accuracy = self._evidence.accuracy
+            allowed = [Choice(name, each) for each in offer["precisions"] if not accuracy.rules_out(each)]
             timing_s = offer["compile_s"] * len(allowed) * len(fitting)
             deploying_s = _DEPLOYMENTS * offer["compile_s"] * math.sqrt(len(self.groups))
-            if (
-                not chosen
-                or offer["compile_s"] < costs.QUICK_S / 2
-                or promised_s + timing_s + deploying_s < deadline.left_s
-            ):
+            is_quick = offer["compile_s"] < costs.QUICK_S / 2
+            if not chosen or is_quick or promised_s + timing_s + deploying_s < deadline.left_s:
                 chosen += allowed
                 promised_s += timing_s
             else:
@@ -177,12 +161,7 @@ class Survey:
 
     def _tensors_of(self, region: Graph, floating: bool) -> dict[str, torch.Tensor]:
         """The region's real inputs and weights: all of them, or only those such as indices and masks."""
-        wanted = [
-            name
-            for name in (*region.inputs, *region.weights)
-            if floating or not region.types[name].dtype.is_floating_point
-        ]
-        values = inputs_of(
-            replace(region, inputs=tuple(wanted)), self._operators.graph, self._evidence.example
-        )
+        names = (*region.inputs, *region.weights)
+        wanted = tuple(name for name in names if floating or not region.types[name].dtype.is_floating_point)
+        values = inputs_of(replace(region, inputs=wanted), self._operators.graph, self._evidence.example)
         return dict(zip(wanted, values, strict=True))

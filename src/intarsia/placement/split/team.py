@@ -83,14 +83,10 @@ def make_team(
             raise InputError(f"{site} is not among the devices. {suggest(site, names)}")
         return names.index(site)
 
-    return Team(
-        sites,
-        objective,
-        by_device(backends, len(sites), index_of, _backend_names),
-        by_device(memory, len(sites), index_of, memory_limit),
-        HOST if source is None else index_of(source),
-        float(timeout_s),
-    )
+    named = by_device(backends, len(sites), index_of, _backend_names)
+    limits = by_device(memory, len(sites), index_of, memory_limit)
+    origin = HOST if source is None else index_of(source)
+    return Team(sites, objective, named, limits, origin, float(timeout_s))
 
 
 def by_device(
@@ -119,7 +115,6 @@ def _at_hand() -> list[str]:
     """The accelerators, and the cores in a few equal sets."""
     cores = sorted(os.sched_getaffinity(0))
     size = math.ceil(len(cores) / _MOST_CORE_SETS)
-    sets = [
-        "cores:" + "+".join(map(str, cores[start : start + size])) for start in range(0, len(cores), size)
-    ]
+    groups = [cores[start : start + size] for start in range(0, len(cores), size)]
+    sets = ["cores:" + "+".join(map(str, group)) for group in groups]
     return [device.name for device in find_devices()[1:]] + sets

@@ -1,6 +1,7 @@
 """Finding the node that makes a backend fail or answer wrongly."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from intarsia.contracts.judge import ROUNDING, Judge
 from intarsia.errors import summarize
@@ -13,15 +14,7 @@ from intarsia.runtime.executable import Cover, Executable
 
 def inputs_of(region: Graph, graph: Graph, case: Case) -> Tensors:
     """What the region is given when the graph runs this case."""
-    feeding = Graph(
-        graph.inputs,
-        tuple(graph.ancestors(region.inputs)),
-        region.inputs,
-        graph.types,
-        graph.weights,
-        graph.ranges,
-        graph.device,
-    )
+    feeding = replace(graph, nodes=tuple(graph.ancestors(region.inputs)), outputs=region.inputs)
     with repeatable(graph.device):
         return Interpreter(feeding)(case.inputs, case.sizes)
 
@@ -46,10 +39,8 @@ def find_culprit(
             expected = Interpreter(region)(inputs, case.sizes)
         typed = [index for index, name in enumerate(region.outputs) if name in graph.types]
         expected, actual = [expected[index] for index in typed], [actual[index] for index in typed]
-        error_found = Judge([expected]).score(expected, actual).error
-        return (
-            f"its result differs from PyTorch's (error {error_found:.1e})" if error_found > ROUNDING else None
-        )
+        wrong_by = Judge([expected]).score(expected, actual).error
+        return f"its result differs from PyTorch's (error {wrong_by:.1e})" if wrong_by > ROUNDING else None
 
     # An error message often names the operator, which saves the search.
     named = {node.op: node for node in graph.nodes if f"{node.kind}." in symptom.replace("::", ".") + "."}

@@ -99,25 +99,19 @@ class Evidence:
                 actual = run(case.inputs, case.sizes)
             if self._device.type != "cpu":
                 # A half model's results may come rounded already.
-                actual = [
-                    y if y.dtype == x.dtype else widen(y) for x, y in zip(expected, actual, strict=True)
-                ]
+                pairs = zip(expected, actual, strict=True)
+                actual = [y if y.dtype == x.dtype else widen(y) for x, y in pairs]
             score = self.judge.score(expected, actual)
             # Made cases repeat their tokens, which makes the next one too easy to agree on.
             is_real = case in self.real or case in self.held_out
             scores.append(replace(score, sampled=(score.error,)) if is_real else Score(score.error))
         return scores
 
-    def confirm(self, run: Compiled, chosen: Score) -> Score:
-        """The score on all cases, from that on those that the plan was chosen on."""
-        return Score.worst([chosen, *self.scores(run, self.held_out)])
-
-    def verify(self, run: Compiled, needs_margin: bool = True) -> tuple[Score, bool]:
+    def verify(self, run: Compiled) -> tuple[Score, bool]:
         """The score on all cases, and whether it holds."""
         chosen = Score.worst(self.scores(run, self.choosing))
-        score = self.confirm(run, chosen)
-        is_clear = not needs_margin or chosen.error <= self.allowed_error(chosen)
-        return score, is_clear and self.accuracy.allows(score.error)
+        score = Score.worst([chosen, *self.scores(run, self.held_out)])
+        return score, chosen.error <= self.allowed_error(chosen) and self.accuracy.allows(score.error)
 
     def allowed_error(self, score: Score) -> float:
         """The limit, or less if such errors vary widely or change too many classes."""
@@ -175,9 +169,7 @@ def make_judge(typical: Sequence[Tensors], result: Tree, metric: Metric | None) 
         return Judge(typical, logits)
 
     def measure(expected: Sequence[Any], actual: Sequence[Any]) -> float:
-        structures = [
-            unflatten(result, (tensor.clone() for tensor in tensors)) for tensors in (expected, actual)
-        ]
+        structures = [unflatten(result, (x.clone() for x in tensors)) for tensors in (expected, actual)]
         try:
             return float(metric(*structures))
         except Exception as error:

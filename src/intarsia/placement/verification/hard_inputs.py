@@ -1,6 +1,5 @@
 """Hard variants of the samples: what real traffic holds, tidy samples lack, and rounding hurts most."""
 
-import contextlib
 from collections.abc import Iterator
 
 import torch
@@ -40,10 +39,15 @@ def without_padding(entry: Entry, variant: Tensors, mask: int, real: int) -> Ten
     """A padded variant cut to its tokens, if the graph takes that length."""
     kept = variant[mask][0] == real
     cut = [x[:, kept] if x.shape[:2] == variant[mask].shape else x for x in variant]
-    with contextlib.suppress(NotCoveredError):
-        entry.sizes_for(entry.as_given(cut))
-        return cut
-    return None
+    return cut if _takes(entry, cut) else None
+
+
+def _takes(entry: Entry, inputs: Tensors) -> bool:
+    try:
+        entry.sizes_for(entry.as_given(inputs))
+    except NotCoveredError:
+        return False
+    return True
 
 
 def _is_picture(x: Tensor) -> bool:
@@ -66,10 +70,7 @@ def _lengthened(entry: Entry, sample: Tensors, mask: int) -> Tensors:
     for name in symbols_in(entry.input_types[mask].shape[1]):
         sizes[name] = max(sizes[name], min(_PADDED_LENGTH, entry.graph.ranges[name].high or _PADDED_LENGTH))
     longer = [resize(x, kind.shape_at(sizes)) for x, kind in zip(sample, entry.input_types, strict=True)]
-    with contextlib.suppress(NotCoveredError):
-        entry.sizes_for(entry.as_given(longer))
-        return longer
-    return sample
+    return longer if _takes(entry, longer) else sample
 
 
 def _padded(capture: Capture, sample: Tensors, mask: int, real: int) -> Tensors:
