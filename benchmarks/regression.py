@@ -22,6 +22,7 @@ import latency
 from arena import SOURCE, Arena
 
 import intarsia
+from intarsia import files
 from intarsia.timing import Estimate
 
 TOLERANCE = 1e-3
@@ -30,6 +31,8 @@ TURN_S = dict.fromkeys(workloads.CASES, latency.TURN_S) | {"encode": 0, "generat
 
 def prepare(case: str, source: Path, folder: Path, options: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     assert Path(intarsia.__file__).is_relative_to(source)
+    # Neither side may recall the other's plan.
+    os.environ["INTARSIA_CACHE_DIR"] = str(files.cache_root() / "checkouts" / files.digest(source))
     backends = options.backends.split(",")
     intarsia.optimize = partial(intarsia.optimize, backends=backends, budget_s=options.budget)
     if case == "encode":
