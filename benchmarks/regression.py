@@ -19,12 +19,13 @@ import workloads  # isort: skip
 import encode
 import generation
 import latency
-from arena import SOURCE, Arena
+from arena import Arena
 
 import intarsia
 from intarsia import files
 from intarsia.timing import Estimate
 
+ROOT = Path(__file__).resolve().parents[1]
 TOLERANCE = 1e-3
 TURN_S = dict.fromkeys(workloads.CASES, latency.TURN_S) | {"encode": 0, "generation": None}
 
@@ -51,7 +52,7 @@ def prepare(case: str, source: Path, folder: Path, options: argparse.Namespace) 
 
 def measure(case: str, options: argparse.Namespace) -> dict[str, dict[str, float]]:
     with Arena(TURN_S[case]) as arena, tempfile.TemporaryDirectory() as folder:
-        for name, source in {"ours": SOURCE, "other": options.checkout / "src"}.items():
+        for name, source in {"ours": ROOT / "src", "other": options.checkout / "src"}.items():
             arena.enter(name, partial(prepare, case, source, Path(folder), options), source=source)
         if arena.failures:
             sys.exit(f"{case} failed: {arena.failures}")
