@@ -25,6 +25,7 @@ import intarsia
 from intarsia import backends
 from intarsia.backends.eager import Eager
 from intarsia.placement.search import field
+from intarsia.timing import Deadline
 
 
 @pytest.fixture
@@ -103,9 +104,14 @@ def test_int16_is_used_within_the_tolerance_and_never_at_1e_5():
     assert relative_error(exact(*unseen), model(*unseen)) < 1e-5
 
 
-def test_a_tolerance_in_between_gives_a_mix_of_precisions():
+@pytest.mark.parametrize("is_time_up", [False, True])
+def test_a_tolerance_in_between_gives_a_mix_of_precisions(is_time_up, monkeypatch):
     model, (example, unseen, *samples) = stack(), rows(6)
     tolerance = 0.9 * optimize(model, example, samples=samples).plan.error
+    if is_time_up:
+        # As after a capture that took the whole budget.
+        monkeypatch.setattr("intarsia.placement.job.Deadline", lambda _: Deadline(0))
+        tolerance *= 0.99
     fast = optimize(model, example, samples=samples, tolerance=tolerance, budget_s=600)
     assert precisions(fast) == {"fp32", "int16"}
     assert relative_error(fast(*unseen), model(*unseen)) < tolerance

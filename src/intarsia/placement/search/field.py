@@ -72,7 +72,7 @@ class LocalField(Field[Covering]):
         goal = task.goal
         super().__init__(task, original_competes=task.name == WHOLE and not goal.exclusive)
         self.support, self.favourite, self.captures = support, goal.favourite, goal.captures
-        self.whole: dict[Choice, Covering] = {}
+        self.budget_s, self.whole = goal.budget_s, dict[Choice, Covering]()
         self.large = is_large(self.graph.weight_bytes, self.graph.device)
         self.race_s = min(4.0, max(self.deadline.left_s / 25, 0.05), 0.5 + len(self.graph.nodes) / 40)
         # How long a trial takes apart from compiling, and how this machine compiles beside the guesses.
@@ -184,8 +184,9 @@ class LocalField(Field[Covering]):
         """Probe its operators, and put a guarded version in its place if they break a contract."""
         if leader.faults is not None:
             return True
-        needs_s = self.compile_guess(leader.cover) * self.slowness
-        if needs_s > max(self.deadline.left_s, 1) and len(self.eligible) > 1:
+        guess = self.compile_guess(leader.cover)
+        has_quicker = any(self.compile_guess(rival.cover) < guess for rival in self.eligible)
+        if has_quicker and guess * self.slowness > max(self.deadline.left_s, 1):
             leader.outcome = f"{OUT_OF_TIME}: no budget was left to probe its operators"
         elif found := probe(self.graph, leader.cover):
             self._replace_by_guarded(leader, found)

@@ -11,6 +11,9 @@ from intarsia.timing import Deadline
 
 # A backend this much slower than the best at full precision is unlikely to win any piece.
 _HOPELESS = 2.0
+# A backend's precision that is this much faster than the leader, but too inexact, is mixed even when time is
+# up. Its pieces are then measured for this share of the budget.
+_VITAL_GAIN, _OVERTIME = 1.5, 0.1
 # What is left of the budget after each mix that errs too much, beyond the share by which it does.
 _TIGHTENINGS = (0.9, 0.8, 0.6, 0.0)
 # A mix spends this share of its time on margin, for inputs that are harder than the samples.
@@ -35,9 +38,17 @@ def try_mixes(field: LocalField, within: str | None) -> None:
     """Measure the pieces, solve, and enter the solution: for one backend's precisions, or across backends."""
     parts = segments.cut(field.graph)
     choices = _promising(field, parts, within)
-    if len(parts) < 2 or len(choices) < 2 or field.spare_s <= 2 * field.checking_s:
+    if len(parts) < 2 or len(choices) < 2:
         return
-    deadline = Deadline(field.spare_s - field.checking_s)
+    times_of_wholes = [field.whole[choice].relative for choice in choices]
+    is_vital = within is not None and _VITAL_GAIN * min(times_of_wholes) < field.leaders[0].relative
+    # What measuring leaves must be enough to try its result.
+    measuring_s = -field.shortfall_s(field.compile_guess(field.whole[choices[0]].cover))
+    if is_vital:
+        measuring_s = max(measuring_s, _OVERTIME * field.budget_s)
+    elif measuring_s <= field.checking_s:
+        return
+    deadline = Deadline(measuring_s)
     times = costs.segment_times(field.support, parts, choices, field.evidence.example, deadline)
     errors = {choice: _errors_of(field, choice, parts, deadline) for choice in choices}
     budget = min(field.evidence.allowed_error(s) for c in choices if (s := field.whole[c].score))
@@ -62,7 +73,7 @@ def try_mixes(field: LocalField, within: str | None) -> None:
         for piece, option in zip(pieces, path.options, strict=True):
             choice = Choice(option.backend, option.precision)
             cover += field.support.cover(choice, field.graph.nodes[piece.nodes])
-        if not _is_new(field, cover) or not field.affords(field.compile_guess(cover)):
+        if not _is_new(field, cover) or not (is_vital or field.affords(field.compile_guess(cover))):
             return None
         used = " + ".join(dict.fromkeys(f"{choice.backend} {choice.precision}" for choice in cover))
         number = sum(other not in field.whole.values() for other in field.contenders) + 1
