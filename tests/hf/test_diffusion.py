@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import nodes_on, optimize, relative_error, word_tokenizer
+from helpers import assert_same, nodes_on, optimize, relative_error, word_tokenizer
 
 import intarsia
+from intarsia.hf.diffusion import models_of
 
 OPTIONS = {"num_inference_steps": 2, "output_type": "np"}
 
@@ -75,6 +76,7 @@ def test_a_loaded_one_notices_another_size_and_a_changed_denoiser(both, tmp_path
     fast.save(tmp_path / "sd.intarsia")
     with pytest.raises(intarsia.IntarsiaError, match="StableDiffusionPipeline"):
         intarsia.load(tmp_path / "sd.intarsia")
+    pipeline.text_encoder.save_pretrained(tmp_path)
     loaded, changed = intarsia.load(tmp_path / "sd.intarsia", model=pipeline), tiny_pipeline()
     assert relative_error(pictures(loaded, "two"), pictures(pipeline, "two")) < 1e-3
     assert loaded.stats == {"optimized_calls": 5, "fallbacks": 0}
@@ -91,6 +93,15 @@ def test_it_is_still_optimized_once_it_is_unpickled(both):
     twin = pickle.loads(pickle.dumps(fast))
     assert relative_error(pictures(twin, "two"), pictures(pipeline, "two")) < 1e-3
     assert twin.stats == {"optimized_calls": 5, "fallbacks": 0}
+
+
+def test_a_text_encoder_that_has_given_its_hidden_states_gives_the_same_ones():
+    pipeline, ids = tiny_pipeline(), torch.tensor([[2, 5, 3]])
+    pipeline.text_encoder = transformers.CLIPTextModelWithProjection(pipeline.text_encoder.config).eval()
+    fresh = models_of(pipeline)
+    expected = pipeline.text_encoder(ids, output_hidden_states=True).hidden_states
+    for models in (fresh, models_of(pipeline)):
+        assert_same(models["text_encoder"](ids, output_hidden_states=True).hidden_states, expected, 0)
 
 
 def test_results_that_differ_by_more_than_the_tolerance_are_refused():

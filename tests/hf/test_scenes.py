@@ -9,6 +9,7 @@ from helpers import assert_same
 from PIL import Image
 
 import intarsia
+from intarsia.hf.scenes import read_scene
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
 LABELS = {"id2label": dict(enumerate(["ant", "bee", "cat"]))}
@@ -63,6 +64,20 @@ def test_segments(tmp_path, pictures):
         assert segment["share"] == pytest.approx(masks[segment["label"]].mean())
     results(path, pictures[0], "-o", tmp_path / "out.png")
     assert changed(tmp_path / "out.png", pictures[0]).mean() > 0.9
+
+
+def test_objects_of_one_class_are_segments_of_their_own():
+    masks = torch.full((1, 3, 4, 4), -9.0)
+    masks[0, 0, :1], masks[0, 1, 1:], masks[0, 2] = 9, 9, 9
+    # Two bees, and a query that finds nothing.
+    outputs = {"logits": 9 * torch.eye(4)[None, [1, 1, 3]], "pred_masks": masks}
+    processor, config = transformers.DetrImageProcessorPil(), transformers.PreTrainedConfig(**LABELS)
+    reading, maps = read_scene(
+        "DetrForSegmentation", processor, config, Image.new("RGB", (6, 4)), outputs, None
+    )
+    assert [(row["label"], row["share"]) for row in reading["segments"]] == [("bee", 0.75), ("bee", 0.25)]
+    large, small = (row["id"] for row in reading["segments"])
+    assert maps["segmentation"].tolist() == [[[small] * 6, *[[large] * 6] * 3]]
 
 
 def test_depth_from_a_model_that_treats_squares_apart_and_casts_its_sizes(tmp_path, pictures):

@@ -12,6 +12,7 @@ from intarsia.api.predictions import Outcome, Prediction, Predictor, predict
 from intarsia.errors import InputError
 from intarsia.hf.processor import settings_in
 from intarsia.hf.readout import best_labels
+from intarsia.hf.scenes import SCENE_TASKS
 from intarsia.hf.towers import TOWERS, label_scores
 from intarsia.inputs.items import Failure, Item
 from intarsia.runtime.module import OptimizedModule
@@ -29,6 +30,8 @@ def predict_together(
 ) -> Iterator[Outcome]:
     """As `predict`, once the items are combined as the model takes them. `texts` reads the texts again."""
     settings = settings_in(module._identity.processor_files)
+    if threshold is not None and not settings.get("class_name", "").endswith(SCENE_TASKS):
+        raise InputError("--threshold is for boxes and segments, and this model finds none. Leave it out.")
     if "scoring" in settings and module._entry_points.keys() >= set(TOWERS.values()):
         return _with_towers(module, items, texts)
     return predict(module, _in_pairs(items) if pair or settings.get("pairs") else items, truncate, threshold)

@@ -332,7 +332,7 @@ def call_for(items: Sequence[Item], processor: Processor | None, entry: Entry) -
 
 def _fitted(inputs: Mapping[str, Any], entry: Entry) -> Call:
     """The call for what a library passes to its model, which may be more than that takes."""
-    names = {parameter.name for parameter in entry.signature.parameters}
+    names = {*entry.signature.arguments, *(parameter.name for parameter in entry.signature.parameters)}
     tensors = {name: x for name, x in inputs.items() if name in names and isinstance(x, torch.Tensor)}
     return _constants(entry) | _placed(tensors, entry)
 
@@ -362,6 +362,7 @@ def inputs_for(items: Sequence[Item], processor: Processor | None, signature: Si
             f"{first.name} is {first.modality}, but this model has no tokenizer or processor. "
             "Give a tensor file: .npy, .npz, .safetensors or .pt."
         )
+    names.update(signature.arguments)
     return {name: tensor for name, tensor in processor.encode(items).items() if name in names}
 
 

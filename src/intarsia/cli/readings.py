@@ -12,8 +12,9 @@ _LISTS = ("labels", "entities", "boxes", "segments", "next_tokens", "masked_toke
 
 def lines_for(prediction: "Prediction") -> list[str]:
     item = prediction.item
-    is_pair = item.modality == "text" and isinstance(item.content, tuple)
-    heading = ", ".join(map(_quoted, item.content if is_pair else [item.label]))
+    heading = repr(item.label)
+    if item.modality == "text":
+        heading = ", ".join(map(_quoted, item.content if isinstance(item.content, tuple) else [item.label]))
     body = _reading_lines(prediction.reading) or [
         _tensor_line(*named) for named in prediction.tensors.items()
     ]

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class _LikeInt(type):
         return isinstance(instance, int)
 
     def __eq__(cls, other: object) -> bool:
-        return other in (int,) or other is cls
+        return other is int or other is cls
 
     def __hash__(cls) -> int:
         return hash(int)
@@ -62,10 +62,16 @@ class _Int(int, metaclass=_LikeInt):
 
 
 @contextlib.contextmanager
-def free_sizes(model: nn.Module) -> Iterator[None]:
-    """Libraries' models write `int(height * 14)`, for which export would fix the height."""
+def free_sizes(model: nn.Module, dynamic: Collection[tuple[int, int]]) -> Iterator[None]:
+    """Libraries' models write `int(height * 14)`, for which export would fix the height.
+
+    Only a picture of any size gets this help, since PyTorch refuses the stand-in as a `dtype`.
+    """
+    takes_any_picture = any(axis == 2 and (index, 3) in dynamic for index, axis in dynamic)
     names = {kind.__module__ for kind in map(type, model.modules()) if is_from_library(kind)}
-    scopes = [scope for name in names if "int" not in (scope := vars(sys.modules[name]))]
+    scopes = [
+        scope for name in names if takes_any_picture and "int" not in (scope := vars(sys.modules[name]))
+    ]
     for scope in scopes:
         scope["int"] = _Int
     try:

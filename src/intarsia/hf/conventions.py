@@ -28,7 +28,15 @@ _SEQUENCES = ("input_ids", "input_values", "attention_mask", "token_type_ids", "
 class _Transformers(Conventions):
     """For any module, since a plain one may hold a transformers model."""
 
-    provenance = ("name_or_path", "_commit_hash", "transformers_version", "_is_hf_initialized", *PROVENANCE)
+    provenance: tuple[str, ...] = (
+        "name_or_path",
+        "_commit_hash",
+        "transformers_version",
+        "_is_hf_initialized",
+        *PROVENANCE,
+    )
+    # `save_pretrained` writes these into the model that it saves.
+    provenance += ("config.dtype", "config.architectures")
 
     def prepare(self, model: Any) -> list[str]:
         group_experts(model)

@@ -49,7 +49,9 @@ def models_of(pipeline: Any) -> nn.Module:
         from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
         # Else the first call for hidden states adds them, and the model no longer is what was optimized.
-        maybe_install_capturing_hooks(model)
+        # transformers would add a second set to an inner model that has had such a call.
+        if not any(hasattr(part, "_output_capturing_hooks_installed") for part in model.modules()):
+            maybe_install_capturing_hooks(model)
     return models
 
 
