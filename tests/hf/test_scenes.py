@@ -9,6 +9,7 @@ from helpers import assert_same
 from PIL import Image
 
 import intarsia
+from intarsia.graph.substitutes import free_sizes
 from intarsia.hf.scenes import read_scene
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
@@ -105,3 +106,11 @@ def test_depth_from_a_model_that_treats_squares_apart_and_casts_its_sizes(tmp_pa
         assert row["depth"]["max"] == pytest.approx(expected.max().item(), rel=1e-4)
     results(path, pictures[1], "-o", tmp_path / "out.png")
     assert changed(tmp_path / "out.png", pictures[1]).mean() > 0.9
+
+
+def test_what_keeps_those_sizes_free_spares_a_model_that_uses_int_as_a_dtype():
+    sizes = {"intermediate_size": 16, "vocab_size": 9, "sep_token_id": 3, "attention_type": "original_full"}
+    model = transformers.BigBirdForQuestionAnswering(transformers.BigBirdConfig(**VIT, **sizes)).eval()
+    expected = model(ids := torch.tensor([[2, 5, 3, 6, 3]]))
+    with free_sizes(model):
+        assert_same(model(ids), expected, 0)

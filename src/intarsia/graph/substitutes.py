@@ -1,8 +1,11 @@
 """Stand-ins, during export, for the parts of PyTorch that export gets wrong."""
 
 import contextlib
+import functools
+import inspect
+import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,16 +65,11 @@ class _Int(int, metaclass=_LikeInt):
 
 
 @contextlib.contextmanager
-def free_sizes(model: nn.Module, dynamic: Collection[tuple[int, int]]) -> Iterator[None]:
-    """Libraries' models write `int(height * 14)`, for which export would fix the height.
-
-    Only a picture of any size gets this help, since PyTorch refuses the stand-in as a `dtype`.
-    """
-    takes_any_picture = any(axis == 2 and (index, 3) in dynamic for index, axis in dynamic)
+def free_sizes(model: nn.Module) -> Iterator[None]:
+    """Libraries' models write `int(height * 14)`, for which export would fix the height."""
     names = {kind.__module__ for kind in map(type, model.modules()) if is_from_library(kind)}
-    scopes = [
-        scope for name in names if takes_any_picture and "int" not in (scope := vars(sys.modules[name]))
-    ]
+    scopes = [vars(sys.modules[name]) for name in names if _takes_the_stand_in(name)]
+    scopes = [scope for scope in scopes if "int" not in scope]
     for scope in scopes:
         scope["int"] = _Int
     try:
@@ -79,6 +77,15 @@ def free_sizes(model: nn.Module, dynamic: Collection[tuple[int, int]]) -> Iterat
     finally:
         for scope in scopes:
             del scope["int"]
+
+
+@functools.cache
+def _takes_the_stand_in(module: str) -> bool:
+    """PyTorch and NumPy take only `int` itself for a dtype."""
+    try:
+        return not re.search(r"(dtype=|\.(to|type|astype)\()int\b", inspect.getsource(sys.modules[module]))
+    except (OSError, TypeError):  # It has no source.
+        return False
 
 
 def imitate_nested_tensors(model: nn.Module) -> None:

@@ -248,7 +248,7 @@ def _transformer_of(encoder: Any) -> Any:
         (way["method"] for way in first.modality_config.values() if way["method"] != "forward"), ""
     ):
         raise InputError(
-            f"The model embeds with {other}, and the commands run only forward inside such a model. {_IN_PYTHON}"
+            f"The model embeds with {other}, and the commands run only its forward. {_IN_PYTHON}"
         )
     return first
 
