@@ -128,8 +128,7 @@ def test_a_declared_range_of_lengths_is_one_graph(tmp_path):
 
 
 @targets
-@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-6), ("int16", 3e-4)])
-def test_each_expert_meets_only_its_own_rows(target, precision, limit):
+def test_each_expert_meets_only_its_own_rows(target):
     counts, x = [0, 1, 205, 0, 7], torch.randn(216, 300)
     ends = torch.tensor(counts).cumsum(0).int()
     for stack in (
@@ -140,11 +139,11 @@ def test_each_expert_meets_only_its_own_rows(target, precision, limit):
         parts = [rows.double() @ w.double() for rows, w in zip(x[:213].split(counts), stack, strict=True)]
         expected = torch.cat([*parts, torch.zeros(3, 37)])
         call = {"constants": ["mat2"], "results": [expected.float()], "self": x, "mat2": stack}
-        (actual,) = natively(aten._grouped_mm.default, target, precision, **call, offs=ends)
-        assert relative_error(actual, expected) < limit
+        (actual,) = natively(aten._grouped_mm.default, target, **call, offs=ends)
+        assert relative_error(actual, expected) < 1e-6
     for bad in (ends.flip(0), ends + 4, ends - 1):
         with pytest.raises(IndexError):
-            natively(aten._grouped_mm.default, target, precision, **call, offs=bad)
+            natively(aten._grouped_mm.default, target, **call, offs=bad)
 
 
 def test_histograms():
@@ -159,14 +158,9 @@ def test_a_mixture_of_experts_is_native_and_its_routing_is_never_rounded(tmp_pat
     model.set_experts_implementation("eager")
     ids, shapes = torch.randint(3, 100, (2, 9)), {"input_ids": {1: Dim("length", max=64)}}
     fast = reloaded(optimize(model, (ids,), dynamic_shapes=shapes, tolerance=0.05), tmp_path)
-    assert not nodes_on(fast, "eager")
-    precisions = {
-        node: piece["precision"] for piece in fast.plan.to_dict()["pieces"] for node in piece["nodes"]
-    }
-    assert {precisions[node] for node in ("linear", "scaled_dot_product_attention")} == {"fp32"}
-    assert precisions["grouped_mm_fallback"] != "fp32"
+    assert [(piece.backend, piece.precision) for piece in fast.plan.pieces] == [("native", "fp32")]
     ids = torch.randint(3, 100, (2, 40))
-    assert relative_error(fast(ids).last_hidden_state, model(ids).last_hidden_state) < 0.05
+    assert relative_error(fast(ids).last_hidden_state, model(ids).last_hidden_state) < 1e-5
     assert model.config._experts_implementation == "eager"
 
 

@@ -18,8 +18,6 @@ from intarsia.graph.reference import repeatable
 
 _ATTENDED = ("query", "key", "value")
 _OPERANDS = OPERANDS | {"aten.bmm": ("self", "mat2", 1), "aten.baddbmm": ("batch1", "batch2", 1)}
-# What these operators round, each against several matrices.
-_SOLE_OPERANDS = {**dict.fromkeys(operators.RECURRENT, "input"), operators.EXPERTS: "self"}
 # A row's norm may pass the largest that was seen by this factor. The error grows about as much.
 _ROOM = 1.5
 # Behind a first convolution, features swing with what a picture shows, and the outputs swing along.
@@ -44,7 +42,7 @@ class _Operand:
 
 
 def envelope_of(graph: Graph, node: Node, argument: str) -> Envelope:
-    """For an operand of attention, or for what meets a product's weight. With none, any row is rounded."""
+    """For an operand of attention or a recurrent layer, or what meets a product's weight. With none, all round."""
     return graph.envelopes.get(_key(node, argument), Envelope())
 
 
@@ -72,7 +70,7 @@ def envelopes(graph: Graph, calls: Calls) -> dict[str, Envelope]:
 
 def _key(node: Node, argument: str) -> str:
     """A weight's name is the same in all the graphs of one model."""
-    is_weight = argument not in _ATTENDED and node.kind not in _SOLE_OPERANDS
+    is_weight = argument not in _ATTENDED and node.kind not in operators.RECURRENT
     return node[argument].name if is_weight else f"{node.name}.{argument}"
 
 
@@ -95,10 +93,10 @@ def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
                 ).name
                 axis = -2 if argument == "key" and node.name in spelled else -1
                 yield name, _Operand(_key(node, argument), axis, is_raw=name in raw)
-        if (argument := _SOLE_OPERANDS.get(node.kind, "")) and node[argument]:
-            name = node[argument].name
+        elif node.kind in operators.RECURRENT and node["input"]:
+            name = node["input"].name
             room = _ROOM_FOR_FEATURES if name in features else _ROOM
-            yield name, _Operand(_key(node, argument), room=room, is_raw=name in raw)
+            yield name, _Operand(_key(node, "input"), room=room, is_raw=name in raw)
         elif node.kind in _OPERANDS:
             given, weight, _ = _OPERANDS[node.kind]
             if (matrix := graph.weights.get(node[weight].name)) is not None and matrix.dim() > 1:

@@ -26,7 +26,7 @@ from intarsia.native.ops import (
 )
 from intarsia.native.ops.context import Rule
 
-MAY_ROUND = {**attention.RULES, **convolution.RULES, **experts.RULES, **products.RULES, **recurrent.RULES}
+MAY_ROUND = {**attention.RULES, **convolution.RULES, **products.RULES, **recurrent.RULES}
 """The families that have integer kernels."""
 RULES: dict[str, Rule] = MAY_ROUND | {
     kind: rule
@@ -38,6 +38,7 @@ RULES: dict[str, Rule] = MAY_ROUND | {
         copies,
         elementary,
         factories,
+        experts,
         fourier,
         lookups,
         norms,

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from intarsia.graph.ir import Envelope
+from intarsia.graph.precisions import FP32
 from intarsia.graph.sizes import product
 from intarsia.native import abi
 from intarsia.native.ir.nests import positions
@@ -23,10 +25,10 @@ def _grouped_product(c: Context) -> Value:
     count, depth, columns = stack.shape
     fits = x.shape[1:] == (depth,) and ends and (ends.shape, ends.dtype) == ((count,), torch.int32)
     require(fits and c["bias"] is None, "it groups only the rows of one matrix")
-    blocking, rows = Blocking.of(depth, c.precision, builder.target), x.shape[0]
+    blocking, rows = Blocking.of(depth, FP32, builder.target), x.shape[0]
     weights = Weights(stack.permute(2, 0, 1), replace(blocking, groups=count), stacked=True)
     stage, staged = stage_fields(
-        builder, replace(weights, blocking=blocking), c.envelope("self"), rows, builder.rows(x)
+        builder, replace(weights, blocking=blocking), Envelope(), rows, builder.rows(x)
     )
     builder.call("stage", staged, **stage)
     out, result = builder.new((rows, columns))

@@ -84,7 +84,7 @@ def _by_kernel(c: Context) -> list[Value]:
     size, width = firsts[0].shape[2], firsts[-1].shape[2]
     # An error in the state meets all later steps, so that is rounded only where it is bounded, and to int16.
     is_bounded = size == width and c.node.kind != "aten.rnn_relu"
-    rounds = c.precision.rounds and is_bounded and size >= _LEAST_ROUNDED_DEPTH
+    rounds = c.precision.rounds and is_bounded and builder.typical(size) >= _LEAST_ROUNDED_DEPTH
     lasts = [builder.new(first.shape)[1] for first in firsts]
     # In rows of the sequence, which keeps its layout.
     step_rows, batch_rows = (1, steps) if time else (batch, 1)

@@ -78,13 +78,13 @@ def count_refusals(entry_name: str, refused: Iterable[tuple[str, Node, str]]) ->
 def exact_nodes(graph: Graph, entry: Entry) -> set[Node]:
     """Integer results must be equal, and an error in the state would grow from call to call.
 
-    A rounded router would now and then choose another expert, which no sample need show. On an accelerator
-    such a model comes in half precision, and has that error itself.
+    A rounded router would now and then choose another expert, which no sample need show, and nearly all of
+    such a model comes before a router. On an accelerator it runs in half precision, and has that error itself.
     """
+    if graph.device.type == "cpu" and any(node.kind == EXPERTS for node in graph.nodes):
+        return set(graph.nodes)
     results, updates = graph.outputs[: len(entry.result_dtypes)], graph.outputs[len(entry.result_dtypes) :]
     discrete = [name for name in results if name not in graph.types or not _is_inexact(graph, name)]
-    if graph.device.type == "cpu":
-        discrete += [node["offs"].name for node in graph.nodes if node.kind == EXPERTS and node["offs"]]
     return set(graph.ancestors([*discrete, *updates]))
 
 
