@@ -42,7 +42,7 @@ class _Operand:
 
 
 def envelope_of(graph: Graph, node: Node, argument: str) -> Envelope:
-    """For an operand of attention or a recurrent layer, or what meets a product's weight. With none, all round."""
+    """For an operand by its name, or for what meets a product's weight. With none, any row is rounded."""
     return graph.envelopes.get(_key(node, argument), Envelope())
 
 
@@ -93,7 +93,7 @@ def _operands(graph: Graph) -> Iterator[tuple[str, _Operand]]:
                 ).name
                 axis = -2 if argument == "key" and node.name in spelled else -1
                 yield name, _Operand(_key(node, argument), axis, is_raw=name in raw)
-        elif node.kind in operators.RECURRENT and node["input"]:
+        if node.kind in operators.RECURRENT and node["input"]:
             name = node["input"].name
             room = _ROOM_FOR_FEATURES if name in features else _ROOM
             yield name, _Operand(_key(node, "input"), room=room, is_raw=name in raw)

@@ -3,7 +3,7 @@
 Export would unroll a recurrent layer, which fixes its length, and it takes a grouped product only in bf16.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,13 +23,7 @@ REAL_OPERATORS = {
 
 
 class Placeholders(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # The overload for packed sequences has its weights in that place.
         if func in _RECURRENT and not kwargs and isinstance(args[3], int):

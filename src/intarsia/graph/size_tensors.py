@@ -1,7 +1,7 @@
 """Sizes that a model puts into tensors, as DeBERTa does with the span of its relative positions."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,13 +25,7 @@ class SizeTensors(TorchFunctionMode):
         super().__init__()
         self._sizes = WeakTensorKeyDictionary()
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _TAKING_NUMBERS and self._sizes:
             args = (args[0], *map(self._with_sizes, args[1:]))
         result = func(*args, **kwargs or {})

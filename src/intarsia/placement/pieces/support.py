@@ -79,7 +79,7 @@ def exact_nodes(graph: Graph, entry: Entry) -> set[Node]:
     """Integer results must be equal, and an error in the state would grow from call to call.
 
     A rounded router would now and then choose another expert, which no sample need show, and nearly all of
-    such a model comes before a router. On an accelerator it runs in half precision, and has that error itself.
+    such a model comes before a router. On an accelerator, its own half precision has that error too.
     """
     if graph.device.type == "cpu" and any(node.kind == EXPERTS for node in graph.nodes):
         return set(graph.nodes)
