@@ -49,8 +49,8 @@ class _Binding:
     words: bytes
     threads: int
     scratch_bytes: int
-    input_shapes: list[tuple[int, ...]]
-    output_shapes: list[tuple[int, ...]]
+    inputs: list[tuple[torch.dtype, tuple[int, ...]]]
+    outputs: list[tuple[torch.dtype, tuple[int, ...]]]
 
 
 class Program:
@@ -69,6 +69,7 @@ class Program:
             n for n, name in enumerate(region.outputs) if region.types[name].dtype.is_complex
         ]
         self._takes_complex = any(region.types[name].dtype.is_complex for name in region.inputs)
+        self._addresses = struct.Struct(f"{len(self.image.inputs) + len(self.image.outputs)}q")
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._idle_scratch: list[torch.Tensor] = []
 
@@ -89,19 +90,19 @@ class Program:
         image = self.image
         if self._takes_complex:
             inputs = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in inputs]
-        key = (torch.get_num_threads(), *[sizes[name] for name in image.symbols])
+        key = (torch.get_num_threads(), *map(sizes.__getitem__, image.symbols))
         binding = self._bindings.get(key) or self._bind(key)
-        for tensor, (dtype, _), shape in zip(inputs, image.inputs, binding.input_shapes, strict=True):
-            if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+        # Plain loops and no helpers, since a small model's call is mostly these lines.
+        held, outputs = [], []
+        for tensor, (dtype, shape) in zip(inputs, binding.inputs, strict=True):
+            if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
                 raise BackendError(
                     f"native kernels for {dtype}{shape} were given {tensor.dtype}{tuple(tensor.shape)}"
                 )
-        inputs = [(x.resolve_neg() if x.is_neg() else x).contiguous() for x in inputs]
-        outputs = [
-            torch.empty(shape, dtype=dtype, device=_CPU)
-            for (dtype, _), shape in zip(image.outputs, binding.output_shapes, strict=True)
-        ]
-        tensors = _pack([tensor.data_ptr() for tensor in (*inputs, *outputs)])
+            held.append((tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous())
+        for dtype, shape in binding.outputs:
+            outputs.append(torch.empty(shape, dtype=dtype, device=_CPU))
+        tensors = self._addresses.pack(*map(torch.Tensor.data_ptr, held + outputs))
         threads = self._host.pytorch_threads(binding.threads) if binding.threads > 1 else 1
         scratch = self._take_scratch(binding.scratch_bytes)
         status = self._host.run_program(
@@ -135,16 +136,14 @@ class Program:
         words = (ctypes.c_int64 * (len(_BINDING_FIELDS) + image.size_count))()
         if status := self._host.bind_program(image.code, _pack(symbols), threads, words):
             raise _failure(status, sizes)
-        input_shapes, output_shapes = (
-            [tuple(words[len(_BINDING_FIELDS) + number] for number in shape) for _, shape in tensors]
+        inputs, outputs = (
+            [(dtype, tuple(words[len(_BINDING_FIELDS) + n] for n in shape)) for dtype, shape in tensors]
             for tensors in (image.inputs, image.outputs)
         )
         scratch_bytes = words[_BINDING_FIELDS.index("scratch_bytes")]
         if len(self._bindings) >= _SHAPES_KEPT:
             self._bindings.clear()
-        binding = self._bindings[key] = _Binding(
-            bytes(words), threads, scratch_bytes, input_shapes, output_shapes
-        )
+        binding = self._bindings[key] = _Binding(bytes(words), threads, scratch_bytes, inputs, outputs)
         return binding
 
 

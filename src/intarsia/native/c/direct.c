@@ -51,9 +51,11 @@ INLINE void direct_tiles(const Strip s, const int vectors) {
             UNROLLED for (int i = 0; i < height; i++) UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += a[i][*tap] * w[j];
             b += PANEL;
         } while (++tap < end);
+        // Where rows lie end to end, a whole vector's excess falls on rows that are yet to be stored.
+        const i64 last = s.columns == s.out_row && (s.rows - first - height) * s.out_row >= LANES ? LANES : s.columns - (vectors - 1) * LANES;
         UNROLLED for (int i = 0; i < height; i++)
             UNROLLED for (int j = 0; j < vectors; j++)
-                if (first + i < s.rows) store_some(s.out + (first + i) * s.out_row + j * LANES, sums[i][j], j < vectors - 1 ? LANES : s.columns - j * LANES);
+                if (first + i < s.rows) store_some(s.out + (first + i) * s.out_row + j * LANES, sums[i][j], j < vectors - 1 ? LANES : last);
     }
 }
 
