@@ -210,7 +210,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket is self.op.overloadpacket:
             given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | (kwargs or {})
-            for name in (a.name for a in self.op._schema.arguments if str(a.type) == "number"):
+            for name in (a.name for a in self.op._schema.arguments if "number" in str(a.type)):
                 if torch.is_tensor(given.get(name)) and not given[name].dim():
                     given[name] = given[name].item()
             self.keep(given)
@@ -255,12 +255,13 @@ def samples_of(op, count, dtypes):
         for i in op_db
         if i.name.rpartition(".")[2] in names and not i.name.startswith(("masked.", "sparse."))
     ]
-    for dtype in dtypes[:1] if has_gradient(name) else dtypes:
+    needs_gradient = has_gradient(name) or name == "_embedding_bag"
+    for dtype in dtypes[:1] if needs_gradient else dtypes:
         given = [
             (function or info.op, sample)
             for info in infos
             if dtype in info.supported_dtypes("cpu")
-            for sample in info.sample_inputs("cpu", dtype, requires_grad=has_gradient(name))
+            for sample in info.sample_inputs("cpu", dtype, requires_grad=needs_gradient)
         ]
         random.Random(str(dtype)).shuffle(given)
         left = count if dtype.is_floating_point else -(-count // 4)
@@ -378,8 +379,12 @@ def chosen(names, share):
         }
     found = {}
     for name in names:
-        of_core = [full for full in core if full.partition(".")[0] == name]
-        if not (fulls := of_core or [full for full in (name, f"{name}.default") if full in known]):
+        alike = [
+            full
+            for full, op in known.items()
+            if name in (full, op.overloadpacket.__name__) and not op._schema.is_mutable
+        ]
+        if not (fulls := [full for full in core if name in (full, full.partition(".")[0])] or alike):
             sys.exit(
                 f"{name!r} is not an ATen operator. Give a name such as topk, or an overload such as max.dim."
             )

@@ -54,7 +54,7 @@ def test_a_kernel_refuses_what_it_was_not_made_for():
 @pytest.mark.parametrize("flags", [["--evolve"], []], ids=["kernel", "program"])
 def test_pytorchs_own_samples_pass(flags):
     script = Path(__file__).parents[2] / "benchmarks" / "opinfo.py"
-    names = ["clamp.default", "var.correction", "conv_transpose1d", "layer_norm"]
+    names = ["clamp.Tensor", "var.correction", "conv_transpose1d", "layer_norm"]
     done = subprocess.run(
         [sys.executable, script, "--samples", "3", "--only-floats", "--json", *flags, *names],
         capture_output=True,

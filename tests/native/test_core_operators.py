@@ -207,6 +207,13 @@ def test_bad_indices_counts_and_divisors_raise():
     torch.testing.assert_close(program(given, {}), model(*given))
 
 
+def test_a_decomposition_that_would_round_integers_is_refused():
+    x = torch.randint(256, (1, 3, 4, 4), dtype=torch.uint8)
+    settings = {"input": x, "output_size": [6, 6], "align_corners": True, "scale_factors": None}
+    graph, _ = graph_of_calls([x], [(aten.upsample_bilinear2d.vec, settings)])
+    assert "uint8" in Native().refusal(graph.nodes[0], graph)
+
+
 def test_a_plan_divides_by_a_tensor_natively():
     model, x = Function(lambda _, x, y: x % y + x.div(y, rounding_mode="floor")), torch.tensor([7, -7, 2**40])
     fast = optimize(model, (x, torch.tensor([2, 2, -3])))

@@ -41,7 +41,7 @@ def decompose(node: Node, graph: Graph) -> Graph:
     if key not in _known:
         try:
             with quietly(), torch.no_grad():
-                _known[key] = _confirmed(_trace(alone), alone)
+                _known[key] = _confirmed(_exact_on_integers(_trace(alone)), alone)
         except Exception as error:
             # PyTorch's code declines a case with an error of any kind.
             _known[key] = summarize(error)
@@ -97,6 +97,16 @@ def _trace(alone: Graph) -> Graph:
         alone, nodes=(*recorder.nodes,), outputs=outputs, types=recorder.types, weights=recorder.weights
     )
     return replace(parts, nodes=tuple(parts.ancestors(outputs)))
+
+
+def _exact_on_integers(parts: Graph) -> Graph:
+    """One that takes integers through floats and back, as resizing bytes does, rounds unlike the kernel."""
+    if not any(parts.types[name].dtype.is_floating_point for name in (*parts.inputs, *parts.outputs)):
+        data = set(parts.inputs)
+        for node in parts.nodes:
+            data.update(() if data.isdisjoint(node.inputs) else node.outputs)
+        require(not any(parts.types[name].dtype.is_floating_point for name in data), "it rounds integers")
+    return parts
 
 
 def _confirmed(parts: Graph, alone: Graph) -> Graph:

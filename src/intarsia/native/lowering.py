@@ -11,7 +11,16 @@ from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
 from intarsia.native.decomposition import decompose
 from intarsia.native.ir.nests import Loops
 from intarsia.native.ir.steps import Format, Lowered, Weights
-from intarsia.native.ir.values import Buffer, TooSlowError, UnsupportedError, Value, dense, terms
+from intarsia.native.ir.values import (
+    DOUBLE,
+    Buffer,
+    Number,
+    TooSlowError,
+    UnsupportedError,
+    Value,
+    dense,
+    terms,
+)
 from intarsia.native.ops import MAY_ROUND, RULES, complex_numbers, patterns
 from intarsia.native.ops.context import Context, require
 from intarsia.native.targets import Target
@@ -84,7 +93,7 @@ def _apply_rules(
         builder.node = node.name
         _define(Context(builder, node, region, values, named(precisions.get(node.name, FP32.name))))
     if missing := [name for name in region.outputs if name not in values]:
-        raise UnsupportedError(f"its kernel doesn't compute the side result {missing[0]}")
+        raise UnsupportedError(f"no node computes {missing[0]}")
     return builder.finish(inputs, [values[name] for name in region.outputs])
 
 
@@ -97,6 +106,8 @@ def _define(c: Context, within: tuple[str, ...] = ()) -> None:
             raise
         try:
             results = _by_decomposition(c, (*within, c.node.op))
+        except TooSlowError:
+            raise
         except UnsupportedError as cause:
             raise refusal from cause
     for name, value in results.items():
@@ -112,6 +123,8 @@ def _by_rule(c: Context) -> dict[str, Value]:
 
 
 def _by_decomposition(c: Context, within: tuple[str, ...]) -> dict[str, Value]:
+    if c.node.kind in operators.PRODUCTS and c.result.dtype == DOUBLE:
+        c.builder.limit_plain_work(c.region.flops(c.node) // 2)
     parts = decompose(c.node, c.region)
     values = {
         inner: _stored_if_it_pays(c.builder, c.value(outer), inner, parts)
@@ -128,8 +141,10 @@ def _by_decomposition(c: Context, within: tuple[str, ...]) -> dict[str, Value]:
 def _checked(c: Context, results: dict[str, Value]) -> dict[str, Value]:
     for number, name in enumerate(c.node.outputs):
         kind, value = c.region.types[name], results.get(name)
-        if value is None:
-            require(not c.is_used(number), f"its kernel doesn't compute the side result {name}")
+        if value is None and kind.numel == 0:
+            results[name] = Value(kind.shape, Number(0, kind.dtype))
+        elif value is None:
+            require(not c.is_used(number), f"its kernel doesn't compute the side result {number}")
         elif (value.shape, value.dtype) != (kind.shape, kind.dtype):
             raise UnsupportedError(
                 f"its kernel gives {value.dtype}{value.shape}, not {kind.dtype}{kind.shape}"

@@ -1,11 +1,12 @@
 """Decompositions that PyTorch lacks, written in terms of operators that have rules."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 aten = torch.ops.aten
 
@@ -17,6 +18,89 @@ def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
 
 def _summed_products(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+def _each(setting: Sequence[int], rank: int) -> list[int]:
+    return list(setting) * (rank // len(setting))
+
+
+def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
+    return functional.pad(
+        x, [amount for pair in zip(before[::-1], after[::-1], strict=True) for amount in pair]
+    )
+
+
+def _windows(x: Tensor, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
+    """Over the last axes, with the taps as further ones."""
+    for count, step, gap in zip(taps, stride, dilation, strict=True):
+        x = x.unfold(-len(taps), (count - 1) * gap + 1, step)[..., ::gap]
+    return x
+
+
+def _integer_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    if x.is_floating_point():
+        return NotImplemented
+    rank, taps, filters = x.dim() - 2, weight.shape[2:], weight.unflatten(0, (groups, -1))
+    stride, before, dilation, extra = (_each(s, rank) for s in (stride, padding, dilation, output_padding))
+    after = before
+    if transposed:
+        # It is an ordinary one, with mirrored filters, over an input that has zeros between its values.
+        for axis, step in enumerate(stride, 2):
+            spaced = functional.pad(x.unsqueeze(-1), (0, step - 1)).movedim(-1, axis + 1)
+            x = spaced.flatten(axis, axis + 1)
+        before = [
+            (count - 1) * gap - border for count, gap, border in zip(taps, dilation, before, strict=True)
+        ]
+        after = [border + more - (step - 1) for border, more, step in zip(before, extra, stride, strict=True)]
+        filters, stride = filters.transpose(1, 2).flip(list(range(-rank, 0))), [1] * rank
+    windows = _windows(_padded(x, before, after), taps, stride, dilation).unflatten(1, (groups, 1, -1))
+    pairs = windows * filters.unflatten(2, (-1, *[1] * rank))
+    result = pairs.sum([3, *range(-rank, 0)], dtype=x.dtype).flatten(1, 2)
+    return result if bias is None else result + bias.view(-1, *[1] * rank)
+
+
+def _integer_average(rank: int) -> Callable[..., Tensor]:
+    def average(
+        x: Tensor,
+        taps: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        ceil_mode: bool,
+        counts_padding: bool,
+        divisor: int | None = None,
+    ) -> Tensor:
+        if x.is_floating_point():
+            return NotImplemented
+        taps, stride, padding = (_each(setting, rank) for setting in (taps, stride or taps, padding))
+        overhang = []
+        for size, count, step, border in zip(x.shape[-rank:], taps, stride, padding, strict=True):
+            last = (size + 2 * border - count + (step - 1) * ceil_mode) // step * step
+            # A window must start before the padding at the end.
+            overhang.append(last - step * (last >= size + border) + count - size - 2 * border)
+
+        def sums(image: Tensor, border: int) -> Tensor:
+            image = functional.pad(
+                image, [amount for amount in padding[::-1] for _ in range(2)], value=border
+            )
+            return _windows(_padded(image, [0] * rank, overhang), taps, stride, [1] * rank).sum(
+                list(range(-rank, 0))
+            )
+
+        return sums(x, 0).div(
+            divisor or sums(x.new_ones(x.shape[-rank:]), counts_padding), rounding_mode="trunc"
+        )
+
+    return average
 
 
 def _pairwise_distances(rows: Tensor, p: float = 2) -> Tensor:
@@ -85,6 +169,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten.mm.default": _matrix_product,
     "aten.bmm.default": _matrix_product,
     "aten.addbmm.default": _summed_products,
+    "aten.convolution.default": _integer_convolution,
+    **{f"aten.avg_pool{rank}d.default": _integer_average(rank) for rank in (1, 2, 3)},
     "aten._pdist_forward.default": _pairwise_distances,
     "aten.put.default": _put,
     "aten.isin.Tensor_Tensor": _is_in,
