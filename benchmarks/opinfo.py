@@ -83,6 +83,7 @@ BORROWED = {
     "_native_batch_norm_legit_no_training.default": ("_native_batch_norm_legit", batch_norm_in_inference),
     "alias.default": ("alias_copy", aten.alias),
     "atan2.out": ("atan2", lambda y, x: torch.atan2(y, x, out=torch.atan2(y, x).zero_())),
+    "clamp.default": ("hardtanh", lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val)),
     "copy.default": ("expand_as", lambda x, other: aten.copy(other, x)),
     "native_dropout.default": (
         "dropout",
@@ -249,7 +250,7 @@ def samples_of(op, count, dtypes):
     lender, function = BORROWED.get(
         str(op).removeprefix("aten."), ("clone" if name in QUESTIONS else "", None)
     )
-    names = (lender or REACHED_BY.get(name, f"{name} {name.lstrip('_')}")).split()
+    names = (lender or REACHED_BY.get(name, f"{name} {name.lstrip('_').removeprefix('special_')}")).split()
     infos = [
         i
         for i in op_db

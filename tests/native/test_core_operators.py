@@ -68,6 +68,8 @@ CASES = {
         x.double().softmax(1).cumsum(2),
         i @ i.mT,
         torch.cdist(x, x, 1),
+        F.bilinear(x[0], -x[0], x[0, :3, :, None] * x[0, 0], x[0, 0, :3]),
+        torch.hann_window(12) * x + torch.blackman_window(12, periodic=False),
     ),
 }
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from intarsia.graph.strided import as_views
+
 aten = torch.ops.aten
 
 
@@ -155,6 +157,18 @@ def _search_sorted(
     return start.int() if out_int32 else start
 
 
+def _bucketize(x: Tensor | float, boundaries: Tensor, **settings: Any) -> Tensor:
+    return _search_sorted(boundaries, x, **settings)
+
+
+def _bilinear(left: Tensor, weight: Tensor, right: Tensor, *axes: Any) -> Tensor:
+    """`_trilinear`, as `nn.Bilinear` calls it."""
+    if [list(group) for group in axes[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
+        return NotImplemented
+    halves = left @ weight.transpose(0, 1).flatten(1)
+    return (halves.unflatten(1, (weight.shape[0], weight.shape[2])) * right[:, None]).sum(2)
+
+
 def _cosine_window(*weights: float) -> Callable[..., Tensor]:
     def window(length: int, periodic: bool = True, *, dtype: Any = None, **_: Any) -> Tensor:
         steps = torch.arange(length, dtype=dtype or torch.float32, device="cpu")
@@ -172,6 +186,10 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten.convolution.default": _integer_convolution,
     **{f"aten.avg_pool{rank}d.default": _integer_average(rank) for rank in (1, 2, 3)},
     "aten._pdist_forward.default": _pairwise_distances,
+    "aten.as_strided.default": as_views,
+    "aten._trilinear.default": _bilinear,
+    "aten.bucketize.Tensor": _bucketize,
+    "aten.bucketize.Scalar": _bucketize,
     "aten.put.default": _put,
     "aten.isin.Tensor_Tensor": _is_in,
     "aten.median.dim": _median,
