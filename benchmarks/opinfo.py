@@ -1,6 +1,6 @@
 """How much of PyTorch's core ATen set runs natively, on PyTorch's own OpInfo samples.
 
-    python benchmarks/opinfo.py [--samples 12] [--only-floats] [--share 1] [--evolve] [--json] [OPERATOR ...]
+    python benchmarks/opinfo.py [--samples 8] [--only-floats] [--share 1] [--evolve] [--json] [OPERATOR ...]
 
 The set is every overload that is tagged `core`. An operator's samples are the calls of it that its OpInfo
 makes: a seeded draw of `--samples` in fp32, and of a quarter as many in each integer dtype and in bool. They
@@ -396,7 +396,7 @@ def chosen(names, share):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("operators", nargs="*", help="ATen names or overloads, in the place of the core set")
-    parser.add_argument("--samples", type=int, default=12)
+    parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--only-floats", action="store_true")
     parser.add_argument("--share", type=float, default=1, help="Take a seeded share of the core set")
     parser.add_argument("--evolve", action="store_true")

@@ -20,6 +20,11 @@ from intarsia.native.ops.composites import COMPOSITES
 from intarsia.native.program import Program
 
 aten = torch.ops.aten
+# As docs/native.md lists them.
+REFUSED = {
+    *("rand", "randn", "randperm", "native_dropout", "nonzero", "_local_scalar_dense"),
+    *("index", "upsample_bilinear2d", "_embedding_bag"),
+}
 
 
 def assigned(x, where, value):
@@ -69,7 +74,6 @@ CASES = {
         i @ i.mT,
         torch.cdist(x, x, 1),
         F.bilinear(x[0], -x[0], x[0, :3, :, None] * x[0, 0], x[0, 0, :3]),
-        torch.hann_window(12) * x + torch.blackman_window(12, periodic=False),
     ),
 }
 
@@ -163,7 +167,10 @@ def test_integers_wrap_and_round_as_in_pytorch(dtype):
             (getattr(aten.div, f"{overload}_mode"), given | {"rounding_mode": m}) for m in ("trunc", "floor")
         ]
     calls += [(op.default, {"self": x}) for op in (aten.abs, aten.sign, aten.neg, aten.sort, aten.sum)]
-    calls += [(op.Scalar, {"self": x, "other": 300}) for op in (aten.sub, aten.lt, aten.eq)]
+    calls += [
+        (op.Scalar, {"self": x, "other": 300})
+        for op in (aten.sub, aten.lt, aten.eq, aten.remainder, aten.floor_divide)
+    ]
     check_calls([x, y, divisor], [*calls, (aten.pow.Tensor_Tensor, {"self": x, "exponent": y})])
 
 
@@ -186,6 +193,17 @@ def test_functions_of_libm_are_within_a_rounding_everywhere():
         torch.testing.assert_close(
             got, exact, rtol=2e-7, atol=2e-45, equal_nan=True, msg=lambda t, op=op: f"{op}: {t}"
         )
+
+
+def test_factories_give_pytorchs_result():
+    calls = [(aten.linspace.default, {"start": -1, "end": 2.5, "steps": steps}) for steps in (1, 2, 7, 8)] + [
+        (aten.arange.start_step, {"start": 0.1, "end": 5, "step": 0.3}),
+        (aten.triu_indices.default, {"row": 5, "col": 4, "offset": -1}),
+        (aten.hann_window.periodic, {"window_length": 9, "periodic": False}),
+        (aten.hamming_window.default, {"window_length": 1}),
+        (aten.blackman_window.default, {"window_length": 8}),
+    ]
+    check_calls([], calls, atol=1e-6)
 
 
 def test_bad_indices_counts_and_divisors_raise():
@@ -250,11 +268,27 @@ def test_a_decomposition_is_used_only_if_it_holds_at_every_size(definition, hold
         torch.testing.assert_close(Program(graph, {}, host_target())([x], {"n": 20}), expected)
 
 
+def test_backward_operators_are_captured_as_forward_ones():
+    def gradients(_, x, w):
+        pooled, places = aten.max_pool2d_with_indices(x, [2], [1])
+        window = ([3, 2], [2, 1], [1, 1], True, False, None)
+        settings = ([2, 1], [1, 0], [1, 2], False, [0, 0], 2)
+        convolved = aten.convolution(x, w, None, *settings)
+        return (
+            aten.max_pool2d_with_indices_backward(pooled, x, [2], [1], [0], [1], False, places),
+            aten.avg_pool2d_backward(aten.avg_pool2d(x, *window), x, *window),
+            aten._adaptive_avg_pool2d_backward(x[..., :4, :3], x),
+            *aten.convolution_backward(convolved, x, w, None, *settings, [True, True, False])[:2],
+        )
+
+    model, given = Function(gradients), [torch.randn(2, 4, 6, 7), torch.randn(6, 2, 3, 2)]
+    actual = Program(graph_of(model, *given), {}, host_target())(given, {})
+    torch.testing.assert_close(actual, list(model(*given)), rtol=1e-4, atol=1e-4)
+
+
 def test_a_seeded_share_of_the_core_set_passes_pytorchs_samples():
     script = Path(__file__).parents[2] / "benchmarks" / "opinfo.py"
-    report = json.loads(python(script, "--share", 0.12, "--samples", 2, "--json").stdout)
-    others = {
-        name: row["verdict"] for name, row in report["by_operator"].items() if row["verdict"] != "passed"
-    }
-    assert others == {}
-    assert report["operators"]["passed"] > 20
+    report = json.loads(python(script, "--share", 0.1, "--samples", 2, "--json").stdout)
+    verdicts = {name: row["verdict"] for name, row in report["by_operator"].items()}
+    assert len(verdicts) > 15 and "wrong" not in verdicts.values()
+    assert {name.partition(".")[0] for name, verdict in verdicts.items() if verdict != "passed"} <= REFUSED

@@ -8,8 +8,12 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from intarsia.errors import summarize
@@ -65,10 +69,6 @@ def _anonymous(node: Node, graph: Graph) -> Graph:
 
 
 def _trace(alone: Graph) -> Graph:
-    from torch._dynamo.source import ConstantSource
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-
     (node,), shapes, sizes, symbols = alone.nodes, ShapeEnv(), {}, {}
     for name, span in alone.ranges.items():
         hint = max(span.typical, 2)
@@ -128,8 +128,6 @@ def _confirmed(parts: Graph, alone: Graph) -> Graph:
 
 
 def _definition(op: OpOverload) -> Callable[..., Any]:
-    from torch._decomp import decomposition_table
-
     found = COMPOSITES.get(str(op)) or decomposition_table.get(op) or getattr(op, "impl_aten", None)
     require(found or op._can_decompose(), f"{op} has no decomposition")
     return found or op.decompose

@@ -8,7 +8,6 @@ from intarsia.graph.ir import Graph, Node
 from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, Precision, named
 from intarsia.native.codegen.fusion import simplify
 from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
-from intarsia.native.decomposition import decompose
 from intarsia.native.ir.nests import Loops
 from intarsia.native.ir.steps import Format, Lowered, Weights
 from intarsia.native.ir.values import (
@@ -123,6 +122,9 @@ def _by_rule(c: Context) -> dict[str, Value]:
 
 
 def _by_decomposition(c: Context, within: tuple[str, ...]) -> dict[str, Value]:
+    # It imports PyTorch's tracer, which takes a second and which most models never need.
+    from intarsia.native.decomposition import decompose
+
     if c.node.kind in operators.PRODUCTS and c.result.dtype == DOUBLE:
         c.builder.limit_plain_work(c.region.flops(c.node) // 2)
     parts = decompose(c.node, c.region)
