@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from intarsia.errors import summarize
 from intarsia.graph import operators
 from intarsia.graph.interpreter import Interpreter
-from intarsia.graph.ir import Graph, Node, Ref, TensorType, leaves, map_leaves
+from intarsia.graph.ir import Graph, Node, Ref, TensorType, leaves, map_leaves, with_names
 from intarsia.graph.quiet import quietly
 from intarsia.graph.sizes import Expr, Size, evaluate
 from intarsia.graph.translate import size_from_sympy
@@ -58,7 +58,7 @@ def _anonymous(node: Node, graph: Graph) -> Graph:
     """The node alone, under names that are the same in each layer of a model."""
     alone = graph.region([node])
     names = {name: str(number) for number, name in enumerate((*node.inputs, *node.outputs))}
-    arguments = map_leaves(lambda x: Ref(names[x.name]) if isinstance(x, Ref) else x, node.arguments)
+    arguments = with_names(node.arguments, names.__getitem__)
     inputs, results, used = (
         tuple(map(names.__getitem__, x)) for x in (node.inputs, node.outputs, alone.outputs)
     )

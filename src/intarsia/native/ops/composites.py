@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from intarsia.graph.strided import as_views
+from intarsia.native.ops.windows import per_axis
 
 aten = torch.ops.aten
 
@@ -22,14 +23,9 @@ def _summed_products(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1,
     return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
 
 
-def _each(setting: Sequence[int], rank: int) -> list[int]:
-    return list(setting) * (rank // len(setting))
-
-
-def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
-    return functional.pad(
-        x, [amount for pair in zip(before[::-1], after[::-1], strict=True) for amount in pair]
-    )
+def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], fill: int = 0) -> Tensor:
+    pairs = zip(reversed(before), reversed(after), strict=True)
+    return functional.pad(x, [amount for pair in pairs for amount in pair], value=fill)
 
 
 def _windows(x: Tensor, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
@@ -53,7 +49,7 @@ def _integer_convolution(
     if x.is_floating_point():
         return NotImplemented
     rank, taps, filters = x.dim() - 2, weight.shape[2:], weight.unflatten(0, (groups, -1))
-    stride, before, dilation, extra = (_each(s, rank) for s in (stride, padding, dilation, output_padding))
+    stride, before, dilation, extra = (per_axis(s, rank) for s in (stride, padding, dilation, output_padding))
     after = before
     if transposed:
         # It is an ordinary one, with mirrored filters, over an input that has zeros between its values.
@@ -83,24 +79,19 @@ def _integer_average(rank: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         if x.is_floating_point():
             return NotImplemented
-        taps, stride, padding = (_each(setting, rank) for setting in (taps, stride or taps, padding))
+        taps, stride, padding = (per_axis(setting, rank) for setting in (taps, stride or taps, padding))
         overhang = []
         for size, count, step, border in zip(x.shape[-rank:], taps, stride, padding, strict=True):
             last = (size + 2 * border - count + (step - 1) * ceil_mode) // step * step
             # A window must start before the padding at the end.
             overhang.append(last - step * (last >= size + border) + count - size - 2 * border)
 
-        def sums(image: Tensor, border: int) -> Tensor:
-            image = functional.pad(
-                image, [amount for amount in padding[::-1] for _ in range(2)], value=border
-            )
-            return _windows(_padded(image, [0] * rank, overhang), taps, stride, [1] * rank).sum(
-                list(range(-rank, 0))
-            )
+        def sums(image: Tensor, fill: int) -> Tensor:
+            image = _padded(_padded(image, padding, padding, fill), [0] * rank, overhang)
+            return _windows(image, taps, stride, [1] * rank).sum(list(range(-rank, 0)))
 
-        return sums(x, 0).div(
-            divisor or sums(x.new_ones(x.shape[-rank:]), counts_padding), rounding_mode="trunc"
-        )
+        counts = divisor or sums(x.new_ones(x.shape[-rank:]), counts_padding)
+        return sums(x, 0).div(counts, rounding_mode="trunc")
 
     return average
 
