@@ -45,6 +45,7 @@ CASES = {
         assigned(x, (slice(None), -1), x[:, 0]),
         assigned(x, i > 4, x[0, 0]),
         x.masked_scatter((i > 4)[..., None], -x),
+        x.masked_scatter((i[:, :1] > 9)[..., None], x[0, 0, :5]),
         x.view(*i.shape, 3, 4)[i[:, :1] * 0, :, i[:1] % 3],
     ),
     "layout": lambda x, i: (

@@ -33,7 +33,7 @@ def as_views(
     flat = in_memory.view(-1)
     if not all(isinstance(number, int) for number in (*size, *stride)):
         # Export would fix the sizes that `unfold` takes.
-        places = torch.full((), start, dtype=torch.int64, device=x.device)
+        places = x.new_zeros((), dtype=torch.int64).add(start)
         for length, step in zip(size, stride, strict=True):
             places = places[..., None] + torch.arange(length, device=x.device) * step
         return flat[places]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from intarsia.graph.sizes import Size, product
+from intarsia.graph.sizes import Size, product, quotient
 from intarsia.native.codegen.functions import COMBINE
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis, varies
@@ -142,8 +142,10 @@ def _masked_scatter(c: Context) -> Value:
     mask = b.settle(c["mask"]).broadcast(shape)
     # Where the mask is broadcast over the last axes, whole rows move.
     first = max((axis + 1 for axis in range(len(shape)) if varies(mask.term, axis)), default=0)
-    row, count = shape[first:], product(source.shape)
-    rows, chosen = count // product(row), mask.arrange(range(first))
+    count = product(source.shape)
+    if (rows := quotient(count, product(shape[first:]))) is None:
+        first, rows = len(shape), count
+    row, chosen = shape[first:], mask.arrange(range(first))
     ranks, total = _ranks(b, chosen)
     _insist(b, "{0} <= {1}", total, _filled((), rows, torch.int64))
     if rows == 0:
