@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from intarsia.backends.native import Native
 from intarsia.backends.onnxruntime import OnnxRuntime
+from intarsia.contracts.faults import find_faults
 from intarsia.graph.ir import Graph, Node, Ref, TensorType, map_leaves
 from intarsia.native.host_target import host_target
 from intarsia.native.program import Program
@@ -162,6 +163,18 @@ def test_a_mixture_of_experts_is_native_and_its_routing_is_never_rounded(tmp_pat
     ids = torch.randint(3, 100, (2, 40))
     assert relative_error(fast(ids).last_hidden_state, model(ids).last_hidden_state) < 1e-5
     assert model.config._experts_implementation == "eager"
+
+
+def test_putting_many_rows_back_in_order_is_not_taken_for_a_fault():
+    def unsort(m, rows, order):
+        return (
+            rows.index_copy(0, order, rows),
+            rows.index_put((order,), rows),
+            rows.index_put((order, order), rows[:, 0]),
+        )
+
+    graph = graph_of(Function(unsort), torch.randn(512, 512), torch.randperm(512))
+    assert not find_faults("native", graph, dict.fromkeys(graph.nodes, "fp32"))
 
 
 @targets

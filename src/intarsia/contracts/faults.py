@@ -24,7 +24,7 @@ from intarsia.hardware.accelerators import device_key
 from intarsia.units import plural
 
 # Changed whenever the trials are, so that older verdicts are not reused.
-_PROBE_VERSION = 4
+_PROBE_VERSION = 5
 # Compilers write scalar code for dimensions under about this size, and vector code for the others.
 _FEW = 32
 

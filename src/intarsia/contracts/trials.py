@@ -112,12 +112,9 @@ class _Part:
             else:
                 value = torch.full(shape, 0 if name in indices else 1)
             self.ordinary[name] = value.to(region.device, dtype)
-        for node in region.nodes:
-            # PyTorch leaves the rows past the last group unspecified.
-            if node.kind == operators.EXPERTS and node["offs"] and node["offs"].name in self.ordinary:
-                self.ordinary[node["offs"].name].fill_(
-                    region.types[node["self"].name].shape_at(self.sizes)[0]
-                )
+        for name, value in (pair for node in region.nodes for pair in _addresses(node, region)):
+            if name in self.ordinary:
+                self.ordinary[name].copy_(value)
         # A bag's offsets are addresses too, which not every kernel checks.
         fixed = indices | {node["offsets"].name for node in region.nodes if isinstance(node["offsets"], Ref)}
         # What an empty tensor holds is unspecified, so there is nothing to compare.
@@ -145,6 +142,28 @@ class _Part:
                 return self._eager([given.get(name, x) for name, x in self.ordinary.items()], self.sizes)
         except (RuntimeError, IndexError, ValueError):
             return None
+
+
+def _addresses(node: Node, region: Graph) -> Iterator[tuple[str, Tensor]]:
+    """Integers that leave no part of the result unspecified, where zeros or ones would."""
+
+    def shape(value: Ref) -> tuple[int, ...]:
+        return region.types[value.name].shape_at(region.typical_sizes)
+
+    if node.kind == operators.EXPERTS and node["offs"]:
+        yield node["offs"].name, torch.tensor(shape(node["self"])[0])
+    written: list[tuple[int, Ref]] = []
+    if node.kind == "aten.index_copy" and shape(node["self"]):
+        written = [(shape(node["self"])[node["dim"]], node["index"])]
+    elif node.kind == "aten.index_put" and not node["accumulate"]:
+        written = [pair for pair in zip(shape(node["self"]), node["indices"], strict=False) if pair[1]]
+    # PyTorch's threads race for a place that is written twice. Indices of one shape count as digits.
+    units: dict[tuple[int, ...], int] = {}
+    if all(size and integers.is_integer(region.types[index.name].dtype) for size, index in written):
+        for size, index in written:
+            unit = units.get(shape(index), 1)
+            yield index.name, (torch.arange(math.prod(shape(index))) // unit % size).view(shape(index))
+            units[shape(index)] = unit * size
 
 
 def _side_by_side(parts: Sequence[_Part]) -> Graph:
