@@ -12,6 +12,9 @@ from torch import nn
 Inputs = dict[str, torch.Tensor]
 Build = Callable[[], tuple[nn.Module, Inputs]]
 _LAYERS = (nn.Linear, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
+# At size 1 a swish amplifies large inputs more than small ones. A mobile network has no norm that holds it
+# back, so a brighter picture would grow a hundredfold. At this size it is nearly a ReLU.
+_SWISHES, _SWISH_SIZE = ("SiLU", "SiLUActivation", "Hardswish"), 4
 
 
 def _unit(
@@ -238,10 +241,16 @@ def vae_decoder() -> nn.Module:
 def _at_unit_scale(model: nn.Module, inputs: Inputs) -> nn.Module:
     """Scale each layer to outputs of size 1, as in a trained model. As initialized, many fade or explode."""
 
+    is_swish = any(getattr(part, "groups", 1) > 1 for part in model.modules()) and any(
+        type(part).__name__ in _SWISHES for part in model.modules()
+    )
+
     def rescale(layer: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor:
         hooks.pop(layer).remove()
         # Rounded, so that the weights don't depend on the order of a sum.
         size = torch.exp2((4 * output.square().mean().sqrt().log2()).round() / 4)
+        if is_swish and output.dim() == 4 and output.shape[-1] > 1:
+            size /= _SWISH_SIZE
         if not size > 0:
             return output
         for parameter in layer.parameters():
