@@ -204,6 +204,14 @@ def test_resizing(target, data, name, align_corners, by_factors, last):
     )
 
 
+@pytest.mark.parametrize("sizes", [(9,), (9, 14), (9, 54), (9, 55), (9, 114), (9, 115), (9, 9, 9)])
+@pytest.mark.parametrize("factor", [1.05, 2.05])
+def test_nearest_pixels_where_a_factor_is_rounded_away(sizes, factor):
+    options = {"output_size": None, "scale_factors": [factor] * len(sizes), "last": False, "wide": False}
+    x = torch.randn(1, 2, *sizes)
+    check(f"upsample_nearest{len(sizes)}d.vec", host_target(), "input", error=0, input=x, **options)
+
+
 @targets
 @settings(max_examples=60)
 @given(st.data(), st.integers(2, 3), st.integers(0, 2), st.integers(0, 2), flags, flags)

@@ -190,8 +190,8 @@ enum { NEAREST, LINEAR, CUBIC, SMOOTH_LINEAR, SMOOTH_CUBIC, AREA };
 // For each output along an axis, `taps` sources and their weights. A negative source ends the list early.
 typedef struct { i64 size, outputs, taps; int32_t *sources; float *weights; } Blend;
 
-// `scale` is the factor that was asked for, or else 0.
-typedef struct { Blend blend; i64 method, align_corners; double scale; } BlendWeights;
+// `scale` is the factor that was asked for, or else 0. If `snaps` is above 0, sizes as 1:1 or 1:2 overrule it.
+typedef struct { Blend blend; i64 method, align_corners, snaps; double scale; } BlendWeights;
 void blend_weights(const BlendWeights *, Team *);
 
 // From [outer][size][inner] to [outer][outputs][inner]. The epilogue's rows are `columns` wide.

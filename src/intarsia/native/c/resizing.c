@@ -9,7 +9,8 @@ INLINE i64 clamped(float at, i64 last) { return at > 0 ? least(at < 0x1p62f ? (i
 // Returns how many sources there are.
 static i64 weigh_sources(const BlendWeights *s, i64 output, int32_t *sources, float *weights) {
     const i64 size = s->blend.size, outputs = s->blend.outputs, last = size - 1;
-    float step = s->scale > 0 ? (float)(1 / s->scale) : (float)size / outputs;
+    const int is_snapped = s->snaps > 0 && (outputs == size || outputs == 2 * size);
+    float step = s->scale > 0 && !is_snapped ? (float)(1 / s->scale) : (float)size / outputs;
     if (s->align_corners) step = outputs > 1 ? (float)last / (outputs - 1) : 0;
     if (s->method == NEAREST || (size == outputs && s->method != CUBIC)) {
         sources[0] = s->method == NEAREST ? clamped(output * step, last) : output, weights[0] = 1;

@@ -14,13 +14,15 @@ from intarsia.native.ops.copies import RULES as COPIES
 from intarsia.native.ops.windows import as_volume, channels_last, is_channels_last
 
 _TAPS = {"NEAREST": 1, "LINEAR": 2, "CUBIC": 4}
+# Up to this height plus width, PyTorch finds the nearest pixels with a kernel that `snaps`.
+_SMALL_PICTURE = 128
 
 
 def _blend(
-    builder: Builder, method: str, size: Size, outputs: Size, align_corners: bool, scale: float
+    builder: Builder, method: str, size: Size, outputs: Size, align_corners: bool, scale: float, snaps: Size
 ) -> list[Argument]:
     """The `Blend` of `abi.h`, with its tables filled."""
-    if (key := (method, size, outputs, align_corners, scale)) not in builder.shared:
+    if (key := (method, size, outputs, align_corners, scale, snaps)) not in builder.shared:
         step = call("floordiv", size, call("max", outputs - 1, 1)) + 1
         taps = _TAPS.get(method) or {"AREA": 1, "SMOOTH_LINEAR": 2, "SMOOTH_CUBIC": 4}[method] * step + 1
         tables = [Buffer(dtype, outputs * taps) for dtype in (torch.int32, FLOAT)]
@@ -34,6 +36,7 @@ def _blend(
             blend=builder.shared[key],
             method=abi.CONSTANTS[method],
             align_corners=int(align_corners),
+            snaps=snaps,
             scale=scale,
         )
     return builder.shared[key]
@@ -53,6 +56,7 @@ def resized(
     is_last = first == 2 and is_channels_last(builder, image)
     value, offset = (channels_last(image), 1) if is_last else (image, first)
     work = list(zip(range(offset, rank), sizes, scales or [0.0] * len(sizes), strict=False))
+    snaps = _SMALL_PICTURE + 1 - sum(sizes) if method == "NEAREST" and len(sizes) == 2 else 0
 
     def turn(axis: int, outputs: Size) -> int:
         """A pass along an inner axis is the slowest, so it goes where the image is smallest."""
@@ -66,7 +70,7 @@ def resized(
         step = builder.call(
             "resize",
             [out],
-            blend=_blend(builder, method, shape[axis], outputs, align_corners, scale),
+            blend=_blend(builder, method, shape[axis], outputs, align_corners, scale, snaps),
             x=x.pointer,
             outer=product(shape[:axis]),
             inner=product(shape[axis + 1 :]),
