@@ -172,3 +172,10 @@ def test_a_causal_model_takes_left_padding_and_names_the_next_token(tokenizer, t
     assert_same(fast(**inputs).logits, expected)
     reading = next(predict(fast, [Item("", "text", TEXTS[2])])).reading
     assert reading["next_tokens"][0]["label"] == tokenizer.decode([expected[2, -1].argmax()])
+
+
+def test_map_takes_the_options_that_a_call_takes(tmp_path):
+    model, call = tiny_bert(layers=1), {"input_ids": torch.tensor([[5, 6, 7]])}
+    loaded = reloaded(optimize(model, kwargs=call, on="eager"), tmp_path)
+    calls = [call | {"return_dict": False}, call | {"output_hidden_states": False}]
+    assert_same(list(loaded.map(calls)), [model(**each) for each in calls])

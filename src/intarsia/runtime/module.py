@@ -143,7 +143,7 @@ class OptimizedModule(nn.Module):
         return self._run(*args, **kwargs)
 
     def _call_now(self, *args: Any, **kwargs: Any) -> "Future[Any]":
-        return settled(functools.partial(self._run, *args, **kwargs))
+        return settled(functools.partial(self._call, *args, **kwargs))
 
     def _stream(self, inputs: Iterable[Any]) -> Iterator[Any]:
         whole, pending = self._entry_points.get(WHOLE), deque[Future[Any]]()
