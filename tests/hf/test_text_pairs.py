@@ -4,12 +4,14 @@ import itertools
 
 import pytest
 import torch
+import transformers
 from families import optimized, results
 from helpers import assert_same, optimize, reloaded, tiny_bert, word_tokenizer
 from sentence_transformers import CrossEncoder, SparseEncoder
 
 import intarsia
 from intarsia import cli
+from intarsia.hf.answers import find_answer
 
 DOCUMENTS = ["two", "one two three two one query", "three " * 40]
 PAIRS = [("one query", document) for document in DOCUMENTS]
@@ -90,3 +92,10 @@ def test_an_answer_is_the_best_span_of_any_window(tmp_path, capsys):
     assert "longer than" not in capsys.readouterr().err
     cli.app(["run", str(path), "query", " ".join(short)], standalone_mode=False)
     assert f"{expected[0][2]:.4f}  {expected[0][1]!r}" in capsys.readouterr().out
+
+
+def test_no_answer_counts_in_the_score_if_its_token_has_the_id_0():
+    words = ["[CLS]", "[PAD]", "[UNK]", "[SEP]", "[MASK]", "one"]
+    tokenizer = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)})
+    outputs = dict.fromkeys(("start_logits", "end_logits"), torch.zeros(1, 5))
+    assert find_answer(tokenizer, 64, ("one", "one"), outputs, None)["score"] == pytest.approx(1 / 4)

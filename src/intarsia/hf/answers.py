@@ -33,7 +33,7 @@ def find_answer(
         inputs = {name: torch.tensor([rows[number]]) for name, rows in windows.items()}
         in_context = torch.tensor([part == 1 for part in window.sequence_ids])
         if in_context.any():
-            is_null = inputs["input_ids"][0] == (tokenizer.cls_token_id or -1)
+            is_null = torch.tensor([token == tokenizer.cls_token_id for token in window.ids])
             logit, score, start, end = _best_span(model(**inputs) if number else first, in_context, is_null)
             found.append((logit, score, window.offsets[start][0], window.offsets[end][1]))
     if not found:
