@@ -131,3 +131,9 @@ def test_samples_come_from_all_over_a_long_file_and_from_a_folders_tables(tmp_pa
     (tmp_path / "README.md").write_text("Numbers.")
     with pytest.warns(FallbackWarning, match="README.md"):
         assert [item.content for item in read_path(tmp_path, ["n"])] == list(map(str, range(0, 20_000, 8)))
+
+
+def test_whole_rows_between_two_stray_quotation_marks_are_no_cell(tmp_path):
+    texts = ['"It opens', "and goes on", 'for 12"']
+    table = "".join(f"{number}\t{text}\n" for number, text in enumerate(texts))
+    assert read(tmp_path / "a.tsv", f"id\ttext\n{table}", "text") == texts

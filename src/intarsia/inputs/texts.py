@@ -172,7 +172,7 @@ def _cells(line: str, separator: str) -> list[str]:
 def _table_rows(lines: Iterator[_Line], header: _Header) -> Iterator[Row]:
     width = max(at for at, name in enumerate(header.names) if name) + 1
     body = itertools.dropwhile(lambda line: line[0] <= header.line, lines)
-    for number, line, cells in _records(body, header.separator):
+    for number, line, cells in _records(body, header.separator, len(header.names)):
         place, problem = f"line {number}", ""
         if cells is None:
             problem = (
@@ -196,7 +196,9 @@ def _is_no_row(line: str, cells: list[str], header: _Header) -> bool:
     return not any(cells) or cells == header.names or is_rule
 
 
-def _records(lines: Iterator[_Line], separator: str) -> Iterator[tuple[int, str, list[str] | None]]:
+def _records(
+    lines: Iterator[_Line], separator: str, width: int
+) -> Iterator[tuple[int, str, list[str] | None]]:
     """Each record's first line, and its cells. A stray quotation mark spoils only its own line."""
     waiting = deque[_Line]()
     padding = re.compile(f'(?<=") +(?=[{separator}]|$)')
@@ -213,14 +215,20 @@ def _records(lines: Iterator[_Line], separator: str) -> Iterator[tuple[int, str,
                 taken.append(line)
                 yield tidy(line[1])
 
+        cells: list[str] | None
         usual_limit = csv.field_size_limit(_MOST_CELL_CHARACTERS + len(first[1]))
         try:
-            return next(csv.reader(record(), delimiter=separator, skipinitialspace=True, strict=True))
+            cells = next(csv.reader(record(), delimiter=separator, skipinitialspace=True, strict=True))
         except csv.Error:
-            waiting.extendleft(reversed(taken))
-            return None
+            cells = None
         finally:
             csv.field_size_limit(usual_limit)
+        # Lines that each have a whole row's tabs are rows, though two marks in them happen to pair up.
+        are_rows = separator == "\t" and all(line.count("\t") == width - 1 for _, line in (first, *taken))
+        if cells is None or (taken and are_rows):
+            waiting.extendleft(reversed(taken))
+            return None
+        return cells
 
     for first in iter(take, None):
         if (cells := parse(first, str)) is None:
