@@ -7,7 +7,7 @@ import onnx
 import onnx.parser
 import pytest
 import torch
-from helpers import command_json, optimize, relative_error, reloaded, tiny_bert, word_tokenizer
+from helpers import command_json, in_process, optimize, relative_error, reloaded, tiny_bert, word_tokenizer
 from torch import nn
 from torch.nn import functional as F
 
@@ -177,3 +177,10 @@ def test_weights_outside_the_files_folder_are_not_read(tmp_path):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(InputError, match="can be run"):
         read_onnx(path)
+
+
+@pytest.mark.parametrize("name", ["optimize", "export"])
+def test_the_file_is_never_replaced_by_what_is_made_of_it(tmp_path, name):
+    path = written(tmp_path, "g (float[4] x) => (float[4] y) { y = Relu (x) }")
+    with pytest.raises(InputError, match="is the model"):
+        in_process(name, path, "-o", path)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from intarsia import files, progress
-from intarsia.cli.options import Columns, Model, Samples, check_finite
+from intarsia import progress
+from intarsia.cli.options import Columns, Model, Samples, check_finite, check_output
 from intarsia.cli.output import Json, emit, working
 from intarsia.units import format_bytes, format_ranges
 
@@ -33,7 +33,7 @@ def export(
 ) -> None:
     """Write a model for ExecuTorch or ONNX Runtime, checked on that runtime."""
     check_finite("--tolerance", tolerance)
-    files.check_writable(output)
+    check_output(output, model)
     with working():
         progress.say(f"Loading {model}")
         import torch

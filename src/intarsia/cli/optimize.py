@@ -20,6 +20,7 @@ from intarsia.cli.options import (
     Model,
     Report,
     Samples,
+    check_output,
     check_report,
     split_settings,
 )
@@ -117,7 +118,7 @@ def optimize(
     if catalog:
         raise InputError("--catalog describes devices for --what-if. Add that, or leave it out.")
     is_named, output = output is not None, output or _default_output(model)
-    files.check_writable(output)
+    check_output(output, model)
     with working():
         progress.say(f"Loading {model}")
         from intarsia.api.jobs import job_from_source

@@ -86,6 +86,12 @@ def check_seconds(flag: str, seconds: float | None) -> None:
         raise InputError(f"{flag} must be a number of seconds above 0, not {seconds:g}.")
 
 
+def check_output(path: Path, model: str) -> None:
+    files.check_writable(path)
+    if path.resolve() == Path(model).expanduser().resolve():
+        raise InputError(f"{path} is the model, and the result would replace it. Name another file with -o.")
+
+
 def check_report(path: Path | None) -> None:
     if path is not None:
         # A slip of the shell's completion must not put a page in the place of an artifact.
