@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import assert_same, nodes_on, optimize, relative_error, word_tokenizer
+from helpers import Function, assert_same, nodes_on, optimize, relative_error, word_tokenizer
 
 import intarsia
 from intarsia.hf.diffusion import models_of
@@ -129,3 +129,21 @@ def test_results_that_differ_by_more_than_the_tolerance_are_refused():
 def test_bad_arguments_are_named(both, arguments, message):
     with pytest.raises(intarsia.IntarsiaError, match=message):
         optimize(both[0], **arguments)
+
+
+def test_a_model_that_errs_only_on_padding_gets_one_plan_for_all_calls():
+    class Masking(diffusers.DiffusionPipeline):
+        def __init__(self, denoiser):
+            self.register_modules(denoiser=denoiser)
+
+        def __call__(self, tokens=64):
+            return self.denoiser(x, torch.arange(64)[None] < tokens)
+
+    def denoise(m, x, mask):
+        y = m.layer(x + 1)
+        return torch.where(mask[..., None], y, torch.sin(300 * y))
+
+    x, pipeline = torch.randn(1, 64, 256), Masking(Function(denoise, layer=torch.nn.Linear(256, 256)))
+    fast = optimize(pipeline, kwargs={"tokens": 64})
+    assert relative_error(fast(tokens=9), pipeline(tokens=9)) < 1e-3
+    assert fast.stats == {"optimized_calls": 1, "fallbacks": 0}

@@ -120,7 +120,8 @@ def _jobs(models: nn.Module, recordings: Sequence[diffusion.Recording], notes: l
             notes.append(f"{path} stays in Python, because it keeps state in one of its arguments.")
             continue
         calls = [call for each in recordings for call in spread(each.calls.get(path, ()), _CALLS_OF_EACH)]
-        jobs[path] = Job(models.get_submodule(path), calls, _any_batch(calls[0]), shapes_are_guessed=True)
+        model = models.get_submodule(path)
+        jobs[path] = Job(model, calls, _any_batch(calls[0]), shapes_are_guessed=True, is_part=True)
     return dict(sorted(jobs.items(), key=lambda item: sum(x.numel() for x in item[1].model.parameters())))
 
 

@@ -182,7 +182,7 @@ def _place_whole(
     methods = () if team else job.conventions.other_methods(job.model, job.calls[0])
     shares = 1 + bool(others) + sweeps + bool(methods) + (0 if not steps else 0.5 if team else 1.5)
     # Looking for padding in a call would wait for an accelerator, and a large model has room for one plan.
-    if team or others or sweeps or job.device.type != "cpu" or is_borrowed:
+    if team or others or sweeps or job.device.type != "cpu" or is_borrowed or job.is_part:
         placed = {WHOLE: place(WHOLE, whole, job.model, goal.share(1 / shares), search)}
     else:
         placed = place_padding_apart(whole, job.model, goal.share(1 / shares))

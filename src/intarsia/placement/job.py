@@ -38,6 +38,7 @@ class Job:
     """`calls[0]` is the example. With `shapes_are_guessed`, a model that can't vary in shape is no error.
 
     Such shapes get one graph, unless `covers_samples` allows more for the samples that it doesn't take.
+    What `is_part` of another model has one entry point there, so its padded calls get no plan of their own.
     """
 
     model: nn.Module
@@ -50,6 +51,7 @@ class Job:
     covers_samples: bool = False
     conventions: Conventions = field(default_factory=Conventions)
     has_parts: bool = True
+    is_part: bool = False
 
     @property
     def device(self) -> torch.device:
