@@ -200,6 +200,19 @@ def test_a_plan_that_fails_only_on_padding_gets_no_padded_call(has_padded_sample
         assert module.stats == {"optimized_calls": 2, "fallbacks": 0}
 
 
+def test_a_plan_that_padding_spoils_at_the_tokens_too_gets_no_call_that_ignores_it():
+    def forward(m, x, mask):
+        y = m.layer(x)
+        rounding = m.layer(x + x.sin()) - m.layer(x.sin()) - y
+        return y + 20 * (~mask).any(1)[:, None, None] * rounding
+
+    model = Function(forward, layer=nn.Linear(256, 256, bias=False))
+    first, *samples = [(torch.randn(1, n, 256), torch.ones(1, n, dtype=torch.bool)) for n in (64, 8, 40, 50)]
+    fast, padded = optimize(model, first, samples=samples), (first[0], torch.arange(64)[None] < 60)
+    with fast._allow_skipping()():
+        assert relative_error(fast(*padded)[:, :60], model(*padded)[:, :60]) < 1e-3
+
+
 def test_pictures_get_a_dark_and_a_pale_variant():
     x = torch.rand(1, 3, 16, 16)
     (dark,), (pale,) = hard_variants(captured(nn.Conv2d(3, 4, 3).eval(), [{"input": x}]))

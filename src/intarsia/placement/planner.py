@@ -47,6 +47,8 @@ def place_padding_apart(capture: Capture, model: nn.Module, goal: Goal) -> dict[
         plan = replace(quick.plan, error=max(quick.plan.error, score.error), samples=len(task.evidence.cases))
         return {WHOLE: _finished(task, replace(quick, plan=plan), notes)}
     progress.say("Placing calls with padding")
+    if not task.evidence.holds_at_tokens(quick.run):
+        return {WHOLE: _finished(task, search_here(replace(task, goal=goal.share(1))), notes)}
     used = {EAGER.backend, *(choice.backend for choice in quick.executable.cover)}
     backends = {name: backend for name, backend in goal.backends.items() if name in used}
     careful = search_here(replace(task, name=graph_name(2), goal=replace(goal.share(1), backends=backends)))

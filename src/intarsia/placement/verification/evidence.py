@@ -19,6 +19,7 @@ from intarsia.graph.reference import Tensors, repeatable
 from intarsia.graph.structure import Tree, unflatten
 from intarsia.placement.verification.accuracy import USUAL_ERROR, Accuracy, Metric
 from intarsia.placement.verification.hard_inputs import find_mask, hard_variants, without_padding
+from intarsia.runtime.padding import have_tokens
 
 # A large error lets logits change their order, so the share of rows that pick another class has a limit.
 _MOST_DISAGREEMENT = 0.035
@@ -83,6 +84,21 @@ class Evidence:
         narrower.hard = [case for case in self.hard if case not in padded]
         narrower.hard += filter(_has_an_answer, map(self._case, filter(None, cut)))
         return narrower
+
+    def holds_at_tokens(self, run: Compiled) -> bool:
+        """Whether it suits a caller who reads no output at the padding, if the model can have such."""
+        entry = self._capture.entry
+        if entry.padding_mask is None:
+            return True
+        by_token = have_tokens(entry, entry.graph.outputs)
+        for case in self.hard:
+            kept = case.inputs[entry.padding_mask][0] != 0
+            with repeatable(self._device):
+                both = case.expected, run(case.inputs, case.sizes)
+            seen = ([y[:, kept] if cut else y for y, cut in zip(ys, by_token, strict=True)] for ys in both)
+            if not self.accuracy.allows(self.judge.score(*seen).error):
+                return False
+        return True
 
     def answer_all(self) -> float:
         """Get the model's answers to the cases that plans are chosen on, and return the seconds per pass."""
