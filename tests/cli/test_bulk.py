@@ -15,6 +15,8 @@ from helpers import assert_same, in_process, tiny_bert, word_tokenizer
 import intarsia
 from intarsia import IntarsiaError, cli, progress
 from intarsia.api import predictions
+from intarsia.api.results import json_line
+from intarsia.cli.run import run
 from intarsia.inputs.items import Item
 from intarsia.inputs.tensor_files import read_tensors, write_tensors
 
@@ -123,9 +125,36 @@ def test_an_earlier_output_outlives_a_run_that_is_interrupted_or_fails_whole(
 
 
 def test_results_never_replace_their_inputs(bert, tmp_path):
-    (path := tmp_path / "in.jsonl").write_text('"one"')
-    with pytest.raises(IntarsiaError, match="is an input"):
-        in_process("run", bert[0], path, "-o", path)
+    (path := tmp_path / "in.jsonl").write_text('{"text": "one"}')
+    (tmp_path / "cat.0.png").touch()
+    for arguments in (
+        [path, "-o", path],
+        [tmp_path, "--column", "text", "-o", path],
+        [tmp_path, "-o", tmp_path / "cat.png"],
+    ):
+        with pytest.raises(IntarsiaError, match="is an input"):
+            in_process("run", bert[0], *arguments)
+
+
+def test_the_file_is_written_even_if_the_reader_of_stdout_leaves(bert, tmp_path):
+    closed = Mock(write=Mock(side_effect=BrokenPipeError), isatty=lambda: False)
+    with contextlib.redirect_stdout(closed), pytest.raises(BrokenPipeError):
+        run(bert[0], TEXTS[:3], tmp_path / "out.npz")
+    logging.disable(logging.NOTSET)
+    assert len(read_tensors(tmp_path / "out.npz")["pooler_output"]) == 3
+
+
+def test_a_tensor_files_outputs_keep_all_their_rows():
+    outputs = {"embedding": torch.arange(6.0).view(3, 2), "norm": torch.ones(3)}
+    line = json_line(predictions.Prediction(Item("x.npy", "tensors", ()), outputs, {}, False), True)
+    assert_same(outputs_of(json.loads(line)), outputs)
+
+
+def test_texts_are_not_padded_if_their_tokenizer_gives_no_mask(bert):
+    predictor = predictions.Predictor(intarsia.load(bert[0]))
+    predictor.processor.tokenizer.model_input_names = ["input_ids", "token_type_ids"]
+    outcomes = predictor.run_window([Item(text, "text", text) for text in TEXTS[:5]], progress.Meter("texts"))
+    assert_same([outcome.tensors for outcome in outcomes], list(map(bert[1], TEXTS[:5])), 1e-5)
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".pt"])

@@ -32,13 +32,11 @@ def write_drawings(path: Path, outcomes: Iterable[Outcome]) -> Path:
     return path if is_single else path.with_suffix(".*.png")
 
 
-def check_spares(path: Path, arguments: Sequence[str]) -> None:
-    for argument in map(Path, arguments):
-        is_numbered = re.fullmatch(rf"{re.escape(path.stem)}\.\d+\.png", argument.name)
-        if is_numbered and argument.parent.resolve() == path.parent.resolve():
-            raise InputError(
-                f"{argument} is an input, and a drawing may replace it. Name another file with -o."
-            )
+def check_spares(path: Path, inputs: Sequence[Path]) -> None:
+    for file in inputs:
+        is_numbered = re.fullmatch(rf"{re.escape(path.stem)}\.\d+\.png", file.name)
+        if is_numbered and file.parent.resolve() == path.parent.resolve():
+            raise InputError(f"{file} is an input, and a drawing may replace it. Name another file with -o.")
 
 
 def draw(prediction: Prediction) -> Image.Image:

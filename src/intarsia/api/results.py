@@ -1,7 +1,6 @@
 """Writing outcomes to a file as they come. An earlier file stays until the new one is whole."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,20 +14,20 @@ from intarsia.api import drawings
 from intarsia.api.predictions import Outcome
 from intarsia.errors import InputError
 from intarsia.inputs import tensor_files
-from intarsia.inputs.items import Failure
+from intarsia.inputs.items import Failure, files_among
 
 Writer = Callable[[Path, Iterable[Outcome]], Path]
 """Returns the file that it wrote."""
 
 
-def writer_for(path: Path, arguments: Sequence[str]) -> Writer:
+def writer_for(path: Path, arguments: Sequence[str], columns: Sequence[str]) -> Writer:
     if path.suffix not in _WRITERS:
         raise InputError(f"Can't write results to {path}: its name must end in one of {', '.join(_WRITERS)}.")
-    is_input = path.exists() and any(os.path.isfile(name) and path.samefile(name) for name in arguments)  # noqa: PTH113
-    if is_input and path.suffix not in tensor_files.SUFFIXES:
+    inputs = [] if path.suffix in tensor_files.SUFFIXES else files_among(arguments, columns)
+    if path.exists() and any(file.exists() and path.samefile(file) for file in inputs):
         raise InputError(f"{path} is an input, and the results would replace it. Name another file with -o.")
     if path.suffix == ".png":
-        drawings.check_spares(path, arguments)
+        drawings.check_spares(path, inputs)
     return _WRITERS[path.suffix]
 
 
@@ -53,7 +52,8 @@ def json_line(outcome: Outcome, with_outputs: bool) -> bytes:
         "shapes": _in_ascii({name: tensor.shape for name, tensor in tensors.items()}),
     }
     arrays: dict[str, Any] = {}
-    if "embedding" in tensors:
+    # A tensor file may hold a whole batch, whatever the model calls its outputs.
+    if "embedding" in tensors and not (with_outputs and item.modality == "tensors"):
         arrays["embedding"] = _array(tensors["embedding"][0])
     elif with_outputs and not outcome.reading:
         arrays["outputs"] = {name: _array(tensor) for name, tensor in tensors.items()}

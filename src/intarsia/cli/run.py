@@ -95,7 +95,7 @@ def run(
         from intarsia.api.predictions import converse
         from intarsia.inputs.items import Failure, read_argument, read_texts_among
 
-        write = results.writer_for(output, inputs) if output else None
+        write = results.writer_for(output, inputs, columns or ()) if output else None
         items = itertools.chain(*(read_argument(argument, columns or ()) for argument in inputs))
         # A wrong column or a damaged file shows before the model is loaded.
         opening = list(itertools.islice(items, 2))
@@ -121,7 +121,7 @@ def run(
         outcomes = tally.counted(outcomes)
         if not to_lines:
             most = _SHOWN_RESULTS if output and stdout.isatty() else None
-            outcomes = _listed(outcomes, listed) if listed else _printed(outcomes, stdout, most)
+            outcomes = _listed(outcomes, listed) if listed else _printed(outcomes, stdout, most, output)
         if output and write:
             output = write(output, outcomes)
         else:
@@ -204,13 +204,17 @@ def _print_object(facts: dict[str, Any], listed: IO[str] | None, stdout: IO[str]
     print(json.dumps(facts, indent=2).removeprefix("{"), file=stdout)
 
 
-def _printed(outcomes: Iterable["Outcome"], stdout: IO[str], most: int | None) -> Iterator["Outcome"]:
+def _printed(
+    outcomes: Iterable["Outcome"], stdout: IO[str], most: int | None, output: Path | None
+) -> Iterator["Outcome"]:
+    """The `output` is finished even if the reader leaves, as `head` does."""
     from intarsia.api.predictions import Prediction
 
     for number, outcome in enumerate(outcomes):
-        if number == most:
-            print("...", file=stdout)
-        # A streamed answer has no tensors, and is printed already.
-        elif isinstance(outcome, Prediction) and outcome.tensors and (most is None or number < most):
-            print(*lines_for(outcome), sep="\n", file=stdout)
+        with contextlib.suppress(BrokenPipeError) if output else contextlib.nullcontext():
+            if number == most:
+                print("...", file=stdout)
+            # A streamed answer has no tensors, and is printed already.
+            elif isinstance(outcome, Prediction) and outcome.tensors and (most is None or number < most):
+                print(*lines_for(outcome), sep="\n", file=stdout)
         yield outcome

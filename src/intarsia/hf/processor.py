@@ -243,6 +243,7 @@ class Processor:
             self.modality == "text"
             and self.tokenizer.pad_token is not None
             and self.tokenizer.padding_side == "right"
+            and "attention_mask" in self.tokenizer.model_input_names
             and (self.embedder is None or self.embedder.only_pools)
         )
 

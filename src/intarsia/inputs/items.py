@@ -121,6 +121,20 @@ def read_argument(argument: str, columns: Sequence[str] = ()) -> Iterator[Item |
     """
     if argument == "-":
         return _read_pipe(columns)
+    if _is_path(argument):
+        return _read_path(Path(argument), columns)
+    return iter([Item(argument, "text", argument)])
+
+
+def files_among(arguments: Sequence[str], columns: Sequence[str]) -> list[Path]:
+    """Those that `read_argument` would read."""
+    paths = [Path(argument) for argument in arguments if _is_path(argument)]
+    inside = (file for path in paths if path.is_dir() for file in _walk(path, frozenset()))
+    wanted = _suffixes_in_folders(columns)
+    return [*paths, *(file for file in inside if file.suffix.lower() in wanted)]
+
+
+def _is_path(argument: str) -> bool:
     path = Path(argument)
     try:
         exists = bool(argument) and path.exists()
@@ -131,9 +145,7 @@ def read_argument(argument: str, columns: Sequence[str] = ()) -> Iterator[Item |
     )
     # A word may happen to be the name of a folder.
     is_word = exists and not path.suffix and "/" not in argument
-    if looks_like_file or (exists and not is_word):
-        return _read_path(path, columns)
-    return iter([Item(argument, "text", argument)])
+    return looks_like_file or (exists and not is_word)
 
 
 def read_texts_among(arguments: Sequence[str], columns: Sequence[str]) -> Iterator[Item | Failure]:
@@ -183,10 +195,13 @@ def _some(items: Iterator[Item | Failure], source: str) -> Iterator[Item | Failu
     yield Failure(source, f"{source} holds no inputs: it is blank, or has only a header.")
 
 
-def _inputs_in(folder: Path, columns: Sequence[str]) -> list[Path]:
+def _suffixes_in_folders(columns: Sequence[str]) -> set[str]:
     """Notes and tables may lie beside the inputs. A picture or a sound is an input, in any format."""
-    wanted = set(_TABLES) if columns else {*_MODALITY_OF, *_OTHER_MEDIA}.difference(_TABLES)
-    paths = list(_walk(folder, frozenset()))
+    return set(_TABLES) if columns else {*_MODALITY_OF, *_OTHER_MEDIA}.difference(_TABLES)
+
+
+def _inputs_in(folder: Path, columns: Sequence[str]) -> list[Path]:
+    wanted, paths = _suffixes_in_folders(columns), list(_walk(folder, frozenset()))
     inputs = [path for path in paths if path.suffix.lower() in wanted]
     if not inputs:
         known = ", ".join(suffix for suffix in _MODALITY_OF if suffix in wanted)
