@@ -35,7 +35,7 @@ def confirm_ranges(
                 f"{dimension.name} is fixed: the model, or torch.export, allows only one size of it."
             )
             continue
-        prober = _Prober(reference, samples[0], seen, names)
+        prober = _Prober(reference, samples, seen, names)
         span = ranges[names[0]]
         low = lowest = prober.furthest(span.low)
         if dimension.declared and lowest == prober.permitted(span.low):
@@ -102,18 +102,26 @@ class _Prober:
     """Varies one group of symbols, with the others as in the example."""
 
     def __init__(
-        self, reference: Reference, example: Tensors, seen: Sequence[Mapping[str, int]], names: Sequence[str]
+        self,
+        reference: Reference,
+        samples: Sequence[Tensors],
+        seen: Sequence[Mapping[str, int]],
+        names: Sequence[str],
     ) -> None:
-        self.reference, self.entry, self.example, self.names = reference, reference.entry, example, names
+        self.reference, self.entry, self.example, self.names = reference, reference.entry, samples[0], names
+        self.smallest = samples[min(range(len(seen)), key=lambda index: seen[index][names[0]])]
         self.typical = seen[0][names[0]]
         self.largest_seen = max(sizes[names[0]] for sizes in seen)
-        self.base = solve_sizes(self.entry.input_types, example)
+        self.base = solve_sizes(self.entry.input_types, self.example)
 
     def sizes(self, size: int) -> dict[str, int]:
         return {**self.base, **dict.fromkeys(self.names, size)}
 
     def inputs(self, size: int) -> Tensors:
-        pairs = zip(self.example, self.entry.input_types, strict=True)
+        # The example's indices may point past the end of a smaller input.
+        pairs = zip(
+            self.smallest if size < self.typical else self.example, self.entry.input_types, strict=True
+        )
         return [resize(tensor, kind.shape_at(self.sizes(size))) for tensor, kind in pairs]
 
     def permitted(self, size: int) -> int:

@@ -48,4 +48,5 @@ class SizeTensors(TorchFunctionMode):
             return slice(*map(self._with_sizes, (item.start, item.stop, item.step)))
         if isinstance(item, tuple):
             return tuple(map(self._with_sizes, item))
-        return self._sizes.get(item, item) if isinstance(item, Tensor) and not item._version else item
+        is_size = isinstance(item, Tensor) and item in self._sizes and not item._version
+        return self._sizes[item] if is_size else item
