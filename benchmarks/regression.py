@@ -41,7 +41,9 @@ def prepare(case: str, source: Path, folder: Path, options: argparse.Namespace) 
     settings = argparse.Namespace(artifact=None, budget=options.budget, model=workloads.SMOLLM)
     if case != "generation":
         return latency.prepare(
-            case, folder / "answers.pt", partial(latency.ours, options=settings, tolerance=TOLERANCE)
+            case,
+            folder / f"{files.digest(source)}.pt",
+            partial(latency.ours, options=settings, tolerance=TOLERANCE),
         )
     settings.artifact = str(folder / "model.intarsia")
     command = ["-m", "intarsia", "optimize", settings.model, "-o", settings.artifact]

@@ -335,3 +335,11 @@ def test_importing_the_package_loads_and_changes_nothing():
     script = "import os, sys; e = dict(os.environ); import intarsia.cli\n"
     script += "print('torch' in sys.modules, e == os.environ)"
     assert python("-c", script).stdout.split() == ["False", "True"]
+
+
+def test_a_range_reaches_the_smallest_sample_of_a_model_that_takes_indices():
+    model = Function(lambda m, x, at: m.layer(x)[at], layer=nn.Linear(4, 4))
+    example, small, large = ((torch.randn(n, 4), torch.tensor([0, n - 1])) for n in (20, 5, 100))
+    fast = optimize(model, example, samples=[small, large], on="eager")
+    assert list(fast.plan.ranges.values()) == [[5, 100]]
+    assert_same(fast(*small), model(*small))

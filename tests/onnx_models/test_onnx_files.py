@@ -175,7 +175,7 @@ def test_weights_outside_the_files_folder_are_not_read(tmp_path):
     onnx.external_data_helper.set_external_data(model.graph.initializer[0], "../other")
     model.graph.initializer[0].ClearField("raw_data")
     path.write_bytes(model.SerializeToString())
-    with pytest.raises(InputError, match="can be run"):
+    with pytest.raises(InputError, match="must lie beside it"):
         read_onnx(path)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -95,6 +96,9 @@ def run(
         from intarsia.api.predictions import converse
         from intarsia.inputs.items import Failure, read_argument, read_texts_among
 
+        for word in () if columns else filter(os.path.isdir, inputs):
+            if "/" not in word and not Path(word).suffix:
+                warn(f"{word!r} is taken as a text. For the folder of that name, write {word}/.")
         write = results.writer_for(output, inputs, columns or ()) if output else None
         items = itertools.chain(*(read_argument(argument, columns or ()) for argument in inputs))
         # A wrong column or a damaged file shows before the model is loaded.

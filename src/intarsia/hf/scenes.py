@@ -30,6 +30,11 @@ def read_scene(
     """`least` is the score that a box or a segment needs."""
     outputs = _Outputs({name: x.float() if x.is_floating_point() else x for name, x in tensors.items()})
     sizes = [(picture.height, picture.width)]
+    steps = {"ForObjectDetection": "object_detection", "ForDepthEstimation": "depth_estimation"}
+    step = next((step for ending, step in steps.items() if task.endswith(ending)), "_segmentation")
+    if not any(name.startswith("post_process_") and name.endswith(step) for name in dir(processor)):
+        # Such a model's outputs are shown as they are.
+        return {}, {}
     if task.endswith("ForObjectDetection"):
         least = _LEAST_BOX_SCORE if least is None else least
         (found,) = processor.post_process_object_detection(outputs, least, torch.tensor(sizes))

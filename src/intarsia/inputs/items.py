@@ -121,20 +121,20 @@ def read_argument(argument: str, columns: Sequence[str] = ()) -> Iterator[Item |
     """
     if argument == "-":
         return _read_pipe(columns)
-    if _is_path(argument):
+    if _is_path(argument, columns):
         return _read_path(Path(argument), columns)
     return iter([Item(argument, "text", argument)])
 
 
 def files_among(arguments: Sequence[str], columns: Sequence[str]) -> list[Path]:
     """Those that `read_argument` would read."""
-    paths = [Path(argument) for argument in arguments if _is_path(argument)]
+    paths = [Path(argument) for argument in arguments if _is_path(argument, columns)]
     inside = (file for path in paths if path.is_dir() for file in _walk(path, frozenset()))
     wanted = _suffixes_in_folders(columns)
     return [*paths, *(file for file in inside if file.suffix.lower() in wanted)]
 
 
-def _is_path(argument: str) -> bool:
+def _is_path(argument: str, columns: Sequence[str]) -> bool:
     path = Path(argument)
     try:
         exists = bool(argument) and path.exists()
@@ -144,7 +144,7 @@ def _is_path(argument: str) -> bool:
         map(str.isspace, argument)
     )
     # A word may happen to be the name of a folder.
-    is_word = exists and not path.suffix and "/" not in argument
+    is_word = exists and not path.suffix and "/" not in argument and not columns
     return looks_like_file or (exists and not is_word)
 
 

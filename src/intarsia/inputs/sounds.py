@@ -35,6 +35,8 @@ class Sound:
 def read_sound(path: Path) -> Sound:
     import av
 
+    if not path.stat().st_size:
+        raise ValueError("it is empty")
     options = {"format_whitelist": _CONTAINERS}
     with path.open("rb") as file, av.open(file, "r", options=options, metadata_errors="ignore") as container:
         if not container.streams.audio:

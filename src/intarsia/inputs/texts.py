@@ -161,7 +161,9 @@ def _find_header(opening: Sequence[_Line], source: str, columns: Sequence[str]) 
         if shape[1] > 1 and (2 * count > len(split) or len(split[0][shape[0]]) == shape[1])
     ]
     separator, width = max(usual, key=shapes.__getitem__, default=(_NO_SEPARATOR, 1))
-    names = next((ways[separator] for ways in split if len(ways[separator]) == width), [])
+    rows = [ways[separator] for ways in split if len(ways[separator]) == width]
+    # A spreadsheet pads a title to that width.
+    names = next((row for row in rows if sum(map(bool, row)) > 1), rows[0] if rows else [])
     raise _lacks_column(source, columns, names)
 
 

@@ -65,6 +65,8 @@ class OnnxModel(nn.Module):
         self.eval()
 
     def answer(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if other := next((name for name, x in inputs.items() if not isinstance(x, Tensor)), None):
+            raise InputError(f"Pass {other} as a tensor. torch.from_numpy makes one of an array.")
         file, device = self.file, next(iter(inputs.values())).device
         given = {each.name: inputs[name].to(each.dtype) for name, each in file.inputs.items()}
         if torch.compiler.is_exporting():
@@ -73,9 +75,12 @@ class OnnxModel(nn.Module):
                 results = interpret(file.body, {**file.constants, **weights, **given}, file.opset)
                 results = list(map(as_tensor, results))
         else:
-            arrays = file.session.run(
-                None, {name: x.contiguous().numpy(force=True) for name, x in given.items()}
-            )
+            feeds = {name: x.contiguous().numpy(force=True) for name, x in given.items()}
+            try:
+                arrays = file.session.run(None, feeds)
+            except Exception as error:
+                # Its errors have no common base.
+                raise RuntimeError(summarize(error)) from error
             results = [torch.from_numpy(array).to(device) for array in arrays]
         return dict(zip(file.body.outputs, results, strict=True))
 
@@ -120,6 +125,10 @@ def read_onnx(path: Path) -> OnnxModel:
         return _read(path)
     except IntarsiaError:
         raise
+    except onnx.checker.ValidationError as error:
+        raise InputError(
+            f"The weights of {path} are in another file, which must lie beside it: {summarize(error)}"
+        ) from error
     except Exception as error:
         raise InputError(f"{path} is no ONNX model that can be run: {summarize(error)}") from error
 

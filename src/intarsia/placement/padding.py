@@ -76,7 +76,7 @@ def padding_notes(entry: Entry) -> list[str]:
     if entry.padding_mask is None or entry.graph.device.type != "cpu":
         return []
     if any(PaddingSkipper(entry, Interpreter(entry.graph)).outputs_by_token):
-        return ["Padding has outputs of its own, so it is skipped only in a SentenceTransformer's encode."]
+        return ["Padding has outputs of its own, so it is skipped only by `encode` and `intarsia run`."]
     mask = entry.signature.labels[entry.padding_mask]
     return [f"Calls skip the padding where {mask} ends in zeros. The plan was timed without skipping."]
 
