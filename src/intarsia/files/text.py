@@ -43,7 +43,7 @@ def decode_lines(stream: IO[bytes], longest: int = -1) -> Iterator[str]:
 
 def fault_in_text(text: str) -> str:
     if "\0" in text:
-        return "this holds NUL bytes, so it is not text. Save it as UTF-8"
+        return "this is not Unicode text, since it holds NUL bytes. Save it as UTF-8"
     return "this is not Unicode text. Save it as UTF-8" if _SURROGATE.search(text) else ""
 
 
