@@ -9,7 +9,7 @@ from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, Precisi
 from intarsia.native.codegen.fusion import simplify
 from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
 from intarsia.native.ir.nests import Loops
-from intarsia.native.ir.steps import Format, Lowered, Weights
+from intarsia.native.ir.steps import Format, Lowered, Weights, arithmetic_for
 from intarsia.native.ir.values import (
     DOUBLE,
     Buffer,
@@ -56,14 +56,20 @@ def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[Precis
     """Only products with constant weights and attention have integer kernels."""
     if node.kind not in MAY_ROUND:
         return ()
+    integers = tuple(each for each in (INT16, INT8) if arithmetic_for(each, target) == each)
+    for_attention = integers if target.rounds_attention else ()
     if spelled_attention.ending_at(node, graph):
-        return INT16, INT8
-    steps = lower(graph.region([node]), {node.name: INT16_WINOGRAD.name}, target).steps
+        return for_attention
+    with_int16 = replace(target, integer_bits=(16,))
+    steps = lower(graph.region([node]), {node.name: INT16_WINOGRAD.name}, with_int16).steps
     weights = [a for step in steps for a in step.arguments if isinstance(a, Weights)]
-    if any(matrix.winograd for matrix in weights):
-        return INT16, INT16_WINOGRAD, INT8
-    rounds = any(matrix.blocking.format == Format.INT16 for matrix in weights)
-    return (INT16, INT8) if rounds or any(step.kernel.name == "attention" for step in steps) else ()
+    sides = {matrix.winograd for matrix in weights} - {0}
+    # The larger tiles pay even without int16.
+    if 4 in sides or (sides and INT16 in integers):
+        return tuple(each for each in (INT16, INT16_WINOGRAD, INT8) if each in (*integers, INT16_WINOGRAD))
+    if any(matrix.blocking.format == Format.INT16 for matrix in weights):
+        return integers
+    return for_attention if any(step.kernel.name == "attention" for step in steps) else ()
 
 
 def _check(builder: NestBuilder, region: Graph) -> None:
@@ -90,7 +96,8 @@ def _apply_rules(
     values: dict[str, Value] = {name: dense(*given) for name, given in zip(arguments, inputs, strict=True)}
     for node in region.nodes:
         builder.node = node.name
-        _define(Context(builder, node, region, values, named(precisions.get(node.name, FP32.name))))
+        precision = arithmetic_for(named(precisions.get(node.name, FP32.name)), builder.target)
+        _define(Context(builder, node, region, values, precision))
     if missing := [name for name in region.outputs if name not in values]:
         raise UnsupportedError(f"no node computes {missing[0]}")
     return builder.finish(inputs, [values[name] for name in region.outputs])

@@ -1,6 +1,7 @@
 """The instruction sets that kernels are generated for."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from intarsia.hardware import cpu
 
@@ -16,7 +17,10 @@ _LARGE_TILES, _SMALL_TILES = ((6, 4), (8, 3)), ((6, 2), (4, 3))
 
 @dataclass(frozen=True)
 class Target:
-    """The first of `tiles` is the one in use."""
+    """The first of `tiles` is the one in use.
+
+    It multiplies integers only of the `integer_bits` that are faster than fp32 on it.
+    """
 
     name: str
     features: frozenset[str]
@@ -24,6 +28,8 @@ class Target:
     lanes: int
     tiles: tuple[tuple[int, int], ...]
     integer_products: str
+    integer_bits: tuple[int, ...] = (16, 8)
+    rounds_attention: bool = True
 
     @property
     def rows(self) -> int:
@@ -49,6 +55,9 @@ class Target:
             "MAX_STATE_SIZE": MAX_STATE_SIZE,
             "MOST_PLANES": MOST_PLANES,
             f"PRODUCTS_{self.integer_products}": 1,
+            "HAS_INT16": int(16 in self.integer_bits),
+            "HAS_INT8": int(8 in self.integer_bits),
+            "ROUNDS_ATTENTION": int(self.rounds_attention and 16 in self.integer_bits),
         }
         values |= {"MATRIX_UNIT": 1} if self.features >= _AMX else {}
         return "".join(f"#define {name} {value}\n" for name, value in values.items())
@@ -61,6 +70,11 @@ _AMX = _VNNI | {"amx_tile", "amx_int8"}
 _AVX2_FLAGS = "-mavx2 -mfma -mtune=skylake"
 _AVX512_FLAGS = f"{_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512"
 _VNNI_FLAGS = f"{_AVX512_FLAGS} -mavx512vnni"
+_NEON = frozenset({"asimd"})
+_DOT = _NEON | {"asimddp"}
+# An exact int16 product is four of bytes. That ties with fp32 on SDOT, and is twice as fast on SMMLA,
+# but for attention, whose short sums hardly repay putting the four together.
+_arm = partial(Target, flags="", lanes=4, tiles=_LARGE_TILES[:1], rounds_attention=False)
 
 # Fastest first.
 TARGETS = {
@@ -71,6 +85,9 @@ TARGETS = {
         Target("avx512", _AVX512, _AVX512_FLAGS, 16, _LARGE_TILES, "MADD"),
         Target("avx2_vnni", _AVX2 | {"avx_vnni"}, _AVX2_FLAGS, 8, _SMALL_TILES, "VNNI"),
         Target("avx2", _AVX2, _AVX2_FLAGS, 8, _SMALL_TILES, "MADD"),
+        _arm("neon_i8mm", _DOT | {"i8mm"}, integer_products="SMMLA"),
+        _arm("neon_dot", _DOT, integer_products="SDOT", integer_bits=(8,)),
+        _arm("neon", _NEON, integer_products="NEON", integer_bits=()),
         Target("portable", frozenset(), "", 4, _SMALL_TILES[::-1], "PORTABLE"),
     )
 }

@@ -35,7 +35,7 @@ void mask_panels(const MaskPanels *s, Team *team) {
     }
 }
 
-INLINE int uses_int16(const Memory *m) { return m->words && m->queries >= LEAST_INT16_QUERIES && m->keys >= LEAST_INT16_KEYS; }
+INLINE int uses_int16(const Memory *m) { return ROUNDS_ATTENTION && m->words && m->queries >= LEAST_INT16_QUERIES && m->keys >= LEAST_INT16_KEYS; }
 
 // The values lie by channel. Each key's values are divided by their peak, which goes into its weights, so a key
 // that is hidden leaves no trace. `outside` marks the keys beyond the envelopes, and `any_outside` their block.

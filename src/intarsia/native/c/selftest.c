@@ -78,9 +78,9 @@ const char *self_test(void) {
     // Multiples of 1/128, which bf16 holds exactly.
     for (int i = 0; i < ROOM; i++) numbers[i] = (int8_t)((state = state * 1664525 + 1013904223) >> 24) / 128.0f;
     if (!convolves(FP32, 1e-5) || !convolves(BF16, 1e-5)) return "the fp32 product";
-    if (!convolves(INT16, 5e-4)) return "the int16 product";
-    if (!convolves(INT8, 2e-2)) return "the int8 product";
+    if (HAS_INT16 && !convolves(INT16, 5e-4)) return "the int16 product";
+    if (HAS_INT8 && !convolves(INT8, 2e-2)) return "the int8 product";
     if (!attends(FP32, 0, 1e-5) || !attends(FP32, 1, 1e-5)) return "fp32 attention";
-    if (!attends(INT16, 0, 1e-3)) return "int16 attention";
+    if (ROUNDS_ATTENTION && !attends(INT16, 0, 1e-3)) return "int16 attention";
     return normalizes() ? "" : "normalization";
 }

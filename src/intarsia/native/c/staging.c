@@ -4,6 +4,8 @@
 // so that its rounded L2 norm stays under sqrt(2^31). By Cauchy-Schwarz, no partial sum of the product of
 // two such blocks can then overflow 32 bits.
 
+#define HAS_FORMAT(format) ((format) == INT16 ? HAS_INT16 : (format) == INT8 ? HAS_INT8 : 1)
+
 // Rounding adds at most sqrt(256) * 5 / 8 to a norm, and the limit is 46,340.
 #define NORM_LIMIT 46320.0f
 #define ELEMENT_LIMIT 32760.0f
@@ -128,8 +130,8 @@ static Scale quantize_weights_int8(const float *x, i64 count, int32_t *words) {
 }
 
 OUTLINED Rounded stage_input(i64 format, const float *x, i64 count, int32_t *words) {
-    if (format == INT16) return quantize_int16(x, count, words);
-    if (format == INT8) return quantize_input_int8(x, count, words);
+    if (HAS_INT16 && format == INT16) return quantize_int16(x, count, words);
+    if (HAS_INT8 && format == INT8) return quantize_input_int8(x, count, words);
     for (i64 i = 0; i < count; i += LANES) store(words + i, load_some(x + i, count - i, 0));
     return (Rounded){{1, 0}};
 }

@@ -92,5 +92,5 @@ INLINE void multiply_rows(Pass *p, i64 rows, i64 columns, const int format) {
 
 // Writes whole panels, or half ones if `columns` fit in those.
 OUTLINED void multiply(Pass *p, i64 rows, i64 columns, i64 format) {
-    UNROLLED for (int known = FP32; known <= INT8; known++) if (format == known) multiply_rows(p, rows, columns, known);
+    UNROLLED for (int known = FP32; known <= INT8; known++) if (HAS_FORMAT(known) && format == known) multiply_rows(p, rows, columns, known);
 }

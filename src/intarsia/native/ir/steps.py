@@ -40,7 +40,24 @@ class Format(IntEnum):
         return {Format.INT16: 2, Format.INT8: 4}.get(self, 1)
 
 
-FORMATS = {FP32: Format.FP32, INT16: Format.INT16, INT16_WINOGRAD: Format.INT16, INT8: Format.INT8}
+FP32_WINOGRAD = Precision("fp32-winograd", 0.0)
+"""What is left of `int16-winograd` on a target without int16: its larger tiles, which are in fp32 anyway."""
+FORMATS = {
+    FP32: Format.FP32,
+    FP32_WINOGRAD: Format.FP32,
+    INT16: Format.INT16,
+    INT16_WINOGRAD: Format.INT16,
+    INT8: Format.INT8,
+}
+
+
+def arithmetic_for(precision: Precision, target: Target) -> Precision:
+    """The precision itself if the target has it, or else the next more exact one that it has."""
+    if precision == INT8 and 8 not in target.integer_bits:
+        precision = INT16
+    if 16 not in target.integer_bits:
+        return {INT16: FP32, INT16_WINOGRAD: FP32_WINOGRAD}.get(precision, precision)
+    return precision
 
 
 @dataclass(frozen=True)
@@ -55,7 +72,7 @@ class Blocking:
 
     @classmethod
     def of(cls, depth: int, precision: Precision, target: Target, groups: int = 1) -> "Blocking":
-        format = FORMATS[precision]
+        format = FORMATS[arithmetic_for(precision, target)]
         unit = target.lanes * format.values_per_input_word
         # A block of a panel of weights should fit the L1 cache.
         blocks = -(-depth // (BLOCK_SIZE // 2 if format == Format.FP32 else BLOCK_SIZE))

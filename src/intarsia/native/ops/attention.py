@@ -124,7 +124,7 @@ def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argumen
     }
     for name in ("query", "key", "value"):
         memory[f"{name}_envelope"] = abi.struct("Envelope", **c.envelope(name)._asdict())
-    if not c.precision.rounds:
+    if not (c.precision.rounds and builder.target.rounds_attention):
         return abi.struct("Memory", **memory, words=0, scales=0)
     block = 16 * builder.target.rows
     blocks = batches * heads * ((keys + block - 1) // block)

@@ -10,7 +10,7 @@ from intarsia.graph.precisions import FP32, INT16_WINOGRAD
 from intarsia.graph.sizes import product
 from intarsia.native import abi
 from intarsia.native.codegen.builder import Stored
-from intarsia.native.ir.steps import Blocking, Pointer, Weights
+from intarsia.native.ir.steps import FP32_WINOGRAD, Blocking, Pointer, Weights
 from intarsia.native.ir.values import FLOAT, Buffer, Value
 from intarsia.native.memory import CACHE_LINE, round_up
 from intarsia.native.ops.context import Context
@@ -20,7 +20,8 @@ from intarsia.native.targets import MOST_PLANES
 
 Convolve = Callable[[Context, Stored, Window, torch.Tensor, torch.Tensor | None], Value]
 # By precision: for strips, a tile's side and the least channels; for stages, the least pixels.
-_STRIPS, _STAGES = {FP32: (2, 32), INT16_WINOGRAD: (4, 16)}, {FP32: 100, INT16_WINOGRAD: 40}
+_STRIPS = {FP32: (2, 32), FP32_WINOGRAD: (4, 16), INT16_WINOGRAD: (4, 16)}
+_STAGES = {FP32: 100, FP32_WINOGRAD: 100, INT16_WINOGRAD: 40}
 _STRIPS_PIXELS, _STAGES_CHANNELS = 500, 64
 # Transformed weights beyond this size come from memory. A strip is then longer, as one of small tiles is.
 _CACHED_BYTES = 2**22
