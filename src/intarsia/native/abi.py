@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from intarsia.native.toolchain import c_source
 
-_TEXT = re.sub(r"//.*|#.*", "", c_source("abi.h"))
+_TEXT = re.sub(r"//.*|#.*|WIDE ", "", c_source("abi.h"))
 _BODIES = {name: body for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", _TEXT)}
 
 STRUCTS = tuple(_BODIES)

@@ -1,10 +1,16 @@
 // All that the compiler, in Python, and the C have to agree on: a program, its host, and each kernel's arguments.
 //
 // `native/abi.py` reads this file. So a struct has only plain fields, and those that Python writes are all of
-// 64 bits: an i64, a double, a pointer, or another such struct.
+// 64 bits: an i64, a double, a WIDE pointer, or another such struct.
 #include <stdint.h>
 
 typedef int64_t i64;
+
+// A pointer of 32 bits is the low half of its word.
+#define WIDE _Alignas(8)
+#if UINTPTR_MAX < UINT64_MAX
+_Static_assert(_Alignof(i64) == 8 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "words must be aligned and little-endian");
+#endif
 
 // ---- A program: data with no address in it.
 
@@ -48,11 +54,12 @@ typedef void ParallelFor(Task *task, void *data, i64 rounds, i64 count);
 enum { DONE, BAD_SIZE, OUT_OF_BOUNDS, EMPTY_TABLE, BAD_INDEX, ZERO_DIVISOR };
 
 // Fills `binding`, which has room for all the program's sizes. Unless this gives DONE, the program must not run.
+// Scratch memory that the address space can't hold is a BAD_SIZE.
 i64 bind_program(const Program *program, const i64 *symbols, i64 threads, Binding *binding);
 
 // `scratch` starts on a cache line. If `finished` is given, the steps run one by one, and it gets the time in seconds
 // of the start and of each one's end.
-i64 run_program(const Program *program, const Binding *binding, const i64 *links, const i64 *tensors, char *scratch,
+i64 run_program(const Program *program, const Binding *binding, const uintptr_t *links, const uintptr_t *tensors, char *scratch,
                 ParallelFor *parallel_for, i64 threads, double *finished);
 
 // ---- The kernels.
@@ -62,7 +69,7 @@ typedef void Kernel(const void *arguments, Team *team);
 
 // A generated elementwise loop, over a rectangle of its rows and columns.
 typedef void Map(const i64 *arguments, i64 row, i64 row_end, i64 column, i64 column_end, volatile int *bad_index);
-typedef struct { Map *map; i64 arguments[]; } Formula;
+typedef struct { WIDE Map *map; i64 arguments[]; } Formula;
 
 typedef struct { i64 rows, columns; Formula formula; } MapStep;
 void map(const MapStep *, Team *);
@@ -82,36 +89,36 @@ typedef struct { double squares, share; } Envelope;
 
 // Inputs lie as [group][block][row][word], with one more row of zeros for the padding of a convolution.
 // Each channel is multiplied by its `balance`, if there is one, and its weights have been divided by that.
-typedef struct { Blocking blocking; i64 rows; const float *x; i64 x_row; const float *balance; Envelope envelope; int32_t *words; Scale *scales; } Stage;
+typedef struct { Blocking blocking; i64 rows; WIDE const float *x; i64 x_row; WIDE const float *balance; Envelope envelope; WIDE int32_t *words; WIDE Scale *scales; } Stage;
 void stage(const Stage *, Team *);
 
 // The original values are [column][tap][depth], each column times its `gain` if there is one.
-typedef struct { const int32_t *panels; i64 format, irregular; const float *original; i64 column, tap, step; const float *gain; i64 streamed; } Weights;
+typedef struct { WIDE const int32_t *panels; i64 format, irregular; WIDE const float *original; i64 column, tap, step; WIDE const float *gain; i64 streamed; } Weights;
 
 typedef struct {
     Stage input;
     i64 rows, taps;
-    const int32_t *sources;  // [tap][row], or none for a linear layer.
-    i64 columns;             // Of one group.
+    WIDE const int32_t *sources;  // [tap][row], or none for a linear layer.
+    i64 columns;                  // Of one group.
     Weights weights;
-    const float *bias;       // Each group's is padded to whole panels.
-    float *out;
+    WIDE const float *bias;       // Each group's is padded to whole panels.
+    WIDE float *out;
     i64 out_row, out_group;
     Formula epilogue;
 } Linear;
 void linear(const Linear *, Team *);
 
 // The weights are a stack of matrices, [column][expert][depth]. An expert's rows end where `ends` says.
-typedef struct { const int32_t *ends; i64 experts; Linear linear; } Experts;
+typedef struct { WIDE const int32_t *ends; i64 experts; Linear linear; } Experts;
 void experts(const Experts *, Team *);
 
 enum { LSTM, GRU, RNN_TANH, RNN_RELU };
 
 // A product inside a recurrent step, with a stack of matrices. Without `columns`, there is none.
-typedef struct { Blocking blocking; Envelope envelope; i64 columns; Weights weights; const float *bias; } StateProduct;
+typedef struct { Blocking blocking; Envelope envelope; i64 columns; Weights weights; WIDE const float *bias; } StateProduct;
 
 // `given` is the inputs' share of the gates. Only an LSTM has a `memory`, and only a projection reads `shown`.
-typedef struct { StateProduct gates, projection; const float *given, *first_state, *first_memory; float *out, *memory, *shown; } Direction;
+typedef struct { StateProduct gates, projection; WIDE const float *given, *first_state, *first_memory; WIDE float *out, *memory, *shown; } Direction;
 
 // The second direction runs backwards.
 typedef struct { i64 cell, ways, steps, batch, given_step, given_row, out_step, out_row; Direction directions[2]; } Recurrent;
@@ -121,20 +128,20 @@ enum { BAG_SUM, BAG_MEAN, BAG_MAX };
 
 // A bag ends at the next offset, or else with the indices. The row `padding` counts as absent.
 typedef struct {
-    const float *table, *factors;
-    const i64 *indices, *offsets;
+    WIDE const float *table, *factors;
+    WIDE const i64 *indices, *offsets;
     i64 table_rows, table_row, width, count, offset_count, bags, mode, padding;
-    float *out;
+    WIDE float *out;
 } Bags;
 void bags(const Bags *, Team *);
 
 // Rows of `given` points are padded with zeros to `length`, and the first `kept` results are multiplied by
 // length^-shrinking. With no `im` the signal is real. With no `out_im` the result is, and its spectrum has one side.
 typedef struct {
-    const float *re, *im;
+    WIDE const float *re, *im;
     i64 re_row, im_row, rows, given, length, kept, inverse;
     double shrinking;
-    float *out_re, *out_im, *scratch;
+    WIDE float *out_re, *out_im, *scratch;
     i64 slots, slot_size;
 } Fourier;
 void fourier(const Fourier *, Team *);
@@ -143,79 +150,79 @@ typedef struct { i64 size, outputs, taps, stride, padding, dilation; } Slide;
 typedef struct { i64 batches; Slide z, y, x; } Window;
 
 // For each tap and each output pixel, the input pixel. The padding is one pixel past the last.
-typedef struct { Window w; int32_t *sources; } WindowSources;
+typedef struct { Window w; WIDE int32_t *sources; } WindowSources;
 void window_sources(const WindowSources *, Team *);
 
 // A copy of [batch][z][y][x][inner] with zeros around it. Each axis grows to its `outputs`.
-typedef struct { Window w; const float *x; i64 inner; float *out; } ZeroBorder;
+typedef struct { Window w; WIDE const float *x; i64 inner; WIDE float *out; } ZeroBorder;
 void zero_border(const ZeroBorder *, Team *);
 
 // A product in fp32 that reads `x` in place: a row for each of the `places`, whose depth is the `taps`.
 // The weights lie as [group][panel][depth][PANEL].
 typedef struct {
-    const float *x;
+    WIDE const float *x;
     Axis places[4], taps[4];
     i64 groups, x_group, columns;
-    const float *panels, *bias;
-    float *out;
+    WIDE const float *panels, *bias;
+    WIDE float *out;
     Formula epilogue;
 } Direct;
 void direct(const Direct *, Team *);
 
 enum { WEIGHTED, LARGEST, MEAN };
 
-typedef struct { const float *x; i64 x_row, channels; } Pixels;
+typedef struct { WIDE const float *x; i64 x_row, channels; } Pixels;
 
 typedef struct {
     Window w;
     Pixels input;
     i64 kind, divisor, counts_padding;  // A mean with no divisor counts its taps.
-    const float *weights;               // [tap][channel], and then the bias.
-    float *out;
+    WIDE const float *weights;          // [tap][channel], and then the bias.
+    WIDE float *out;
     Formula epilogue;
 } ChannelWindows;
 void channel_windows(const ChannelWindows *, Team *);
 
 // Each window's largest value, and its place in the image. Windows that are `adaptive` divide the image evenly.
-typedef struct { Window w; Pixels input; i64 adaptive; float *out; i64 *places; } LargestPlaces;
+typedef struct { Window w; Pixels input; i64 adaptive; WIDE float *out; WIDE i64 *places; } LargestPlaces;
 void largest_places(const LargestPlaces *, Team *);
 
 // The reverse of taking windows: each row of `input` is [tap][channel], and is added to the pixels that it covers.
-typedef struct { Window w; Pixels input; float *out; Formula epilogue; } OverlapAdd;
+typedef struct { Window w; Pixels input; WIDE float *out; Formula epilogue; } OverlapAdd;
 void overlap_add(const OverlapAdd *, Team *);
 
 // The SMOOTH ones widen as they shrink a picture, against aliasing. AREA is adaptive average pooling.
 enum { NEAREST, LINEAR, CUBIC, SMOOTH_LINEAR, SMOOTH_CUBIC, AREA };
 
 // For each output along an axis, `taps` sources and their weights. A negative source ends the list early.
-typedef struct { i64 size, outputs, taps; int32_t *sources; float *weights; } Blend;
+typedef struct { i64 size, outputs, taps; WIDE int32_t *sources; WIDE float *weights; } Blend;
 
 // `scale` is the factor that was asked for, or else 0. If `snaps` is above 0, sizes as 1:1 or 1:2 overrule it.
 typedef struct { Blend blend; i64 method, align_corners, snaps; double scale; } BlendWeights;
 void blend_weights(const BlendWeights *, Team *);
 
 // From [outer][size][inner] to [outer][outputs][inner]. The epilogue's rows are `columns` wide.
-typedef struct { Blend blend; const float *x; i64 outer, inner, columns; float *out; Formula epilogue; } Resize;
+typedef struct { Blend blend; WIDE const float *x; i64 outer, inner, columns; WIDE float *out; Formula epilogue; } Resize;
 void resize(const Resize *, Team *);
 
 enum { ZEROS_OUTSIDE, BORDER_OUTSIDE, MIRROR_OUTSIDE };
 
 // `grid` has `rank` coordinates for each point, from the last of `axes` backwards. Channels are contiguous.
 typedef struct {
-    const float *x;
+    WIDE const float *x;
     Axis batches, axes[3];
-    const float *grid;
+    WIDE const float *grid;
     i64 grid_row, channels, points, rank, method, outside, align_corners;
-    float *out;
+    WIDE float *out;
 } SampleGrid;
 void sample_grid(const SampleGrid *, Team *);
 
 // For each of the `parts` of each image, each channel's sum, and then its sum of squares.
-typedef struct { Pixels input; i64 batches, pixels, parts; double *sums; } ChannelSums;
+typedef struct { Pixels input; i64 batches, pixels, parts; WIDE double *sums; } ChannelSums;
 void channel_sums(const ChannelSums *, Team *);
 
 // For each image and channel, the mean of its group, and its `gain` over the group's deviation.
-typedef struct { ChannelSums of; i64 groups; double epsilon; const float *gain; float *means, *scales; } GroupMoments;
+typedef struct { ChannelSums of; i64 groups; double epsilon; WIDE const float *gain; WIDE float *means, *scales; } GroupMoments;
 void group_moments(const GroupMoments *, Team *);
 
 // A task takes up to `strip` tiles through both transforms, `chunk` columns at a time.
@@ -225,14 +232,14 @@ typedef struct {
     Blocking blocking;
     i64 side, columns, strip, chunk;
     Weights weights;
-    const float *bias;
-    float *out;
+    WIDE const float *bias;
+    WIDE float *out;
     Formula epilogue;
 } WinogradStrips;
 void winograd_strips(const WinogradStrips *, Team *);
 
 // `sources` is the table of a 4x4 window with stride 2.
-typedef struct { const float *x; i64 pixels, x_row, channels, tiles; const int32_t *sources; } Tiling;
+typedef struct { WIDE const float *x; i64 pixels, x_row, channels, tiles; WIDE const int32_t *sources; } Tiling;
 
 typedef struct { Tiling tiling; Stage stage; } WinogradIn;
 void winograd_in(const WinogradIn *, Team *);
@@ -240,17 +247,17 @@ void winograd_in(const WinogradIn *, Team *);
 typedef struct {
     Tiling tiling;
     i64 height, width, columns;
-    const float *products;  // [16][tile][column]
+    WIDE const float *products;  // [16][tile][column]
     i64 products_group;
     Weights weights;
-    const float *bias;
-    float *out;
+    WIDE const float *bias;
+    WIDE float *out;
     Formula epilogue;
 } WinogradOut;
 void winograd_out(const WinogradOut *, Team *);
 
 // Four dimensions: two of batch, then rows and columns.
-typedef struct { float *data; i64 outer, inner, row, column; } Strided;
+typedef struct { WIDE float *data; i64 outer, inner, row, column; } Strided;
 
 typedef struct { Strided a, b, out; i64 outers, inners, rows, depth, columns; } Matmul;
 void matmul(const Matmul *, Team *);
@@ -259,7 +266,7 @@ void matmul(const Matmul *, Team *);
 typedef struct { i64 first, clear, end; } Span;
 
 // An additive mask as [batch][panel of queries][key][PANEL], laid out once for all the layers that share it.
-typedef struct { Strided mask; i64 outers, inners, queries, keys; float *panels; Span *spans; } MaskPanels;
+typedef struct { Strided mask; i64 outers, inners, queries, keys; WIDE float *panels; WIDE Span *spans; } MaskPanels;
 void mask_panels(const MaskPanels *, Team *);
 
 // Keys and values. If `words` is given, `stage_keys` rounds them to int16 there, a block of keys at a time.
@@ -267,8 +274,8 @@ typedef struct {
     Strided key, value;
     i64 batches, heads, queries, keys, key_size, value_size;
     Envelope query_envelope, key_envelope, value_envelope;
-    int32_t *words;
-    float *scales;
+    WIDE int32_t *words;
+    WIDE float *scales;
 } Memory;
 void stage_keys(const Memory *, Team *);
 
@@ -277,8 +284,8 @@ typedef struct {
     Strided query, out;
     i64 heads_per_key, causal;
     double scale;
-    const float *mask;
-    const Span *spans;
+    WIDE const float *mask;
+    WIDE const Span *spans;
     i64 mask_batch, mask_head;  // In panels.
     double filled_below;        // A mask under this replaces its score.
     double if_all_hidden;       // What a query gets that sees no key.
@@ -295,27 +302,27 @@ typedef struct {
 } AttendFew;
 void attend_few(const AttendFew *, Team *);
 
-typedef struct { const float *x; i64 x_row, rows, width; float *out; } Rows;
+typedef struct { WIDE const float *x; i64 x_row, rows, width; WIDE float *out; } Rows;
 
 // Unless it `widens`, squares overflow as they do when the formula is spelled out in fp32.
-typedef struct { Rows r; i64 centred, widens; double epsilon; const float *gain, *bias; } Normalize;
+typedef struct { Rows r; i64 centred, widens; double epsilon; WIDE const float *gain, *bias; } Normalize;
 void normalize(const Normalize *, Team *);
 
 typedef struct { Rows r; i64 logarithm; } Softmax;
 void softmax(const Softmax *, Team *);
 
 // Sums the middle dimension of [outer][count][inner].
-typedef struct { const float *x; i64 outer, count, inner; float *out; } Sum;
+typedef struct { WIDE const float *x; i64 outer, count, inner; WIDE float *out; } Sum;
 void sum(const Sum *, Team *);
 
 // Where each row, times `sign`, first has its largest value. NaN counts as the largest.
-typedef struct { const float *x; i64 x_row, rows, width, sign; i64 *out; } FirstLargest;
+typedef struct { WIDE const float *x; i64 x_row, rows, width, sign; WIDE i64 *out; } FirstLargest;
 void first_largest(const FirstLargest *, Team *);
 
-typedef struct { const i64 *x; i64 x_row, rows, width; i64 *out; } IntegerRows;
+typedef struct { WIDE const i64 *x; i64 x_row, rows, width; WIDE i64 *out; } IntegerRows;
 
 // The positions of each row's keys, from the least up. Each of the `tasks` has four words of `scratch` for each key of a row.
-typedef struct { IntegerRows r; i64 stable, tasks; i64 *scratch; } SortKeys;
+typedef struct { IntegerRows r; i64 stable, tasks; WIDE i64 *scratch; } SortKeys;
 void sort_keys(const SortKeys *, Team *);
 
 // The same for only the least `count` keys.

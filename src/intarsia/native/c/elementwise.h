@@ -1,8 +1,6 @@
 // Scalar functions for generated loops. They have no branches and no calls, so the loops vectorize.
 // The polynomials are minimax fits, good to about one unit in the last place of fp32.
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "libc.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define ROUNDER 12582912.0f

@@ -1,6 +1,11 @@
 // Binds a program to a shape, and runs it on its host's threads.
-#include "clock.h"
 #include "team.h"
+
+#ifdef NO_SYSTEM
+static double now(void) { return 0; }
+#else
+#include "clock.h"
+#endif
 
 #define ITEMS(Type, table) ((const Type *)((const char *)program + program->table.at))
 
@@ -44,7 +49,7 @@ i64 bind_program(const Program *program, const i64 *symbols, i64 threads, Bindin
     i64 words = FIRST_TENSOR + program->tensors + program->links + program->words.count;
     i64 tables = threads * (program->thread_bytes + program->steps.count * sizeof(Queue)) + words * sizeof(i64);
     binding->threads = threads;
-    return compute(ADD, sizes[program->arena_bytes], tables, &binding->scratch_bytes) ? DONE : BAD_SIZE;
+    return compute(ADD, sizes[program->arena_bytes], tables, &binding->scratch_bytes) && binding->scratch_bytes <= PTRDIFF_MAX ? DONE : BAD_SIZE;
 }
 
 typedef struct {
@@ -65,21 +70,21 @@ static void work(void *data, i64 round, i64 thread) {
     for (i64 step = phase.first_step; step < phase.end_step; step++) {
         const i64 *words = run->words + run->steps[step].word;
         Team team = {thread, run->threads, 0, run->queues + step * run->threads, &run->findings, run->scratch + thread * run->thread_bytes};
-        ((Kernel *)*words)(words + 1, &team);
+        ((Kernel *)(uintptr_t)*words)(words + 1, &team);
     }
     if (run->finished) run->finished[round + 1] = now();
 }
 
-i64 run_program(const Program *program, const Binding *binding, const i64 *links, const i64 *tensors, char *scratch,
+i64 run_program(const Program *program, const Binding *binding, const uintptr_t *links, const uintptr_t *tensors, char *scratch,
                 ParallelFor *parallel_for, i64 threads, double *finished) {
     threads = least(threads, binding->threads);
     const i64 *sizes = binding->sizes, queue_count = program->steps.count * threads, word_count = program->words.count;
     char *past_arena = scratch + sizes[program->arena_bytes];
     Queue *queues = memset(past_arena + threads * program->thread_bytes, 0, queue_count * sizeof(Queue));
     i64 *words = (i64 *)(queues + queue_count), *bases = words + word_count;
-    bases[NO_BASE] = 0, bases[ARENA] = (i64)scratch;
-    memcpy(bases + FIRST_TENSOR, tensors, program->tensors * sizeof(i64));
-    memcpy(bases + FIRST_TENSOR + program->tensors, links, program->links * sizeof(i64));
+    bases[NO_BASE] = 0, bases[ARENA] = (uintptr_t)scratch;
+    for (i64 i = 0; i < program->tensors; i++) bases[FIRST_TENSOR + i] = tensors[i];
+    for (i64 i = 0; i < program->links; i++) bases[FIRST_TENSOR + program->tensors + i] = links[i];
     const Word *unbound = ITEMS(Word, words);
     for (i64 i = 0; i < word_count; i++) words[i] = sizes[unbound[i].size] + bases[unbound[i].base];
 

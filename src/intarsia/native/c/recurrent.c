@@ -2,8 +2,6 @@
 //
 // A chain is one direction of some rows of the batch. With fewer chains than threads, several threads share the
 // units of each step, and so each keeps its own part of the weights in its own cache.
-#include <sched.h>
-
 #include "elementwise.h"
 
 #define CHAIN_ROWS (8 * ROWS)
@@ -87,6 +85,11 @@ static void advance(const Recurrent *s, Chain chain, i64 round, i64 share, i64 s
     }
 }
 
+#ifdef NO_SYSTEM
+#define share_chain(...) __builtin_unreachable()
+#else
+#include <sched.h>
+
 // A thread takes its own share of a round, and then any that nobody has taken. So it waits only for running work.
 static void share_chain(const Recurrent *s, Chain chain, i64 rounds, Queue *queues, i64 shares, Team *team) {
     for (i64 round = 0; round < rounds; round++) {
@@ -102,6 +105,7 @@ static void share_chain(const Recurrent *s, Chain chain, i64 rounds, Queue *queu
                 if (spins > 20000) sched_yield();
     }
 }
+#endif
 
 INLINE i64 words_of_row(const Blocking *b) { return b->blocks * input_words(b->format, b->block_size); }
 

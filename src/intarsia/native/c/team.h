@@ -1,11 +1,17 @@
 // How the threads that run a kernel share its work. Any number of them may turn up, at any time.
-#include <stdatomic.h>
-
+// With NO_SYSTEM there is only one.
 #include "abi.h"
 #include "words.h"
 
+#ifdef NO_SYSTEM
+typedef i64 Counter;
+#else
+#include <stdatomic.h>
+typedef atomic_llong Counter;
+#endif
+
 // Only a kernel whose tasks depend on each other counts those that are `finished`.
-typedef struct { _Alignas(64) atomic_llong taken; atomic_llong finished; } Queue;
+typedef struct { _Alignas(64) Counter taken; Counter finished; } Queue;
 
 // What any thread may find out during a run: an index out of range, or values that can't be quantized.
 // The second bit of `bad_index` stands for an integer division by zero.
@@ -21,6 +27,9 @@ struct Team {
 // The next of `count` tasks, or -1. A thread takes its own share in order, which keeps its data in its
 // own cache from step to step, and then helps any thread that is behind.
 static i64 next_task(Team *team, i64 count) {
+#ifdef NO_SYSTEM
+    return team->queues->taken < count ? team->queues->taken++ : -1;
+#else
     for (; team->helped < team->threads; team->helped++) {
         i64 owner = (team->thread + team->helped) % team->threads;
         i64 first = ceil_div(count * owner, team->threads), end = ceil_div(count * (owner + 1), team->threads);
@@ -30,6 +39,7 @@ static i64 next_task(Team *team, i64 count) {
         if (count <= team->threads) break;
     }
     return -1;
+#endif
 }
 #define EACH_TASK(task, count) for (i64 task; (task = next_task(team, count)) >= 0;)
 

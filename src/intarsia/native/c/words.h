@@ -1,7 +1,5 @@
 // Words, and vectors of LANES of them. The generator defines LANES, ROWS and VECTORS for its target.
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "libc.h"
 
 #define PANEL (LANES * VECTORS)
 #define HALF_VECTORS ((VECTORS + 1) / 2)

@@ -102,7 +102,7 @@ class _Writer:
         return f"v{self.count}"
 
     def argument(self, c_type: str, value: Argument) -> str:
-        word = f"arguments[{len(self.arguments)}]"
+        word = f"{'(uintptr_t)' if isinstance(value, Pointer) else ''}arguments[{len(self.arguments)}]"
         self.arguments.append(value)
         return self.define(
             c_type, f"real_argument({word})" if isinstance(value, float) else f"({c_type}){word}", self.once

@@ -25,7 +25,7 @@ def number_text(value: Size | float, dtype: torch.dtype) -> str:
         return size_text(value)
     if dtype == torch.int64:
         # C would multiply two plain literals in 32 bits.
-        return "INT64_MIN" if value == -(2**63) else f"({int(value)}L)"
+        return "INT64_MIN" if value == -(2**63) else f"({int(value)}LL)"
     if not dtype.is_floating_point:
         return size_text(int(value))
     with np.errstate(over="ignore"):

@@ -38,7 +38,7 @@ def arguments(nest: Nest, typical: Typical, lanes: int) -> Fields:
     lines, tasks = writer.write_tasks()
     pointers = {buffer: pointer for pointer, buffer in parameters.buffers.items()}
     given: list[Argument] = [*(pointers[buffer] for buffer in writer.pointers), *sizes.values()]
-    words = [f"{'(void *)' if n < len(pointers) else ''}arguments[{n}]" for n in range(len(given))]
+    words = [f"{'(void *)(uintptr_t)' if n < len(pointers) else ''}arguments[{n}]" for n in range(len(given))]
     run = f"const int found = column ? 0 : {NAME}_tasks({', '.join(words)}, task, task_end);"
     text = "\n".join(["", *lines, *block(f"void {NAME}({_MAP})", run, "if (found) *bad = found;"), ""])
     name = f"nest_{files.digest(text)[:16]}"

@@ -2,6 +2,8 @@
 #include "arch/avx512.h"
 #elif LANES == 8
 #include "arch/avx2.h"
+#elif defined PRODUCTS_WASM
+#include "arch/wasm.h"
 #else
 #include "arch/portable.h"
 #endif
