@@ -13,6 +13,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import intarsia
 from intarsia.api.jobs import job_from_source
+from intarsia.api.module_runner import ModuleRunner
 from intarsia.api.predictions import predict
 from intarsia.hf.sources import load_source
 from intarsia.inputs import builtin
@@ -97,7 +98,7 @@ def test_a_pipeline_is_optimized_on_texts(tokenizer, tmp_path, silence):
     silence()
     assert_same_rows(fast(TEXTS), pipeline(TEXTS))
     assert (pipeline.model, fast.stats) == (model, {"optimized_calls": 3, "fallbacks": 0})
-    (prediction,) = predict(loaded, [Item("", "text", TEXTS[2])])
+    (prediction,) = predict(ModuleRunner(loaded), [Item("", "text", TEXTS[2])])
     assert_same_rows(prediction.reading["labels"], pipeline(TEXTS[2], top_k=None))
 
 
@@ -130,9 +131,9 @@ def test_run_honours_every_pooling_a_dense_layer_and_the_prompt(tokenizer, tmp_p
     encoder = SentenceTransformer(modules=parts, prompts={"query": "query: "}, default_prompt_name="query")
     encoder.save(str(tmp_path / "encoder"), create_model_card=False)
     predictions = predict(
-        from_folder(tmp_path / "encoder", tmp_path), [Item("", "text", text) for text in TEXTS]
+        ModuleRunner(from_folder(tmp_path / "encoder", tmp_path)), [Item("", "text", text) for text in TEXTS]
     )
-    actual = torch.cat([prediction.tensors["embedding"] for prediction in predictions])
+    actual = torch.cat([torch.from_numpy(prediction.tensors["embedding"]) for prediction in predictions])
     assert_same(actual, encoder.encode(TEXTS, convert_to_tensor=True))
 
 
@@ -148,7 +149,7 @@ def test_an_image_classifier_keeps_its_processor_and_labels(tmp_path):
     expected = transformers.pipeline("image-classification", model=model, image_processor=processor)(
         item.content
     )
-    assert_same_rows(next(predict(fast, [item])).reading["labels"], expected)
+    assert_same_rows(next(predict(ModuleRunner(fast), [item])).reading["labels"], expected)
     assert_same_rows(
         transformers.pipeline("image-classification", model=fast, image_processor=processor)(item.content),
         expected,
@@ -170,7 +171,7 @@ def test_a_causal_model_takes_left_padding_and_names_the_next_token(tokenizer, t
     )
     expected = model(**inputs).logits
     assert_same(fast(**inputs).logits, expected)
-    reading = next(predict(fast, [Item("", "text", TEXTS[2])])).reading
+    reading = next(predict(ModuleRunner(fast), [Item("", "text", TEXTS[2])])).reading
     assert reading["next_tokens"][0]["label"] == tokenizer.decode([expected[2, -1].argmax()])
 
 

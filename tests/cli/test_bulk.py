@@ -11,12 +11,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, in_process, tiny_bert, word_tokenizer
+from PIL import Image
 
 import intarsia
 from intarsia import IntarsiaError, cli, progress
 from intarsia.api import predictions
+from intarsia.api.module_runner import ModuleRunner
 from intarsia.api.results import json_line
 from intarsia.cli.run import run
+from intarsia.hf.processor import Processor
+from intarsia.inputs.arrays import to_array, to_tensor
 from intarsia.inputs.items import Item
 from intarsia.inputs.tensor_files import read_tensors, write_tensors
 
@@ -42,6 +46,14 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def tensors_of(prediction):
+    return {name: to_tensor(array) for name, array in prediction.tensors.items()}
+
+
+def arrays_of(tensors):
+    return {name: to_array(tensor) for name, tensor in tensors.items()}
+
+
 def outputs_of(result):
     return {name: torch.tensor(values) for name, values in result["outputs"].items()}
 
@@ -49,10 +61,11 @@ def outputs_of(result):
 @pytest.mark.parametrize("pads", [True, False])
 def test_inputs_run_in_batches_and_are_read_only_a_window_ahead(bert, monkeypatch, pads):
     monkeypatch.setattr(predictions, "_WINDOW_ITEMS", 64)
-    monkeypatch.setattr(predictions.Processor, "pads", pads)
+    monkeypatch.setattr(Processor, "pads", pads)
     fast, items = intarsia.load(bert[0]), iter([Item(text, "text", text) for text in TEXTS])
-    for count, (text, prediction) in enumerate(zip(TEXTS, predictions.predict(fast, items), strict=True)):
-        assert_same(prediction.tensors, bert[1](text), 1e-5)
+    outcomes = predictions.predict(ModuleRunner(fast), items)
+    for count, (text, prediction) in enumerate(zip(TEXTS, outcomes, strict=True)):
+        assert_same(tensors_of(prediction), bert[1](text), 1e-5)
         assert len(TEXTS) - items.__length_hint__() <= count + 64
     assert fast.stats["optimized_calls"] <= (5 if pads else 23)
 
@@ -60,7 +73,7 @@ def test_inputs_run_in_batches_and_are_read_only_a_window_ahead(bert, monkeypatc
 def test_large_results_make_the_window_small(bert, monkeypatch):
     monkeypatch.setattr(predictions, "_WINDOW_BYTES", 10_000)
     items = iter([Item(text, "text", text) for text in TEXTS])
-    for count, _ in enumerate(predictions.predict(intarsia.load(bert[0]), items)):
+    for count, _ in enumerate(predictions.predict(ModuleRunner(intarsia.load(bert[0])), items)):
         assert len(TEXTS) - items.__length_hint__() <= count + 12
 
 
@@ -124,16 +137,43 @@ def test_an_earlier_output_outlives_a_run_that_is_interrupted_or_fails_whole(
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "earlier")]
 
 
-def test_results_never_replace_their_inputs(bert, tmp_path):
+def test_results_never_replace_their_inputs(bert, tmp_path, monkeypatch):
     (path := tmp_path / "in.jsonl").write_text('{"text": "one"}')
     (tmp_path / "cat.0.png").touch()
+    np.save(tmp_path / "ids.npy", [[2, 5, 3]])
     for arguments in (
         [path, "-o", path],
         [tmp_path, "--column", "text", "-o", path],
         [tmp_path, "-o", tmp_path / "cat.png"],
+        ["-", "-o", path],
+        [tmp_path / "ids.npy", "-o", tmp_path / "ids.npy"],
     ):
-        with pytest.raises(IntarsiaError, match="is an input"):
+        with path.open() as stdin, pytest.raises(IntarsiaError, match="is an input"):
+            monkeypatch.setattr(sys, "stdin", stdin)
             in_process("run", bert[0], *arguments)
+
+
+def test_a_partial_result_replaces_no_file(bert, tmp_path):
+    (tmp_path / "out.partial.npy").write_text("earlier")
+    with pytest.raises(IntarsiaError, match=r"results are in \S+out\.partial\.2\.npy"):
+        in_process("run", bert[0], "one", "query", "-o", tmp_path / "out.npy")
+    assert (tmp_path / "out.partial.npy").read_text() == "earlier"
+    assert np.isnan(np.load(tmp_path / "out.partial.2.npy")).all((1, 2)).tolist() == [False, True]
+
+
+def test_a_word_that_names_a_folder_is_a_text_with_a_warning(bert, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "one").mkdir()
+    (tmp_path / "one" / "a.txt").write_text("two")
+    for argument, text in (("one", "one"), ("one/", "two")):
+        assert [result["input"] for result in in_process("run", bert[0], argument)["results"]] == [text]
+        assert ("For the folder of that name, write one/." in capsys.readouterr().err) == (text == "one")
+
+
+def test_a_picture_for_a_model_of_texts_is_called_one(bert, tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "p.png")
+    with pytest.raises(IntarsiaError, match=r"takes texts, but '\S+p\.png' is a picture\.$"):
+        in_process("run", bert[0], tmp_path / "p.png")
 
 
 def test_the_file_is_written_even_if_the_reader_of_stdout_leaves(bert, tmp_path):
@@ -146,15 +186,17 @@ def test_the_file_is_written_even_if_the_reader_of_stdout_leaves(bert, tmp_path)
 
 def test_a_tensor_files_outputs_keep_all_their_rows():
     outputs = {"embedding": torch.arange(6.0).view(3, 2), "norm": torch.ones(3)}
-    line = json_line(predictions.Prediction(Item("x.npy", "tensors", ()), outputs, {}, False), True)
+    line = json_line(
+        predictions.Prediction(Item("x.npy", "tensors", ()), arrays_of(outputs), {}, False), True
+    )
     assert_same(outputs_of(json.loads(line)), outputs)
 
 
 def test_texts_are_not_padded_if_their_tokenizer_gives_no_mask(bert):
-    predictor = predictions.Predictor(intarsia.load(bert[0]))
-    predictor.processor.tokenizer.model_input_names = ["input_ids", "token_type_ids"]
+    predictor = predictions.Predictor(runner := ModuleRunner(intarsia.load(bert[0])))
+    runner.processor.tokenizer.model_input_names = ["input_ids", "token_type_ids"]
     outcomes = predictor.run_window([Item(text, "text", text) for text in TEXTS[:5]], progress.Meter("texts"))
-    assert_same([outcome.tensors for outcome in outcomes], list(map(bert[1], TEXTS[:5])), 1e-5)
+    assert_same(list(map(tensors_of, outcomes)), list(map(bert[1], TEXTS[:5])), 1e-5)
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".pt"])
@@ -167,7 +209,7 @@ def test_streamed_tensors_are_what_the_libraries_read(tmp_path, suffix):
     expected = {name: torch.cat([torch.atleast_1d(row[name]) for row in results]) for name in results[0]}
     if suffix in (".npy", ".npz"):
         expected["halves"] = expected["halves"].float()
-    found = read_tensors(write_tensors(tmp_path / f"out{suffix}", iter(results)))
+    found = read_tensors(write_tensors(tmp_path / f"out{suffix}", map(arrays_of, results)))
     assert_same(
         *(
             (found, (expected["flags"],))

@@ -71,7 +71,7 @@ def test_objects_of_one_class_are_segments_of_their_own():
     masks = torch.full((1, 3, 4, 4), -9.0)
     masks[0, 0, :1], masks[0, 1, 1:], masks[0, 2] = 9, 9, 9
     # Two bees, and a query that finds nothing.
-    outputs = {"logits": 9 * torch.eye(4)[None, [1, 1, 3]], "pred_masks": masks}
+    outputs = {"logits": 9 * torch.eye(4)[None, [1, 1, 3]].numpy(), "pred_masks": masks.numpy()}
     processor, config = transformers.DetrImageProcessorPil(), transformers.PreTrainedConfig(**LABELS)
     reading, maps = read_scene(
         "DetrForSegmentation", processor, config, Image.new("RGB", (6, 4)), outputs, None

@@ -12,6 +12,7 @@ from sentence_transformers import CrossEncoder, SparseEncoder
 import intarsia
 from intarsia import cli
 from intarsia.hf.answers import find_answer
+from intarsia.hf.processor import Processor
 
 DOCUMENTS = ["two", "one two three two one query", "three " * 40]
 PAIRS = [("one query", document) for document in DOCUMENTS]
@@ -97,5 +98,6 @@ def test_an_answer_is_the_best_span_of_any_window(tmp_path, capsys):
 def test_no_answer_counts_in_the_score_if_its_token_has_the_id_0():
     words = ["[CLS]", "[PAD]", "[UNK]", "[SEP]", "[MASK]", "one"]
     tokenizer = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)})
-    outputs = dict.fromkeys(("start_logits", "end_logits"), torch.zeros(1, 5))
-    assert find_answer(tokenizer, 64, ("one", "one"), outputs, None)["score"] == pytest.approx(1 / 4)
+    outputs = dict.fromkeys(("start_logits", "end_logits"), torch.zeros(1, 5).numpy())
+    processor = Processor("text", tokenizer, tokenizer, {"max_length": 64})
+    assert find_answer(processor, ("one", "one"), outputs, None)["score"] == pytest.approx(1 / 4)

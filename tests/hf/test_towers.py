@@ -1,5 +1,8 @@
 """CLIP and SigLIP: whole, and each tower alone."""
 
+import os
+import threading
+
 import pytest
 import torch
 import transformers
@@ -44,7 +47,9 @@ def test_texts_pictures_and_both(tmp_path, family, padding):
     task = "zero-shot-image-classification"
     pipeline = transformers.pipeline(task, model=model, tokenizer=tokenizer, image_processor=processor)
     expected = pipeline(cat, candidate_labels=TEXTS, hypothesis_template="{}")
-    for at, arguments in ((0, [cat, *TEXTS]), (3, [*TEXTS, cat])):
+    os.mkfifo(pipe := tmp_path / "texts.txt")
+    threading.Thread(target=pipe.write_text, args=["\n".join(TEXTS)], daemon=True).start()
+    for at, arguments in ((0, [cat, *TEXTS]), (3, [*TEXTS, cat]), (0, [cat, pipe])):
         found = results(path, *arguments)[at]["labels"]
         assert [row["label"] for row in found] == [row["label"] for row in expected]
         assert [row["score"] for row in found] == pytest.approx([row["score"] for row in expected], abs=1e-4)

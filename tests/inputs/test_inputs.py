@@ -1,7 +1,12 @@
 """Readers of users' files."""
 
+import gzip
+import io
 import struct
+import sys
 import wave
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,7 +69,7 @@ def test_an_argument_is_a_text_unless_it_names_a_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".pt"])
 def test_written_tensors_read_back(tmp_path, suffix):
-    results = [{"same": torch.full((1, 2), n), "ragged": torch.ones(1, n)} for n in (1, 2)]
+    results = [{"same": np.full((1, 2), n), "ragged": np.ones((1, n))} for n in (1, 2)]
     write_tensors(tmp_path / f"out{suffix}", results)
     content = read_path(tmp_path / f"out{suffix}")[0].content
     assert {name: t.tolist() for name, t in content.items()} == {
@@ -95,3 +100,23 @@ def test_a_bad_file_is_named_in_a_clear_error(tmp_path, name, write):
     write(tmp_path / name)
     with pytest.raises(IntarsiaError, match=name):
         read_path(tmp_path / name)
+
+
+def test_an_empty_sound_file_is_called_empty(tmp_path):
+    (tmp_path / "a.mp3").touch()
+    with pytest.raises(IntarsiaError, match=r"a\.mp3 .*it is empty"):
+        read_path(tmp_path / "a.mp3")
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("a.xlsx", r"spreadsheet\. Save it as \.csv"), ("a.csv.gz", "compressed.*zcat")]
+)
+def test_a_table_that_is_packed_says_how_to_unpack_it(tmp_path, monkeypatch, name, advice):
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"text\none\n"))
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w") as workbook:
+        for member in ("[Content_Types].xml", "xl/workbook.xml"):
+            workbook.writestr(member, "<x/>")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO((tmp_path / name).read_bytes())))
+    for path, source in ((tmp_path / name, name), (Path("-"), "standard input")):
+        with pytest.raises(IntarsiaError, match=f"{source}: it is .*{advice}"):
+            read_path(path, ["text"])

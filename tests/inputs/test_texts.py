@@ -101,6 +101,14 @@ def test_a_bad_row_keeps_its_place_and_loses_no_other(tmp_path, name, bad, messa
             [],
             "has the columns 'id', 'query', 'answer'.*--column",
         ),
+        ("a.csv", f"Our queries,,\n{COMMAS}", [], "has the columns 'id', 'query', 'answer'"),
+        ("a.csv", "Reviews,\nid,text\n1,good", [], "has the columns 'id', 'text'"),
+        ("a.csv", ",text\n0,good\n1,bad", [], r"has the columns 'text'\."),
+        ("a.csv", "text,\nGood value.,x\nBad.,y", [], r"has the columns 'text'\."),
+        ("a.csv", "text\ngood, cheap\nbad, dear\nfine, too", [], r"has the columns 'text'\."),
+        ("a.csv", "text\ngood,cheap\nbad,dear\nfine,too", ["txet"], "Did you mean 'text'"),
+        ("a.csv", "id,type,body\n1,text,a\n2,image,b", ["text"], "no column 'text'.*body.*If line 2 is"),
+        ("a.csv", "word\nplain\ntext\nbook", ["text"], "no column 'text'.*word.*If line 3 is"),
         ("a.csv", COMMAS, ["querry"], "no column 'querry'. Did you mean 'query'"),
         ("a.csv", "text,text\na,b", ["text"], "two columns named 'text'"),
         ("a.csv", "id,text\n", ["text"], "holds no inputs"),
@@ -137,3 +145,16 @@ def test_whole_rows_between_two_stray_quotation_marks_are_no_cell(tmp_path):
     texts = ['"It opens', "and goes on", 'for 12"']
     table = "".join(f"{number}\t{text}\n" for number, text in enumerate(texts))
     assert read(tmp_path / "a.tsv", f"id\ttext\n{table}", "text") == texts
+
+
+@pytest.mark.parametrize(
+    "title", ["Reviews,\n", "Reviews, all of them\n", "Source,shop\nBy,Ann\n,\n", "Exported,2024-05-01\n"]
+)
+def test_a_title_as_wide_as_the_table_is_no_header(tmp_path, title):
+    assert read(tmp_path / "a.csv", f"{title}id,text\n1,good\n2,text\n", "text") == ["good", "text"]
+
+
+@pytest.mark.parametrize("table", ["id,text\n1,a\n,\n\n2,b\n,\n", "text\na\n\n\nb\n\n"])
+def test_empty_rows_that_move_the_results_are_counted(tmp_path, table):
+    with pytest.warns(FallbackWarning, match="2 empty rows among its inputs, from line 3"):
+        assert read(tmp_path / "a.csv", table, "text") == ["a", "b"]

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import intarsia
+from intarsia.api.module_runner import ModuleRunner
 from intarsia.api.predictions import predict
 from intarsia.errors import InputError
 from intarsia.graph.capture import capture
@@ -94,7 +95,7 @@ def test_a_text_model_keeps_its_tokenizer_its_labels_and_its_layers(tmp_path):
     kinds = {node.kind for node in fast._entry_points["forward"].entry.graph.nodes}
     assert {"aten.scaled_dot_product_attention", "aten.layer_norm"} <= kinds
     assert {piece.backend for piece in fast.plan.pieces} == {"native"}
-    (prediction,) = predict(fast, [Item("text", "text", "one two three")])
+    (prediction,) = predict(ModuleRunner(fast), [Item("text", "text", "one two three")])
     scores = {each["label"]: each["score"] for each in prediction.reading["labels"]}
     assert [scores["no"], scores["yes"]] == pytest.approx(model(**inputs)[0].softmax(0).tolist(), abs=1e-4)
     ids = torch.randint(5, 50, (3, 17))

@@ -2,39 +2,32 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-import torch
+import numpy as np
 
 from intarsia import progress
 from intarsia.api.predictions import Outcome, Prediction, Predictor, predict
+from intarsia.api.runner import Runner
 from intarsia.errors import InputError
-from intarsia.hf.processor import settings_in
-from intarsia.hf.readout import best_labels
-from intarsia.hf.scenes import SCENE_TASKS
-from intarsia.hf.towers import TOWERS, label_scores
-from intarsia.inputs.items import Failure, Item
-from intarsia.runtime.module import OptimizedModule
+from intarsia.hf.base_processor import SCENE_TASKS
+from intarsia.hf.readout import best_labels, label_scores
+from intarsia.inputs.items import Argument, Failure, Item, items_of
 
 Items = Iterable[Item | Failure]
 
 
 def predict_together(
-    module: OptimizedModule,
-    items: Items,
-    texts: Callable[[], Items],
-    truncate: bool,
-    pair: bool,
-    threshold: float | None,
+    runner: Runner, arguments: Sequence[Argument], truncate: bool, pair: bool, threshold: float | None
 ) -> Iterator[Outcome]:
-    """As `predict`, once the items are combined as the model takes them. `texts` reads the texts again."""
-    settings = settings_in(module._identity.processor_files)
+    """As `predict`, once the items are combined as the model takes them."""
+    settings, items = runner.settings, items_of(arguments)
     if threshold is not None and not settings.get("class_name", "").endswith(SCENE_TASKS):
         raise InputError("--threshold is for boxes and segments, and this model finds none. Leave it out.")
-    if "scoring" in settings and module._entry_points.keys() >= set(TOWERS.values()):
-        return _with_towers(module, items, texts)
-    return predict(module, _in_pairs(items) if pair or settings.get("pairs") else items, truncate, threshold)
+    if runner.towers():
+        return _with_towers(runner, arguments)
+    return predict(runner, _in_pairs(items) if pair or settings.get("pairs") else items, truncate, threshold)
 
 
 def _in_pairs(items: Items) -> Iterator[Item | Failure]:
@@ -54,10 +47,13 @@ def _is_one_text(item: Item | Failure) -> bool:
     return isinstance(item, Item) and isinstance(item.content, str)
 
 
-def _with_towers(module: OptimizedModule, items: Items, texts: Callable[[], Items]) -> Iterator[Outcome]:
-    """Each input's embedding. A picture also gets those of the `texts` that fit it best."""
-    predictors = {kind: Predictor(module, method=name) for kind, name in TOWERS.items()}
-    whole, meter = Predictor(module), progress.Meter("inputs")
+def _with_towers(runner: Runner, arguments: Sequence[Argument]) -> Iterator[Outcome]:
+    """Each input's embedding. A picture also gets those texts among the arguments that fit it best."""
+    predictors = {kind: Predictor(tower) for kind, tower in runner.towers().items()}
+    whole, meter = Predictor(runner), progress.Meter("inputs")
+    if not all(argument.is_text for argument in arguments):
+        # A picture may come before the texts, and a named pipe gives them only once.
+        arguments = [replace(each, items=list(each.items)) if each.is_text else each for each in arguments]
 
     def run(items: Items, meter: progress.Meter) -> Iterator[Outcome]:
         for kind, alike in itertools.groupby(items, lambda item: getattr(item, "modality", "text")):
@@ -66,24 +62,24 @@ def _with_towers(module: OptimizedModule, items: Items, texts: Callable[[], Item
                 yield from predictor.run_window(window, meter)
 
     @functools.cache
-    def candidates() -> tuple[list[str], torch.Tensor | None]:
-        outcomes = run(texts(), progress.Meter("texts", is_shown=False))
+    def candidates() -> tuple[list[str], np.ndarray | None]:
+        texts = items_of(argument for argument in arguments if argument.is_text)
+        outcomes = run(texts, progress.Meter("texts", is_shown=False))
         found = {x.item.label: x.tensors["embedding"] for x in outcomes if isinstance(x, Prediction)}
         found.pop("", None)
-        return list(found), torch.cat(list(found.values())) if found else None
+        return list(found), np.concatenate(list(found.values())) if found else None
 
-    for outcome in run(items, meter):
+    for outcome in run(items_of(arguments), meter):
         if isinstance(outcome, Prediction) and outcome.item.modality == "image":
             names, embeddings = candidates()
             if embeddings is not None:
-                scores = label_scores(_scoring(predictors["image"]), outcome.tensors["embedding"], embeddings)
+                scores = label_scores(_scoring(runner), outcome.tensors["embedding"], embeddings)
                 outcome = replace(outcome, reading={"labels": best_labels(scores, names)})
         yield outcome
 
 
-def _scoring(predictor: Predictor) -> dict[str, float]:
-    assert predictor.processor is not None
-    if not (scoring := predictor.processor.settings["scoring"]):
+def _scoring(runner: Runner) -> dict[str, float]:
+    if not (scoring := runner.settings["scoring"]):
         raise InputError(
             "This model doesn't score a text against a picture by their cosine, as CLIP does. Run texts and "
             "pictures apart for their embeddings."

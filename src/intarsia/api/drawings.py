@@ -46,9 +46,9 @@ def draw(prediction: Prediction) -> Image.Image:
         for row in reversed(reading["boxes"]):
             _draw_box(picture, row)
     elif "segments" in reading:
-        picture = _with_segments(picture, reading["segments"], maps["segmentation"][0].numpy())
+        picture = _with_segments(picture, reading["segments"], maps["segmentation"][0])
     elif "depth" in reading:
-        picture = _with_depth(picture, maps["depth"][0].numpy())
+        picture = _with_depth(picture, maps["depth"][0])
     elif "labels" in reading:
         _draw_caption(picture, reading["labels"][0], 0, 0)
     else:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 from intarsia.api.arguments import check_model, name_calls, name_shapes
-from intarsia.api.predictions import inputs_for
+from intarsia.api.calls import inputs_for
 from intarsia.errors import InputError
 from intarsia.graph.copies import borrow
 from intarsia.graph.reach import preserved

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from intarsia import progress
-from intarsia.api.predictions import call_for
+from intarsia.api.calls import call_for
 from intarsia.errors import InputError
 from intarsia.generate.cache import KeyValueCache
 from intarsia.generate.stepper import positions

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 import orjson
-import torch
 
 from intarsia import files
 from intarsia.api import drawings
 from intarsia.api.predictions import Outcome
 from intarsia.errors import InputError
 from intarsia.inputs import tensor_files
-from intarsia.inputs.items import Failure, files_among
+from intarsia.inputs.arrays import widened
+from intarsia.inputs.items import Failure, files_among, is_piped_in
 
 Writer = Callable[[Path, Iterable[Outcome]], Path]
 """Returns the file that it wrote."""
@@ -23,8 +23,12 @@ Writer = Callable[[Path, Iterable[Outcome]], Path]
 def writer_for(path: Path, arguments: Sequence[str], columns: Sequence[str]) -> Writer:
     if path.suffix not in _WRITERS:
         raise InputError(f"Can't write results to {path}: its name must end in one of {', '.join(_WRITERS)}.")
-    inputs = [] if path.suffix in tensor_files.SUFFIXES else files_among(arguments, columns)
-    if path.exists() and any(file.exists() and path.samefile(file) for file in inputs):
+    # In a folder, a tensor file of this name is more likely an earlier run's.
+    inputs = files_among(arguments, columns, in_folders=path.suffix not in tensor_files.SUFFIXES)
+    if path.exists() and (
+        any(file.exists() and path.samefile(file) for file in inputs)
+        or ("-" in arguments and is_piped_in(path))
+    ):
         raise InputError(f"{path} is an input, and the results would replace it. Name another file with -o.")
     if path.suffix == ".png":
         drawings.check_spares(path, inputs)
@@ -64,12 +68,11 @@ def _in_ascii(value: Any) -> orjson.Fragment:
     return orjson.Fragment(json.dumps(value, separators=(",", ":")))
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray | float:
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
-    if tensor.is_floating_point() and tensor.element_size() < 4:
-        tensor = tensor.float()
-    return tensor.contiguous().numpy() if tensor.dim() else tensor.item()
+def _array(array: np.ndarray) -> np.ndarray | float:
+    """As orjson takes it."""
+    if np.iscomplexobj(array):
+        array = np.stack([array.real, array.imag], -1)
+    return np.ascontiguousarray(widened(array)) if array.ndim else widened(array).item()
 
 
 def _write_tensors(path: Path, outcomes: Iterable[Outcome]) -> Path:

@@ -52,5 +52,5 @@ def _row_line(kind: str, row: dict[str, Any]) -> str:
 
 
 def _tensor_line(name: str, tensor: Any) -> str:
-    values = ", ".join(f"{value:.4g}" for value in tensor.flatten()[:_SHOWN_VALUES].tolist())
-    return f"{name} {list(tensor.shape)}: {values}{', ...' if tensor.numel() > _SHOWN_VALUES else ''}"
+    values = ", ".join(f"{value:.4g}" for value in tensor.flat[:_SHOWN_VALUES].tolist())
+    return f"{name} {list(tensor.shape)}: {values}{', ...' if tensor.size > _SHOWN_VALUES else ''}"

@@ -1,7 +1,6 @@
 """`intarsia run`."""
 
 import contextlib
-import itertools
 import json
 import os
 import shutil
@@ -93,35 +92,32 @@ def run(
         from intarsia.api import results
         from intarsia.api.combinations import predict_together
         from intarsia.api.loader import load
+        from intarsia.api.module_runner import ModuleRunner
         from intarsia.api.predictions import converse
-        from intarsia.inputs.items import Failure, read_argument, read_texts_among
+        from intarsia.inputs.items import items_of, read_arguments
 
         for word in () if columns else filter(os.path.isdir, inputs):
             if "/" not in word and not Path(word).suffix:
                 warn(f"{word!r} is taken as a text. For the folder of that name, write {word}/.")
         write = results.writer_for(output, inputs, columns or ()) if output else None
-        items = itertools.chain(*(read_argument(argument, columns or ()) for argument in inputs))
         # A wrong column or a damaged file shows before the model is loaded.
-        opening = list(itertools.islice(items, 2))
-        if len(opening) == 1 and isinstance(opening[0], Failure):
-            raise InputError(opening[0].message)
-        items = itertools.chain(opening, items)
-        module = load(file, device=device, devices=devices)
-        if not module.plan.spread:
-            progress.say(f"Running on {module.device}")
+        arguments = read_arguments(inputs, columns or ())
+        runner = ModuleRunner(module := load(file, device=device, devices=devices))
+        if not runner.is_spread:
+            progress.say(f"Running on {runner.device}")
         to_lines = write is results.write_lines
-        generates = bool(module.plan.generation) and not pair
+        generates = runner.generates and not pair
         streams = generates and not (output or as_json)
         if generates and (to_lines or not output):
             from intarsia.hf.chat import Chat
 
             show = partial(print, end="", file=stdout, flush=True) if streams else lambda _: None
-            outcomes = converse(module, items, Chat(module, show, max_new_tokens, temperature, raw), streams)
+            chat = Chat(module, show, max_new_tokens, temperature, raw)
+            outcomes = converse(runner, items_of(arguments), chat, streams)
         else:
             if raw or temperature is not None:
                 warn("--temperature and --raw have no effect, since this run generates no text.")
-            texts = partial(read_texts_among, inputs, columns or ())
-            outcomes = predict_together(module, items, texts, truncate, pair, threshold)
+            outcomes = predict_together(runner, arguments, truncate, pair, threshold)
         outcomes = tally.counted(outcomes)
         if not to_lines:
             most = _SHOWN_RESULTS if output and stdout.isatty() else None
@@ -132,7 +128,7 @@ def run(
             deque(outcomes, maxlen=0)
         error = tally.conclude(output)
         if listed:
-            facts: dict[str, Any] = {"output": output and str(output), "device": str(module.device)}
+            facts: dict[str, Any] = {"output": output and str(output), "device": runner.device}
             facts |= {"inputs": tally.inputs, "failed": tally.failed} | ({"error": error} if error else {})
             _print_object(facts, None if to_lines else listed, stdout)
         elif output:

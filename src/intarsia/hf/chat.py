@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TextStreamer
 
 from intarsia.errors import InputError, warn_of_fallback
-from intarsia.hf.processor import Processor, check_has_tokens
+from intarsia.hf.base_processor import BaseProcessor, check_has_tokens
 from intarsia.inputs.items import Item
 from intarsia.runtime.module import OptimizedModule
 from intarsia.units import printable
@@ -44,7 +44,7 @@ class Chat:
             samples = temperature >= _COLDEST
             self._settings |= {"do_sample": samples} | ({"temperature": temperature} if samples else {})
 
-    def answer(self, processor: Processor | None, item: Item) -> dict[str, Any]:
+    def answer(self, processor: BaseProcessor | None, item: Item) -> dict[str, Any]:
         if processor is None:
             raise InputError(
                 "This artifact has no tokenizer. Write it with `intarsia optimize`, or give a tensor file."
@@ -70,7 +70,7 @@ class Chat:
         return {"text": processor.tokenizer.decode(new, skip_special_tokens=True), "new_tokens": len(new)}
 
 
-def _encode(processor: Processor, item: Item, raw: bool) -> Any:
+def _encode(processor: BaseProcessor, item: Item, raw: bool) -> Any:
     tokenizer, prompt = processor.tokenizer, item.content
     if tokenizer.chat_template and not raw:
         message = [{"role": "user", "content": prompt}]

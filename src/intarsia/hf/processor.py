@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import math
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -16,34 +15,31 @@ import torch
 
 from intarsia.errors import ArtifactError, InputError, summarize
 from intarsia.hf import timm_models
+from intarsia.hf.base_processor import SETTINGS_FILE, BaseProcessor, check_has_tokens
 from intarsia.hf.models import from_pretrained, position_limit, sharing_weights
 from intarsia.hf.towers import scoring_of
+from intarsia.inputs.arrays import Arrays, to_array, to_tensor
 from intarsia.inputs.items import Item, Modality, trial_item
 from intarsia.inputs.sounds import Sound
 
 if TYPE_CHECKING:
     from intarsia.hf.sentences import Embedder
 
-_SETTINGS_FILE = "intarsia.json"
 _MODULE_FILE = re.compile(r"\d+_\w+/\w+\.(json|safetensors)")
 _LOADERS = {"text": "AutoTokenizer", "image": "AutoImageProcessor", "audio": "AutoFeatureExtractor"}
-_NO_LIMIT, _LONG_TEXT = 10**6, 2**12
+_NO_LIMIT = 10**6
 # Longer than what a spectrogram loses after its last whole frame.
 _ENDING_S = 0.04
 
 
 @dataclass
-class Processor:
-    """`encoder` prepares inputs. `tokenizer` may be the same object, and turns ids back into text.
+class Processor(BaseProcessor):
+    """That of transformers, timm or sentence-transformers.
 
-    A sentence-transformers model has an `embedder`, which then prepares them. A model with two towers
+    A sentence-transformers model has an `embedder`, which then prepares inputs. A model with two towers
     has an image processor in `pictures`, and an item for both of them holds a picture and a list of texts.
     """
 
-    modality: Modality
-    encoder: Any
-    tokenizer: Any
-    settings: dict[str, Any]
     files: Mapping[str, bytes] = field(default_factory=dict)
     embedder: "Embedder | None" = None
     pictures: Any = None
@@ -64,7 +60,8 @@ class Processor:
 
     @classmethod
     def for_towers(cls, model: Any, tokenizer: Any, pictures: Any) -> "Processor":
-        processor = cls("text", tokenizer, tokenizer, _settings_for(model, tokenizer), pictures=pictures)
+        settings = _settings_for(model, tokenizer) | {"scoring": None}
+        processor = cls("text", tokenizer, tokenizer, settings, pictures=pictures)
         processor.settings["scoring"] = scoring_of(sharing_weights(model).eval(), processor.trial_call(model))
         return processor
 
@@ -85,7 +82,7 @@ class Processor:
         settings = _settings_for(encoder[0].model, encoder[0].tokenizer) | {"sentences": described}
         settings |= {"pairs": True} if described["kind"] == "CrossEncoder" else {}
         try:
-            return cls._unpack(files | {_SETTINGS_FILE: json.dumps(settings).encode()})
+            return cls._unpack(files | {SETTINGS_FILE: json.dumps(settings).encode()})
         except Exception as error:
             raise InputError(f"The model's modules can't be saved and loaded: {summarize(error)}") from error
 
@@ -100,7 +97,7 @@ class Processor:
 
     @classmethod
     def _unpack(cls, files: Mapping[str, bytes]) -> "Processor":
-        settings = json.loads(files[_SETTINGS_FILE])
+        settings = json.loads(files[SETTINGS_FILE])
         modality = settings["modality"]
         if "timm" in settings:
             return cls(modality, timm_models.Transform(**settings["timm"]), None, settings, files)
@@ -132,7 +129,7 @@ class Processor:
             for part in (self.tokenizer, self.encoder, self.pictures):
                 if part is not None:
                     part.save_pretrained(folder)
-            return _files_in(Path(folder)) | {_SETTINGS_FILE: json.dumps(self.settings).encode()}
+            return _files_in(Path(folder)) | {SETTINGS_FILE: json.dumps(self.settings).encode()}
 
     def check_against(self, encoder: Any) -> None:
         """Refuse a sentence-transformers model that embeds otherwise than what was saved of it."""
@@ -158,12 +155,8 @@ class Processor:
             )
 
     @property
-    def takes_pairs(self) -> bool:
-        return bool(self.settings.get("pairs"))
-
-    @property
-    def answers_questions(self) -> bool:
-        return self.takes_pairs and self.embedder is None
+    def embeds(self) -> bool:
+        return self.embedder is not None
 
     @functools.cached_property
     def keeps_proportions(self) -> bool:
@@ -211,8 +204,10 @@ class Processor:
             tensors["decoder_input_ids"] = torch.full((len(items), 1), self.settings["decoder_start"])
         return tensors
 
+    def arrays(self, items: Sequence[Item]) -> Arrays:
+        return {name: to_array(tensor) for name, tensor in self.encode(items).items()}
+
     def is_cut(self, item: Item) -> bool:
-        """Whether the text or the sound is longer than the model takes."""
         content = self._content(item)
         if self.modality == "audio":
             return self._loses_end(item)
@@ -223,22 +218,17 @@ class Processor:
         limit = self.settings["max_length"]
         return bool(limit) and len(self.encoder([content], verbose=False)["input_ids"][0]) > limit
 
-    @property
-    def most_samples(self) -> int | None:
-        """The window of a processor of sounds, if it states one. Some take several windows."""
-        return getattr(self.encoder, "n_samples", None) or getattr(self.encoder, "nb_max_samples", None)
-
-    @functools.cached_property
-    def most_tokens(self) -> float:
-        """The length that texts are cut to. Found by trying, since a model's modules may set their own."""
-        words = 2 * (self.settings["max_length"] or _LONG_TEXT)
-        item = Item("", "text", "x " * words)
-        length = self.encode([item.after("x") if self.takes_pairs else item])["input_ids"].shape[1]
-        return length if length < words else math.inf
+    def windows(self, pair: tuple[str, str], overlap: int) -> list[tuple[Any, Arrays]]:
+        limit = self.settings["max_length"]
+        cut = {"truncation": "only_second" if limit else False, "max_length": limit, "stride": overlap}
+        batch = self.tokenizer([pair], **cut, return_overflowing_tokens=True)
+        return [
+            (window, {name: np.array([rows[number]]) for name, rows in batch.items()})
+            for number, window in enumerate(batch.encodings)
+        ]
 
     @property
     def pads(self) -> bool:
-        """Whether texts get their padding after them, where only the model reads it."""
         return (
             self.modality == "text"
             and self.tokenizer.pad_token is not None
@@ -247,8 +237,14 @@ class Processor:
             and (self.embedder is None or self.embedder.only_pools)
         )
 
+    def embed(self, items: Sequence[Item], model: Callable[[Arrays], Arrays]) -> np.ndarray:
+        def on_tensors(**inputs: Any) -> dict[str, Any]:
+            return _nested(model({name: to_array(x) for name, x in inputs.items() if torch.is_tensor(x)}))
+
+        return to_array(self.embeddings(items, on_tensors))
+
     def embeddings(self, items: Sequence[Item], model: Callable[..., Any]) -> torch.Tensor:
-        """What the library's `encode` gives for one batch, with `model` as its transformer."""
+        """As `embed`, with a model that is called as one of transformers is."""
         assert self.embedder is not None
         return self.embedder.embed([self._content(item) for item in items], model)
 
@@ -263,13 +259,7 @@ class Processor:
         )
 
     def _content(self, item: Item) -> Any:
-        if item.modality not in (kinds := ("text", "image") if self.pictures else (self.modality,)):
-            raise InputError(f"This model takes {' or '.join(kinds)}, but {item.name} is {item.modality}.")
-        if self.takes_pairs and isinstance(item.content, str):
-            raise InputError(
-                f"This model takes pairs of texts, but {item.name} is one. Give a query and then texts or "
-                "files of them, lines with a tab between the two, or --column twice."
-            )
+        self._check_kind(item)
         if self.modality != "audio":
             return item.content
         rate = self.encoder.sampling_rate
@@ -292,15 +282,13 @@ class Processor:
         return all(torch.equal(first[name], second[name]) for name in first)
 
 
-def settings_in(files: Mapping[str, bytes]) -> dict[str, Any]:
-    """Those of an artifact's processor, which takes much longer to load."""
-    return json.loads(files.get(_SETTINGS_FILE, b"{}"))
-
-
-def check_has_tokens(item: Item, ids: torch.Tensor) -> None:
-    if not ids.numel():
-        fix = "Remove the line, or give it some words." if item.place else "Give some words."
-        raise InputError(f"{item.name} has no tokens, and this model can't run on none. {fix}")
+def _nested(outputs: Arrays) -> dict[str, Any]:
+    """As the model gave them, before `hidden_states` became `hidden_states.0` and so on."""
+    nested: dict[str, Any] = {}
+    for name, array in outputs.items():
+        field, _, index = name.partition(".")
+        nested[field] = (*nested.get(field, ()), to_tensor(array)) if index else to_tensor(array)
+    return nested
 
 
 def placed(value: Any, model: Any) -> Any:

@@ -4,22 +4,21 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 
-from intarsia.hf.processor import Processor
+from intarsia.hf.base_processor import BaseProcessor
+from intarsia.inputs.arrays import Arrays, widened
 
 _TOP = 5
 _TOWER_CLASSES = ("TextModel", "VisionModel", "ModelWithProjection")
 
 
-def read_out(
-    processor: Processor, config: Any, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]
-) -> dict[str, Any]:
+def read_out(processor: BaseProcessor, config: Any, inputs: Arrays, outputs: Arrays) -> dict[str, Any]:
     """Labels, entities, a transcript, next tokens or an embedding, depending on the task. Else nothing."""
     if (labels := processor.settings.get("labels")) is not None:
         # timm's models return one tensor, which is an embedding if they have no classes.
-        row = next(iter(outputs.values()))[0].float()
-        return {"labels": best_labels(row.softmax(-1), labels)} if labels else {"embedding": row.tolist()}
+        row = widened(next(iter(outputs.values()))[0])
+        return {"labels": best_labels(_softmax(row), labels)} if labels else {"embedding": row.tolist()}
     if processor.settings["class_name"].endswith(_TOWER_CLASSES):
         pooled = [
             outputs[name] for name in ("text_embeds", "image_embeds", "pooler_output") if name in outputs
@@ -29,27 +28,23 @@ def read_out(
         return {}
     task, logits, tokenizer = (
         processor.settings["class_name"],
-        outputs["logits"][0].float(),
+        widened(outputs["logits"][0]),
         processor.tokenizer,
     )
     if task.endswith("ForTokenClassification"):
         return {"entities": _entities(logits, inputs["input_ids"][0].tolist(), tokenizer, config.id2label)}
-    if "Classification" in task and logits.dim() == 1:
+    if "Classification" in task and logits.ndim == 1:
         problem = getattr(config, "problem_type", None)
         independent = problem == "multi_label_classification" or len(logits) == 1
-        scores = (
-            logits if problem == "regression" else logits.sigmoid() if independent else logits.softmax(-1)
-        )
+        scores = logits if problem == "regression" else _sigmoid(logits) if independent else _softmax(logits)
         return {"labels": best_labels(scores, config.id2label)}
-    if tokenizer is None or logits.dim() != 2:
+    if tokenizer is None or logits.ndim != 2:
         return {}
     if task.endswith("ForCTC"):
-        return {"transcript": tokenizer.decode(logits.argmax(-1))}
+        return {"transcript": tokenizer.decode(logits.argmax(-1).tolist())}
 
-    def likeliest(row: torch.Tensor) -> list[dict[str, Any]]:
-        return [
-            {"label": tokenizer.decode([index]), "score": score} for index, score in _best(row.softmax(-1))
-        ]
+    def likeliest(row: np.ndarray) -> list[dict[str, Any]]:
+        return [{"label": tokenizer.decode([index]), "score": score} for index, score in _best(_softmax(row))]
 
     if task.endswith("ForMaskedLM") and tokenizer.mask_token_id in (ids := inputs["input_ids"][0].tolist()):
         return {"masked_tokens": likeliest(logits[ids.index(tokenizer.mask_token_id)])}
@@ -58,35 +53,55 @@ def read_out(
     return {}
 
 
-def read_scores(scores: torch.Tensor, config: Any) -> dict[str, Any]:
+def read_scores(scores: np.ndarray, config: Any) -> dict[str, Any]:
     """Those that a `CrossEncoder` predicts for one pair."""
     names = [config.id2label.get(index, f"LABEL_{index}") for index in range(len(scores))]
     return ({"score": scores.item()} if len(scores) == 1 else {}) | {"labels": best_labels(scores, names)}
 
 
-def best_labels(scores: torch.Tensor, names: Sequence[str] | Mapping[int, str]) -> list[dict[str, Any]]:
+def best_labels(scores: np.ndarray, names: Sequence[str] | Mapping[int, str]) -> list[dict[str, Any]]:
     return [{"label": names[index], "score": score} for index, score in _best(scores)]
 
 
-def _best(scores: torch.Tensor) -> list[tuple[int, float]]:
-    top = scores.topk(min(_TOP, len(scores)))
-    return list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+def label_scores(scoring: Mapping[str, Any], picture: np.ndarray, texts: np.ndarray) -> np.ndarray:
+    """CLIP chooses among the texts, and SigLIP judges each alone."""
+    logits = cosine_logits(scoring, picture, texts)[0]
+    return _sigmoid(logits) if scoring["independent"] else _softmax(logits)
+
+
+def cosine_logits(scoring: Mapping[str, Any], pictures: np.ndarray, texts: np.ndarray) -> np.ndarray:
+    pictures, texts = (
+        x / np.linalg.norm(x, axis=-1, keepdims=True).clip(1e-12) for x in map(widened, (pictures, texts))
+    )
+    return scoring["scale"] * np.einsum("pd,td->pt", pictures, texts) + scoring["bias"]
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def _best(scores: np.ndarray) -> list[tuple[int, float]]:
+    top = np.sort(np.argpartition(scores, -min(_TOP, len(scores)))[-_TOP:])
+    top = top[np.argsort(-scores[top], kind="stable")]
+    return list(zip(top.tolist(), scores[top].tolist(), strict=True))
 
 
 def _entities(
-    logits: torch.Tensor, ids: list[int], tokenizer: Any, names: Mapping[int, str]
+    logits: np.ndarray, ids: list[int], tokenizer: Any, names: Mapping[int, str]
 ) -> list[dict[str, Any]]:
     """Runs of tokens with one label. `B-` starts a new run, unless the token continues a word."""
-    scores, classes = logits.softmax(-1).max(-1)
+    scores, classes = _softmax(logits).max(-1), logits.argmax(-1)
+    special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
     runs: list[tuple[str, list[int]]] = []
     for position, (token, index) in enumerate(
         zip(tokenizer.convert_ids_to_tokens(ids), classes.tolist(), strict=True)
     ):
-        name = (
-            "O"
-            if ids[position] in set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-            else names[index]
-        )
+        name = "O" if ids[position] in special else names[index]
         label = name[2:] if name[:2] in ("B-", "I-") else name
         if runs and (token.startswith("##") or (runs[-1][0] == label and not name.startswith("B-"))):
             runs[-1][1].append(position)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Reading = tuple[dict[str, Any], dict[str, Tensor]]
+from intarsia.inputs.arrays import Arrays, to_array, to_tensor
+
+Reading = tuple[dict[str, Any], Arrays]
 """Plain data, and maps of the picture's size."""
 
-SCENE_TASKS = ("ForObjectDetection", "ForDepthEstimation", "Segmentation")
-"""How the names of such models end."""
 # As in transformers' pipelines.
 _LEAST_BOX_SCORE, _LEAST_SEGMENT_SCORE = 0.5, 0.9
 _OVERLAPS = {"mask_threshold": 0.5, "overlap_mask_area_threshold": 0.5}
@@ -25,9 +25,10 @@ class _Outputs(dict[str, Tensor]):
 
 
 def read_scene(
-    task: str, processor: Any, config: Any, picture: Any, tensors: Mapping[str, Tensor], least: float | None
+    task: str, processor: Any, config: Any, picture: Any, arrays: Arrays, least: float | None
 ) -> Reading:
     """`least` is the score that a box or a segment needs."""
+    tensors = {name: to_tensor(x) for name, x in arrays.items()}
     outputs = _Outputs({name: x.float() if x.is_floating_point() else x for name, x in tensors.items()})
     sizes = [(picture.height, picture.width)]
     steps = {"ForObjectDetection": "object_detection", "ForDepthEstimation": "depth_estimation"}
@@ -44,7 +45,7 @@ def read_scene(
             sizes[0]
         )
         summary = {"min": depth.min().item(), "median": depth.median().item(), "max": depth.max().item()}
-        return {"depth": summary}, {"depth": depth[None]}
+        return {"depth": summary}, {"depth": to_array(depth[None])}
     least = _LEAST_SEGMENT_SCORE if least is None else least
     ids, segments = _segments(processor, outputs, sizes, least)
     rows = [
@@ -56,7 +57,9 @@ def read_scene(
         }
         for segment in segments
     ]
-    return {"segments": sorted(rows, key=lambda row: -row["share"])}, {"segmentation": ids.long()[None]}
+    return {"segments": sorted(rows, key=lambda row: -row["share"])}, {
+        "segmentation": to_array(ids.long()[None])
+    }
 
 
 def _boxes(found: Mapping[str, Tensor], names: Mapping[int, str]) -> list[dict[str, Any]]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from intarsia.hf.models import is_transformers_model
+from intarsia.hf.readout import cosine_logits
+from intarsia.inputs.arrays import to_array
 
 TOWERS = {"text": "get_text_features", "image": "get_image_features"}
 """The method for each kind of input, which is also the name of its entry point."""
@@ -36,17 +38,8 @@ def scoring_of(model: Any, inputs: Mapping[str, Tensor]) -> dict[str, Any] | Non
     }
     if output.image_embeds.dim() != 2 or output.text_embeds.dim() != 2:
         return None
-    difference = _logits(scoring, output.image_embeds, output.text_embeds) - output.logits_per_image
+    pictures, texts, logits = (
+        to_array(x.float()) for x in (output.image_embeds, output.text_embeds, output.logits_per_image)
+    )
     rounding = max(1e-4, 8 * torch.finfo(model.dtype).eps) * (scoring["scale"] + abs(scoring["bias"]))
-    return scoring if difference.abs().max() <= rounding else None
-
-
-def label_scores(scoring: Mapping[str, Any], picture: Tensor, texts: Tensor) -> Tensor:
-    """CLIP chooses among the texts, and SigLIP judges each alone."""
-    logits = _logits(scoring, picture, texts)[0]
-    return logits.sigmoid() if scoring["independent"] else logits.softmax(-1)
-
-
-def _logits(scoring: Mapping[str, Any], pictures: Tensor, texts: Tensor) -> Tensor:
-    pictures, texts = (nn.functional.normalize(x.float(), dim=-1) for x in (pictures, texts))
-    return scoring["scale"] * pictures @ texts.T + scoring["bias"]
+    return scoring if abs(cosine_logits(scoring, pictures, texts) - logits).max() <= rounding else None

@@ -23,6 +23,7 @@ from intarsia.inputs.sounds import Sound, read_sound
 from intarsia.inputs.tensor_files import read_tensors
 
 Modality = Literal["text", "image", "audio", "tensors"]
+PLURALS = {"text": "texts", "image": "pictures", "audio": "sounds", "tensors": "tensor files"}
 _SUFFIXES: dict[Modality, tuple[str, ...]] = {
     "text": (".txt", ".text", ".md", *texts.TABLES, *texts.JSON),
     "image": (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff"),
@@ -44,7 +45,18 @@ _SUFFIXES: dict[Modality, tuple[str, ...]] = {
 }
 _MODALITY_OF = {suffix: modality for modality, suffixes in _SUFFIXES.items() for suffix in suffixes}
 _TABLES = (*texts.TABLES, *texts.JSON)
-_OTHER_FILES = (".pdf", ".xlsx", ".xls", ".ods", ".parquet", ".gz")
+_OTHER_FILES = {
+    suffix: advice
+    for suffixes, advice in {
+        ".xlsx .xlsm .xls .ods": "it is a spreadsheet. Save it as .csv, and name its column with --column",
+        ".gz .bz2 .xz .zst": "it is compressed. Unpack it, or pipe it in unpacked, as in "
+        "`zcat FILE | intarsia run MODEL -`",
+        ".zip": "it is an archive. Unpack it, and name the file or the folder",
+        ".parquet": "it is a Parquet table. Save it as .csv or .jsonl, and name its column with --column",
+        ".pdf .docx": "it is a document. Save its text as .txt, with one input a line",
+    }.items()
+    for suffix in suffixes.split()
+}
 _OTHER_MEDIA = (
     *(".heic", ".heif", ".jxl", ".jp2", ".svg", ".ppm", ".pgm", ".pbm", ".tga", ".exr", ".dng", ".dcm"),
     *(".mp4", ".mov", ".avi", ".mkv", ".webm"),
@@ -56,7 +68,10 @@ _STARTS = {
     rb"ID3[\2-\4]\0|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]": ".mp3",
     rb"\x93NUMPY": ".npy",
     rb"PK\x03\x04.{26}[^/\0]+/data\.pkl": ".pt",
+    rb"PK\x03\x04.*(xl/workbook|xl/worksheets|opendocument\.spreadsheet)": ".xlsx",
     rb"PK\x03\x04": ".npz",
+    rb"\x1f\x8b\x08|BZh[1-9]1AY&SY|\xfd7zXZ\0|\x28\xb5\x2f\xfd": ".gz",
+    rb"PAR1\x15": ".parquet",
     rb"....\0\0\0\0\{": ".safetensors",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|\0...ftypavi": ".png",
 }
@@ -81,6 +96,11 @@ class Item:
         shown = repr(self.label[:60] if self.modality == "text" else self.label)
         return f"{shown} ({self.place})" if self.place else shown
 
+    @property
+    def kind(self) -> str:
+        """For a message."""
+        return f"a {PLURALS[self.modality].removesuffix('s')}"
+
     def after(self, first: str) -> "Item":
         """The pair of that text and this one."""
         return Item(f"{first}\t{self.label}", "text", (first, self.content), self.place)
@@ -98,6 +118,14 @@ class Failure:
 
     label: str
     message: str
+
+
+@dataclass(frozen=True)
+class Argument:
+    """What one argument of a command holds. With `is_text`, it is itself a text, or a file of texts."""
+
+    items: Iterable[Item | Failure]
+    is_text: bool
 
 
 def trial_item(modality: Modality) -> Item:
@@ -126,10 +154,33 @@ def read_argument(argument: str, columns: Sequence[str] = ()) -> Iterator[Item |
     return iter([Item(argument, "text", argument)])
 
 
-def files_among(arguments: Sequence[str], columns: Sequence[str]) -> list[Path]:
+def read_arguments(arguments: Sequence[str], columns: Sequence[str]) -> list[Argument]:
+    """If all they hold is one bad input, such as a table that lacks the column, it is refused at once."""
+    streams = [read_argument(argument, columns) for argument in arguments]
+    if len(streams) == 1:
+        opening = list(itertools.islice(streams[0], 2))
+        if len(opening) == 1 and isinstance(opening[0], Failure):
+            raise InputError(opening[0].message)
+        streams = [itertools.chain(opening, streams[0])]
+    return [Argument(items, _is_text(word, columns)) for word, items in zip(arguments, streams, strict=True)]
+
+
+def items_of(arguments: Iterable[Argument]) -> Iterator[Item | Failure]:
+    return itertools.chain.from_iterable(argument.items for argument in arguments)
+
+
+def is_piped_in(path: Path) -> bool:
+    """Whether standard input is this very file."""
+    try:
+        return os.path.samestat(os.fstat(sys.stdin.fileno()), path.stat())
+    except (AttributeError, OSError, ValueError):
+        return False  # It is closed, or no file.
+
+
+def files_among(arguments: Sequence[str], columns: Sequence[str], in_folders: bool) -> list[Path]:
     """Those that `read_argument` would read."""
     paths = [Path(argument) for argument in arguments if _is_path(argument, columns)]
-    inside = (file for path in paths if path.is_dir() for file in _walk(path, frozenset()))
+    inside = (file for path in paths if in_folders and path.is_dir() for file in _walk(path, frozenset()))
     wanted = _suffixes_in_folders(columns)
     return [*paths, *(file for file in inside if file.suffix.lower() in wanted)]
 
@@ -148,13 +199,10 @@ def _is_path(argument: str, columns: Sequence[str]) -> bool:
     return looks_like_file or (exists and not is_word)
 
 
-def read_texts_among(arguments: Sequence[str], columns: Sequence[str]) -> Iterator[Item | Failure]:
-    """Those that are arguments themselves, or in a file that is one."""
-    for argument in arguments:
-        is_text = _MODALITY_OF.get(Path(argument).suffix.lower(), "text") == "text"
-        if argument != "-" and is_text and not ("/" in argument and os.path.isdir(argument)):  # noqa: PTH112
-            items = read_argument(argument, columns)
-            yield from itertools.takewhile(lambda item: getattr(item, "modality", "text") == "text", items)
+def _is_text(argument: str, columns: Sequence[str]) -> bool:
+    if not _is_path(argument, columns):
+        return argument != "-"
+    return not (path := Path(argument)).is_dir() and _MODALITY_OF.get(path.suffix.lower() or ".txt") == "text"
 
 
 def read_path(path: Path, columns: Sequence[str] = ()) -> list[Item]:
@@ -254,9 +302,8 @@ def _read_file(path: Path, columns: Sequence[str]) -> Iterator[Item | Failure]:
 
     def read() -> Iterator[Item | Failure]:
         if modality is None:
-            raise InputError(
-                f"Can't read {path}: its type is unknown. Convert it to one of {', '.join(_MODALITY_OF)}."
-            )
+            unknown = f"its type is unknown. Convert it to one of {', '.join(_MODALITY_OF)}"
+            raise InputError(f"Can't read {path}: {_OTHER_FILES.get(suffix, unknown)}.")
         if modality == "text":
             with path.open("rb") as file:
                 yield from _read_texts(file, source, suffix, columns)

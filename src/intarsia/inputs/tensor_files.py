@@ -1,27 +1,35 @@
 """Tensor files: inputs are read from them, and results written."""
 
 import contextlib
+import itertools
 import json
 import math
+import os
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import safetensors.torch
-import torch
+import safetensors.numpy
 
 from intarsia import files
 from intarsia.errors import InputError
+from intarsia.inputs.arrays import is_numpys_own, to_tensor, widened
+
+if TYPE_CHECKING:
+    import torch
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt")
 _COPIED_BYTES = 2**20
 
 
-def read_tensors(path: Path) -> tuple[torch.Tensor, ...] | dict[str, torch.Tensor]:
+def read_tensors(path: Path) -> "tuple[torch.Tensor, ...] | dict[str, torch.Tensor]":
+    import safetensors.torch
+    import torch
+
     loaded: Any
     if path.suffix.lower() == ".safetensors":
         loaded = safetensors.torch.load_file(path)
@@ -42,7 +50,9 @@ def read_tensors(path: Path) -> tuple[torch.Tensor, ...] | dict[str, torch.Tenso
     return tuple(map(_tensor, values))
 
 
-def _tensor(value: Any) -> torch.Tensor:
+def _tensor(value: Any) -> "torch.Tensor":
+    import torch
+
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
     if not isinstance(value, torch.Tensor):
@@ -50,7 +60,7 @@ def _tensor(value: Any) -> torch.Tensor:
     return value
 
 
-def write_tensors(path: Path, results: Iterable[Mapping[str, torch.Tensor] | None]) -> Path:
+def write_tensors(path: Path, results: Iterable[Mapping[str, np.ndarray] | None]) -> Path:
     """Each output is joined over the inputs, or, if its shape varies, numbered: `logits.0`, `logits.1`.
 
     A `.npy` file holds one array, so it gets the first output. None stands for an input that failed. Such
@@ -68,9 +78,9 @@ def write_tensors(path: Path, results: Iterable[Mapping[str, torch.Tensor] | Non
                 if spools and names != list(spools):
                     raise InputError(f"The inputs give different outputs, which can't be joined in {path}.")
                 for name in names:
-                    tensor = result[name].cpu()
-                    if tensor.dtype == torch.bfloat16 and path.suffix in (".npy", ".npz"):
-                        tensor = tensor.float()
+                    tensor = result[name]
+                    if not is_numpys_own(tensor.dtype) and path.suffix in (".npy", ".npz"):
+                        tensor = widened(tensor)
                     if name not in spools:
                         file = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
                         spools[name] = _Spool(file, tensor.dtype)
@@ -82,15 +92,21 @@ def write_tensors(path: Path, results: Iterable[Mapping[str, torch.Tensor] | Non
         except OSError as error:
             raise files.disk_error(f"Can't write {path}", error) from error
         arrays = [array for name, spool in spools.items() for array in spool.arrays(name, set(failed))]
-        path = path.with_suffix(f".partial{path.suffix}") if failed else path
+        path = _free_partial_name(path) if failed else path
         with files.atomic_path(path) as scratch, scratch.open("wb") as output:
             _WRITERS[path.suffix](output, arrays)
     return path
 
 
+def _free_partial_name(path: Path) -> Path:
+    """The user didn't name this file, so it must replace none."""
+    marks = itertools.chain([".partial"], (f".partial.{number}" for number in itertools.count(2)))
+    return next(itertools.filterfalse(os.path.lexists, (path.with_suffix(x + path.suffix) for x in marks)))
+
+
 class _Array(NamedTuple):
     name: str
-    dtype: torch.dtype
+    dtype: np.dtype
     shape: tuple[int, ...]
     data: Iterator[bytes]
 
@@ -100,14 +116,14 @@ class _Spool:
     """One output's values on disk, since a file's header needs sizes that only the last input settles."""
 
     file: IO[bytes]
-    dtype: torch.dtype
+    dtype: np.dtype
     row_shapes: set[tuple[int, ...]] = field(default_factory=set)
     # Each shape in turn, and how many inputs in a row gave it.
     runs: list[tuple[tuple[int, ...], int]] = field(default_factory=list)
 
-    def add(self, tensor: torch.Tensor) -> None:
-        shape = tuple(tensor.shape)
-        self.file.write(_bytes_of(tensor.to(self.dtype)))
+    def add(self, tensor: np.ndarray) -> None:
+        shape = tensor.shape
+        self.file.write(tensor.astype(self.dtype, copy=False).tobytes())
         self.row_shapes.add(shape[1:])
         before = self.runs.pop()[1] if self.runs and self.runs[-1][0] == shape else 0
         self.runs.append((shape, before + 1))
@@ -125,8 +141,8 @@ class _Spool:
 
     def _by_input(self, failed: set[int]) -> Iterator[tuple[tuple[int, ...], Iterator[bytes]]]:
         shapes, start = (shape for shape, count in self.runs for _ in range(count)), 0
-        fill = math.nan if self.dtype.is_floating_point else 0
-        gap = _bytes_of(torch.full(self.runs[0][0][1:], fill, dtype=self.dtype))
+        fill = 0 if self.dtype.kind in "biu" else math.nan
+        gap = np.full(self.runs[0][0][1:], fill, self.dtype).tobytes()
         for number in range(len(failed) + sum(count for _, count in self.runs)):
             if number in failed:
                 yield (), iter([gap])
@@ -141,14 +157,9 @@ class _Spool:
             yield self.file.read(min(_COPIED_BYTES, size - done))
 
 
-def _bytes_of(tensor: torch.Tensor) -> bytes:
-    flat = tensor.new_empty(tensor.numel()).copy_(tensor.flatten())
-    return flat.view(torch.uint8).numpy().tobytes()
-
-
 def _write_npy(file: IO[bytes], arrays: list[_Array]) -> None:
     (array,) = arrays
-    kind = np.lib.format.dtype_to_descr(torch.empty(0, dtype=array.dtype).numpy().dtype)
+    kind = np.lib.format.dtype_to_descr(array.dtype)
     np.lib.format.write_array_header_1_0(file, {"descr": kind, "fortran_order": False, "shape": array.shape})
     file.writelines(array.data)
 
@@ -165,9 +176,7 @@ def _write_safetensors(file: IO[bytes], arrays: list[_Array]) -> None:
     arrays = sorted(arrays, key=lambda array: -array.dtype.itemsize)
     header, end = {}, 0
     for array in arrays:
-        ((_, empty),) = safetensors.deserialize(
-            safetensors.torch.save({"": torch.empty(0, dtype=array.dtype)})
-        )
+        ((_, empty),) = safetensors.deserialize(safetensors.numpy.save({"": np.empty(0, array.dtype)}))
         start, end = end, end + math.prod(array.shape) * array.dtype.itemsize
         header[array.name] = {"dtype": empty["dtype"], "shape": array.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
@@ -178,12 +187,16 @@ def _write_safetensors(file: IO[bytes], arrays: list[_Array]) -> None:
 
 
 def _write_pt(file: IO[bytes], arrays: list[_Array]) -> None:
-    tensors = {array.name: torch.empty(array.shape, dtype=array.dtype) for array in arrays}
+    import torch
+
+    tensors = {}
     for array in arrays:
-        memory, end = tensors[array.name].view(-1).view(torch.uint8).numpy().data, 0
+        values = np.empty(array.shape, array.dtype)
+        memory, end = values.reshape(-1).view(np.uint8).data, 0
         for part in array.data:
             memory[end : end + len(part)] = part
             end += len(part)
+        tensors[array.name] = to_tensor(values)
     torch.save(tensors, file)
 
 

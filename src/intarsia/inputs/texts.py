@@ -1,6 +1,7 @@
 """The texts in a stream of lines: one a line, or from the columns of a table or of JSON Lines."""
 
 import csv
+import difflib
 import itertools
 import json
 import re
@@ -10,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from intarsia import files
-from intarsia.errors import InputError, suggest
+from intarsia.errors import InputError, suggest, warn_of_fallback
+from intarsia.units import plural
 
 TABLES = (".csv", ".tsv")
 JSON = (".jsonl", ".ndjson", ".json")
@@ -21,6 +23,8 @@ _OPENING_LINES = 30
 # How far a quotation mark that is never closed is followed.
 _MOST_CELL_CHARACTERS = 2**24
 _MARKDOWN_RULE = re.compile(r"[|\s:]*-[-|\s:]*")
+# What a column is likely to be called: a few words, which are no number and no sentence.
+_NAME = re.compile(r"(?![-+$€£.]?\d)(\S+\s+){0,3}\S*(?<![.!?])")
 _Line = tuple[int, str]
 
 
@@ -46,7 +50,7 @@ def read_rows(lines: Iterable[str], source: str, suffix: str, columns: Sequence[
         if suffix in JSON or (suffix not in TABLES and opening[0][1].lstrip().startswith(("{", "["))):
             rows = _json_rows(whole, source, columns)
         else:
-            rows = _table_rows(whole, _find_header(opening, source, columns))
+            rows = _table_rows(whole, _find_header(opening, source, columns), source)
     for row in rows:
         problem = next(filter(None, map(files.fault_in_text, row.texts)), "")
         yield row._replace(problem=problem) if problem else row
@@ -138,48 +142,94 @@ class _Header(NamedTuple):
 
 
 def _find_header(opening: Sequence[_Line], source: str, columns: Sequence[str]) -> _Header:
-    """The first line that names the columns. A title may stand above it."""
+    """The first line that names the columns. A title may stand above it, but no other header."""
+    lines = [line[: 2**16] for _, line in opening]
     split = [
-        {separator: _cells(line[: 2**16], separator) for separator in (_NO_SEPARATOR, *_SEPARATORS)}
-        for _, line in opening
+        {separator: _cells(line, separator) for separator in (_NO_SEPARATOR, *_SEPARATORS)} for line in lines
     ]
-    for (number, _), ways in zip(opening, split, strict=True):
+    for at, ((number, _), ways) in enumerate(zip(opening, split, strict=True)):
         fits = [way for way in ways.items() if columns and all(_matches(name, way[1]) for name in columns)]
-        if fits:
-            separator, names = max(fits, key=lambda way: len(way[1]))
-            for column in columns:
-                if len(_matches(column, names)) > 1:
-                    raise InputError(f"{source} has two columns named {column!r}. Rename one.")
-            return _Header(number, separator, names, [_matches(column, names)[0] for column in columns])
+        if not fits:
+            continue
+        separator, names = max(fits, key=lambda way: len(way[1]))
+        if rival := _header_above(lines[: at + 1], separator):
+            raise InputError(
+                f"{_lacks_column(source, columns, rival)} If line {number} is the header, and no row, "
+                "put an empty line above it."
+            )
+        for column in columns:
+            if len(_matches(column, names)) > 1:
+                raise InputError(f"{source} has two columns named {column!r}. Rename one.")
+        return _Header(number, separator, names, [_matches(column, names)[0] for column in columns])
     if problem := files.fault_in_text(opening[0][1]):
         raise InputError(f"{source}, line {opening[0][0]}: {problem}.")
-    # The likeliest header is the first row of the usual width.
+    raise _lacks_column(source, columns, _likeliest_header(lines, split, columns))
+
+
+def _header_above(lines: Sequence[str], separator: str) -> list[str]:
+    """The names of an earlier header, if the last line is more likely one of its rows than under a title."""
+    *above, last = lines
+    width = len(_cells(last, separator))
+    block = list(itertools.takewhile(lambda line: any(_cells(line, separator)), reversed(above)))
+    for line in reversed(block):
+        names = _cells(line, separator)
+        if width == 1:
+            # A title has several words.
+            is_header = len(line.split()) == 1 and line[0].isalpha() and not line.startswith("sep=")
+        else:
+            # An index has no name, and in a title a space follows each comma.
+            is_spaced_alike = (f"{separator} " in line) <= (f"{separator} " in last)
+            is_header = len(names) == width and all(names[1:]) and is_spaced_alike and _are_names(names)
+        if is_header:
+            return max((names, *(_cells(line, other) for other in _SEPARATORS)), key=len)
+    return []
+
+
+def _likeliest_header(
+    lines: Sequence[str], split: Sequence[Mapping[str, list[str]]], columns: Sequence[str]
+) -> list[str]:
+    """For a message: the first line, unless that has one cell and a line of names follows."""
     shapes = Counter((separator, len(cells)) for ways in split for separator, cells in ways.items())
     usual = [
         shape
         for shape, count in shapes.items()
         if shape[1] > 1 and (2 * count > len(split) or len(split[0][shape[0]]) == shape[1])
     ]
-    separator, width = max(usual, key=shapes.__getitem__, default=(_NO_SEPARATOR, 1))
-    rows = [ways[separator] for ways in split if len(ways[separator]) == width]
-    # A spreadsheet pads a title to that width.
-    names = next((row for row in rows if sum(map(bool, row)) > 1), rows[0] if rows else [])
-    raise _lacks_column(source, columns, names)
+    separator, _ = max(usual, key=shapes.__getitem__, default=(_NO_SEPARATOR, 1))
+    first = split[0][separator]
+    if any(difflib.get_close_matches(column, first) for column in columns):
+        return first
+    # A spreadsheet pads a title with empty cells.
+    is_title = len(first) > 2 and not any(first[1:])
+    for line, ways in zip(lines, split, strict=True):
+        if any((names := ways[separator])[1:]) and not line.startswith("#"):
+            is_prose = separator == "," and ", " in line
+            return names if is_title or (_are_names(names) and not is_prose) else first
+    return first
+
+
+def _are_names(cells: Sequence[str]) -> bool:
+    return all(map(_NAME.fullmatch, cells)) and not cells[0].startswith("#")
 
 
 def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _table_rows(lines: Iterator[_Line], header: _Header) -> Iterator[Row]:
+def _table_rows(lines: Iterator[_Line], header: _Header, source: str) -> Iterator[Row]:
     width = max(at for at, name in enumerate(header.names) if name) + 1
     body = itertools.dropwhile(lambda line: line[0] <= header.line, lines)
+    # Empty rows move the results after them. Those at the end move none.
+    empty = between = first_empty = 0
     for number, line, cells in _records(body, header.separator, len(header.names)):
         place, problem = f"line {number}", ""
         if cells is None:
             problem = (
                 'its quotation marks don\'t pair up. Put the cell in quotes, and write each " in it as ""'
             )
+        elif not line.strip() or (len(header.names) > 1 and not any(cells)):
+            empty, first_empty = empty + 1, first_empty or number
+            continue
         elif _is_filler(line) or (len(header.names) > 1 and _is_no_row(line, cells, header)):
             continue
         elif any(cells[width:]):
@@ -190,12 +240,19 @@ def _table_rows(lines: Iterator[_Line], header: _Header) -> Iterator[Row]:
             yield Row(place, [cells[at] for at in header.positions])
         if problem:
             yield Row(place, [line.strip()], problem)
+        between = empty
+    if between:
+        warn_of_fallback(
+            f"{source} has {plural(between, 'empty row')} among its inputs, from line {first_empty} on. "
+            "An empty row is left out, so the results after it don't line up with their rows. Remove it, "
+            "or fill it in."
+        )
 
 
 def _is_no_row(line: str, cells: list[str], header: _Header) -> bool:
-    """Empty cells, the header of a second file, or the rule that Markdown draws under a header."""
+    """The header of a second file, or the rule that Markdown draws under a header."""
     is_rule = header.separator == "|" and bool(_MARKDOWN_RULE.fullmatch(line))
-    return not any(cells) or cells == header.names or is_rule
+    return cells == header.names or is_rule
 
 
 def _records(
