@@ -6,12 +6,13 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
 from intarsia import files
 from intarsia.errors import BackendError
+from intarsia.native import zig
 from intarsia.native.targets import Target
 
 # No -ffast-math: NaN, Inf and signed zeros must behave as they do in PyTorch.
@@ -102,24 +103,34 @@ def compile_library(source: str, target: Target, *flags: str) -> Path:
     return _compile(target.defines + source, command)
 
 
+def compile_object(source: str, triple: str, *flags: str) -> Path:
+    """For one of zig's targets, whatever `CC` says. The flags are clang's, and come after `FLAGS`."""
+    command = (*zig.clang(triple), *FLAGS.split(), "-ffunction-sections", "-fdata-sections", *flags)
+
+    def compile_to(path: Path) -> None:
+        zig.run([*command, "-c", "-x", "c", "-", "-o", path], source)
+
+    return files.cached_file("kernels", f"{files.digest(source, command, zig.version())}.o", compile_to)
+
+
+def link(objects: Sequence[Path], triple: str, path: Path, *flags: str) -> None:
+    """A program, or with `-shared` a library. The flags are those of `zig cc`."""
+    zig.link(objects, triple, path, flags)
+
+
+def archive(objects: Sequence[Path], path: Path) -> None:
+    """A static library."""
+    zig.run([zig.binary(), "ar", "rcs", path, *objects])
+
+
 @functools.cache
 def _version(command: tuple[str, ...]) -> str:
-    return _run([*command, "--version"]).partition("\n")[0]
+    return zig.run([*command, "--version"]).partition("\n")[0]
 
 
 def _compile(source: str, command: tuple[str, ...]) -> Path:
     def compile_to(path: Path) -> None:
-        _run([*command, "-x", "c", "-", "-o", str(path), "-lm", "-lpthread"], source)
+        zig.run([*command, "-x", "c", "-", "-o", str(path), "-lm", "-lpthread"], source)
 
     name = files.digest(source, command, compiler_version(), os.uname().machine)
     return files.cached_file("kernels", f"{name}.so", compile_to)
-
-
-def _run(command: list[str], source: str = "") -> str:
-    done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
-    if done.returncode:
-        errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
-        error = BackendError(f"the C compiler {command[0]} exited with status {done.returncode}: {errors[0]}")
-        error.add_note(done.stderr)
-        raise error
-    return done.stdout
