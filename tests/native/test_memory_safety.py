@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from helpers import python
 
+# They come last, to overrule -O3. With that and inlined checks, the kernels take minutes to compile.
+SANITIZING = "-fsanitize=address -O1 --param asan-instrumentation-with-call-threshold=0"
+
 
 def library(name):
     found = subprocess.run(["gcc", f"-print-file-name={name}"], capture_output=True, text=True, check=True)
@@ -18,7 +21,7 @@ def library(name):
 def sanitized(*arguments):
     return python(
         *arguments,
-        CC="gcc -fsanitize=address",
+        CC=f"sh -c 'exec gcc \"$@\" {SANITIZING}' gcc",
         # The sanitizer can wrap C++'s exceptions only if their library is there from the start.
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",

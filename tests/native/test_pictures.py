@@ -198,6 +198,9 @@ def test_resizing(target, data, name, align_corners, by_factors, last):
         "scale_factors": factors if by_factors else None,
     }
     options |= {} if "nearest" in name else {"align_corners": align_corners}
+    if name.endswith("_aa"):
+        # In the other layout, PyTorch fills a result that is one pixel wide with its first row.
+        x = x.contiguous(memory_format=torch.channels_last)
     # Which pixel is nearest depends on how positions round, and they are in fp32.
     check(
         f"{name}.vec", target, "input", last=last, wide="nearest" not in name, error=2e-5, input=x, **options
