@@ -41,19 +41,15 @@ def clang(triple: str) -> tuple[str, ...]:
     """
     processor, system, *abi = (part.partition(".")[0] for part in triple.split("-"))
     oldest = triple.partition(".")[2]
-    flags = ["-isystem", str(binary().parent / "lib" / "include")]
+    folders = ["include", *(f"libc/include/{name}" for name in _headers(processor, system))]
+    flags = [f"-isystem{binary().parent / 'lib' / folder}" for folder in folders]
     if system == "freestanding":
         flags.append("-ffreestanding")
-    else:
-        # It keeps nothing there, but would make one in a home that may be missing.
-        settings = {"ZIG_GLOBAL_CACHE_DIR": str(files.cache_folder("zig"))}
-        for folder in run([binary(), "libc", "-includes", "-target", triple], settings=settings).splitlines():
-            flags += ["-isystem", str(Path(folder).resolve())]
-    if system == "macos":
+    elif system == "macos":
         flags.append(f"-mmacos-version-min={oldest}")
     elif system == "windows":
         flags += ["-D_UCRT", "-D_WIN32_WINNT=0x0a00", "-D__CRT__NO_INLINE"]
-    elif abi == ["gnu"]:
+    elif system == "linux":
         flags.append(f"-D__GLIBC_MINOR__={oldest.removeprefix('2.')}")
     target = "-".join([processor, "unknown", _CLANG_SYSTEMS.get(system, system), *abi])
     return (str(binary()), "clang", "--no-default-config", f"--target={target}", "-nostdinc", *flags)
@@ -77,6 +73,18 @@ def run(command: Sequence[str | Path], source: str = "", settings: Mapping[str, 
         error.add_note(done.stderr)
         raise error
     return done.stdout
+
+
+def _headers(processor: str, system: str) -> tuple[str, ...]:
+    """The folders of the C library. `zig libc` would name them, but first takes a minute to build itself."""
+    family = processor.removesuffix("_64")
+    return {
+        "linux": (f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any"),
+        "macos": ("any-darwin-any",),
+        "windows": ("any-windows-any",),
+        "wasi": ("wasm-wasi-musl", "generic-musl"),
+        "freestanding": (),
+    }[system]
 
 
 @contextlib.contextmanager
