@@ -1,12 +1,18 @@
-// How many threads this process can keep busy.
+// How many threads this process can keep busy, and on Linux, on which cores.
+#ifndef _GNU_SOURCE
 #define _GNU_SOURCE
+#endif
+#include "words.h"
+#include "threads.h"
+
+enum { MOST_THREADS = 511 };
+
+static i64 quota = MOST_THREADS;
+
+#ifdef __linux__
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
-
-#include "words.h"
-
-enum { MOST_THREADS = 511 };
 
 // The number at this place in a file, or 0 if there is none, as for "max".
 static i64 read_number(const char *folder, const char *name, int place) {
@@ -45,7 +51,6 @@ i64 quota_in_cores(const char *membership, const char *root) {
     return cores;
 }
 
-static i64 quota;
 __attribute__((constructor)) static void read_quota(void) { quota = quota_in_cores("/proc/self/cgroup", "/sys/fs/cgroup"); }
 
 // The calling thread's cores, as `usable_threads` last found them. Empty on a machine with more than a set holds.
@@ -56,3 +61,24 @@ i64 usable_threads(i64 wanted) {
     else wanted = least(wanted, CPU_COUNT(&affinity));
     return least(wanted, quota);
 }
+#elif defined _WIN32
+__declspec(dllimport) void *GetCurrentProcess(void);
+__declspec(dllimport) int GetProcessAffinityMask(void *process, uint64_t *allowed, uint64_t *all);
+__declspec(dllimport) unsigned long GetActiveProcessorCount(unsigned short group);
+
+// A mask covers one group of 64 cores, and is 0 for a process that spans several.
+i64 usable_threads(i64 wanted) {
+    enum { ALL_GROUPS = 0xffff };
+    uint64_t allowed = 0, all = 0;
+    GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);
+    i64 cores = allowed && allowed != all ? __builtin_popcountll(allowed) : GetActiveProcessorCount(ALL_GROUPS);
+    return least(wanted, least(most(cores, 1), quota));
+}
+#else
+#include <unistd.h>
+
+// There is no affinity to heed, so one look is enough.
+__attribute__((constructor)) static void count_cores(void) { quota = least(quota, most(sysconf(_SC_NPROCESSORS_ONLN), 1)); }
+
+i64 usable_threads(i64 wanted) { return least(wanted, quota); }
+#endif

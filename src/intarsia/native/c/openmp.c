@@ -18,24 +18,44 @@ void use_openmp(void *parallel, void *thread_number, void *binds_threads) {
 #define PAUSE_S 0.06
 #define SLOW_BARRIERS_S 1e-3
 
+// `is_running` gives -1 for a thread that has ended.
+#ifdef __APPLE__
+typedef mach_port_t Watch;
+
+static void watch_this_thread(Watch *watch) { *watch = pthread_mach_thread_np(pthread_self()); }
+
+static int is_running(Watch thread) {
+    thread_basic_info_data_t info;
+    mach_msg_type_number_t count = THREAD_BASIC_INFO_COUNT;
+    return thread_info(thread, THREAD_BASIC_INFO, (thread_info_t)&info, &count) ? -1 : info.run_state == TH_STATE_RUNNING;
+}
+#else
+typedef clockid_t Watch;
+
+static void watch_this_thread(Watch *watch) { pthread_getcpuclockid(pthread_self(), watch); }
+
+static int is_running(Watch clock) {
+    double used = read_clock(clock);
+    return used < 0 ? -1 : read_clock(clock) > used;
+}
+#endif
+
 // Each caller has a team of its own in OpenMP, of which one member is watched.
-static _Thread_local struct { clockid_t clock; double pauses_until, borrowed_s; } watched;
+static _Thread_local struct { Watch member; double pauses_until, borrowed_s; } watched;
 
 static void pause_borrowing(void) { watched.pauses_until = now() + PAUSE_S, watched.borrowed_s = 0; }
 
-static void find_clock(void *clock) {
-    if (openmp.thread_number() == 1) pthread_getcpuclockid(pthread_self(), clock);
+static void find_member(void *watch) {
+    if (openmp.thread_number() == 1) watch_this_thread(watch);
 }
 
 static int is_spinning(void) {
     if (now() < watched.pauses_until) return 0;
-    double used = watched.clock ? read_clock(watched.clock) : -1;
-    if (used < 0) {
-        openmp.parallel(find_clock, &watched.clock, 0, 0);
-        pause_borrowing();
-        return 0;
-    }
-    return read_clock(watched.clock) > used;
+    int runs = watched.member ? is_running(watched.member) : -1;
+    if (runs >= 0) return runs;
+    openmp.parallel(find_member, &watched.member, 0, 0);
+    pause_borrowing();
+    return 0;
 }
 
 typedef struct { Crew *crew; double working_s; } Loan;
@@ -50,7 +70,7 @@ static void lend_a_hand(void *data) {
 
 // A `ParallelFor` on all of OpenMP's threads, since a smaller team would end some of them.
 void openmp_parallel_for(Task *task, void *data, i64 rounds, i64 count) {
-    Loan loan = {rounds > 0 && count < SEATS ? take_crew(1) : 0};
+    Loan loan = {rounds > 0 && count < SEATS ? take_crew(1, count) : 0};
     if (!loan.crew) return pool_parallel_for(task, data, rounds, count);
     double start = now();
     open_loop(loan.crew, task, data, rounds, count, count);

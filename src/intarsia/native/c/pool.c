@@ -4,9 +4,6 @@
 // task opens the next round. So a thread that sleeps or has lost its core is not missed unless it holds a task.
 // One that is late reads only its crew, which is never freed, and finds its seat taken.
 #include "cores.c"
-#include <errno.h>
-#include <pthread.h>
-#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -19,7 +16,7 @@
 enum { PATIENCE = 32, SEATS = MOST_THREADS + 1 };
 
 typedef struct Crew Crew;
-typedef struct { _Alignas(64) atomic_llong last_round; sem_t alarm; pthread_t thread; Crew *crew; } Seat;
+typedef struct { _Alignas(64) atomic_llong last_round; Alarm alarm; Thread thread; Crew *crew; } Seat;
 
 // The threads of one caller, who has seat 0. The others are the crew's own helpers, or else `is_borrowed`.
 struct Crew {
@@ -28,8 +25,10 @@ struct Crew {
     _Alignas(64) atomic_llong threads;
     Task *task;
     void *data;
-    i64 first_round, end_round, helpers, is_borrowed;
+    i64 first_round, end_round, alarms, helpers, is_borrowed;
+#ifdef __linux__
     cpu_set_t affinity;
+#endif
     Crew *next;
     atomic_bool is_taken;
     _Alignas(64) atomic_bool is_asleep[SEATS];
@@ -39,15 +38,17 @@ struct Crew {
 static _Atomic(Crew *) crews;
 static atomic_llong busy_threads;
 
+#ifndef _WIN32
 // A child has none of the helpers, and starts its own.
 static void forget_crews(void) { crews = 0, busy_threads = 0; }
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, forget_crews); }
+#endif
 
 // Semaphores, because waking through a condition variable can wait for a thread that has no core.
 static void announce(Crew *crew, i64 state, i64 threads) {
     crew->state = state;
     for (i64 seat = 0; seat < threads; seat++)
-        if (crew->is_asleep[seat] && atomic_exchange(&crew->is_asleep[seat], 0)) sem_post(&crew->seats[seat].alarm);
+        if (crew->is_asleep[seat] && atomic_exchange(&crew->is_asleep[seat], 0)) ring(&crew->seats[seat].alarm);
 }
 
 static int changes_soon(Crew *crew, i64 state) {
@@ -65,7 +66,7 @@ static int changes_soon(Crew *crew, i64 state) {
 static void sleep_through(Crew *crew, i64 state, i64 seat) {
     crew->is_asleep[seat] = 1;
     if (crew->state != state && atomic_exchange(&crew->is_asleep[seat], 0)) return;
-    while (sem_wait(&crew->seats[seat].alarm) && errno == EINTR) {}
+    wait_for(&crew->seats[seat].alarm);
 }
 
 static void try_seat(Crew *crew, i64 state, i64 seat) {
@@ -104,15 +105,24 @@ static void *help(void *place) {
     return 0;
 }
 
-static Crew *take_crew(int is_borrowed) {
+static Crew *find_crew(int is_borrowed) {
     Crew *crew = crews;
     for (; crew; crew = crew->next)
         if (crew->is_borrowed == is_borrowed && !atomic_exchange(&crew->is_taken, 1)) return crew;
-    if (!(crew = aligned_alloc(64, sizeof *crew))) return 0;
-    memset(crew, 0, sizeof *crew);
-    for (Seat *seat = crew->seats; seat < crew->seats + SEATS; seat++) seat->crew = crew, sem_init(&seat->alarm, 0, 0);
+    char *memory = calloc(1, sizeof *crew + _Alignof(Crew));
+    if (!memory) return 0;
+    crew = (Crew *)(memory + -(uintptr_t)memory % _Alignof(Crew));
+    for (Seat *seat = crew->seats; seat < crew->seats + SEATS; seat++) seat->crew = crew;
     crew->is_borrowed = is_borrowed, crew->is_taken = 1, crew->next = crews;
     while (!atomic_compare_exchange_weak(&crews, &crew->next, crew)) {}
+    return crew;
+}
+
+// Only the seats in use get an alarm, since some systems count them.
+static Crew *take_crew(int is_borrowed, i64 threads) {
+    Crew *crew = find_crew(is_borrowed);
+    for (; crew && crew->alarms < threads; crew->alarms++)
+        if (!make_alarm(&crew->seats[crew->alarms].alarm)) return crew->is_taken = 0, (Crew *)0;
     return crew;
 }
 
@@ -124,14 +134,15 @@ static void open_loop(Crew *crew, Task *task, void *data, i64 rounds, i64 count,
 
 // Helpers keep to the caller's cores. If the system has no more threads, those that there are do all the work.
 static void hire(Crew *crew, i64 helpers) {
+#ifdef __linux__
     if (!CPU_EQUAL(&crew->affinity, &affinity)) {
         crew->affinity = affinity;
         for (i64 seat = 1; seat <= crew->helpers; seat++) pthread_setaffinity_np(crew->seats[seat].thread, sizeof affinity, &affinity);
     }
+#endif
     for (; crew->helpers < helpers; crew->helpers++) {
         Seat *seat = crew->seats + crew->helpers + 1;
-        if (pthread_create(&seat->thread, 0, help, seat)) return;
-        pthread_setname_np(seat->thread, "intarsia");
+        if (!start_thread(&seat->thread, help, seat)) return;
     }
 }
 
@@ -141,7 +152,7 @@ void pool_parallel_for(Task *task, void *data, i64 rounds, i64 count) {
     long long busy = busy_threads;
     do threads = most(1, least(count, cores - busy));
     while (!atomic_compare_exchange_weak(&busy_threads, &busy, busy + threads));
-    Crew *crew = threads > 1 && rounds > 0 && count < SEATS ? take_crew(0) : 0;
+    Crew *crew = threads > 1 && rounds > 0 && count < SEATS ? take_crew(0, threads) : 0;
     if (crew) {
         hire(crew, threads - 1);
         open_loop(crew, task, data, rounds, count, threads);

@@ -88,7 +88,7 @@ static void advance(const Recurrent *s, Chain chain, i64 round, i64 share, i64 s
 #ifdef NO_SYSTEM
 #define share_chain(...) __builtin_unreachable()
 #else
-#include <sched.h>
+#include "clock.h"
 
 // A thread takes its own share of a round, and then any that nobody has taken. So it waits only for running work.
 static void share_chain(const Recurrent *s, Chain chain, i64 rounds, Queue *queues, i64 shares, Team *team) {
@@ -102,7 +102,7 @@ static void share_chain(const Recurrent *s, Chain chain, i64 rounds, Queue *queu
         }
         for (i64 share = 0; share < shares; share++)
             for (i64 spins = 0; atomic_load_explicit(&queues[share].finished, memory_order_acquire) <= round; spins++)
-                if (spins > 20000) sched_yield();
+                if (spins > 20000) yield_core();
     }
 }
 #endif
