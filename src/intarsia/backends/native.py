@@ -19,7 +19,7 @@ class Native(Backend):
     def operand_error(self, precision: str) -> float:
         # Rounding moves each operand's block of 256 by at most 8 steps, or 10 for weights, against a norm of
         # at least so many. int8's inputs have twice that norm. None is derived for Winograd.
-        return {INT16: (8 + 10) / 32_760, INT16_WINOGRAD: math.inf, INT8: 2 * 8 / 89}.get(named(precision), 0)
+        return {INT16: (8 + 10) / 32_632, INT16_WINOGRAD: math.inf, INT8: 2 * 8 / 89}.get(named(precision), 0)
 
     def version(self) -> str:
         kernels = f"{self.instruction_set()} kernels {toolchain.generator_digest()}"

@@ -72,9 +72,10 @@ _AVX512_FLAGS = f"{_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mpre
 _VNNI_FLAGS = f"{_AVX512_FLAGS} -mavx512vnni"
 _NEON = frozenset({"asimd"})
 _DOT = _NEON | {"asimddp"}
+_DOT_FLAGS = "-march=armv8.2-a+dotprod"
 # An exact int16 product is four of bytes. That ties with fp32 on SDOT, and is twice as fast on SMMLA,
 # but for attention, whose short sums hardly repay putting the four together.
-_arm = partial(Target, flags="", lanes=4, tiles=_LARGE_TILES[:1], rounds_attention=False)
+_arm = partial(Target, lanes=4, tiles=_LARGE_TILES[:1], rounds_attention=False)
 
 # Fastest first.
 TARGETS = {
@@ -85,9 +86,10 @@ TARGETS = {
         Target("avx512", _AVX512, _AVX512_FLAGS, 16, _LARGE_TILES, "MADD"),
         Target("avx2_vnni", _AVX2 | {"avx_vnni"}, _AVX2_FLAGS, 8, _SMALL_TILES, "VNNI"),
         Target("avx2", _AVX2, _AVX2_FLAGS, 8, _SMALL_TILES, "MADD"),
-        _arm("neon_i8mm", _DOT | {"i8mm"}, integer_products="SMMLA"),
-        _arm("neon_dot", _DOT, integer_products="SDOT", integer_bits=(8,)),
-        _arm("neon", _NEON, integer_products="NEON", integer_bits=()),
+        _arm("neon_i8mm", _DOT | {"i8mm"}, f"{_DOT_FLAGS}+i8mm", integer_products="SMMLA"),
+        _arm("neon_dot", _DOT, _DOT_FLAGS, integer_products="SDOT", integer_bits=(8,)),
+        # Four rows suit the small cores, which run in order.
+        _arm("neon", _NEON, "", integer_products="NEON", integer_bits=(), tiles=((4, 4), (6, 4))),
         Target("portable", frozenset(), "", 4, _SMALL_TILES[::-1], "PORTABLE"),
     )
 }

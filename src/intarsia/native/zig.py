@@ -51,6 +51,9 @@ def clang(triple: str) -> tuple[str, ...]:
         flags += ["-D_UCRT", "-D_WIN32_WINNT=0x0a00", "-D__CRT__NO_INLINE"]
     elif system == "linux":
         flags.append(f"-D__GLIBC_MINOR__={oldest.removeprefix('2.')}")
+    if processor == "aarch64":
+        # Those would call zig's helpers, which aren't linked.
+        flags.append("-mno-outline-atomics")
     target = "-".join([processor, "unknown", _CLANG_SYSTEMS.get(system, system), *abi])
     return (str(binary()), "clang", "--no-default-config", f"--target={target}", "-nostdinc", *flags)
 

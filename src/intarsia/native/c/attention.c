@@ -217,8 +217,7 @@ static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int i
         if (mask && s->filled_below > -INFINITY) clear_filled_scores(scores, mask, s->filled_below, keys, vectors);
         for (i64 k = most(first + 1 - start, 0); s->causal && k < keys; k++)
             for (i64 lane = 0; lane < start + k - first; lane++) scores[k * PANEL + lane] = -INFINITY;
-        UNROLLED for (int v = 1; v <= VECTORS; v++)
-            if (v == vectors) soften(&state, scores, mask, keys, sums, is_later * m->value_size, staged.value_peaks, v);
+        EACH_CONSTANT(v, 1, VECTORS, if (v == vectors) soften(&state, scores, mask, keys, sums, is_later * m->value_size, staged.value_peaks, v));
         Pass mixing = {staged.values, VALUE_SCALES, 0, (int32_t *)block, is_later ? sums : ZEROS, sums,
                        KEY_BLOCK / 2, input_words(INT16, keys), is_later * PANEL, PANEL, (char *)(staged.values + m->value_size * KEY_BLOCK / 2), 24};
         if (int16) multiply(&mixing, m->value_size, queries, INT16);

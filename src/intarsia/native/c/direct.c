@@ -60,7 +60,7 @@ INLINE void direct_tiles(const Strip s, const int vectors) {
 }
 
 OUTLINED void direct_strip(const Strip *s) {
-    UNROLLED for (int vectors = 1; vectors <= VECTORS; vectors++) if (vectors == ceil_div(s->columns, LANES)) direct_tiles(*s, vectors);
+    EACH_CONSTANT(vectors, 1, VECTORS, if (vectors == ceil_div(s->columns, LANES)) direct_tiles(*s, vectors));
 }
 
 void direct(const Direct *s, Team *team) {

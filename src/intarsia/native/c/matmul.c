@@ -13,6 +13,10 @@ INLINE void product_tile(float *c, const float *a, i64 a_row, i64 a_step, const 
         offsets[i] = least(i, rows_left - 1) * a_row;
         UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = accumulate ? load(c + i * PANEL + j * LANES) : (floats){0};
     }
+#ifdef MULTIPLIES_BY_LANE
+    const i64 done = rows == ROWS && vectors == VECTORS ? add_in_place(sums, a, offsets, a_step, b, depth) : 0;
+    a += done * a_step, b += done * PANEL, depth -= done;
+#endif
     for (i64 k = 0; k < depth; k++, a += a_step, b += PANEL) {
         floats w[VECTORS];
         UNROLLED for (int j = 0; j < vectors; j++) w[j] = load(b + j * LANES);
@@ -23,12 +27,12 @@ INLINE void product_tile(float *c, const float *a, i64 a_row, i64 a_step, const 
 
 // c = a * b, or c += a * b. Rows of `b` and `c` are PANEL apart, and `c` has room for whole tiles.
 OUTLINED void product(float *c, const float *a, i64 a_row, i64 a_step, const float *b, i64 rows, i64 depth, i64 vectors, int accumulate) {
-    UNROLLED for (int v = 1; v <= VECTORS; v++) {
+    EACH_CONSTANT(v, 1, VECTORS, {
         if (v != vectors) continue;
         for (; rows > ROWS / 2; rows -= ROWS, a += ROWS * a_row, c += ROWS * PANEL)
             product_tile(c, a, a_row, a_step, b, depth, rows, accumulate, ROWS, v);
         if (rows > 0) product_tile(c, a, a_row, a_step, b, depth, rows, accumulate, ROWS / 2, v);
-    }
+    });
 }
 
 void matmul(const Matmul *s, Team *team) {

@@ -6,9 +6,20 @@
 
 #define HAS_FORMAT(format) ((format) == INT16 ? HAS_INT16 : (format) == INT8 ? HAS_INT8 : 1)
 
+// Arm multiplies only signed bytes. SMMLA takes two words of a column at once, and an int16 as two bytes.
+// These follow from the target alone, so that any machine can pack weights for it.
+#ifdef PRODUCTS_SMMLA
+enum { SIGNED_INPUTS = 1, PAIRS_WORDS = 1 };
+#elif defined PRODUCTS_SDOT
+enum { SIGNED_INPUTS = 1, PAIRS_WORDS = 0 };
+#else
+enum { SIGNED_INPUTS = 0, PAIRS_WORDS = 0 };
+#endif
+
 // Rounding adds at most sqrt(256) * 5 / 8 to a norm, and the limit is 46,340.
 #define NORM_LIMIT 46320.0f
-#define ELEMENT_LIMIT 32760.0f
+// Two signed bytes reach only 127 * 256 + 127.
+#define ELEMENT_LIMIT (PAIRS_WORDS ? 32632.0f : 32760.0f)
 
 // What the quantizer sees of a row, or of a block of it: its largest magnitude, and the sum of its squares.
 typedef struct { float peak, squares; } Extent;
@@ -29,7 +40,17 @@ INLINE i64 weight_words(i64 format, i64 count) {
 
 INLINE int is_regular(float peak, float total) { return total == total && peak <= 0x1p104f && (peak >= 0x1p-104f || peak == 0); }
 
+#ifdef PRODUCTS_SMMLA
+// The high bytes of eight values, and then the low ones. A low byte that is negative has borrowed from its high one.
+INLINE ints rounded_pairs(floats low, floats high) {
+    typedef uint16_t halves __attribute__((vector_size(16)));
+    typedef uint8_t bytes __attribute__((vector_size(16)));
+    halves values = __builtin_shufflevector((halves)(low + ROUNDER), (halves)(high + ROUNDER), 0, 2, 4, 6, 8, 10, 12, 14);
+    return (ints)__builtin_shufflevector((bytes)(values + 128), (bytes)values, 1, 3, 5, 7, 9, 11, 13, 15, 16, 18, 20, 22, 24, 26, 28, 30);
+}
+#else
 INLINE ints rounded_pairs(floats low, floats high) { return ((ints)(low + ROUNDER) & 0xffff) | (ints)(high + ROUNDER) << 16; }
+#endif
 
 INLINE Rounded quantize_int16(const float *x, i64 count, int32_t *words) {
     floats top = {0}, squares = {0};
@@ -104,7 +125,9 @@ INLINE Rounded quantize_input_int8(const float *x, i64 count, int32_t *words) {
     float low = -max_lanes(bottom), high = max_lanes(top), span = high - low, total = sum_lanes(squares);
     round_to_bytes(x, count, low, span > 0 ? 255 / span : 0, words);
     float step = is_regular(span, total) && is_regular(fabsf(low) + span, 0) ? span * (1.0f / 255) : NAN;
-    return (Rounded){{step, low}, {high > -low ? high : -low, total}};
+    // Signed bytes are the same steps, counted from the middle.
+    for (i64 i = 0; SIGNED_INPUTS && i < count; i += 4 * LANES) store(words + i / 4, (floats)((ints)load(words + i / 4) ^ (int32_t)0x80808080));
+    return (Rounded){{step, SIGNED_INPUTS ? low + 128 * step : low}, {high > -low ? high : -low, total}};
 }
 
 // Weights are signed. The offset is their sum, which is what an input's offset multiplies.
@@ -204,7 +227,9 @@ static int pack_block(i64 format, const float *x, i64 columns, i64 x_column, i64
         if (format >= INT16) to[column] = scale.step;
         if (format == INT8) to[PANEL + column] = scale.offset;
         irregular |= isnan(scale.step);
-        if (column % LANES == LANES - 1 || column == columns - 1) {
+        if (PAIRS_WORDS && format >= INT16) {
+            for (i64 k = 0; k < weight_words(format, count); k += 2) memcpy(to + (header_rows(format) + k) * PANEL + 2 * column, staged + k, 8);
+        } else if (column % LANES == LANES - 1 || column == columns - 1) {
             float *panel = to + header_rows(format) * PANEL + column / LANES * LANES;
             fill_panel(panel, (const float *)words, column % LANES + 1, BLOCK_SIZE, weight_words(format, count), 1);
         }

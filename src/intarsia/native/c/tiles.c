@@ -13,6 +13,20 @@ typedef struct {
     i64 upcoming_step, streamed;
 } Pass;
 
+// Weights come from memory. Asking early and evenly for the next ones hides the wait.
+INLINE void fetch_ahead(const int32_t *b, const char *upcoming, i64 streamed, const int rows) {
+    if (rows > 2) __builtin_prefetch(upcoming, 0, 2);
+    // With so few rows the wait is all there is. Weights that outgrow the caches should not flush them.
+    else UNROLLED for (int line = 0; line < 4 * PANEL; line += 64) {
+        if (streamed) __builtin_prefetch((const char *)b + 2048 + line, 0, 0);
+        else __builtin_prefetch((const char *)b + 2048 + line, 0, 3);
+    }
+}
+
+#ifdef MULTIPLIES_BY_LANE
+#include "arch/neon_tiles.c"
+#endif
+
 INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int vectors, const int format) {
     // One of the two is used. A single array with casts makes GCC keep it in memory.
     floats sums[ROWS][VECTORS];
@@ -27,15 +41,15 @@ INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int ve
     const char *upcoming = p->upcoming;
     const i64 upcoming_step = p->upcoming_step, streamed = p->streamed, end = p->words << (format == BF16);
     i64 k = 0;
+#ifdef MULTIPLIES_BY_LANE
+    Cursor at = {b, upcoming, upcoming_step, streamed};
+    k = add_staged(sums, counts, a, &at, end, rows, vectors, format);
+    b = at.b, upcoming = at.upcoming;
+    if (format < INT16 && k < end)
+#endif
     do {
         UNROLLED for (int turn = 0; turn < (format == INT16 && rows == ROWS ? INT16_TURNS : 1); turn++) {
-            // Weights come from memory. Asking early and evenly for the next ones hides the wait.
-            if (rows > 2) __builtin_prefetch(upcoming, 0, 2);
-            // With so few rows the wait is all there is. Weights that outgrow the caches should not flush them.
-            else UNROLLED for (int line = 0; line < 4 * PANEL; line += 64) {
-                if (streamed) __builtin_prefetch((const char *)b + 2048 + line, 0, 0);
-                else __builtin_prefetch((const char *)b + 2048 + line, 0, 3);
-            }
+            fetch_ahead(b, upcoming, streamed, rows);
             upcoming += upcoming_step;
             UNROLLED for (int half = 0; half <= (format == BF16); half++, k++) {
                 ints w[VECTORS];
@@ -80,17 +94,19 @@ INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int ve
 OUTLINED void multiply_unrolled(Pass *p, i64 first) { multiply_tile(p, first, ROWS, VECTORS, INT16); }
 
 INLINE void multiply_rows(Pass *p, i64 rows, i64 columns, const int format) {
+    // A row of int16 that is split into bytes takes the registers of two.
+    const int height = format == INT16 && PAIRS_WORDS ? ROWS / 2 : ROWS;
     i64 row = 0;
     if (columns <= HALF_VECTORS * LANES) {
-        for (; row + ROWS <= rows; row += ROWS) multiply_tile(p, row, ROWS, HALF_VECTORS, format);
+        for (; row + height <= rows; row += height) multiply_tile(p, row, height, HALF_VECTORS, format);
         for (; row < rows; row++) multiply_tile(p, row, 1, HALF_VECTORS, format);
     }
     for (; format == INT16 && INT16_TURNS > 1 && row + ROWS <= rows; row += ROWS) multiply_unrolled(p, row);
-    for (; row + ROWS <= rows; row += ROWS) multiply_tile(p, row, ROWS, VECTORS, format);
-    UNROLLED for (int tail = 1; tail < ROWS; tail++) if (rows - row == tail) multiply_tile(p, row, tail, VECTORS, format);
+    for (; row + height <= rows; row += height) multiply_tile(p, row, height, VECTORS, format);
+    EACH_CONSTANT(tail, 1, height - 1, if (rows - row == tail) multiply_tile(p, row, tail, VECTORS, format));
 }
 
 // Writes whole panels, or half ones if `columns` fit in those.
 OUTLINED void multiply(Pass *p, i64 rows, i64 columns, i64 format) {
-    UNROLLED for (int known = FP32; known <= INT8; known++) if (HAS_FORMAT(known) && format == known) multiply_rows(p, rows, columns, known);
+    EACH_CONSTANT(known, FP32, INT8, if (HAS_FORMAT(known) && format == known) multiply_rows(p, rows, columns, known));
 }

@@ -5,7 +5,20 @@
 #define HALF_VECTORS ((VECTORS + 1) / 2)
 #define OUTLINED static __attribute__((noinline))
 #define INLINE static inline __attribute__((always_inline))
+// EACH_CONSTANT repeats a statement for each `n` from `first` to `last`, which is at most 7.
+// clang unrolls from the inside out, and would take ten times as long over bounds that it doesn't know yet.
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#define IF_WITHIN(n, value, first, last, statement) if (value >= (first) && value <= (last)) do { const int n = value; statement; } while (0);
+#define EACH_CONSTANT(n, ...)                                                                                             \
+    do {                                                                                                                  \
+        IF_WITHIN(n, 0, __VA_ARGS__) IF_WITHIN(n, 1, __VA_ARGS__) IF_WITHIN(n, 2, __VA_ARGS__) IF_WITHIN(n, 3, __VA_ARGS__) \
+        IF_WITHIN(n, 4, __VA_ARGS__) IF_WITHIN(n, 5, __VA_ARGS__) IF_WITHIN(n, 6, __VA_ARGS__) IF_WITHIN(n, 7, __VA_ARGS__) \
+    } while (0)
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#define EACH_CONSTANT(n, first, last, statement) UNROLLED for (int n = first; n <= (last); n++) statement
+#endif
 // Adding this to a float below 2^22 leaves the nearest integer in the low bits of the sum.
 #define ROUNDER 12582912.0f
 

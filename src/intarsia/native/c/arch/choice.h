@@ -4,6 +4,8 @@
 #include "arch/avx2.h"
 #elif defined PRODUCTS_WASM
 #include "arch/wasm.h"
+#elif defined PRODUCTS_NEON || defined PRODUCTS_SDOT || defined PRODUCTS_SMMLA
+#include "arch/neon.h"
 #else
 #include "arch/portable.h"
 #endif

@@ -6,13 +6,14 @@
 
 INLINE floats greater(floats a, floats b) { return pick(a > b, a, b); }
 
+// Lanes that are constants keep the vector in its register.
 INLINE floats load_first(const float *from, i64 count, float padding) {
     floats value = splat(padding);
-    for (i64 i = 0; i < count; i++) value[i] = from[i];
+    UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) value[i] = from[i];
     return value;
 }
 
-INLINE void store_first(float *to, floats value, i64 count) { for (i64 i = 0; i < count; i++) to[i] = value[i]; }
+INLINE void store_first(float *to, floats value, i64 count) { UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = value[i]; }
 
 INLINE ints add_pair_products(ints sum, ints a, ints b) { return sum + ((a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16)); }
 
