@@ -8,6 +8,7 @@ from intarsia.errors import FallbackWarning, IntarsiaError
 if TYPE_CHECKING:
     from intarsia.api.loader import load
     from intarsia.api.optimizer import optimize
+    from intarsia.api.standalone import export
     from intarsia.contracts.checker import check
     from intarsia.finetune.trainer import StreamingTrainer
     from intarsia.pipeline.trainer import PipelineTrainer
@@ -19,6 +20,7 @@ __all__ = [
     "PipelineTrainer",
     "StreamingTrainer",
     "check",
+    "export",
     "load",
     "optimize",
 ]
@@ -28,6 +30,7 @@ _LAZY = {
     "PipelineTrainer": "intarsia.pipeline.trainer",
     "StreamingTrainer": "intarsia.finetune.trainer",
     "check": "intarsia.contracts.checker",
+    "export": "intarsia.api.standalone",
     "optimize": "intarsia.api.optimizer",
     "load": "intarsia.api.loader",
 }

@@ -64,6 +64,17 @@ class Judge:
         agreeing, rows = sum(int(s.sum()) for s in same), sum(s.numel() for s in same)
         return Score(math.inf if math.isnan(error) else error, agreeing, rows)
 
+    def scale(self, index: int, expected: torch.Tensor) -> float:
+        """What the root mean square of this output's difference is divided by."""
+        return self._scale_of(index, self._comparable(index, expected))
+
+    def is_centred(self, index: int, output: torch.Tensor) -> bool:
+        return index in self._logits and _has_classes(output)
+
+    def _scale_of(self, index: int, comparable: torch.Tensor) -> float:
+        # The floor keeps an output that happens to be near zero from deciding everything.
+        return max(_rms(comparable), self._typical_rms[index])
+
     def _error(self, index: int, expected: torch.Tensor, actual: torch.Tensor) -> float:
         if not (expected.is_floating_point() or expected.is_complex()):
             return 0.0 if torch.equal(expected, actual) else math.inf
@@ -72,9 +83,7 @@ class Judge:
             if not torch.allclose(expected[special], actual[special], equal_nan=True):
                 return math.inf
         want = self._comparable(index, expected)
-        difference = _rms(self._comparable(index, actual).sub_(want))
-        # The floor keeps an output that happens to be near zero from deciding everything.
-        scale = max(_rms(want), self._typical_rms[index])
+        difference, scale = _rms(self._comparable(index, actual).sub_(want)), self._scale_of(index, want)
         return difference / scale if scale else math.inf if difference else 0.0
 
     def _comparable(self, index: int, output: torch.Tensor) -> torch.Tensor:
@@ -82,7 +91,7 @@ class Judge:
         real = torch.view_as_real(output.resolve_conj()) if output.is_complex() else output
         # Not every other accelerator has fp64.
         values = real.to(real.device if real.is_cuda else "cpu", torch.float64, copy=True)
-        centre = index in self._logits and _has_classes(output)
+        centre = self.is_centred(index, output)
         if _is_finite(values):
             return values.sub_(values.mean(-1, keepdim=True)) if centre else values
         values[~values.isfinite()] = math.nan

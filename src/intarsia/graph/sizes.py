@@ -117,11 +117,15 @@ class Guard:
         if self.comparison not in _COMPARISONS:
             raise ValueError(f"{self.comparison!r} is not a comparison")
 
-    def holds(self, values: Mapping[str, Any]) -> bool:
-        # Export reasons as if no size were 1, and capture tests that size against the model instead.
+    @property
+    def takes_one_for_two(self) -> bool:
+        """Export reasons as if no size were 1, and capture tests that size against the model instead."""
         # It tests each size alone, so a true comparison of two of them must still be made.
         compares = self.comparison != "!=" and {self.left, self.right}.isdisjoint({1, 2})
-        if not compares or len(symbols_in(self.left) | symbols_in(self.right)) < 2:
+        return not compares or len(symbols_in(self.left) | symbols_in(self.right)) < 2
+
+    def holds(self, values: Mapping[str, Any]) -> bool:
+        if self.takes_one_for_two:
             values = {name: value + (value == 1) for name, value in values.items()}
         return self.holds_exactly(values)
 

@@ -55,6 +55,29 @@ def encode(lowered: Lowered, packed: Mapping[Weights, Packed], typical_sizes: Ma
     return _Encoder(lowered, packed, typical_sizes).image()
 
 
+def encode_sizes(sizes: Sequence[Size], symbols: Sequence[str]) -> tuple[bytes, int, dict[Size, int]]:
+    """A program that only computes these: its code, its count of sizes, and the number of each."""
+    table = _Sizes(symbols)
+    numbers = {size: table.number(size) for size in (0, *sizes)}
+    tables = {field.name: [] for field in abi.fields("Program") if field.c_type == "Table"} | {
+        "sizes": table.table()
+    }
+    return (
+        _code(tables, tensors=0, links=0, arena_bytes=numbers[0], thread_bytes=0),
+        len(table.operations),
+        numbers,
+    )
+
+
+def _code(tables: Mapping[str, Sequence[Sequence[int]]], **fields: int) -> bytes:
+    body, places = array("q"), {}
+    for name, items in tables.items():
+        at = body.itemsize * (len(abi.words("Program")) + len(body))
+        places[name] = abi.struct("Table", at=at, count=len(items))
+        body.extend(word for item in items for word in item)
+    return (array("q", abi.struct("Program", **fields, **places)) + body).tobytes()
+
+
 class _Sizes:
     """Numbers the sizes, each after those that it is computed from."""
 
@@ -70,6 +93,12 @@ class _Sizes:
         if size not in self._numbers:
             self._numbers[size] = self._compute(size)
         return self._numbers[size]
+
+    def table(self) -> list[list[int]]:
+        return [
+            abi.struct("Size", operation=abi.CONSTANTS[name], left=left, right=right)
+            for name, left, right in self.operations
+        ]
 
     def _compute(self, size: Size) -> int:
         if isinstance(size, int):
@@ -122,30 +151,17 @@ class _Encoder:
         tables["positives"] = [abi.struct("Positive", size=number(size)) for size in lowered.positive]
         inputs = [(buffer.dtype, tuple(map(number, shape))) for buffer, shape in lowered.inputs]
         outputs = [(buffer.dtype, tuple(map(number, shape))) for buffer, shape in lowered.outputs]
-        tables["sizes"] = [
-            abi.struct("Size", operation=abi.CONSTANTS[name], left=left, right=right)
-            for name, left, right in self._sizes.operations
-        ]
+        tables["sizes"] = self._sizes.table()
         links = [link if isinstance(link, Function) else _memory(link) for link in self._links]
-        return Image(self._code(tables), self._symbols, links, inputs, outputs, len(tables["sizes"]))
-
-    def _code(self, tables: Mapping[str, Sequence[Sequence[int]]]) -> bytes:
-        body, places = array("q"), {}
-        for name, items in tables.items():
-            at = body.itemsize * (len(abi.words("Program")) + len(body))
-            places[name] = abi.struct("Table", at=at, count=len(items))
-            body.extend(word for item in items for word in item)
-        header = abi.struct(
-            "Program",
+        thread_bytes = round_up(max((step.thread_bytes for step in lowered.steps), default=0), CACHE_LINE)
+        code = _code(
+            tables,
             tensors=self._tensor_count,
-            links=len(self._links),
+            links=len(links),
             arena_bytes=self._arena_bytes,
-            thread_bytes=round_up(
-                max((step.thread_bytes for step in self._lowered.steps), default=0), CACHE_LINE
-            ),
-            **places,
+            thread_bytes=thread_bytes,
         )
-        return (array("q", header) + body).tobytes()
+        return Image(code, self._symbols, links, inputs, outputs, len(tables["sizes"]))
 
     def _plan_arena(self, typical_sizes: Mapping[str, int]) -> int:
         """Gives each temporary buffer its start, and returns the end. Both are numbers of sizes."""

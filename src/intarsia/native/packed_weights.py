@@ -12,7 +12,8 @@ import torch
 
 from intarsia.graph.copies import identity
 from intarsia.graph.scratch import release
-from intarsia.native import abi
+from intarsia.hardware import cpu
+from intarsia.native import abi, toolchain
 from intarsia.native.ir.steps import Argument, Format, Pointer, Weights
 from intarsia.native.ir.values import Buffer
 from intarsia.native.memory import CACHE_LINE, allocate, round_up
@@ -35,14 +36,16 @@ class Packed:
     def struct(self, is_streamed: bool) -> list[Argument]:
         """The `Weights` of `abi.h`."""
         matrix, gain = self.weights.matrix, self.weights.gain
+        # Only what rounds or transforms ever falls back on the original values.
+        may_redo = self.format >= Format.INT16 or self.weights.winograd
         return abi.struct(
             "Weights",
             panels=_pointer(self.panels.view(torch.int32)),
             format=int(self.format),
             irregular=int(self.irregular),
-            original=_pointer(matrix),
+            original=_pointer(matrix) if may_redo else 0,
             **dict(zip(("column", "tap", "step"), matrix.stride(), strict=True)),
-            gain=0 if gain is None else _pointer(gain),
+            gain=_pointer(gain) if may_redo and gain is not None else 0,
             streamed=int(is_streamed),
         )
 
@@ -62,6 +65,14 @@ def sharing() -> Iterator[None]:
         yield
     finally:
         _shared.reset(token)
+
+
+def packing_library(target: Target) -> ctypes.CDLL:
+    """What `pack` needs of the target's kernels, in a form that runs on this machine."""
+    source = toolchain.c_source("vector.h", "team.h", "staging.c")
+    if target.features and target.features <= cpu().features:
+        return toolchain.build(source, target)
+    return toolchain.build(f"#define PACKS_ONLY\n{source}", replace(target, flags=""))
 
 
 def pack(matrices: Sequence[Weights], library: ctypes.CDLL, target: Target) -> dict[Weights, Packed]:

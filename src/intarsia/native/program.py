@@ -10,7 +10,7 @@ import torch
 
 from intarsia.errors import BackendError, DivisionError, IndexRangeError
 from intarsia.graph.ir import Graph
-from intarsia.graph.sizes import evaluate
+from intarsia.graph.sizes import Size, evaluate
 from intarsia.native import abi, packed_weights, toolchain
 from intarsia.native.host import address, host
 from intarsia.native.image import Image, encode
@@ -22,7 +22,7 @@ from intarsia.native.targets import Target
 GENERATED_HEADERS = ("vector.h", "team.h", "elementwise.h", "nests.h", "exact.h")
 """What a generated `Function` may use. It is a `Map` of `abi.h`, or as a step's kernel a `Kernel`."""
 # Waking the other threads costs more than this many operations take. Moving a byte counts as two.
-_PARALLEL_WORK = 2_000_000
+PARALLEL_WORK = 2_000_000
 _SHAPES_KEPT = 4096
 _CPU = torch.device("cpu")
 _BINDING_FIELDS = [field.name for field in abi.words("Binding")]
@@ -64,7 +64,7 @@ class Program:
         self.image = encode(lowered, self._packed, region.typical_sizes)
         self._links, self._steps = link(self.image, target), lowered.steps
         self._host, self._parallel_for = host(), address(host(), "pytorch_parallel_for")
-        self._work = sum(region.flops(node) + 2 * region.bytes_moved(node) for node in region.nodes)
+        self._work = work_of(region)
         self._complex_outputs = [
             n for n, name in enumerate(region.outputs) if region.types[name].dtype.is_complex
         ]
@@ -132,7 +132,7 @@ class Program:
     def _bind(self, key: tuple[int, ...]) -> _Binding:
         image, (threads, *symbols) = self.image, key
         sizes = dict(zip(image.symbols, symbols, strict=True))
-        threads = threads if evaluate(self._work, sizes) >= _PARALLEL_WORK else 1
+        threads = threads if evaluate(self._work, sizes) >= PARALLEL_WORK else 1
         words = (ctypes.c_int64 * (len(_BINDING_FIELDS) + image.size_count))()
         if status := self._host.bind_program(image.code, _pack(symbols), threads, words):
             raise _failure(status, sizes)
@@ -145,6 +145,11 @@ class Program:
             self._bindings.clear()
         binding = self._bindings[key] = _Binding(bytes(words), threads, scratch_bytes, inputs, outputs)
         return binding
+
+
+def work_of(region: Graph) -> Size:
+    """In the units of `PARALLEL_WORK`."""
+    return sum(region.flops(node) + 2 * region.bytes_moved(node) for node in region.nodes)
 
 
 def link(image: Image, target: Target) -> bytes:

@@ -15,6 +15,7 @@ from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry, SpotCheck
 from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
+from intarsia.graph.ir import Graph
 from intarsia.graph.reference import repeatable
 from intarsia.hardware import cpu
 from intarsia.hardware.accelerators import device_key
@@ -27,7 +28,7 @@ _PATTERN = 1021
 _MOST_ANSWERED, _FEWEST_COLUMNS = 1024, 32
 # Two machines' fp32 may differ by this much.
 _ROUNDING = 1e-5
-_REFUSALS = (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError)
+REFUSALS = (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError)
 
 
 def machine_of(cover: Cover, device: torch.device) -> str:
@@ -65,12 +66,21 @@ def excess(entry: Entry, check: SpotCheck, run: Compiled) -> str:
     return "" if error <= check.limit else f"it errs by {error:.1e} on made-up inputs, over {check.limit:.1e}"
 
 
+def repeated(graph: Graph, patterns: Sequence[Tensor], sizes: Mapping[str, int]) -> list[Tensor]:
+    """The graph's inputs at these sizes, each filled with its pattern."""
+    inputs = []
+    for pattern, name in zip(patterns, graph.inputs, strict=True):
+        count = math.prod(shape := graph.types[name].shape_at(sizes))
+        inputs.append(pattern.repeat(count // (len(pattern) or 1) + 1)[:count].view(shape).to(graph.device))
+    return inputs
+
+
 def _make_up(entry: Entry, like: Sequence[Tensor], sizes: Mapping[str, int], limit: float) -> SpotCheck:
     """Only the sign and the order of magnitude of `like` are used."""
     random, empty = torch.Generator().manual_seed(0), SpotCheck(dict(sizes), [], [], limit)
     for is_plain in (False, True):
         check = replace(empty, inputs=[[_pattern(x, random, is_plain) for x in like] for _ in range(_CALLS)])
-        with contextlib.suppress(*_REFUSALS), checked_indices(entry.graph.device):
+        with contextlib.suppress(*REFUSALS), checked_indices(entry.graph.device):
             answers = _answers(entry, check, Interpreter(entry.graph))
             # safetensors has no such type.
             storable = all(x.dtype != torch.complex128 for x in (*like, *answers))
@@ -82,7 +92,7 @@ def _error(entry: Entry, check: SpotCheck, run: Compiled) -> float:
     logits = [index for index, name in enumerate(entry.result.names()) if name.endswith("logits")]
     try:
         return Judge([check.answers], logits).score(check.answers, _answers(entry, check, run)).error
-    except _REFUSALS:
+    except REFUSALS:
         return math.inf
 
 
@@ -109,13 +119,8 @@ def _pattern(like: Tensor, random: torch.Generator, is_plain: bool) -> Tensor:
 def _answers(entry: Entry, check: SpotCheck, run: Compiled) -> list[Tensor]:
     """For each output, some of its values in all the calls."""
     graph, results = entry.graph, list[list[Tensor]]()
-    shapes = [graph.types[name].shape_at(check.sizes) for name in graph.inputs]
     for patterns in check.inputs:
-        inputs = []
-        for pattern, shape in zip(patterns, shapes, strict=True):
-            count = math.prod(shape)
-            repeated = pattern.repeat(count // (len(pattern) or 1) + 1)
-            inputs.append(repeated[:count].view(shape).to(graph.device))
+        inputs = repeated(graph, patterns, check.sizes)
         with repeatable(graph.device):
             results.append(list(map(_thinned, run(inputs, check.sizes))))
     return [torch.cat(parts) for parts in zip(*results, strict=True)]

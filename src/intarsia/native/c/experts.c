@@ -6,7 +6,8 @@ static Linear one_of_stack(const Linear *stack, i64 which) {
     i64 panels = ceil_div(stack->columns, PANEL);
     Linear one = *stack;
     one.weights.panels += which * panels * b->blocks * block_words(stack->weights.format, b->block_size);
-    one.weights.original += which * stack->weights.tap, one.bias += which * panels * PANEL;
+    if (one.weights.original) one.weights.original += which * stack->weights.tap;
+    one.bias += which * panels * PANEL;
     one.epilogue.map = 0;
     return one;
 }

@@ -1,4 +1,7 @@
-#if LANES == 16
+// PACKS_ONLY lays weights out for an instruction set that this processor may lack.
+#if defined PACKS_ONLY
+#include "arch/portable.h"
+#elif LANES == 16
 #include "arch/avx512.h"
 #elif LANES == 8
 #include "arch/avx2.h"

@@ -1,7 +1,19 @@
 // The vector layer in the compiler's own vector types, for any processor.
 
-#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x)
+#define FOUR_LANES(f, x, first) f(first + 0, x), f(first + 1, x), f(first + 2, x), f(first + 3, x)
+#if LANES == 16
+#define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4), FOUR_LANES(f, x, 8), FOUR_LANES(f, x, 12)
+#elif LANES == 8
+#define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4)
+#else
+#define EACH_LANE(f, x) FOUR_LANES(f, x, 0)
+#endif
+// They never do here, but do on x86 without VNNI, which this may pack weights for.
+#ifdef PRODUCTS_MADD
+#define BYTE_PAIRS_SATURATE 1
+#else
 #define BYTE_PAIRS_SATURATE 0
+#endif
 #define INT16_TURNS 1
 
 INLINE floats greater(floats a, floats b) { return pick(a > b, a, b); }

@@ -1,0 +1,162 @@
+"""`intarsia.export`: a plan as a library that needs no PyTorch."""
+
+import os
+import sys
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from intarsia import files, progress
+from intarsia.api.loader import load
+from intarsia.errors import CaptureError, FallbackWarning, InputError
+from intarsia.graph.entry import Entry
+from intarsia.placement.assembly import assemble
+from intarsia.placement.job import Job, make_goal
+from intarsia.placement.verification.accuracy import MARGIN
+from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint
+from intarsia.runtime.executable import EAGER, Cover, graph_to_run
+from intarsia.runtime.module import OptimizedModule
+from intarsia.runtime.plan import WHOLE, Plan
+from intarsia.standalone import folder
+from intarsia.standalone.description import NATIVE, Portable, describe
+from intarsia.standalone.platforms import Platform, find_platform
+
+_BUDGET_S = 120
+
+
+@dataclass(frozen=True)
+class Library:
+    """What was written. `error` is the plan's, and `self_test` has that of each set that ran here."""
+
+    output: str
+    target: str
+    name: str
+    library: str
+    library_bytes: int
+    weights_bytes: int
+    instruction_sets: list[str]
+    precisions: list[str]
+    error: float
+    tolerance: float
+    self_test: dict[str, float]
+    methods: list[str]
+    inputs: dict[str, str]
+    outputs: list[str]
+    ranges: dict[str, list[int | None]]
+    notes: list[str]
+
+
+def export(
+    fast: Any, dir: str | os.PathLike[str], target: str | None = None, *, name: str = folder.NAME
+) -> Library:
+    """Write a folder that runs the model with no PyTorch: a C library, its weights, and `model.py`.
+
+    Args:
+        fast: What `optimize` or `load` returned, or the path of an artifact.
+        dir: The folder. An earlier export there is replaced, and other files stay.
+        target: Such as `x86_64-linux` or `wasm32`. By default it is this machine's.
+        name: Starts the names of the C functions and files, so that several models link into one program.
+    """
+    platform, directory = find_platform(target), files.as_path(dir)
+    folder.check_request(directory, name)
+    with progress.shown(sys.stderr is not None and sys.stderr.isatty()):
+        return export_module(_module_in(fast), directory, platform, name)
+
+
+def plan_natively(job: Job, tolerance: float) -> OptimizedModule:
+    goal, _ = make_goal(tolerance, None, [NATIVE], _BUDGET_S)
+    with warnings.catch_warnings():
+        # What native can't run is an error here, which says more.
+        warnings.filterwarnings("ignore", "Everything runs eagerly", FallbackWarning)
+        return assemble(replace(job, generates=False, has_parts=False), goal)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def export_module(
+    module: OptimizedModule, directory: Path, platform: Platform, name: str, tolerance: float | None = None
+) -> Library:
+    """A `tolerance` takes the place of the plan's."""
+    plan, portable = module.plan, portable_of(module, tolerance)
+    written = folder.write(portable, directory, platform, name)
+    notes, forward = list(portable.notes), portable.methods[0]
+    if (widest := max(check.limit for check in written.checks)) > max(portable.tolerance, 1e-5):
+        notes.append(
+            f"Its made-up inputs are harder than the samples, so the self-test allows up to {widest:.1e}."
+        )
+    if not written.errors:
+        notes.append(f"The library has not run yet. Run its self-test on {platform.name}.")
+    is_verified = all(variant.is_verified for variant in portable.variants)
+    measured = max(check.error for check in written.checks)
+    return Library(
+        output=str(directory),
+        target=platform.name,
+        name=name,
+        library=written.library.name,
+        library_bytes=written.library.stat().st_size,
+        weights_bytes=written.weights.stat().st_size,
+        instruction_sets=written.instruction_sets,
+        precisions=portable.precisions,
+        error=plan.error if is_verified else max(measured, plan.error if portable.rounds else 0),
+        tolerance=portable.tolerance,
+        self_test=written.errors,
+        methods=[method.name for method in portable.methods],
+        inputs={port.name: str(port.kind) for port in forward.inputs},
+        outputs=[port.name for port in forward.outputs],
+        ranges=plan.ranges,
+        notes=notes,
+    )
+
+
+def portable_of(module: OptimizedModule, tolerance: float | None = None) -> Portable:
+    """With a `tolerance` that the plan's error passes, nothing is rounded."""
+    plan, points = module.plan, module._entry_points
+    if WHOLE not in points:
+        raise CaptureError(
+            "A library holds whole graphs, but this model was optimized in parts, with Python between them. "
+            "Its plan says why. Export a submodule, or change what torch.export can't follow."
+        )
+    if module.device.type != "cpu":
+        raise InputError(
+            f"This module is on {module.device}, and a library runs on CPUs. Optimize the model there, or "
+            "save this module and export the file."
+        )
+    tolerance = plan.tolerance if tolerance is None else tolerance
+    entries = {name: _planned(point) for name, point in points.items()}
+    portable = describe(entries, tolerance, plan.refusals)
+    return portable if _holds(plan, tolerance) else portable.in_full_precision()
+
+
+def _holds(plan: Plan, tolerance: float) -> bool:
+    return tolerance >= plan.tolerance or plan.error <= MARGIN * tolerance
+
+
+def _planned(point: BaseEntryPoint) -> tuple[Entry, Cover]:
+    """With its state as it is now. Pieces on workers count as PyTorch's."""
+    entry = replace(point.entry, state=dict(point.state))
+    if isinstance(point, EntryPoint):
+        return entry, point.executable.cover
+    return entry, (EAGER,) * len(graph_to_run(entry).nodes)
+
+
+def _module_in(fast: Any) -> OptimizedModule:
+    if isinstance(fast, str | os.PathLike):
+        return load_for_export(files.as_path(fast))
+    # A pipeline or a model of sentence-transformers offers its module's `save`.
+    module = getattr(getattr(fast, "save", None), "__self__", None)
+    if not isinstance(module, OptimizedModule):
+        raise InputError(
+            f"export takes what intarsia.optimize or intarsia.load returns, not a {type(fast).__name__}. "
+            'Call intarsia.optimize(model, example, backends=["native"]) first.'
+        )
+    return module
+
+
+def load_for_export(path: Path) -> OptimizedModule:
+    with warnings.catch_warnings():
+        # A runtime that is missing here doesn't matter, and the library's notes say what takes its place.
+        warnings.simplefilter("ignore", FallbackWarning)
+        return load(path, device="cpu")

@@ -1,0 +1,1 @@
+"""Exporting a plan as a library that needs no PyTorch. `docs/standalone.md` describes what is written."""

@@ -1,0 +1,107 @@
+"""A model's programs for each instruction set of a platform, with their weights packed into the file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from intarsia import progress
+from intarsia.errors import BackendError
+from intarsia.graph.precisions import INT8
+from intarsia.native import packed_weights
+from intarsia.native.host_target import host_target
+from intarsia.native.image import Image, encode
+from intarsia.native.ir.steps import Function, Weights
+from intarsia.native.ir.values import UnsupportedError
+from intarsia.native.lowering import lower
+from intarsia.native.targets import Target
+from intarsia.standalone.description import Portable, Variant
+from intarsia.standalone.platforms import Platform
+from intarsia.standalone.weights import WeightsFile
+
+
+@dataclass(frozen=True)
+class Linked:
+    """An image whose constants are places in the weights file."""
+
+    code: bytes
+    size_count: int
+    links: Sequence[Function | int]
+
+
+@dataclass(frozen=True)
+class Build:
+    """An image for each variant. The instruction sets that it `serves` all use these kernels."""
+
+    target: Target
+    serves: Sequence[Target]
+    images: Sequence[Linked]
+
+    @property
+    def kernels(self) -> list[Function]:
+        return [function for function in self._functions() if not function.source]
+
+    @property
+    def formulas(self) -> list[Function]:
+        return [function for function in self._functions() if function.source]
+
+    def _functions(self) -> list[Function]:
+        found = {link for image in self.images for link in image.links if isinstance(link, Function)}
+        return sorted(found, key=lambda function: function.name)
+
+
+def build_all(portable: Portable, platform: Platform, file: WeightsFile) -> list[Build]:
+    # Attention and recurrent steps run in int16 within an int8 piece.
+    bits = {16, 8} if INT8.name in portable.precisions else {16} if portable.rounds else set()
+    builds, waiting = [], []
+    for each in platform.sets:
+        waiting.append(each.target)
+        if each.only_for and bits.isdisjoint(each.only_for):
+            continue
+        progress.say(f"Packing the weights for {each.target.name}")
+        tuned = _with_the_best_tile(each.target, portable.rounds)
+        target = replace(tuned, integer_bits=tuple(n for n in _sound_bits(tuned) if n in bits))
+        builds.append(Build(target, waiting, [_link(v, target, tuned, file) for v in portable.variants]))
+        waiting = []
+    return builds
+
+
+def _with_the_best_tile(target: Target, rounds: bool) -> Target:
+    """The one that won on this machine, if its vectors are like this machine's."""
+    here = host_target(rounds)
+    is_alike = here.lanes == target.lanes and not here.features.isdisjoint(target.features)
+    return replace(
+        target, tiles=here.tiles if is_alike and here.tiles[0] in target.tiles else target.tiles[:1]
+    )
+
+
+def _sound_bits(target: Target) -> tuple[int, ...]:
+    """Without VNNI, int8 weights have a coarser scale. That serves only a plan that was verified so."""
+    is_coarser = target.integer_products == "MADD" != host_target().integer_products
+    return tuple(bits for bits in target.integer_bits if bits != 8 or not is_coarser)
+
+
+def _link(variant: Variant, target: Target, packs_as: Target, file: WeightsFile) -> Linked:
+    try:
+        lowered = lower(variant.graph, variant.precisions, target)
+    except UnsupportedError as error:
+        raise BackendError(f"The native backend can't run this model on {target.name}: {error}.") from error
+    matrices = [a for step in lowered.steps for a in step.arguments if isinstance(a, Weights)]
+    packed = packed_weights.pack(matrices, packed_weights.packing_library(packs_as), packs_as)
+    image = encode(lowered, packed, variant.graph.typical_sizes)
+    return Linked(
+        image.code, image.size_count, _store(image, [each.panels for each in packed.values()], file)
+    )
+
+
+def _store(image: Image, panels: Sequence[torch.Tensor], file: WeightsFile) -> list[Function | int]:
+    """The panels come first, since every call reads them in order, and few calls read the originals."""
+    places = {each.data_ptr(): file.add(each) for each in panels}
+    return [
+        link
+        if isinstance(link, Function)
+        else places[link.data_ptr()]
+        if link.data_ptr() in places
+        else file.add(link)
+        for link in image.links
+    ]

@@ -1,0 +1,159 @@
+"""The self-test's calls, with PyTorch's answers. The inputs are made up, so that no sample leaks."""
+
+import contextlib
+import io
+import math
+import struct
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from intarsia.contracts.judge import Judge
+from intarsia.errors import InputError, NotCoveredError, ToleranceError
+from intarsia.graph.interpreter import Interpreter
+from intarsia.graph.reference import repeatable
+from intarsia.native.host_target import host_target
+from intarsia.native.memory import CACHE_LINE
+from intarsia.native.program import Program
+from intarsia.runtime import spot_checks
+from intarsia.runtime.padding import shows_padding
+from intarsia.standalone.description import Method, Portable, Variant
+
+FILE = "checks.npz"
+# A graph's first call is always kept, and its others while they take less than this.
+_MOST_BYTES = 8 * 2**20
+# The order of additions alone may make this error.
+_LEAST_LIMIT = 1e-5
+# A tolerance above this is in the units of a metric, and a test against it could hardly fail.
+_MOST_LIMIT = 0.25
+# Other tiles round differently, which changes an error by up to these factors: of many values, and of few.
+_ROOM, _ROOM_FOR_FEW, _FEW = 1.25, 4, 256
+_ZIP_HEADER_BYTES, _ZIP_PADDING = 30, 0xD935
+
+
+@dataclass(frozen=True)
+class Check:
+    """`error` is the plan's on this machine. Each answer's error is relative to its scale."""
+
+    method: int
+    inputs: Sequence[torch.Tensor]
+    answers: Sequence[torch.Tensor]
+    scales: Sequence[float]
+    centred: Sequence[bool]
+    error: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Stored:
+    """For each check, where in the file its inputs and then its answers start."""
+
+    checks: Sequence[Check] = ()
+    places: Sequence[Sequence[int]] = ()
+    nbytes: int = 0
+
+
+def make_checks(portable: Portable) -> list[Check]:
+    """Made-up inputs may be harder than real ones. Where all of a graph's are, they get wider limits."""
+    limit, checks = min(max(portable.tolerance, _LEAST_LIMIT), _MOST_LIMIT), list[Check]()
+    for number, method in enumerate(portable.methods):
+        for variant in method.variants:
+            found = _checks_of(number, method, variant, portable.rounds, limit)
+            _require_tolerance(variant, found, portable.tolerance)
+            checks += [check for check in found if check.limit == limit] or found
+    if not checks:
+        raise InputError("The model refuses all made-up inputs, so a library of it could not be tested.")
+    return checks
+
+
+def store(checks: Sequence[Check], portable: Portable, path: Path) -> Stored:
+    """As numpy's `savez` would, but with each array at a multiple of 64, so that C can use it in place."""
+    places = []
+    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+        for number, check in enumerate(checks):
+            method, starts = portable.methods[check.method], []
+            names = [f"inputs/{port.name}" for port in method.inputs]
+            names += [f"outputs/{port.name}" for port in method.outputs]
+            for name, tensor in zip(names, (*check.inputs, *check.answers), strict=True):
+                member, content = zipfile.ZipInfo(f"{number}/{method.name}/{name}.npy"), io.BytesIO()
+                gap = -(file.tell() + _ZIP_HEADER_BYTES + len(member.filename.encode()) + 4) % CACHE_LINE
+                member.extra = struct.pack("<HH", _ZIP_PADDING, gap) + bytes(gap)
+                np.save(content, tensor.contiguous().numpy(force=True))
+                archive.writestr(member, content.getvalue())
+                starts.append(file.tell() - tensor.nbytes)
+            places.append(starts)
+    return Stored(checks, places, path.stat().st_size)
+
+
+def _checks_of(number: int, method: Method, variant: Variant, rounds: bool, limit: float) -> list[Check]:
+    calls, answers, nbytes = [], [], 0
+    for inputs, sizes in _calls(method, variant):
+        with contextlib.suppress(*spot_checks.REFUSALS), repeatable(variant.graph.device):
+            expected = [answer.clone() for answer in Interpreter(variant.graph)(inputs, sizes)]
+            nbytes += sum(tensor.nbytes for tensor in (*inputs, *expected))
+            if calls and nbytes > _MOST_BYTES:
+                break
+            calls.append((inputs, sizes))
+            answers.append(expected)
+    if not calls:
+        return []
+    logits = [index for index, port in enumerate(method.outputs) if port.name.endswith("logits")]
+    judge, program = Judge(answers, logits), Program(variant.graph, variant.precisions, host_target(rounds))
+    checks = []
+    for (inputs, sizes), expected in zip(calls, answers, strict=True):
+        error = judge.score(expected, program(inputs, sizes)).error
+        room = _ROOM if min(answer.numel() for answer in expected) >= _FEW else _ROOM_FOR_FEW
+        scales = [judge.scale(index, answer) for index, answer in enumerate(expected)]
+        centred = [judge.is_centred(index, answer) for index, answer in enumerate(expected)]
+        checks.append(Check(number, inputs, expected, scales, centred, error, max(limit, room * error)))
+    if not (finite := [check for check in checks if math.isfinite(check.error)]):
+        raise ToleranceError(
+            f"On made-up inputs, the native backend's answers for {method.name} differ from PyTorch's in an "
+            "integer or a special value, so nothing was written."
+        )
+    return finite
+
+
+def _require_tolerance(variant: Variant, checks: Sequence[Check], tolerance: float) -> None:
+    """For a cover that the plan never ran, these calls are all the evidence."""
+    error = max((check.error for check in checks), default=0.0)
+    # What is still rounded was verified, and may err more on made-up inputs.
+    recorded = variant.entry.spot_check.limit if variant.entry.spot_check and variant.rounds else 0
+    if not variant.is_verified and error > max(tolerance, recorded):
+        raise ToleranceError(
+            f"On the native backend the error is {error:.1e}, which is over the tolerance of {tolerance:g}, "
+            "so nothing was written. Raise the tolerance if that error will do."
+        )
+
+
+def _calls(method: Method, variant: Variant) -> Iterator[tuple[list[torch.Tensor], dict[str, int]]]:
+    """Some that go to this variant: at its usual sizes, at its least, and at others."""
+    entry, ranges = variant.entry, variant.graph.ranges
+    stored = entry.spot_check if entry.spot_check and entry.spot_check.inputs else None
+    patterns = (stored or spot_checks.improvised(entry, math.inf)).inputs
+    usual = variant.graph.typical_sizes
+    least = {name: span.low for name, span in ranges.items()}
+    others = {name: size + (size + 1 in ranges[name]) for name, size in usual.items()}
+    earlier = method.variants[: [each is variant for each in method.variants].index(True)]
+    for pattern, wanted in zip(patterns, (usual, least, others), strict=False):
+        sizes = wanted if _takes(variant, spot_checks.repeated(entry.graph, pattern, wanted)) else usual
+        inputs = spot_checks.repeated(entry.graph, pattern, sizes)
+        if entry.unpadded:
+            inputs[entry.unpadded[0]].fill_(entry.unpadded[1])
+        for mask, real in (each.entry.unpadded for each in earlier if each.entry.unpadded):
+            inputs[mask].fill_(real)[..., inputs[mask].shape[-1] // 2 + 1 :] = not real
+        if _takes(variant, inputs) and not any(_takes(each, inputs) for each in earlier):
+            yield inputs, sizes
+
+
+def _takes(variant: Variant, inputs: Sequence[torch.Tensor]) -> bool:
+    entry = variant.entry
+    try:
+        entry.sizes_at([tensor.shape for tensor in inputs[: len(entry.input_dtypes)]])
+    except NotCoveredError:
+        return False
+    return not shows_padding(entry, inputs)

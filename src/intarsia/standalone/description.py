@@ -1,0 +1,223 @@
+"""A plan as a library has it: methods with named ports, whose graphs are wholly native."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from intarsia import backends
+from intarsia.errors import BackendError, InputError
+from intarsia.graph.copies import widen
+from intarsia.graph.entry import Entry
+from intarsia.graph.ir import Graph, Node, Ref, TensorType
+from intarsia.graph.precisions import FP32, named
+from intarsia.grouping import grouped
+from intarsia.runtime.executable import Choice, Cover, graph_to_run, probe
+from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, Refusal
+
+NATIVE = "native"
+# As `intarsia_type` and INTARSIA_MAX_RANK in the header.
+_DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64")
+MAX_RANK = 8
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input with a `fill` may be left out. So may one that is `state`, which starts with that value.
+
+    `kind` is that of the method's first graph, and `varies` tells of each dimension, over all its graphs.
+    """
+
+    name: str
+    kind: TensorType
+    fill: int | None = None
+    state: torch.Tensor | None = None
+    varies: tuple[bool, ...] = ()
+
+    @property
+    def dtype(self) -> str:
+        return str(self.kind.dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One graph of a method, as it is lowered. It `is_verified` if the plan ran it at these precisions."""
+
+    entry: Entry
+    graph: Graph
+    precisions: Mapping[str, str]
+    is_verified: bool
+
+    @property
+    def rounds(self) -> bool:
+        return any(named(precision).rounds for precision in self.precisions.values())
+
+
+@dataclass(frozen=True)
+class Method:
+    """A call goes to the first of the variants that takes it."""
+
+    name: str
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    variants: Sequence[Variant]
+
+
+@dataclass(frozen=True)
+class Portable:
+    methods: Sequence[Method]
+    tolerance: float
+    notes: Sequence[str]
+
+    @property
+    def variants(self) -> list[Variant]:
+        return [variant for method in self.methods for variant in method.variants]
+
+    @property
+    def precisions(self) -> list[str]:
+        return sorted({name for variant in self.variants for name in variant.precisions.values()})
+
+    @property
+    def rounds(self) -> bool:
+        return any(variant.rounds for variant in self.variants)
+
+    def in_full_precision(self) -> "Portable":
+        def exact(variant: Variant) -> Variant:
+            return replace(
+                variant, precisions=dict.fromkeys(variant.precisions, FP32.name), is_verified=False
+            )
+
+        methods = [replace(method, variants=list(map(exact, method.variants))) for method in self.methods]
+        note = "The plan errs too much for this tolerance, so all of it runs in fp32."
+        return replace(self, methods=methods, notes=[*self.notes, note])
+
+
+def describe(
+    entries: Mapping[str, tuple[Entry, Cover]], tolerance: float, refusals: Sequence[Refusal] = ()
+) -> Portable:
+    """What a cover gives to another backend runs on native in fp32. `refusals` are those of the plan.
+
+    Raises if native can't run all of a graph, and names the operators.
+    """
+    notes, methods = [], []
+    if PREFILL in entries or DECODE in entries:
+        notes.append("The library has the model's forward pass, and not the steps of generate().")
+    names = [name for name in entries if name not in (PREFILL, DECODE)]
+    by_method = grouped(names, lambda name: name.partition("#")[0])
+    for method in sorted(by_method, key=lambda name: name != WHOLE):
+        variants = [
+            _variant(*entries[name], [refusal for refusal in refusals if refusal.entry == name])
+            for name in by_method[method]
+        ]
+        methods.append(_method(method, variants))
+    others = {choice.backend for name in names for choice in entries[name][1]} - {NATIVE}
+    if others:
+        notes.append(
+            f"What the plan runs on {' and '.join(sorted(others))} runs on native in fp32. "
+            "Optimizing with native as the only backend may give a faster library."
+        )
+    return Portable(methods, tolerance, list(dict.fromkeys([*notes, *_notes_on_ports(methods)])))
+
+
+def _variant(entry: Entry, cover: Cover, refusals: Sequence[Refusal]) -> Variant:
+    graph, native = graph_to_run(entry), backends.find(NATIVE)
+    moved = [node for node, choice in zip(graph.nodes, cover, strict=True) if choice.backend != NATIVE]
+    # The search also refuses what native takes, but was found to get wrong.
+    known = {refusal.operator: refusal.reason for refusal in refusals if refusal.backend == NATIVE}
+    _refuse((node, native.refusal(node, graph) or known.get(node.kind)) for node in moved)
+    cover = tuple(choice if choice.backend == NATIVE else Choice(NATIVE) for choice in cover)
+    faults = probe(graph, cover)
+    _refuse((node, f"{min(faults[node.name])}") for node in graph.nodes if node.name in faults)
+    precisions = {node.name: choice.precision for node, choice in zip(graph.nodes, cover, strict=True)}
+    return Variant(entry, _with_computed_outputs(graph), precisions, is_verified=not moved)
+
+
+def _refuse(reasons: Iterable[tuple[Node, str | None]]) -> None:
+    found = {node.kind: (node, reason) for node, reason in reasons if reason}
+    if not found:
+        return
+    listed = [
+        f"{kind}{f' in {node.module}' if node.module else ''} ({reason})"
+        for kind, (node, reason) in found.items()
+    ]
+    more = f", and {len(listed) - _MOST_NAMED} more" if len(listed) > _MOST_NAMED else ""
+    raise BackendError(
+        f"A standalone library has only the native backend, which can't run "
+        f"{'; '.join(listed[:_MOST_NAMED])}{more}. Nothing was written. "
+        "Spell that with other operators, or export the part of the model that comes before it."
+    )
+
+
+def _with_computed_outputs(graph: Graph) -> Graph:
+    """A program has only what nodes make, so a constant that the model returns is copied by one."""
+    copies = {name: f"%copy of {name}" for name in graph.outputs if name in graph.weights}
+    nodes = (Node(copy, "aten.clone.default", {"self": Ref(name)}, (copy,)) for name, copy in copies.items())
+    return replace(
+        graph,
+        nodes=(*graph.nodes, *nodes),
+        outputs=tuple(copies.get(name, name) for name in graph.outputs),
+        types={**graph.types, **{copy: graph.types[name] for name, copy in copies.items()}},
+    )
+
+
+def _method(name: str, variants: Sequence[Variant]) -> Method:
+    ports = [_ports(variant) for variant in variants]
+    kinds = {tuple((port.name, port.dtype) for port in (*inputs, *outputs)) for inputs, outputs in ports}
+    if len(kinds) > 1:
+        raise InputError(
+            f"The model's {name} gives different outputs at different sizes, and a library's are fixed. "
+            "Optimize it for a narrower range."
+        )
+    inputs, outputs = ([_merged(same) for same in zip(*end, strict=True)] for end in zip(*ports, strict=True))
+    return Method(name, inputs, outputs, variants)
+
+
+def _merged(ports: Sequence[Port]) -> Port:
+    shapes = [port.kind.shape for port in ports]
+    varies = (
+        not isinstance(size, int) or any(shape[axis : axis + 1] != (size,) for shape in shapes)
+        for axis, size in enumerate(shapes[0])
+    )
+    return replace(ports[0], varies=tuple(varies))
+
+
+def _ports(variant: Variant) -> tuple[list[Port], list[Port]]:
+    entry, graph = variant.entry, variant.graph
+    labels = [re.sub(r"\['?(.*?)'?\]", r".\1", label) for label in entry.signature.labels]
+    names = _distinct([*(f"input.{x}" if x[0].isdigit() else x for x in labels), *entry.state])
+    states = [*(None for _ in labels), *map(widen, entry.state.values())]
+    inputs = [
+        Port(name, graph.types[value], entry.signature.fills.get(name), state)
+        for name, value, state in zip(names, graph.inputs, states, strict=True)
+    ]
+    updates = [f"new_{names[index]}" for index in entry.writes]
+    names = [*_distinct(entry.result.names(), taken=updates), *updates]
+    outputs = [Port(name, graph.types[value]) for name, value in zip(names, graph.outputs, strict=True)]
+    if not outputs:
+        raise InputError("The model returns no tensor, so a library would have nothing to give.")
+    for port in (*inputs, *outputs):
+        if port.dtype not in _DTYPES or len(port.kind.shape) > MAX_RANK:
+            raise InputError(
+                f"{port.name} is {port.kind}, but a library's tensors have at most {MAX_RANK} dimensions, "
+                f"and one of the types {', '.join(_DTYPES)}. Convert it outside the model."
+            )
+    return inputs, outputs
+
+
+def _distinct(names: Iterable[str], taken: Sequence[str] = ()) -> list[str]:
+    found: list[str] = []
+    for name in names:
+        while name in found or name in taken:
+            name += "_"
+        found.append(name)
+    return found
+
+
+def _notes_on_ports(methods: Sequence[Method]) -> Iterator[str]:
+    for entry in (variant.entry for method in methods for variant in method.variants):
+        if not {torch.float16, torch.bfloat16}.isdisjoint((*entry.input_dtypes, *entry.result_dtypes)):
+            yield "The model's tensors of half precision are float32 in the library."
+        if entry.writes:
+            yield "What a call writes in place is an extra output, named new_*, to pass to the next call."

@@ -1,0 +1,303 @@
+"""A model that Intarsia exported, for Python with only numpy.
+
+    from model import Model
+    outputs = Model()(**arrays)
+
+`python model.py` describes it and runs its self-test.
+"""
+
+import contextlib
+import ctypes
+import enum
+import json
+import os
+import struct
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# These mirror the library's header.
+_MAX_RANK, _MESSAGE_BYTES = 8, 256
+_TYPES = ("", "float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64")
+_TENSOR = struct.Struct(f"PNii{_MAX_RANK}q")
+_Pointer, _Size, _Int, _Text = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_char_p
+_MESSAGE = ("message", ctypes.c_char * _MESSAGE_BYTES)
+_SHAPES_KEPT = 4096
+
+
+class Status(enum.IntEnum):
+    OK, BAD_ARGUMENT, BAD_SHAPE, BAD_INDEX, ZERO_DIVISOR = range(5)
+    BAD_WEIGHTS, NO_MEMORY, BAD_PROCESSOR, WRONG_ANSWER = range(5, 9)
+
+
+class ModelError(ValueError):
+    def __init__(self, message: str, code: int = Status.BAD_ARGUMENT) -> None:
+        super().__init__(message)
+        self.code = Status(code)
+
+
+class _Description(ctypes.Structure):
+    _fields_ = (
+        *(("counts", _Int * 2), ("tables", _Pointer * 2)),
+        *(("weights_bytes", ctypes.c_uint64), ("id", _Text)),
+    )
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (
+        *(("weights_path", _Text), ("weights", _Pointer), ("weights_bytes", _Size), ("threads", _Int)),
+        *(("parallel_for", _Pointer), ("context", _Pointer)),
+        *(("instruction_set", _Text), ("skips_checksum", _Int)),
+    )
+
+
+class _Model(ctypes.Structure):
+    _fields_ = (("instruction_set", _Text), ("threads", _Int), _MESSAGE, ("internal", _Pointer * 24))
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        *(("inputs", _Text), ("outputs", _Pointer), ("input_count", _Int), ("output_count", _Int)),
+        *(("method", _Int), ("ignores_padding", _Int), ("memory", _Pointer), ("memory_bytes", _Size)),
+        _MESSAGE,
+    )
+
+
+class _Check(ctypes.Structure):
+    _fields_ = (
+        *(("checks", _Pointer), ("checks_bytes", _Size), ("memory", _Pointer), ("memory_bytes", _Size)),
+        *(("memory_needed", _Size), ("error", ctypes.c_double), ("limit", ctypes.c_double), _MESSAGE),
+    )
+
+
+class Port(NamedTuple):
+    """An input that has a `fill` may be left out, and then holds that number in the first input's shape."""
+
+    name: str
+    dtype: str
+    text: str
+    fill: int | None = None
+    is_state: bool = False
+
+
+class _Method:
+    def __init__(self, number: int, data: Mapping[str, Any]) -> None:
+        self.number, self.name = number, data["name"]
+        self.inputs, self.outputs = ([Port(**port) for port in data[end]] for end in ("inputs", "outputs"))
+        self.names = {port.name for port in self.inputs}
+        self.state: dict[str, Any] = {port.name: None for port in self.inputs if port.is_state}
+        self.turns = threading.Lock() if self.state else contextlib.nullcontext()
+        self.output_shapes: dict[object, list[tuple[int, ...]]] = {}
+
+
+class _Library:
+    """An open model. Each call holds it, so it closes only after the last of them."""
+
+    def __init__(self, folder: Path, about: Mapping[str, Any], options: _Options) -> None:
+        library = _load(folder / about["library"], about)
+        names = ("open", "prepare", "run", "check", "close")
+        open_model, self.prepare, self.run, self.check, close = (
+            library[f"{about['name']}_{n}"] for n in names
+        )
+        self.model = _Model()
+        self.handle = ctypes.byref(self.model)
+        _raise_if(open_model(self.handle, ctypes.byref(options)), self.model)
+        weakref.finalize(self, close, self.handle).atexit = False
+
+
+class Model:
+    """Threads may share one, and a forked child may use its parent's.
+
+    `threads` is by default one for each usable core. `folder` holds the export, by default this file's.
+    """
+
+    def __init__(
+        self,
+        threads: int | None = None,
+        folder: str | os.PathLike[str] | None = None,
+        instruction_set: str | None = None,
+        checksum: bool = True,
+    ) -> None:
+        if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
+            raise ModelError(f"threads must be a whole number above 0, or None, not {threads!r}.")
+        self.folder = Path(folder or Path(__file__).parent).resolve()
+        self._arguments = threads, self.folder, instruction_set, checksum
+        try:
+            about = json.loads((self.folder / "model.json").read_bytes())
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{self.folder} is not an exported model: {error}") from None
+        options = _Options(
+            weights_path=os.fsencode(self.folder / about["weights"]),
+            threads=min(threads or 0, 2**16),
+            instruction_set=instruction_set.encode() if instruction_set else None,
+            skips_checksum=not checksum,
+        )
+        library = _Library(self.folder, about, options)
+        self._library: _Library | None = library
+        self._methods = {data["name"]: _Method(n, data) for n, data in enumerate(about["methods"])}
+        self.threads: int = library.model.threads
+        self.instruction_set: str = library.model.instruction_set.decode()
+        self.methods = list(self._methods)
+        forward = self._methods["forward"]
+        self.inputs = [port.name for port in forward.inputs if not port.is_state]
+        self.outputs = [port.name for port in forward.outputs]
+
+    def __call__(self, /, *args: Any, **arrays: Any) -> dict[str, Any]:
+        """The outputs of `forward` by name, from its inputs in order or by name."""
+        if args:
+            given = dict(zip(self.inputs, args, strict=False))
+            if len(args) > len(given) or not given.keys().isdisjoint(arrays):
+                raise ModelError(f"The model takes each of these once: {', '.join(self.inputs)}.")
+            arrays.update(given)
+        return self.run(arrays)
+
+    def run(
+        self, arrays: Mapping[str, Any], method: str = "forward", ignores_padding: bool = False
+    ) -> dict[str, Any]:
+        """With `ignores_padding`, outputs at masked positions may pass the tolerance, which can be faster.
+
+        State that is left out is what the last call left.
+        """
+        if (chosen := self._methods.get(method)) is None:
+            raise ModelError(f"The model has no method {method!r}. It has: {', '.join(self._methods)}.")
+        if not chosen.names.issuperset(arrays):
+            unknown = next(name for name in arrays if name not in chosen.names)
+            known = ", ".join(port.name for port in chosen.inputs)
+            raise ModelError(f"The model has no input {unknown!r}. It takes: {known}.")
+        with chosen.turns:
+            outputs = self._run(chosen, _inputs(chosen, arrays), ignores_padding)
+            for name in chosen.state:
+                chosen.state[name] = outputs[f"new_{name}"].copy()
+        return outputs
+
+    def self_test(self) -> float:
+        """Compare with PyTorch's stored answers, and return the error. Raises if it is over the limit."""
+        try:
+            checks = np.fromfile(self.folder / "checks.npz", np.uint8)
+        except OSError as error:
+            raise ModelError(f"Can't read the stored answers: {error}") from None
+        library, check = self._opened(), _Check(checks.ctypes.data, checks.nbytes)
+        _raise_if(library.check(library.handle, ctypes.byref(check)), check)
+        return float(check.error)
+
+    def close(self) -> None:
+        """Let go of the weights and the memory now, or when the calls that are running end."""
+        self._library = None
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        return type(self), self._arguments
+
+    def __repr__(self) -> str:
+        def listed(ports: Sequence[Port]) -> str:
+            return ", ".join(f"{port.name}: {port.text}" for port in ports)
+
+        return "\n".join(
+            f"{m.name}({listed(m.inputs)}) -> {listed(m.outputs)}" for m in self._methods.values()
+        )
+
+    def _opened(self) -> _Library:
+        if (library := self._library) is None:
+            raise ModelError("The model is closed.")
+        return library
+
+    def _run(self, method: _Method, inputs: Sequence[Any], ignores_padding: bool) -> dict[str, Any]:
+        library, count = self._opened(), len(method.outputs)
+        tensors = ctypes.create_string_buffer(count * _TENSOR.size)
+        given = b"".join(map(_tensor, method.inputs, inputs))
+        call = _Call(
+            given, ctypes.addressof(tensors), len(inputs), count, method.number, bool(ignores_padding)
+        )
+        key = tuple(getattr(array, "shape", None) for array in inputs)
+        if (shapes := method.output_shapes.get(key)) is None:
+            _raise_if(library.prepare(library.handle, ctypes.byref(call), None), call)
+            if len(method.output_shapes) >= _SHAPES_KEPT:
+                method.output_shapes.clear()
+            fields = _TENSOR.iter_unpack(tensors)
+            shapes = method.output_shapes[key] = [tuple(shape[:rank]) for _, _, _, rank, *shape in fields]
+        outputs = {
+            port.name: np.empty(shape, port.dtype) for port, shape in zip(method.outputs, shapes, strict=True)
+        }
+        tensors.raw = b"".join(map(_tensor, method.outputs, outputs.values()))
+        _raise_if(library.run(library.handle, ctypes.byref(call)), call)
+        return outputs
+
+
+def _load(path: Path, about: Mapping[str, Any]) -> ctypes.CDLL:
+    # The system gives back what it once loaded under a path, so a newer library needs another spelling.
+    for detours in range(256):
+        try:
+            library = ctypes.CDLL(f"{path.parent}{os.sep}{f'.{os.sep}' * detours}{path.name}")
+            describe = library[f"{about['name']}_describe"]
+        except (OSError, AttributeError) as error:
+            raise ModelError(f"Can't load the library, which is for {about['target']}: {error}") from None
+        describe.restype = ctypes.POINTER(_Description)
+        if describe().contents.id.decode() == about["id"]:
+            return library
+    raise ModelError(f"{path} and model.json come from different exports. Copy the folder again.")
+
+
+def _raise_if(status: int, struct: Any) -> None:
+    if status:
+        raise ModelError(f"{struct.message.decode(errors='replace')}.", status)
+
+
+def _inputs(method: _Method, arrays: Mapping[str, Any]) -> list[Any]:
+    """With None for state that is still as it was exported."""
+    inputs: list[Any] = []
+    for port in method.inputs:
+        if (value := arrays.get(port.name)) is not None:
+            inputs.append(_as_array(port, value))
+        elif port.is_state:
+            inputs.append(method.state[port.name])
+        elif port.fill is not None and inputs:
+            inputs.append(np.full(inputs[0].shape, port.fill, port.dtype))
+        else:
+            raise ModelError(f"The model needs the input {port.name}: {port.text}.")
+    return inputs
+
+
+def _as_array(port: Port, value: Any) -> Any:
+    """Any numbers serve as floats. Integers and bools take only integers, and must keep their values."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ModelError(f"{port.name} must be an array, {port.text}: {error}") from None
+    if array.dtype != port.dtype:
+        kinds = {"f": "biuf", "c": "biufc"}.get(np.dtype(port.dtype).kind, "biu")
+        if array.size and array.dtype.kind not in kinds:
+            raise ModelError(f"{port.name} holds {array.dtype}, but must be {port.text}.")
+        array, given = array.astype(port.dtype), array
+        if "f" not in kinds and not np.array_equal(array, given):
+            raise ModelError(
+                f"{port.name} holds values from {given.min()} to {given.max()}, but is {port.text}."
+            )
+    if array.ndim > _MAX_RANK:
+        raise ModelError(f"{port.name} has rank {array.ndim}, but must be {port.text}.", Status.BAD_SHAPE)
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _tensor(port: Port, array: Any) -> bytes:
+    if array is None:
+        return bytes(_TENSOR.size)
+    shape = array.shape + (0,) * (_MAX_RANK - array.ndim)
+    return _TENSOR.pack(array.ctypes.data, array.nbytes, _TYPES.index(port.dtype), array.ndim, *shape)
+
+
+if __name__ == "__main__":
+    try:
+        model = Model()
+        print(model)
+        print(f"The self-test passed on {model.instruction_set}, with an error of {model.self_test():.1e}.")
+    except ModelError as failure:
+        sys.exit(str(failure))

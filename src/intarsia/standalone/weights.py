@@ -1,0 +1,46 @@
+"""The weights file: tensors' bytes, each from the start of a cache line. The library knows their places."""
+
+import ctypes
+import hashlib
+import mmap
+from typing import BinaryIO
+
+import numpy as np
+import torch
+
+from intarsia.graph.scratch import release
+from intarsia.native import toolchain
+from intarsia.native.memory import CACHE_LINE
+from intarsia.native.targets import TARGETS
+from intarsia.standalone.platforms import package_text
+
+
+class WeightsFile:
+    """Equal bytes are stored once, so graphs and instruction sets share whatever they can."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._places: dict[bytes, int] = {}
+
+    def add(self, tensor: torch.Tensor) -> int:
+        """Where its first element lies. Its strides hold there too."""
+        span = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).view(torch.uint8).numpy()
+        if (key := hashlib.sha256(memory).digest()) not in self._places:
+            self._places[key] = self._file.tell()
+            self._file.write(memory)
+            self._file.write(bytes(-len(memory) % CACHE_LINE))
+        release(tensor)
+        return self._places[key]
+
+    def finish(self) -> tuple[int, int]:
+        """The file's size and its checksum."""
+        # An empty file can't be mapped.
+        self._file.write(bytes(0 if self._file.tell() else CACHE_LINE))
+        self._file.flush()
+        checksum = toolchain.build(package_text("c/checksum.c"), TARGETS["portable"]).file_checksum
+        checksum.argtypes, checksum.restype = (ctypes.c_void_p, ctypes.c_uint64), ctypes.c_uint64
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            return len(mapped), checksum(np.frombuffer(mapped, np.uint8).ctypes.data, len(mapped))
