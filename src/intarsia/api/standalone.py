@@ -22,7 +22,8 @@ from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import WHOLE, Plan
 from intarsia.standalone import folder
 from intarsia.standalone.description import NATIVE, Portable, describe
-from intarsia.standalone.platforms import Platform, find_platform
+from intarsia.standalone.platforms import find_platform
+from intarsia.standalone.project import Platform
 
 _BUDGET_S = 120
 

@@ -16,7 +16,7 @@ from intarsia.native.ir.values import UnsupportedError
 from intarsia.native.lowering import lower
 from intarsia.native.targets import Target
 from intarsia.standalone.description import Portable, Variant
-from intarsia.standalone.platforms import Platform
+from intarsia.standalone.project import Platform
 from intarsia.standalone.weights import WeightsFile
 
 

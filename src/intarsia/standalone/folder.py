@@ -18,7 +18,7 @@ from intarsia.native import toolchain
 from intarsia.standalone import checks, destination
 from intarsia.standalone.builds import build_all
 from intarsia.standalone.description import Port, Portable
-from intarsia.standalone.platforms import Platform, Project, package_text
+from intarsia.standalone.project import Platform, Project, package_text
 from intarsia.standalone.sources import Contents, Sources, write_sources
 from intarsia.standalone.weights import WeightsFile
 
@@ -73,12 +73,9 @@ def write(
         contents = _write_weights(portable, platform, stored, new / weights)
         sources = write_sources(contents, platform, name)
         progress.say(f"Compiling for {platform.name}")
-        platform.link(platform, _compile(sources, platform), new / library)
-        texts = (
-            {}
-            if bare
-            else {**sources.texts, **platform.files(Project(name, portable, platform, sources.units))}
-        )
+        project = Project(name, portable, platform, sources.units)
+        platform.link(project, _compile(sources, platform), new / library)
+        texts = {} if bare else {**sources.texts, **platform.files(project)}
         for path, content in {
             **{path: text.encode() for path, text in texts.items()},
             **(extra or {}),

@@ -15,7 +15,7 @@ from intarsia.native.program import GENERATED_HEADERS, PARALLEL_WORK
 from intarsia.standalone.builds import Build
 from intarsia.standalone.checks import Stored
 from intarsia.standalone.description import Method, Port, Portable, Variant
-from intarsia.standalone.platforms import Platform, package_text
+from intarsia.standalone.project import Platform, package_text
 from intarsia.standalone.shapes import shapes_of
 
 _WORDS_IN_A_LINE = 24

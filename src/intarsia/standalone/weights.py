@@ -12,7 +12,7 @@ from intarsia.graph.scratch import release
 from intarsia.native import toolchain
 from intarsia.native.memory import CACHE_LINE
 from intarsia.native.targets import TARGETS
-from intarsia.standalone.platforms import package_text
+from intarsia.standalone.project import package_text
 
 
 class WeightsFile:
