@@ -14,12 +14,18 @@ _X86_SETS = (
     InstructionSet(TARGETS["avx2_vnni"], only_for=(16, 8)),
     InstructionSet(TARGETS["avx2"]),
 )
+_ARM_SETS = (
+    InstructionSet(TARGETS["neon_i8mm"], only_for=(16, 8)),
+    InstructionSet(TARGETS["neon_dot"]),
+    InstructionSet(TARGETS["neon"]),
+)
 _POSIX = ("pool.c", "hosted.c", "system_posix.c")
 
 PLATFORMS = {
     platform.name: platform
     for platform in (
         Platform("x86_64-linux", "x86_64-linux-gnu.2.17", _X86_SETS, (*_POSIX, "processor_x86.c")),
+        Platform("aarch64-linux", "aarch64-linux-gnu.2.17", _ARM_SETS, (*_POSIX, "processor_arm.c")),
     )
 }
 
