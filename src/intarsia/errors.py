@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+BAD_INDEX = "index out of range: an index, such as a token id, lies outside its table"
+
 
 class IntarsiaError(Exception):
     """The base of every error that Intarsia raises on purpose."""

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ import torch
 
 from intarsia import files, progress
 from intarsia.api.loader import load
+from intarsia.api.module_runner import ModuleRunner
 from intarsia.errors import CaptureError, FallbackWarning, InputError
 from intarsia.graph.entry import Entry
+from intarsia.hf.text_files import TextFiles, text_files
 from intarsia.placement.assembly import assemble
 from intarsia.placement.job import Job, make_goal
 from intarsia.placement.verification.accuracy import MARGIN
@@ -82,8 +84,12 @@ def export_module(
 ) -> Library:
     """A `tolerance` takes the place of the plan's."""
     plan, portable = module.plan, portable_of(module, tolerance)
-    written = folder.write(portable, directory, platform, name)
+    runner = ModuleRunner(module)
+    text = text_of(runner) if runner.settings.get("modality") == "text" else None
+    written = folder.write(portable, directory, platform, name, text.files if text else None)
     notes, forward = list(portable.notes), portable.methods[0]
+    if text and not text.is_whole:
+        notes.append(f"model.py has no encode, because {text.refusal}.")
     if (widest := max(check.limit for check in written.checks)) > max(portable.tolerance, 1e-5):
         notes.append(
             f"Its made-up inputs are harder than the samples, so the self-test allows up to {widest:.1e}."
@@ -129,6 +135,12 @@ def portable_of(module: OptimizedModule, tolerance: float | None = None) -> Port
     entries = {name: _planned(point) for name, point in points.items()}
     portable = describe(entries, tolerance, plan.refusals)
     return portable if _holds(plan, tolerance) else portable.in_full_precision()
+
+
+def text_of(runner: ModuleRunner) -> TextFiles:
+    assert runner.processor is not None
+    class_name = runner.module._identity.class_name
+    return text_files(runner.processor, runner.entry, asdict(runner.batching), class_name)
 
 
 def _holds(plan: Plan, tolerance: float) -> bool:

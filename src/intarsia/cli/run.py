@@ -91,9 +91,8 @@ def run(
     with working(), tempfile.TemporaryFile("w+") if as_json else contextlib.nullcontext() as listed:
         from intarsia.api import results
         from intarsia.api.combinations import predict_together
-        from intarsia.api.loader import load
-        from intarsia.api.module_runner import ModuleRunner
         from intarsia.api.predictions import converse
+        from intarsia.api.quick_start import open_runner
         from intarsia.inputs.items import items_of, read_arguments
 
         for word in () if columns else filter(os.path.isdir, inputs):
@@ -102,17 +101,19 @@ def run(
         write = results.writer_for(output, inputs, columns or ()) if output else None
         # A wrong column or a damaged file shows before the model is loaded.
         arguments = read_arguments(inputs, columns or ())
-        runner = ModuleRunner(module := load(file, device=device, devices=devices))
+        runner = open_runner(file, device, devices)
         if not runner.is_spread:
             progress.say(f"Running on {runner.device}")
         to_lines = write is results.write_lines
         generates = runner.generates and not pair
         streams = generates and not (output or as_json)
         if generates and (to_lines or not output):
+            from intarsia.api.module_runner import ModuleRunner
             from intarsia.hf.chat import Chat
 
+            assert isinstance(runner, ModuleRunner)
             show = partial(print, end="", file=stdout, flush=True) if streams else lambda _: None
-            chat = Chat(module, show, max_new_tokens, temperature, raw)
+            chat = Chat(runner.module, show, max_new_tokens, temperature, raw)
             outcomes = converse(runner, items_of(arguments), chat, streams)
         else:
             if raw or temperature is not None:

@@ -1,18 +1,22 @@
 """The cache, whose entries have checksums and are rebuilt if they are damaged."""
 
+import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import filelock
 import platformdirs
+import xxhash
 
-from intarsia.errors import InputError
+from intarsia.errors import CapacityError, InputError
 from intarsia.files import eviction
 from intarsia.files.atomic import atomic_path, write_text
+from intarsia.files.leftovers import scratch_folder
+from intarsia.units import format_bytes
 
 _CACHE_VERSION = "v1"
 
@@ -59,6 +63,41 @@ def cached_file(kind: str, name: str, build: Callable[[Path], None]) -> Path:
     return path
 
 
+def intact_folder(kind: str, key: str) -> Path | None:
+    """The cache's folder of this key, to be opened at once, unless it is missing or damaged."""
+    eviction.mark_used(path := cache_folder(kind) / key)
+    return path if _is_intact(path) else None
+
+
+def cached_folder(kind: str, key: str, build: Callable[[Path], None], least_bytes: int) -> Path:
+    """As `cached_file`. A folder that would fill the cache by itself is refused, and is built only once."""
+    path = cache_folder(kind) / key
+    with filelock.FileLock(eviction.lock_of(path)):
+        if not intact_folder(kind, key):
+            _check_room(recall(kind, key) or least_bytes)
+            with scratch_folder(path.parent) as scratch:
+                build(built := scratch / key)
+                remember(kind, key, size := eviction.size_of(built))
+                _check_room(size)
+                seal = _checksum(built)
+                with contextlib.suppress(FileNotFoundError):
+                    path.rename(scratch / "damaged")
+                built.rename(path)
+            eviction.mark_used(path)
+            write_text(eviction.seal_of(path), seal)
+            eviction.count_write(path)
+    return path
+
+
+def checksum_of(paths: Iterable[Path]) -> str:
+    """Of these files' names and contents. It shows damage at the speed of memory, and no forgery."""
+    state = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            state.update(os.fsencode(path.name) + hashlib.file_digest(file, xxhash.xxh3_128).digest())
+    return state.hexdigest()
+
+
 def recall(kind: str, key: str) -> Any:
     """What `remember` stored under this key, or None if that is missing or damaged."""
     eviction.mark_used(path := cache_folder(kind) / f"{key}.json")
@@ -83,7 +122,17 @@ def write_entry(path: Path, value: Any) -> None:
     write_text(path, json.dumps({"digest": digest(value), "value": value}))
 
 
+def _check_room(size: int) -> None:
+    if size > eviction.room():
+        raise CapacityError(
+            f"{format_bytes(size)} don't fit in a cache of {format_bytes(eviction.size_limit())}. "
+            "Raise INTARSIA_CACHE_SIZE."
+        )
+
+
 def _checksum(path: Path) -> str:
+    if path.is_dir():
+        return checksum_of(sorted(path.iterdir()))
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

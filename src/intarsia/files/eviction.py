@@ -38,6 +38,11 @@ def size_limit() -> int:
     return limit
 
 
+def room() -> float:
+    """What the entries are trimmed to."""
+    return size_limit() * (1 - _SLACK)
+
+
 def mark_used(path: Path) -> None:
     with contextlib.suppress(OSError):
         os.utime(path)
@@ -51,10 +56,10 @@ def count_write(path: Path) -> None:
     with contextlib.suppress(OSError):
         is_first = not tally.exists()
         with tally.open("ab") as file:
-            file.write(bytes(_size(path) // _BLOCK))
+            file.write(bytes(size_of(path) // _BLOCK))
         if is_first or tally.stat().st_size * _BLOCK > limit * _SLACK:
             tally.write_bytes(b"")
-            _trim(root, limit * (1 - _SLACK))
+            _trim(root, room())
 
 
 def seal_of(path: Path) -> Path:
@@ -70,7 +75,7 @@ def _trim(root: Path, limit: float) -> None:
     for path in root.glob("*/*"):
         if path.parent.name not in WORK_KINDS and path.suffix != ".lock" and _ENTRY.fullmatch(path.name):
             with contextlib.suppress(OSError):
-                entries.append(_Entry(path.stat().st_mtime_ns, _size(path), path))
+                entries.append(_Entry(path.stat().st_mtime_ns, size_of(path), path))
     excess = sum(entry.size for entry in entries) - limit
     for entry in sorted(entries):
         if excess <= 0:
@@ -101,7 +106,7 @@ def _evict(entry: _Entry) -> bool:
     return True
 
 
-def _size(path: Path) -> int:
+def size_of(path: Path) -> int:
     """In whole blocks, with its seal."""
     parts = path.rglob("*") if path.is_dir() else filter(Path.exists, (path, seal_of(path)))
     return sum(-(-part.stat().st_size // _BLOCK) * _BLOCK for part in parts)

@@ -248,15 +248,20 @@ class Processor(BaseProcessor):
         assert self.embedder is not None
         return self.embedder.embed([self._content(item) for item in items], model)
 
-    def _tokens(self, texts: Sequence[Any]) -> Any:
+    @property
+    def tokenizer_options(self) -> dict[str, Any]:
+        """For a model that is not of sentence-transformers."""
         limit = self.settings["max_length"]
-        return self.encoder(
-            texts,
-            padding=self.settings.get("padding", len(texts) > 1),
-            truncation=bool(limit) and ("only_second" if self.answers_questions else True),
-            max_length=limit,
-            return_tensors="pt",
-        )
+        return {
+            "padding": self.settings.get("padding", False),
+            "truncation": bool(limit) and ("only_second" if self.answers_questions else True),
+            "max_length": limit,
+        }
+
+    def _tokens(self, texts: Sequence[Any]) -> Any:
+        options = self.tokenizer_options
+        options["padding"] = options["padding"] or len(texts) > 1
+        return self.encoder(texts, **options, return_tensors="pt")
 
     def _content(self, item: Item) -> Any:
         self._check_kind(item)

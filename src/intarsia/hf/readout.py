@@ -8,6 +8,7 @@ import numpy as np
 
 from intarsia.hf.base_processor import BaseProcessor
 from intarsia.inputs.arrays import Arrays, widened
+from intarsia.standalone.model_text import sigmoid, softmax
 
 _TOP = 5
 _TOWER_CLASSES = ("TextModel", "VisionModel", "ModelWithProjection")
@@ -18,7 +19,7 @@ def read_out(processor: BaseProcessor, config: Any, inputs: Arrays, outputs: Arr
     if (labels := processor.settings.get("labels")) is not None:
         # timm's models return one tensor, which is an embedding if they have no classes.
         row = widened(next(iter(outputs.values()))[0])
-        return {"labels": best_labels(_softmax(row), labels)} if labels else {"embedding": row.tolist()}
+        return {"labels": best_labels(softmax(row), labels)} if labels else {"embedding": row.tolist()}
     if processor.settings["class_name"].endswith(_TOWER_CLASSES):
         pooled = [
             outputs[name] for name in ("text_embeds", "image_embeds", "pooler_output") if name in outputs
@@ -36,7 +37,7 @@ def read_out(processor: BaseProcessor, config: Any, inputs: Arrays, outputs: Arr
     if "Classification" in task and logits.ndim == 1:
         problem = getattr(config, "problem_type", None)
         independent = problem == "multi_label_classification" or len(logits) == 1
-        scores = logits if problem == "regression" else _sigmoid(logits) if independent else _softmax(logits)
+        scores = logits if problem == "regression" else sigmoid(logits) if independent else softmax(logits)
         return {"labels": best_labels(scores, config.id2label)}
     if tokenizer is None or logits.ndim != 2:
         return {}
@@ -44,7 +45,7 @@ def read_out(processor: BaseProcessor, config: Any, inputs: Arrays, outputs: Arr
         return {"transcript": tokenizer.decode(logits.argmax(-1).tolist())}
 
     def likeliest(row: np.ndarray) -> list[dict[str, Any]]:
-        return [{"label": tokenizer.decode([index]), "score": score} for index, score in _best(_softmax(row))]
+        return [{"label": tokenizer.decode([index]), "score": score} for index, score in _best(softmax(row))]
 
     if task.endswith("ForMaskedLM") and tokenizer.mask_token_id in (ids := inputs["input_ids"][0].tolist()):
         return {"masked_tokens": likeliest(logits[ids.index(tokenizer.mask_token_id)])}
@@ -66,7 +67,7 @@ def best_labels(scores: np.ndarray, names: Sequence[str] | Mapping[int, str]) ->
 def label_scores(scoring: Mapping[str, Any], picture: np.ndarray, texts: np.ndarray) -> np.ndarray:
     """CLIP chooses among the texts, and SigLIP judges each alone."""
     logits = cosine_logits(scoring, picture, texts)[0]
-    return _sigmoid(logits) if scoring["independent"] else _softmax(logits)
+    return sigmoid(logits) if scoring["independent"] else softmax(logits)
 
 
 def cosine_logits(scoring: Mapping[str, Any], pictures: np.ndarray, texts: np.ndarray) -> np.ndarray:
@@ -74,15 +75,6 @@ def cosine_logits(scoring: Mapping[str, Any], pictures: np.ndarray, texts: np.nd
         x / np.linalg.norm(x, axis=-1, keepdims=True).clip(1e-12) for x in map(widened, (pictures, texts))
     )
     return scoring["scale"] * np.einsum("pd,td->pt", pictures, texts) + scoring["bias"]
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    powers = np.exp(logits - logits.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
-
-
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits))
 
 
 def _best(scores: np.ndarray) -> list[tuple[int, float]]:
@@ -95,7 +87,7 @@ def _entities(
     logits: np.ndarray, ids: list[int], tokenizer: Any, names: Mapping[int, str]
 ) -> list[dict[str, Any]]:
     """Runs of tokens with one label. `B-` starts a new run, unless the token continues a word."""
-    scores, classes = _softmax(logits).max(-1), logits.argmax(-1)
+    scores, classes = softmax(logits).max(-1), logits.argmax(-1)
     special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
     runs: list[tuple[str, list[int]]] = []
     for position, (token, index) in enumerate(

@@ -100,6 +100,7 @@ def describe(encoder: Any, folder: Path) -> dict[str, Any]:
         "output_hidden_states": transformer.config.output_hidden_states,
         "modules": names[1:],
         "prompt": encoder.prompts.get(encoder.default_prompt_name) or "",
+        "prompts": {name: prompt or "" for name, prompt in encoder.prompts.items()},
         **(
             {"activation": type(finish).__name__, "scores": encoder.num_labels}
             if is_ranker
@@ -171,23 +172,23 @@ class Embedder:
         if "activation" in settings:
             gap.config.num_labels = settings["scores"]
             finish["activation_fn"] = vars(nn.modules)[settings["activation"]]()
-        self._encoder = getattr(library, settings["kind"])(modules=modules, device="cpu", **finish, **offline)
-        self._prompt = settings["prompt"] or None
+        self.encoder = getattr(library, settings["kind"])(modules=modules, device="cpu", **finish, **offline)
+        self.prompt = settings["prompt"] or None
         self.processor, self.tokenizer = modules[0].processor, modules[0].tokenizer
-        self.only_pools = only_pools(self._encoder)
+        self.only_pools = only_pools(self.encoder)
 
     def preprocess(self, contents: Sequence[Any]) -> Mapping[str, Any]:
-        return self._encoder.preprocess(contents, prompt=self._prompt)
+        return self.encoder.preprocess(contents, prompt=self.prompt)
 
     def is_cut(self, text: str) -> bool:
         options = {"text": _UNCUT, "common": _UNCUT}
-        whole = self._encoder.preprocess([text], prompt=self._prompt, processing_kwargs=options)
+        whole = self.encoder.preprocess([text], prompt=self.prompt, processing_kwargs=options)
         return whole["input_ids"].numel() > self.preprocess([text])["input_ids"].numel()
 
     def embed(self, contents: Sequence[Any], model: Callable[..., Any]) -> Tensor:
         """One batch, with `model` in the gap."""
         vars(self._gap)["model"] = model
-        return embed(self._encoder, contents, self._prompt)
+        return embed(self.encoder, contents, self.prompt)
 
 
 def embed(encoder: Any, contents: Sequence[Any], prompt: str | None = None) -> Tensor:

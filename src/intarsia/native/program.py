@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from intarsia.errors import BackendError, DivisionError, IndexRangeError
+from intarsia.errors import BAD_INDEX, BackendError, DivisionError, IndexRangeError
 from intarsia.graph.ir import Graph
 from intarsia.graph.sizes import Size, evaluate
 from intarsia.native import abi, packed_weights, toolchain
@@ -32,11 +32,7 @@ _FAILURES = {
         ("BAD_SIZE", BackendError, "at the sizes {}, one of the graph's sizes overflows or divides by zero"),
         ("OUT_OF_BOUNDS", BackendError, "at the sizes {}, the graph reaches outside one of its tensors"),
         ("EMPTY_TABLE", IndexRangeError, "index out of range: its table is empty"),
-        (
-            "BAD_INDEX",
-            IndexRangeError,
-            "index out of range: an index, such as a token id, lies outside its table",
-        ),
+        ("BAD_INDEX", IndexRangeError, BAD_INDEX),
         ("ZERO_DIVISOR", DivisionError, "ZeroDivisionError: the model divides an integer by zero"),
     )
 }

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import pydantic
-
 from intarsia import files
 from intarsia.errors import ArtifactError, IntarsiaError, summarize
 from intarsia.runtime.plan import Plan
@@ -37,11 +35,13 @@ def write(path: Path, manifest: dict[str, Any], members: Iterable[tuple[str, byt
 class Archive:
     """An opened artifact whose checksum and version have been checked."""
 
-    def __init__(self, zipped: zipfile.ZipFile, manifest: dict[str, Any]) -> None:
-        self._zipped, self.manifest = zipped, manifest
+    def __init__(self, zipped: zipfile.ZipFile, manifest: dict[str, Any], checksum: str) -> None:
+        self._zipped, self.manifest, self.checksum = zipped, manifest, checksum
 
     @property
     def plan(self) -> Plan:
+        import pydantic
+
         return pydantic.TypeAdapter(Plan).validate_python(self.manifest["plan"])
 
     def members(self, folder: str) -> Iterator[tuple[str, IO[bytes]]]:
@@ -72,7 +72,7 @@ def read(path: Path) -> Iterator[Archive]:
                     f"{path} has format version {manifest['version']}, which is newer than version {VERSION} "
                     "that this Intarsia reads. Upgrade Intarsia."
                 )
-            intact = _checksum(file) == file.read()
+            intact = (checksum := _checksum(file)) == file.read()
         except IntarsiaError:
             raise
         except Exception as error:
@@ -80,11 +80,21 @@ def read(path: Path) -> Iterator[Archive]:
         if not intact:
             raise _damaged(path, "its checksum shows that it was altered after it was saved")
         try:
-            yield Archive(zipped, manifest)
+            yield Archive(zipped, manifest, checksum.decode())
         except IntarsiaError:
             raise
         except Exception as error:
             raise _damaged(path, f"its contents are malformed: {summarize(error)}") from error
+
+
+def stated_checksum(path: Path) -> str:
+    """What the file says of itself, unchecked. Nothing if it is no artifact."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                file.seek(-len(_SEAL) - _DIGITS, 2)
+                return file.read().decode(errors="replace") if file.read(len(_SEAL)) == _SEAL else ""
+    return ""
 
 
 def _damaged(path: Path, cause: str) -> ArtifactError:

@@ -9,13 +9,15 @@
 import contextlib
 import ctypes
 import enum
+import functools
+import importlib.util
 import json
 import os
 import struct
 import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -175,6 +177,26 @@ class Model:
                 chosen.state[name] = outputs[f"new_{name}"].copy()
         return outputs
 
+    def encode(
+        self,
+        texts: Any,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        batch_size: int = 32,
+        *,
+        normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
+    ) -> Any:
+        """What sentence-transformers' `encode` gives, or a reranker's `predict`. It needs tokenizers."""
+        with _as_model_errors():
+            options = prompt_name, prompt, batch_size, normalize_embeddings, truncate_dim
+            return self._text.encode(self, texts, *options)
+
+    def tokenize(self, texts: Any) -> dict[str, Any]:
+        """The model's inputs for a text, or for a list of texts or of pairs. It needs tokenizers."""
+        with _as_model_errors():
+            return self._text.tokenize(self, texts)
+
     def self_test(self) -> float:
         """Compare with PyTorch's stored answers, and return the error. Raises if it is over the limit."""
         try:
@@ -205,6 +227,18 @@ class Model:
         return "\n".join(
             f"{m.name}({listed(m.inputs)}) -> {listed(m.outputs)}" for m in self._methods.values()
         )
+
+    @functools.cached_property
+    def _text(self) -> Any:
+        if not (self.folder / "text.json").exists():
+            raise ModelError(
+                f"This model was exported with no tokenizer. Give it arrays: {', '.join(self.inputs)}."
+            )
+        # By its path, since this folder may not be where Python looks, or may be one of several.
+        spec = importlib.util.spec_from_file_location("model_text", Path(__file__).with_name("model_text.py"))
+        assert spec and spec.loader
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.Text(self.folder)
 
     def _opened(self) -> _Library:
         if (library := self._library) is None:
@@ -245,6 +279,16 @@ def _load(path: Path, about: Mapping[str, Any]) -> ctypes.CDLL:
         if describe().contents.id.decode() == about["id"]:
             return library
     raise ModelError(f"{path} and model.json come from different exports. Copy the folder again.")
+
+
+@contextlib.contextmanager
+def _as_model_errors() -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except (OSError, ValueError) as error:
+        raise ModelError(str(error)) from None
 
 
 def _raise_if(status: int, struct: Any) -> None:
