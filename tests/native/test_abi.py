@@ -24,9 +24,12 @@ TARGET = runnable_targets()[0]
 A, B = sizes.symbol("a"), sizes.symbol("b")
 
 
-def compile_claims(claims):
+def compile_claims(claims, triple=None):
     lines = "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
-    toolchain.build(f"#include <stddef.h>\n{toolchain.c_source('abi.h')}{lines}", TARGETS["portable"])
+    source = f"#include <stddef.h>\n{toolchain.c_source('abi.h')}{lines}"
+    return (
+        toolchain.compile_object(source, triple) if triple else toolchain.build(source, TARGETS["portable"])
+    )
 
 
 def test_the_compiler_lays_out_each_struct_as_python_does():
@@ -39,6 +42,7 @@ def test_the_compiler_lays_out_each_struct_as_python_does():
             types = f"{c_type}: 1" + ("" if c_type in ("i64", "double", "Map*") else f", const {c_type}: 1")
             claims.append(f"_Generic((({struct} *)0)->{name}, {types}, default: 0)")
     compile_claims(claims)
+    compile_claims(claims, "thumb-freestanding-eabihf")
     with pytest.raises(BackendError, match="Linear, rows"):
         compile_claims(["offsetof(Linear, rows) == 0"])
 

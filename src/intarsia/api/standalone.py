@@ -106,7 +106,7 @@ def export_module(
         library_bytes=written.library.stat().st_size,
         weights_bytes=written.weights.stat().st_size,
         instruction_sets=written.instruction_sets,
-        precisions=portable.precisions,
+        precisions=platform.precisions_for(portable),
         error=plan.error if is_verified else max(measured, plan.error if portable.rounds else 0),
         tolerance=portable.tolerance,
         self_test=written.errors,

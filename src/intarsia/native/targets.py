@@ -8,7 +8,6 @@ from intarsia.hardware import cpu
 BLOCK_SIZE = 256
 """The most values that share one scale."""
 MAX_HEAD_SIZE = 256
-MAX_STATE_SIZE = 4096
 MOST_PLANES = 7
 """Of a filter in three dimensions that Winograd's transforms take."""
 # Rows by vectors. The sums of a tile, with its operands, fill 32 or 16 vector registers.
@@ -20,6 +19,8 @@ class Target:
     """The first of `tiles` is the one in use.
 
     It multiplies integers only of the `integer_bits` that are faster than fp32 on it.
+    Without a system it has no threads.
+    To save memory, it keeps code and stacks small, and weights untransformed.
     """
 
     name: str
@@ -30,6 +31,13 @@ class Target:
     integer_products: str
     integer_bits: tuple[int, ...] = (16, 8)
     rounds_attention: bool = True
+    has_system: bool = True
+    saves_memory: bool = False
+
+    @property
+    def max_state_size(self) -> int:
+        """Of a recurrent layer, whose steps keep four times that many words on the stack."""
+        return 512 if self.saves_memory else 4096
 
     @property
     def rows(self) -> int:
@@ -52,14 +60,16 @@ class Target:
             "VECTORS": self.panel // self.lanes,
             "BLOCK_SIZE": BLOCK_SIZE,
             "MAX_HEAD_SIZE": MAX_HEAD_SIZE,
-            "MAX_STATE_SIZE": MAX_STATE_SIZE,
+            "MAX_STATE_SIZE": self.max_state_size,
             "MOST_PLANES": MOST_PLANES,
             f"PRODUCTS_{self.integer_products}": 1,
+            "SAVES_MEMORY": int(self.saves_memory),
             "HAS_INT16": int(16 in self.integer_bits),
             "HAS_INT8": int(8 in self.integer_bits),
             "ROUNDS_ATTENTION": int(self.rounds_attention and 16 in self.integer_bits),
         }
         values |= {"MATRIX_UNIT": 1} if self.features >= _AMX else {}
+        values |= {} if self.has_system else {"NO_SYSTEM": 1}
         return "".join(f"#define {name} {value}\n" for name, value in values.items())
 
 
@@ -93,6 +103,13 @@ TARGETS = {
         Target("portable", frozenset(), "", 4, _SMALL_TILES[::-1], "PORTABLE"),
     )
 }
+
+# Only an exported library has these two. V8 leaves a tile 15 registers, and a Cortex-M has 32 of one float.
+WASM_SIMD = Target("wasm_simd", frozenset(), "-msimd128", 4, ((4, 2),), "WASM", has_system=False)
+# Rounded weights would lie in flash beside their originals, so it has none.
+MICROCONTROLLER = Target(
+    "scalar", frozenset(), "", 4, ((4, 1),), "PORTABLE", (), has_system=False, saves_memory=True
+)
 
 
 def runnable_targets() -> list[Target]:

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from intarsia.native import toolchain
 from intarsia.standalone import checks, destination
 from intarsia.standalone.builds import build_all
 from intarsia.standalone.description import Port, Portable
+from intarsia.standalone.needs import needs_of
 from intarsia.standalone.project import Platform, Project, package_text
 from intarsia.standalone.sources import Contents, Sources, write_sources
 from intarsia.standalone.weights import WeightsFile
@@ -73,7 +75,9 @@ def write(
         contents = _write_weights(portable, platform, stored, new / weights)
         sources = write_sources(contents, platform, name)
         progress.say(f"Compiling for {platform.name}")
-        project = Project(name, portable, platform, sources.units)
+        project = Project(
+            name, portable, platform, sources.units, sources.id, sources.of_unit, partial(needs_of, contents)
+        )
         platform.link(project, _compile(sources, platform), new / library)
         texts = {} if bare else {**sources.texts, **platform.files(project)}
         for path, content in {
@@ -112,7 +116,7 @@ def _write_weights(portable: Portable, platform: Platform, stored: checks.Stored
 def _compile(sources: Sources, platform: Platform) -> list[Path]:
     def compile_unit(path: str) -> Path:
         flags = ("-fvisibility=hidden", *platform.flags, *sources.units[path])
-        return toolchain.compile_object(sources.whole(sources.texts[path]), platform.triple, *flags)
+        return toolchain.compile_object(sources.of_unit(path), platform.triple, *flags)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(compile_unit, sources.units))

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from intarsia.errors import InputError, suggest
 from intarsia.native.host_target import host_target
-from intarsia.native.targets import TARGETS
+from intarsia.native.targets import MICROCONTROLLER, TARGETS, WASM_SIMD
+from intarsia.standalone import freestanding, webassembly
 from intarsia.standalone.project import InstructionSet, Platform, name_of_this_machine
 
 _X86_SETS = (
@@ -20,12 +21,36 @@ _ARM_SETS = (
     InstructionSet(TARGETS["neon"]),
 )
 _POSIX = ("pool.c", "hosted.c", "system_posix.c")
+# Enums are short in arm-none-eabi-gcc, whose linker would warn of others.
+_CORTEX_M4 = ("-mcpu=cortex-m4", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-fshort-enums", "-Os")
 
 PLATFORMS = {
     platform.name: platform
     for platform in (
         Platform("x86_64-linux", "x86_64-linux-gnu.2.17", _X86_SETS, (*_POSIX, "processor_x86.c")),
         Platform("aarch64-linux", "aarch64-linux-gnu.2.17", _ARM_SETS, (*_POSIX, "processor_arm.c")),
+        Platform(
+            "wasm32",
+            "wasm32-wasi",
+            (InstructionSet(WASM_SIMD),),
+            ("system_none.c",),
+            library="{name}.wasm",
+            program="",
+            flags=(),
+            link=webassembly.link,
+            files=webassembly.files,
+        ),
+        Platform(
+            "freestanding",
+            "thumb-freestanding-eabihf",
+            (InstructionSet(MICROCONTROLLER),),
+            ("system_none.c",),
+            library="lib{name}.a",
+            program="",
+            flags=_CORTEX_M4,
+            link=freestanding.link,
+            files=freestanding.files,
+        ),
     )
 }
 

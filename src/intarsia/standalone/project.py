@@ -7,7 +7,9 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
+from intarsia.graph.precisions import named
 from intarsia.native import toolchain
+from intarsia.native.ir.steps import arithmetic_for
 from intarsia.native.targets import Target
 from intarsia.standalone.description import Portable
 
@@ -21,6 +23,18 @@ class InstructionSet:
 
 
 @dataclass(frozen=True)
+class Needs:
+    """In bytes. A call's memory is its tables, which hold pointers too, and then what its shapes need."""
+
+    table_bytes: int
+    table_pointers: int
+    memory_bytes: int
+    check_memory_bytes: int
+    weights_bytes: int
+    checks_bytes: int
+
+
+@dataclass(frozen=True)
 class Project:
     """What a platform's own files may need to know. `units` holds the flags of each C file, by its path."""
 
@@ -28,6 +42,9 @@ class Project:
     portable: Portable
     platform: "Platform"
     units: Mapping[str, Sequence[str]]
+    id: str
+    source_of: Callable[[str], str]
+    needs: Callable[[], Needs]
 
 
 def package_text(path: str, /, **values: str) -> str:
@@ -86,6 +103,10 @@ class Platform:
     @property
     def runs_here(self) -> bool:
         return self.name == name_of_this_machine()
+
+    def precisions_for(self, portable: Portable) -> list[str]:
+        """What the plan's become on the best instruction set."""
+        return sorted({arithmetic_for(named(name), self.sets[0].target).name for name in portable.precisions})
 
 
 def name_of_this_machine() -> str:

@@ -52,6 +52,9 @@ class Sources:
         headers = {path.removeprefix("src/"): content for path, content in self.texts.items()}
         return re.sub(r'(?m)^#include "(?:\.\./)?(.+)"$', lambda found: headers[found[1]], text)
 
+    def of_unit(self, path: str) -> str:
+        return self.whole(self.texts[path])
+
 
 def write_sources(contents: Contents, platform: Platform, name: str) -> Sources:
     kernels = [file for file in toolchain.LIBRARY_FILES if file != "selftest.c"]

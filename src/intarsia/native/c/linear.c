@@ -93,7 +93,7 @@ static void fill_results(const Linear *s, i64 first, i64 rows, i64 panel, Team *
         }
     for (i64 row = 0; columns < PANEL && row < rows; row++)
         for (i64 i = 0; i < columns; i += LANES) store_some(out + row * s->out_row + i, load(partial + row * PANEL + i), columns - i);
-    if (in->x && b->format >= INT16 && (s->weights.irregular || team->findings->irregular))
+    if ((HAS_INT16 || HAS_INT8) && in->x && b->format >= INT16 && (s->weights.irregular || team->findings->irregular))
         redo_irregular(s, out, bias, group, first, rows, column, columns);
 }
 

@@ -25,6 +25,8 @@ INLINE void fetch_ahead(const int32_t *b, const char *upcoming, i64 streamed, co
 
 #ifdef MULTIPLIES_BY_LANE
 #include "arch/neon_tiles.c"
+#elif defined PRODUCTS_WASM
+#include "arch/wasm_tiles.c"
 #endif
 
 INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int vectors, const int format) {
@@ -46,6 +48,9 @@ INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int ve
     k = add_staged(sums, counts, a, &at, end, rows, vectors, format);
     b = at.b, upcoming = at.upcoming;
     if (format < INT16 && k < end)
+#elif defined PRODUCTS_WASM
+    add_words(sums, counts, a, b, end, rows, vectors, format);
+    if (0)
 #endif
     do {
         UNROLLED for (int turn = 0; turn < (format == INT16 && rows == ROWS ? INT16_TURNS : 1); turn++) {

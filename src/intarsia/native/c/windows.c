@@ -83,12 +83,12 @@ COMBINER(weigh_strided_threes, WEIGHTED, 3, 2) COMBINER(weigh_strided_fives, WEI
 typedef struct { void (*combine)(const Neighbours *); i64 taps, width, gap, spacing; } Runs;
 
 static Runs runs_for(i64 kind, const Slide *x) {
-    if (kind == WEIGHTED && x->stride == 1 && x->dilation <= most(x->outputs / 4, 1)) {
+    if (!SAVES_MEMORY && kind == WEIGHTED && x->stride == 1 && x->dilation <= most(x->outputs / 4, 1)) {
         if (x->taps % 7 == 0) return (Runs){weigh_sevens, 7, NEIGHBOURS + 6, x->dilation, x->dilation};
         if (x->taps % 5 == 0) return (Runs){weigh_fives, 5, NEIGHBOURS + 4, x->dilation, x->dilation};
         if (x->taps % 3 == 0) return (Runs){weigh_threes, 3, NEIGHBOURS + 2, x->dilation, x->dilation};
     }
-    if (kind == WEIGHTED && x->stride == 2 && x->dilation == 1) {
+    if (!SAVES_MEMORY && kind == WEIGHTED && x->stride == 2 && x->dilation == 1) {
         if (x->taps % 5 == 0) return (Runs){weigh_strided_fives, 5, 2 * NEIGHBOURS + 3, 1, 1};
         if (x->taps % 3 == 0) return (Runs){weigh_strided_threes, 3, 2 * NEIGHBOURS + 1, 1, 1};
     }

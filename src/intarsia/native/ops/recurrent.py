@@ -16,7 +16,6 @@ from intarsia.native.ir.steps import Argument, Blocking, Pointer, Weights
 from intarsia.native.ir.values import FLOAT, Buffer, Value
 from intarsia.native.ops.context import Context, Rule, constant, named, require, tuned
 from intarsia.native.ops.products import multiply, multiply_staged, padded_bias
-from intarsia.native.targets import MAX_STATE_SIZE
 
 Cell = Callable[[NestBuilder, Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
 """From each gate's share of the input and of the hidden state, and from the state, to the next state."""
@@ -40,8 +39,9 @@ def _parameters(c: Context, firsts: Sequence[Value]) -> list[list[torch.Tensor |
     rows = (count, x.shape[0 if c["batch_first"] else 1])
     fits = all((first.shape[:2], first.dtype) == (rows, FLOAT) for first in firsts)
     require(fits and 0 < count <= len(c["params"]) and ways in (1, 2), "its states don't match its input")
-    fixed = all(isinstance(n, int) and 0 < n <= MAX_STATE_SIZE for n in (size, width))
-    require(fixed and x.shape[2], f"it takes states of a fixed size up to {MAX_STATE_SIZE}")
+    largest = c.builder.target.max_state_size
+    fixed = all(isinstance(n, int) and 0 < n <= largest for n in (size, width))
+    require(fixed and x.shape[2], f"it takes states of a fixed size up to {largest}")
     bias, projection = (gates * width,) if c["has_biases"] else None, (size, width) if size != width else None
     shapes = [
         [

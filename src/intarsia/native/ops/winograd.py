@@ -31,6 +31,8 @@ _STRIP, _CHUNK = 24, 64
 def kernel_for(c: Context, window: Window, depth: int, columns: int) -> Convolve | None:
     """The one that suits an ungrouped convolution, if any does."""
     z, *plane = window.slides
+    if c.builder.target.saves_memory:
+        return None
     if c.precision not in _STRIPS or any((s.taps, s.stride, s.dilation) != (3, 1, 1) for s in plane):
         return None
     side, least_channels = _STRIPS[c.precision]

@@ -37,7 +37,7 @@ static intarsia_status fail(char *message, intarsia_status status, const char *f
 
 static intarsia_status failure_of_program(char *message, i64 status) {
     if (status == DONE) return INTARSIA_OK;
-    if (status == BAD_SIZE) return fail(message, INTARSIA_BAD_SHAPE, "At these shapes, a size overflows or divides by zero");
+    if (status == BAD_SIZE) return fail(message, INTARSIA_BAD_SHAPE, "At these shapes, a size overflows, outgrows the address space, or divides by zero");
     if (status == OUT_OF_BOUNDS) return fail(message, INTARSIA_BAD_SHAPE, "At these shapes, the model reaches outside a tensor");
     if (status == ZERO_DIVISOR) return fail(message, INTARSIA_ZERO_DIVISOR, "The model divides an integer by zero");
     return fail(message, INTARSIA_BAD_INDEX, "An index, such as a token id, lies outside its table");
@@ -226,7 +226,7 @@ static intarsia_status bind_image(const Model *model, intarsia_call *call, const
     i64 symbols[MOST_SYMBOLS];
     for (int i = 0; i < fit->graph->symbol_count; i++) symbols[i] = size_in(fit, fit->graph->symbols[i]);
     i64 status = bind_program((const Program *)image_of(model, fit)->program, symbols, threads, binding);
-    if (!status && binding->scratch_bytes > PTRDIFF_MAX / 2) status = BAD_SIZE;
+    if (!status && binding->scratch_bytes > PTRDIFF_MAX - (i64)sizeof(Preamble) - INTARSIA_ALIGNMENT) status = BAD_SIZE;
     if (!status) *bytes = sizeof(Preamble) + ceil_div(binding->scratch_bytes, INTARSIA_ALIGNMENT) * INTARSIA_ALIGNMENT;
     return failure_of_program(call->message, status);
 }

@@ -27,6 +27,7 @@ extern "C" {
 // Memory and weights that the caller supplies start at a multiple of this. Tensors need only their type's alignment.
 #define INTARSIA_ALIGNMENT 64
 // Kernels keep their tiles on the stack. A thread that calls them, or runs their tasks, needs this much of it free.
+// A freestanding library needs far less, and its ${name}_static.h says how much.
 #define INTARSIA_STACK_BYTES (256 * 1024)
 
 typedef enum {
@@ -39,12 +40,13 @@ typedef enum {
     INTARSIA_NO_MEMORY,      // Too little was supplied, none could be allocated, or the thread's stack is too small.
     INTARSIA_BAD_PROCESSOR,  // The library has no kernels for it, or not those that were asked for.
     INTARSIA_WRONG_ANSWER,   // The self-test failed.
+    INTARSIA_WIDEST_STATUS = INT32_MAX,  // Makes the enum an int, whatever the compiler's habit.
 } intarsia_status;
 
 // A bool is a byte that holds 0 or 1. A complex number is two floats.
 typedef enum {
     INTARSIA_FLOAT32 = 1, INTARSIA_FLOAT64, INTARSIA_INT64, INTARSIA_INT32, INTARSIA_INT16, INTARSIA_INT8,
-    INTARSIA_UINT8, INTARSIA_BOOL, INTARSIA_COMPLEX64,
+    INTARSIA_UINT8, INTARSIA_BOOL, INTARSIA_COMPLEX64, INTARSIA_WIDEST_TYPE = INT32_MAX,
 } intarsia_type;
 
 // An input or an output.

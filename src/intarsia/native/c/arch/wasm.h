@@ -3,7 +3,7 @@
 
 #define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x)
 #define BYTE_PAIRS_SATURATE 0
-#define INT16_TURNS 4
+#define INT16_TURNS 1
 
 INLINE floats greater(floats a, floats b) { return (floats)wasm_f32x4_pmax((v128_t)b, (v128_t)a); }
 

@@ -1,0 +1,40 @@
+"""What `wasm32` has of its own: a module that imports nothing, and JavaScript in the place of `model.py`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from intarsia import progress
+from intarsia.errors import BackendError
+from intarsia.native import toolchain, zig
+from intarsia.native.targets import WASM_SIMD
+from intarsia.standalone import freestanding
+from intarsia.standalone.project import Project, package_text
+
+_FUNCTIONS = ("describe", "open", "prepare", "run", "check", "close")
+_STACK_BYTES = 2**20
+
+
+def files(project: Project) -> dict[str, str]:
+    scripts = {
+        name: package_text(f"templates/javascript/{name}")
+        for name in ("model.mjs", "example.mjs", "self_test.mjs", "index.html")
+    }
+    return freestanding.c_files(project, WASM_SIMD.flags.split()) | scripts
+
+
+def link(project: Project, objects: Sequence[Path], path: Path) -> None:
+    """The stack comes first in memory, so it traps if it overflows."""
+    triple, exports = project.platform.triple, [f"--export={project.name}_{name}" for name in _FUNCTIONS]
+    # Optimized, the helper would be recognized as a product, and call itself.
+    helpers = toolchain.compile_object(package_text("c/wasm_helpers.c"), triple, "-O0")
+    options = [*exports, "--stack-first", "-z", f"stack-size={_STACK_BYTES}"]
+    try:
+        zig.run(
+            [zig.binary(), "wasm-ld", "--no-entry", "--strip-all", *options, *objects, helpers, "-o", path]
+        )
+    except BackendError as error:
+        if "undefined symbol" not in str(error):
+            raise
+        progress.say("Linking with libm, which takes half a minute to build the first time")
+        toolchain.link(objects, triple, path, "-mexec-model=reactor", f"-Wl,{','.join(options)}")
+    path.chmod(path.stat().st_mode & ~0o111)
