@@ -19,13 +19,20 @@
 INLINE floats greater(floats a, floats b) { return pick(a > b, a, b); }
 
 // Lanes that are constants keep the vector in its register.
-INLINE floats load_first(const float *from, i64 count, float padding) {
+// Without vector registers, a copy of these at each access would be a fifth of a microcontroller's code.
+#if SAVES_MEMORY
+#define PARTIAL OUTLINED
+#else
+#define PARTIAL INLINE
+#endif
+
+PARTIAL floats load_first(const float *from, i64 count, float padding) {
     floats value = splat(padding);
     UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) value[i] = from[i];
     return value;
 }
 
-INLINE void store_first(float *to, floats value, i64 count) { UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = value[i]; }
+PARTIAL void store_first(float *to, floats value, i64 count) { UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = value[i]; }
 
 INLINE ints add_pair_products(ints sum, ints a, ints b) { return sum + ((a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16)); }
 
