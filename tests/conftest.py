@@ -49,6 +49,8 @@ def pytest_configure(config):
     os.environ["INTARSIA_CACHE_DIR"] = f"{folder.name}/cache"
     os.environ["INTARSIA_DATA_DIR"] = f"{folder.name}/data"
     os.environ.pop("INTARSIA_CACHE_SIZE", None)
+    # What zig builds once for a target is shared by all the workers, and by tests with a cache of their own.
+    os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", f"{folder.name}/zig")
 
 
 def _ensure_an_accelerator():

@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from intarsia.errors import FallbackWarning, IntarsiaError
+from intarsia.errors import refuse_windows as _refuse_windows
 
 if TYPE_CHECKING:
     from intarsia.api.loader import load
@@ -39,6 +40,7 @@ _LAZY = {
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module 'intarsia' has no attribute {name!r}")
+    _refuse_windows()
     return getattr(_import_module(_LAZY[name]), name)
 
 

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import itertools
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -85,6 +86,23 @@ def import_extra(module: str, extra: str) -> Any:
         raise InputError(
             f"{module} can't be imported ({error}). In Intarsia's folder, run: pip install \".[{extra}]\""
         ) from error
+
+
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise InputError(
+            "Intarsia runs on Linux and macOS, and this is Windows. Run it in WSL, where "
+            "`intarsia export --standalone --target x86_64-windows` makes a library for Windows itself."
+        )
+
+
+def require_linux(feature: str, reason: str) -> None:
+    if sys.platform != "linux":
+        system = "macOS" if sys.platform == "darwin" else sys.platform
+        raise InputError(
+            f"{feature} needs Linux, since {reason}, and this is {system}. "
+            "Run it in a Linux container or virtual machine."
+        )
 
 
 def refuse_newer_format(path: object, version: int, known: int) -> None:

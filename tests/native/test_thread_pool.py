@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import graph_of, mlp, python
 
-from intarsia.native import toolchain
+from intarsia.native import toolchain, zig
 from intarsia.native.host import address, host
 from intarsia.native.program import Program
 from intarsia.native.targets import TARGETS, runnable_targets
@@ -42,7 +42,7 @@ static void *check(void *unused) {
 static void meet(void *arrived, i64 round, i64 index) {
     for (++*(atomic_int *)arrived; *(atomic_int *)arrived < 2;) sched_yield();
 }
-static void needs_a_helper(void) { pool_parallel_for(meet, &(atomic_int){0}, 1, 2); }
+static void needs_a_helper(void) { atomic_int arrived = 0; pool_parallel_for(meet, &arrived, 1, 2); }
 
 static atomic_int is_frozen;
 static void freeze(int signal) { for (is_frozen = 1; is_frozen;) usleep(100); }
@@ -93,8 +93,8 @@ def scenarios(tmp_path_factory):
     main = f"int main(int count, char **names) {{ alarm(120); {cases} return 1; }}"
     source = TARGETS["portable"].defines + toolchain.c_source("pool.c") + CHECKS + main
     path = tmp_path_factory.mktemp("pool") / "scenarios"
-    command = [*toolchain.compiler(), *toolchain.FLAGS.split(), "-pthread", "-x", "c", "-", "-o", path]
-    subprocess.run(command, input=source, text=True, check=True)
+    triple = zig.this_machine()
+    toolchain.link([toolchain.compile_object(source, triple)], triple, path, "-lpthread")
     return path
 
 

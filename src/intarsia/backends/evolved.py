@@ -40,7 +40,7 @@ class EvolvedKernels(Backend):
     def version(self) -> str:
         if not (version := library.version()):
             raise BackendError("`intarsia evolve` has written no kernel on this machine")
-        return f"kernels {version}, {toolchain.compiler_version()}"
+        return f"kernels {version}, {toolchain.compiler_version(openmp=True)}"
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         if graph not in self._covered:

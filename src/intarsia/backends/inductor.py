@@ -6,6 +6,10 @@ It is called below Dynamo, on symbolic shapes, so that no later shape can set of
 import contextlib
 import functools
 import logging
+import os
+import shutil
+import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +21,7 @@ from intarsia.backends.base import Compiled
 from intarsia.backends.casting import CastingBackend
 from intarsia.backends.casting.offers import ATTENTION
 from intarsia.backends.exported import export_region, input_types
+from intarsia.errors import BackendError
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph
 from intarsia.graph.sizes import evaluate
@@ -27,6 +32,8 @@ class Inductor(CastingBackend):
     asserts_indices = True
 
     def version(self) -> str:
+        if not _has_a_compiler():
+            raise BackendError("it needs a C++ compiler, and none was found. Install g++, or set CXX")
         return str(torch.__version__)
 
     def compile_seconds(self, region: Graph) -> float:
@@ -69,6 +76,16 @@ class Inductor(CastingBackend):
 
         has_limits = region.device.type != "cpu" and region.ranges
         return _within_32_bits(run, region, examples) if has_limits else run
+
+
+def _has_a_compiler() -> bool:
+    """The one that Inductor would look for. Triton needs only one for C."""
+    if sys.platform == "darwin" and "CXX" not in os.environ:
+        # Without Apple's tools, clang++ is a stub that opens a window.
+        selector = shutil.which("xcode-select")
+        return bool(selector) and not subprocess.run(["xcode-select", "-p"], capture_output=True).returncode
+    for_triton = [os.environ.get("CC", "gcc"), "clang"] if torch.accelerator.is_available() else []
+    return any(map(shutil.which, [os.environ.get("CXX", "g++"), *for_triton]))
 
 
 def _attention_kernels(region: Graph) -> contextlib.AbstractContextManager[object]:

@@ -31,10 +31,11 @@ from intarsia.cli import (
     worker,
 )
 from intarsia.cli.output import fail
-from intarsia.errors import IntarsiaError
+from intarsia.errors import IntarsiaError, refuse_windows
 
 app = typer.Typer(
     help="Fit PyTorch models to this machine: measure every runtime, check the answers, save one file.",
+    callback=refuse_windows,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -9,7 +9,7 @@ import typer
 
 from intarsia.cli.options import Device, Report, check_report, check_seconds
 from intarsia.cli.output import Json, emit, working
-from intarsia.errors import InputError
+from intarsia.errors import InputError, require_linux
 from intarsia.timing import Deadline
 
 _BUDGET_S, _REPLY_S = 60.0, 300.0
@@ -70,6 +70,7 @@ def evolve(
     A model's kernels and a judged solution run without your environment, files and network. The problem
     runs with your rights.
     """
+    require_linux("intarsia evolve", "its judge forks, watches and confines kernels")
     check_seconds("--budget", budget)
     check_seconds("--timeout", timeout)
     if (llm is None) != (llm_model is None) or (knowledge and not llm):

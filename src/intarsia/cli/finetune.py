@@ -8,6 +8,7 @@ import typer
 from intarsia.cli import training as shared
 from intarsia.cli.options import Device, Report
 from intarsia.cli.output import Json, emit, warn, working
+from intarsia.errors import require_linux
 from intarsia.timeline import write_trace
 from intarsia.training.recipe import Recipe
 from intarsia.units import format_bytes, format_duration, format_table, plural
@@ -60,6 +61,7 @@ def finetune(
     as_json: Json = False,
 ) -> None:
     """Fine-tune a language model within a memory budget, by streaming its layers."""
+    require_linux("intarsia finetune", "it keeps to its budget by Linux's figures for memory")
     recipe = Recipe(
         *(data, steps, epochs, batch_size, accumulate, length, lr, weight_decay, schedule, warmup, seed),
         *(eval_data, eval_fraction, eval_every, checkpoint_every),

@@ -10,6 +10,7 @@ import typer
 from intarsia import progress
 from intarsia.cli.options import Host
 from intarsia.cli.output import Json, announce
+from intarsia.errors import require_linux
 
 
 def worker(
@@ -25,6 +26,7 @@ def worker(
     Beyond loopback it needs a key, in INTARSIA_WORKER_KEY or in the file INTARSIA_WORKER_KEY_FILE. Callers
     set the same.
     """
+    require_linux("intarsia worker", "it holds cores and shares memory")
     from intarsia.distributed.daemon import serve
 
     def ready(address: str) -> None:

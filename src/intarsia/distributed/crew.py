@@ -18,7 +18,7 @@ from intarsia import processes
 from intarsia.distributed import handshake, process
 from intarsia.distributed.switchboard import CALLER, Header, Named, Switchboard
 from intarsia.distributed.wire import BEAT_S, Line
-from intarsia.errors import BackendError, InputError, IntarsiaError, WorkerError, summarize
+from intarsia.errors import BackendError, InputError, IntarsiaError, WorkerError, require_linux, summarize
 from intarsia.hardware.sites import Site, format_address, is_loopback
 
 # A runtime's import or its compiler may hold the GIL, and so hold up the heartbeat.
@@ -44,6 +44,7 @@ class Crew:
     """
 
     def __init__(self, sites: Sequence[Site], timeout_s: float) -> None:
+        require_linux("A plan over several devices", "its workers hold cores and share memory")
         self.sites, self.timeout_s, self.pid = sites, timeout_s, os.getpid()
         self.error: IntarsiaError | None = None
         self.is_setting_up = True

@@ -93,7 +93,7 @@ def _matching(folder: str | Path, patterns: Iterable[str]) -> list[Path]:
 def _installed() -> Iterator[Path]:
     prefixes = set(map(Path, ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix)))
     with contextlib.suppress(BackendError):
-        yield (compiler := Path(toolchain.compiler()[0]).resolve())
+        yield (compiler := Path(toolchain.compiler(openmp=True)[0]).resolve())
         prefixes.add(compiler.parent.parent)
     for prefix in prefixes:
         yield from _matching(prefix, _IN_A_PREFIX)

@@ -1,10 +1,15 @@
 """Finding the processor and the accelerators."""
 
+import ctypes
 import functools
 import os
 import platform
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+# Apple's names for the features that Linux lists.
+_APPLE_FEATURES = {"asimd": "neon", "asimddp": "arm.FEAT_DotProd", "i8mm": "arm.FEAT_I8MM"}
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,14 @@ class Device:
 @functools.cache
 def cpu() -> Device:
     """This processor, with the cores that this process may use."""
-    facts = _cpuinfo()
+    facts = _apple_facts() if sys.platform == "darwin" else _cpuinfo()
     model = facts.get("model name") or platform.processor() or platform.machine()
     if "cpu family" in facts:
         # Virtual machines often give generations of processors one name.
         model += f" (family {facts['cpu family']}, model {facts.get('model')})"
+    elif "CPU part" in facts:
+        # Linux has only numbers for an Arm core.
+        model += f" (implementer {facts.get('CPU implementer')}, part {facts['CPU part']})"
     return Device(
         name="cpu",
         model=model,
@@ -55,3 +63,19 @@ def _cpuinfo() -> dict[str, str]:
     first_core = path.read_text().split("\n\n")[0] if path.exists() else ""
     rows = (line.partition(":") for line in first_core.splitlines())
     return {key.strip(): value.strip() for key, _, value in rows}
+
+
+def _apple_facts() -> dict[str, str]:
+    """Under the keys of /proc/cpuinfo."""
+    features = [name for name, apples in _APPLE_FEATURES.items() if any(_sysctl(f"hw.optional.{apples}"))]
+    model = _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
+    return {"model name": model, "Features": " ".join(features)}
+
+
+def _sysctl(name: str) -> bytes:
+    """Empty if there is no such value."""
+    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    failed = ctypes.CDLL(None).sysctlbyname(
+        name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return b"" if failed else value.raw[: size.value]

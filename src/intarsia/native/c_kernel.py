@@ -16,6 +16,7 @@ from intarsia.graph.entry import solve_sizes
 from intarsia.graph.ir import TensorType
 from intarsia.graph.sizes import Guard
 from intarsia.native import toolchain
+from intarsia.native.host import openmp_library
 from intarsia.native.ir.values import C_TYPES
 from intarsia.native.memory import allocate
 from intarsia.native.targets import TARGETS, runnable_targets
@@ -143,8 +144,8 @@ class CKernel:
                 f"The kernel needs {self._instruction_set}, which this processor lacks. Evolve it here."
             )
         macros = "".join(f"#define {name} {size}L\n" for name, size in sorted(sizes.items()))
-        flags = "-fopenmp", "-Werror=implicit-function-declaration"
-        return toolchain.compile_library(macros + self._text, target, *flags)
+        strict = "-Werror=implicit-function-declaration"
+        return toolchain.compile_library(macros + self._text, target, strict, openmp=openmp_library())
 
     def _build(self, tensors: Sequence[torch.Tensor]) -> _Build:
         if not all(tensor.is_cpu for tensor in tensors):

@@ -2,9 +2,12 @@
 
 import ctypes
 import functools
+import os
+from pathlib import Path
 
 import torch
 
+from intarsia.errors import BackendError
 from intarsia.native import toolchain
 from intarsia.native.targets import TARGETS
 
@@ -25,6 +28,17 @@ def host() -> ctypes.CDLL:
     if all(hasattr(pytorch, name) for name in _OPENMP):
         library.use_openmp(*(getattr(pytorch, name) for name in _OPENMP))
     return library
+
+
+@functools.cache
+def openmp_library() -> Path:
+    """The runtime that PyTorch has loaded."""
+    pytorch = ctypes.CDLL(torch._C.__file__)
+    # A `Dl_info` starts with the file's name.
+    found = (ctypes.c_char_p * 4)()
+    if not hasattr(pytorch, _OPENMP[0]) or not ctypes.CDLL(None).dladdr(getattr(pytorch, _OPENMP[0]), found):
+        raise BackendError("this build of PyTorch has no OpenMP, which evolved kernels run on")
+    return Path(os.fsdecode(found[0]))
 
 
 def address(library: ctypes.CDLL, function: str) -> int:

@@ -1,22 +1,26 @@
-"""Building C with the system compiler, once for each source text."""
+"""Building C, once for each source text: for this process, or for another machine."""
 
 import ctypes
 import functools
 import os
+import platform
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
 from intarsia import files
 from intarsia.errors import BackendError
+from intarsia.files.leftovers import scratch_folder
 from intarsia.native import zig
 from intarsia.native.targets import Target
 
 # No -ffast-math: NaN, Inf and signed zeros must behave as they do in PyTorch.
 FLAGS = "-std=gnu11 -O3 -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=fast"
+_LIBRARIES = ("-lm", "-lpthread")
 LIBRARY_FILES = (
     *("vector.h", "team.h", "map.c", "staging.c", "tiles.c", "arch/amx.c", "linear.c", "windows.c"),
     *("direct.c", "resizing.c", "moments.c", "winograd.c"),
@@ -25,19 +29,13 @@ LIBRARY_FILES = (
 )
 
 
-def compiler() -> list[str]:
-    """The command that compiles C: `$CC`, or else the first usual one on the PATH."""
-    wanted = [os.environ["CC"]] if os.environ.get("CC", "").strip() else ["cc", "gcc", "clang"]
-    for command, *options in map(shlex.split, wanted):
-        if path := shutil.which(command):
-            return [path, *options]
-    raise BackendError(
-        f"no C compiler was found (tried {', '.join(wanted)}). Install gcc or clang, or set CC to one"
-    )
+def compiler(openmp: bool = False) -> list[str]:
+    """The command that compiles C for this process."""
+    return _system_compiler(openmp) or list(zig.clang(zig.this_machine()))
 
 
-def compiler_version() -> str:
-    return _version(tuple(compiler()))
+def compiler_version(openmp: bool = False) -> str:
+    return _version(tuple(command)) if (command := _system_compiler(openmp)) else zig.version()
 
 
 @functools.cache
@@ -89,18 +87,23 @@ def load(path: Path) -> ctypes.CDLL:
         raise BackendError(f"the compiled kernels can't be loaded ({error})") from error
 
 
-def compile_library(source: str, target: Target, *flags: str) -> Path:
-    """This runs none of the code. All that the compiler said is a note on the error."""
-    command = (
-        *compiler(),
-        *FLAGS.split(),
-        "-shared",
-        "-fPIC",
-        "-fno-semantic-interposition",
-        *target.flags.split(),
-        *flags,
-    )
-    return _compile(target.defines + source, command)
+def compile_library(source: str, target: Target, *flags: str, openmp: Path | None = None) -> Path:
+    """This runs none of the code. All that the compiler said is a note on the error.
+
+    With `openmp`, which is that runtime's library, the source may hold its directives.
+    """
+    flags = ("-fPIC", *target.flags.split(), *flags, *(["-fopenmp"] if openmp else []))
+    source, command = target.defines + source, (*compiler(bool(openmp)), *FLAGS.split(), *flags)
+
+    def compile_to(path: Path) -> None:
+        if _system_compiler(bool(openmp)):
+            linking = "-shared", "-fno-semantic-interposition", "-o", str(path), *_LIBRARIES
+            zig.run([*command, "-x", "c", "-", *linking], source)
+        else:
+            _build_with_zig(command, source, path, openmp)
+
+    name = files.digest(source, command, compiler_version(bool(openmp)), platform.machine(), openmp)
+    return files.cached_file("kernels", f"{name}.so", compile_to)
 
 
 def compile_object(source: str, triple: str, *flags: str) -> Path:
@@ -108,14 +111,14 @@ def compile_object(source: str, triple: str, *flags: str) -> Path:
     command = (*zig.clang(triple), *FLAGS.split(), "-ffunction-sections", "-fdata-sections", *flags)
 
     def compile_to(path: Path) -> None:
-        zig.run([*command, "-c", "-x", "c", "-", "-o", path], source)
+        zig.compile(command, source, path)
 
     return files.cached_file("kernels", f"{files.digest(source, command, zig.version())}.o", compile_to)
 
 
 def link(objects: Sequence[Path], triple: str, path: Path, *flags: str) -> None:
-    """A program, or with `-shared` a library. The flags are those of `zig cc`."""
-    zig.link(objects, triple, path, flags)
+    """A program, or with `-shared` a library. The flags are those of `zig cc`, and Windows takes no other."""
+    zig.link(objects, triple, path, ("-s", *flags))
 
 
 def archive(objects: Sequence[Path], path: Path) -> None:
@@ -128,9 +131,27 @@ def _version(command: tuple[str, ...]) -> str:
     return zig.run([*command, "--version"]).partition("\n")[0]
 
 
-def _compile(source: str, command: tuple[str, ...]) -> Path:
-    def compile_to(path: Path) -> None:
-        zig.run([*command, "-x", "c", "-", "-o", str(path), "-lm", "-lpthread"], source)
+def _system_compiler(openmp: bool) -> list[str] | None:
+    """The one that `$CC` names. Otherwise gcc is used only for OpenMP, of which zig has a part."""
+    if named := shlex.split(os.environ.get("CC", "")):
+        if not (path := shutil.which(named[0])):
+            raise BackendError(f"no C compiler was found as CC={named[0]}. Unset CC to use Intarsia's own")
+        return [path, *named[1:]]
+    # On macOS that is a name for clang.
+    gcc = shutil.which("gcc") if openmp and sys.platform == "linux" else None
+    return [gcc] if gcc else None
 
-    name = files.digest(source, command, compiler_version(), os.uname().machine)
-    return files.cached_file("kernels", f"{name}.so", compile_to)
+
+def _build_with_zig(command: Sequence[str], source: str, path: Path, openmp: Path | None) -> None:
+    triple, parts = zig.this_machine(), []
+    if openmp:
+        command = [*command, f"-isystem{Path(__file__).parent / 'c' / 'clang'}"]
+        parts = [
+            compile_object(c_source("clang/directives.c"), triple, "-fPIC", "-fvisibility=hidden"),
+            openmp,
+        ]
+    # Another library's function of the same name must not stand in, and a missing one fails here.
+    binding = [] if "macos" in triple else ["-Wl,-Bsymbolic", "-Wl,--no-undefined"]
+    with scratch_folder(path.parent) as folder:
+        zig.compile(command, source, compiled := folder / "kernels.o")
+        zig.link([compiled, *parts], triple, path, ["-shared", *binding, *_LIBRARIES])

@@ -6,8 +6,11 @@ A target is named as zig names it, such as `x86_64-linux-gnu.2.17`, `aarch64-mac
 import contextlib
 import functools
 import os
+import platform
+import shutil
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from importlib import util
 from pathlib import Path
 
@@ -31,6 +34,12 @@ def binary() -> Path:
 @functools.cache
 def version() -> str:
     return f"zig {run([binary(), 'version']).strip()}"
+
+
+def this_machine() -> str:
+    """With the oldest system that PyTorch runs on."""
+    processor = platform.machine().replace("arm64", "aarch64")
+    return f"{processor}-{'macos.11.0' if sys.platform == 'darwin' else 'linux-gnu.2.28'}"
 
 
 @functools.cache
@@ -58,24 +67,71 @@ def clang(triple: str) -> tuple[str, ...]:
     return (str(binary()), "clang", "--no-default-config", f"--target={target}", "-nostdinc", *flags)
 
 
+def compile(command: Sequence[str], source: str, path: Path) -> None:
+    """An object file. Headers that the environment names would be this machine's."""
+    run([*command, "-c", "-x", "c", "-", "-o", path], source, {"CPATH": "", "C_INCLUDE_PATH": ""})
+
+
 def link(objects: Sequence[Path], triple: str, path: Path, flags: Sequence[str]) -> None:
+    if "windows" in triple:
+        _link_for_windows(objects, triple, path, is_library="-shared" in flags)
+        return
     # zig takes seconds to build its helpers for arithmetic, of which 64-bit processors need none.
     helpers = ["-rtlib=none"] if triple.startswith(("x86_64", "aarch64")) else []
-    command = [binary(), "cc", "-target", triple, "-O2", "-s", *helpers, *objects, *flags, "-o", path]
-    with _caches(triple) as settings:
+    command = [binary(), "cc", "-target", triple, "-O2", *helpers, *objects, *flags, "-o", path]
+    # What zig builds once for a target is one entry of Intarsia's cache. All else is thrown away.
+    entry = files.cache_folder("zig") / files.digest(version(), triple)
+    with filelock.FileLock(eviction.lock_of(entry)), scratch_folder(entry.parent) as scratch:
+        kept = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(entry)
+        settings = {"ZIG_GLOBAL_CACHE_DIR": kept, "ZIG_LOCAL_CACHE_DIR": str(scratch)}
+        if entry.exists():
+            eviction.mark_used(entry)
+            with contextlib.suppress(BackendError):
+                run(command, settings=settings)
+                return
+            # It may be damaged. Any other fault shows again.
+            shutil.rmtree(entry, ignore_errors=True)
         run(command, settings=settings)
+        eviction.count_write(entry)
 
 
 def run(command: Sequence[str | Path], source: str = "", settings: Mapping[str, str] | None = None) -> str:
     """What a compiler or one of its tools prints. All that it complained of is a note on the error."""
     environment = {**os.environ, **(settings or {})}
-    done = subprocess.run(command, input=source, capture_output=True, text=True, env=environment, check=False)
+    try:
+        done = subprocess.run(
+            command, input=source, capture_output=True, text=True, env=environment, check=False
+        )
+    except OSError as failure:
+        raise BackendError(f"the C compiler {command[0]} can't be started ({failure.strerror})") from failure
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
         error = BackendError(f"the C compiler {command[0]} exited with status {done.returncode}: {errors[0]}")
         error.add_note(done.stderr)
         raise error
     return done.stdout
+
+
+def _link_for_windows(objects: Sequence[Path], triple: str, path: Path, is_library: bool) -> None:
+    """Without MinGW's runtime, for which `windows.c` stands in. A library gets its import library beside it."""
+    mingw = binary().parent / "lib" / "libc" / "mingw"
+    runtime = (Path(__file__).parent / "c" / "clang" / "windows.c").read_text()
+    with scratch_folder(files.cache_folder("zig")) as scratch:
+        parts = [scratch / "runtime.o"]
+        compile(
+            [*clang(triple), "-O2", "-fno-builtin", *([] if is_library else ["-DPROGRAM"])], runtime, parts[0]
+        )
+        for name in ("kernel32", "ucrtbase"):
+            listing = mingw / "lib-common" / f"{name}.def.in"
+            exports = run([*clang(triple), "-E", "-P", f"-I{mingw / 'def-include'}", "-x", "c", listing])
+            # MinGW marks a function as data where it prefers one of its own.
+            (scratch / "exports.def").write_text(exports.replace(" DATA", ""))
+            parts.append(scratch / f"{name}.lib")
+            run([binary(), "dlltool", "-m", "i386:x86-64", "-d", scratch / "exports.def", "-l", parts[-1]])
+        library = ["-dll", "-noentry", f"-implib:{path.with_suffix('.lib')}"]
+        kind = library if is_library else ["-entry:mainCRTStartup", "-subsystem:console"]
+        options = "-lldmingw", "-auto-import:no", "-nodefaultlib", "-opt:ref", "-Brepro"
+        run([binary(), "lld-link", *options, *kind, *objects, *parts, f"-out:{path}"])
 
 
 def _headers(processor: str, system: str) -> tuple[str, ...]:
@@ -88,18 +144,3 @@ def _headers(processor: str, system: str) -> tuple[str, ...]:
         "wasi": ("wasm-wasi-musl", "generic-musl"),
         "freestanding": (),
     }[system]
-
-
-@contextlib.contextmanager
-def _caches(triple: str) -> Iterator[dict[str, str]]:
-    """What zig builds once for a target is one entry of Intarsia's cache. All else is thrown away."""
-    folder = files.cache_folder("zig")
-    entry = folder / files.digest(version(), triple)
-    with filelock.FileLock(eviction.lock_of(entry)), scratch_folder(folder) as scratch:
-        is_new = not entry.exists()
-        entry.mkdir(exist_ok=True)
-        eviction.mark_used(entry)
-        shared = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(entry)
-        yield {"ZIG_GLOBAL_CACHE_DIR": shared, "ZIG_LOCAL_CACHE_DIR": str(scratch)}
-        if is_new:
-            eviction.count_write(entry)

@@ -57,7 +57,9 @@ class Process:
 
     def end(self) -> None:
         """Kill it, with the process group that it leads."""
-        send(-self.pid, signal.SIGKILL)
+        # macOS refuses to signal a group whose processes have all ended.
+        with contextlib.suppress(PermissionError):
+            send(-self.pid, signal.SIGKILL)
         # A fork may not have made its group yet.
         self.signal(signal.SIGKILL)
         self.wait()

@@ -13,7 +13,7 @@ import platformdirs
 
 from intarsia import files
 from intarsia.control.refusals import RefusalError
-from intarsia.errors import InputError, refuse_newer_format
+from intarsia.errors import InputError, refuse_newer_format, require_linux
 
 VERSION = 1
 STATE_VARIABLE = "INTARSIA_STATE_DIR"
@@ -43,6 +43,7 @@ PRAGMA user_version = {VERSION}
 
 
 def state_folder(given: Path | None) -> Path:
+    require_linux("Leasing a device", "leases follow processes through /proc")
     chosen = given or os.environ.get(STATE_VARIABLE) or platformdirs.user_state_dir("intarsia")
     return Path(chosen).expanduser().absolute()
 

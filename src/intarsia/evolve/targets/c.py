@@ -22,7 +22,7 @@ class C(Target):
         self._instructions = instruction_sets()[0]
 
     def require(self) -> None:
-        toolchain.compiler()
+        toolchain.compiler(openmp=True)
 
     def generate(self, task: Task, schedule: Schedule) -> str:
         assert task.loops is not None

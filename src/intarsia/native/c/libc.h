@@ -8,8 +8,6 @@
 #else
 #define memcpy __builtin_memcpy
 #define memset __builtin_memset
-#define isnan __builtin_isnan
-#define isfinite __builtin_isfinite
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
 
@@ -29,6 +27,12 @@ double fma(double, double, double);
 #define sqrtf __builtin_sqrtf
 #define copysignf __builtin_copysignf
 #endif
+
+// MinGW's are calls.
+#undef isnan
+#undef isfinite
+#define isnan __builtin_isnan
+#define isfinite __builtin_isfinite
 
 #ifndef M_PI
 #define M_PI 3.14159265358979323846

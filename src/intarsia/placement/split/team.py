@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from intarsia.backends import FALLBACK
-from intarsia.errors import InputError, suggest
+from intarsia.errors import InputError, require_linux, suggest
 from intarsia.graph.entry import Entry
 from intarsia.hardware import find_devices
 from intarsia.hardware.sites import Site, parse_sites
@@ -75,6 +75,7 @@ def make_team(
         if memory is not None or source is not None or isinstance(backends, Mapping):
             raise InputError("A memory limit, a source and backends by device all need devices. Name them.")
         return None
+    require_linux("A plan over several devices", "its workers hold cores and share memory")
     sites = parse_sites(_at_hand() if devices is None else devices)
     names = list(map(str, sites))
 

@@ -1,4 +1,4 @@
-// Files, pages and stacks on Linux.
+// Files, pages and stacks on Linux and macOS.
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -50,6 +50,23 @@ static void *allocate_pages(size_t bytes) {
 
 static void release_pages(void *pages, size_t bytes) { munmap(pages, in_pages(bytes)); }
 
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+
+// Only the fastest kind, since a step waits for its slowest task.
+static int physical_cores(void) {
+    int cores = 0;
+    size_t bytes = sizeof cores;
+    if (sysctlbyname("hw.perflevel0.physicalcpu", &cores, &bytes, 0, 0)) sysctlbyname("hw.physicalcpu", &cores, &bytes, 0, 0);
+    return most(1, cores);
+}
+
+static size_t stack_left(void) {
+    const size_t bytes = pthread_get_stacksize_np(pthread_self());
+    const size_t used = (uintptr_t)pthread_get_stackaddr_np(pthread_self()) - (uintptr_t)__builtin_frame_address(0);
+    return used < bytes ? bytes - used : SIZE_MAX;
+}
+#else
 static int physical_cores(void) {
     return most(1, sysconf(_SC_NPROCESSORS_ONLN) / (1 + read_number("/sys/devices/system/cpu/smt", "active", 0)));
 }
@@ -66,3 +83,4 @@ static size_t stack_left(void) {
     size_t left = (uintptr_t)__builtin_frame_address(0) - (uintptr_t)stack.end;
     return left < stack.bytes ? left : SIZE_MAX;
 }
+#endif
