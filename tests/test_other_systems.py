@@ -20,8 +20,10 @@ import mmap, numpy, os, signal, sys, time, torch
 import intarsia
 from intarsia import cli, hardware
 
+def is_ours(frame):
+    return frame and (frame.f_globals.get("__name__", "").startswith("intarsia") or is_ours(frame.f_back))
+
 def hide(event, arguments):
-    is_ours = lambda frame: frame and (frame.f_globals["__name__"].startswith("intarsia") or is_ours(frame.f_back))
     if event == "open" and str(arguments[0]).startswith(("/proc/", "/sys/")) and is_ours(sys._getframe()):
         raise FileNotFoundError(2, "No such file", arguments[0])
     if event == "ctypes.dlsym" and arguments[1] in ("prctl", "mallopt", "malloc_trim", "memfd_create"):
@@ -36,7 +38,7 @@ hardware.cpu()
 sys.addaudithook(hide)
 os.stat = stat
 for module, names in {
-    os: "sched_getaffinity sched_setaffinity O_TMPFILE O_PATH O_DIRECT fdatasync posix_fadvise posix_fallocate pipe2",
+    os: "sched_getaffinity sched_setaffinity O_TMPFILE O_PATH O_DIRECT fdatasync posix_fadvise",
     mmap: "MADV_HUGEPAGE MAP_POPULATE",
     time: "CLOCK_BOOTTIME",
     signal: "sigtimedwait sigwaitinfo",

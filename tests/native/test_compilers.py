@@ -44,7 +44,9 @@ def test_zigs_cache_is_small_stays_so_and_is_repaired(no_system_compiler, monkey
     monkeypatch.setenv("HOME", str(tmp_path / "file" / "home"))
     monkeypatch.setenv("INTARSIA_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("ZIG_GLOBAL_CACHE_DIR", raising=False)
-    assert root_of(8) == 2 and 0 < sum((first := kept()).values()) < 2**21
+    assert root_of(8) == 2
+    first = kept()
+    assert 0 < sum(first.values()) < 2**21
     assert root_of(27) == 3 and kept() == first
     for path in first:
         if ".so" in path.name:
@@ -66,7 +68,8 @@ class Exact(torch.nn.Module):
 def test_either_compiler_rounds_to_the_nearest_and_keeps_nan_and_inf(monkeypatch, name):
     monkeypatch.setenv("CC", name)
     assert ("gcc" if name else "zig") in toolchain.compiler_version()
-    assert host_target.self_test(target := runnable_targets()[0].variants[0]) == ""
+    target = runnable_targets()[0].variants[0]
+    assert host_target.self_test(target) == ""
     special = torch.tensor([0.0, -0.0, 1, -1, math.inf, -math.inf, math.nan, 1e-40, 3e38])
     x = torch.cat([special, torch.randn(4087) * 4])
     exact = [y.float() for y in Exact()(x.double())]

@@ -113,7 +113,7 @@ def run(command: Sequence[str | Path], source: str = "", settings: Mapping[str, 
 
 
 def _link_for_windows(objects: Sequence[Path], triple: str, path: Path, is_library: bool) -> None:
-    """Without MinGW's runtime, for which `windows.c` stands in. A library gets its import library beside it."""
+    """`windows.c` stands in for MinGW's runtime. A library gets its import library beside it."""
     mingw = binary().parent / "lib" / "libc" / "mingw"
     runtime = (Path(__file__).parent / "c" / "clang" / "windows.c").read_text()
     with scratch_folder(files.cache_folder("zig")) as scratch:

@@ -30,6 +30,28 @@ PLATFORMS = {
         Platform("x86_64-linux", "x86_64-linux-gnu.2.17", _X86_SETS, (*_POSIX, "processor_x86.c")),
         Platform("aarch64-linux", "aarch64-linux-gnu.2.17", _ARM_SETS, (*_POSIX, "processor_arm.c")),
         Platform(
+            "aarch64-macos",
+            "aarch64-macos.11.0",
+            # Every Apple processor has these, and SMMLA would need a second copy of the int8 weights.
+            (InstructionSet(TARGETS["neon_dot"]),),
+            (*_POSIX, "processor_arm.c"),
+            library="lib{name}.dylib",
+            link_flags=("-Wl,-install_name,@rpath/{library}", "-Wl,-dead_strip"),
+            program_flags=("-Wl,-rpath,@executable_path",),
+        ),
+        Platform(
+            "x86_64-windows",
+            "x86_64-windows-gnu",
+            # Asking for the matrix unit is written only for Linux.
+            _X86_SETS[1:],
+            ("pool.c", "hosted.c", "system_windows.c", "processor_x86.c"),
+            library="{name}.dll",
+            program="{stem}.exe",
+            flags=(),
+            link_flags=(),
+            program_flags=(),
+        ),
+        Platform(
             "wasm32",
             "wasm32-wasi",
             (InstructionSet(WASM_SIMD),),

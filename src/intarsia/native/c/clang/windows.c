@@ -38,19 +38,25 @@ int snprintf(char *text, size_t bytes, const char *format, ...) {
 }
 
 #ifdef PROGRAM
-#include <locale.h>
-
 int _configure_wide_argv(int mode), main(int, char **);
 __declspec(dllimport) int WideCharToMultiByte(unsigned encoding, unsigned long flags, const wchar_t *wide, int count, char *text, int room, void *, void *);
+__declspec(dllimport) int MultiByteToWideChar(unsigned encoding, unsigned long flags, const char *text, int bytes, wchar_t *wide, int room);
+
+// The arguments and the paths are in UTF-8, since no code page holds every name.
+enum { UTF8 = 65001, LONGEST_PATH = 32768 };
+
+FILE *fopen(const char *path, const char *mode) {
+    wchar_t wide_path[LONGEST_PATH], wide_mode[8];
+    int fits = MultiByteToWideChar(UTF8, 0, path, -1, wide_path, LONGEST_PATH) && MultiByteToWideChar(UTF8, 0, mode, -1, wide_mode, 8);
+    return fits ? _wfopen(wide_path, wide_mode) : 0;
+}
 
 // `main` calls this to run constructors, of which there are none.
 void __main(void) {}
 
-// The arguments, and the paths that `fopen` takes, are in UTF-8, since no code page holds every name.
 void mainCRTStartup(void) {
-    enum { WITHOUT_WILDCARDS = 1, UTF8 = 65001 };
+    enum { WITHOUT_WILDCARDS = 1 };
     _configure_wide_argv(WITHOUT_WILDCARDS);
-    setlocale(LC_CTYPE, ".UTF8");
     char **arguments = calloc(__argc + 1, sizeof *arguments);
     for (int i = 0; i < __argc; i++) {
         int bytes = WideCharToMultiByte(UTF8, 0, __wargv[i], -1, 0, 0, 0, 0);
