@@ -19,16 +19,16 @@ import safetensors.numpy
 import tokenizers
 import torch
 from clocks import Priced
-from helpers import python, tiny_bert, word_tokenizer
+from helpers import in_process, optimize, python, tiny_bert, word_tokenizer
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer import modules
 
 import intarsia
 from intarsia import cli, files
-from intarsia.api import quick_start
+from intarsia.api import cached_builds, quick_start
 from intarsia.api.jobs import job_from_source
 from intarsia.api.module_runner import ModuleRunner
-from intarsia.api.standalone import text_of
+from intarsia.api.standalone import export_module, text_of
 from intarsia.hf.processor import Processor
 from intarsia.hf.sources import load_source
 from intarsia.inputs.items import Item
@@ -36,6 +36,7 @@ from intarsia.placement.assembly import assemble
 from intarsia.placement.job import make_goal
 from intarsia.runtime import archive
 from intarsia.standalone.model import Model, ModelError
+from intarsia.standalone.platforms import this_machine
 from intarsia.timing import timed_by
 
 WORDS = ["one", "two", "three", "ONE", "[MASK]", "."]
@@ -108,7 +109,7 @@ def assert_close(actual, expected):
 
 
 def test_an_exported_folder_encodes_with_only_numpy_and_tokenizers(artifact, tmp_path):
-    intarsia.export(artifact[0], tmp_path / "out")
+    export_module(intarsia.load(artifact[0]), tmp_path / "out", this_machine(), "model")
     (script := tmp_path / "use.py").write_text(
         f"import sys; sys.path.insert(0, {str(tmp_path / 'out')!r})\n"
         f"from model import Model\nprint(Model().encode({TEXTS!r}).tolist())"
@@ -185,6 +186,16 @@ def test_every_pooling_on_either_side(bert, built, tmp_path, side, include_promp
 def test_modules_and_settings(bert, built, tmp_path, make):
     encoder = make(bert[0])
     assert_close(model_with(bert, built, tmp_path, encoder).encode(TEXTS), encoder.encode(TEXTS))
+
+
+def test_a_mean_over_layers(tmp_path):
+    """Only its files are made, which compares them with the library."""
+    for part in (tiny_bert(output_hidden_states=True), word_tokenizer()):
+        part.save_pretrained(tmp_path)
+    layers = modules.WeightedLayerPooling(32, 2, 1, torch.nn.Parameter(torch.tensor([1.0, 3.0])))
+    encoder = encoder_of(str(tmp_path), layers, modules.Pooling(32))
+    fast = optimize(encoder, samples=TEXTS[1:3], on="eager")
+    assert text_of(ModuleRunner(fast.transformers_model)).refusal == ""
 
 
 def test_a_bare_transformer_gets_the_librarys_mean(bert, built, tmp_path):
@@ -296,6 +307,18 @@ def test_a_quick_run_copies_no_weights(artifact, built, monkeypatch, tmp_path):
     assert quick(artifact[0], "one")[0] == 0 and set(tmp_path.rglob("*")) == before
 
 
+def test_a_length_that_the_plan_lacks_fails_as_ever(artifact, tmp_path):
+    fast = intarsia.load(artifact[0])
+    point = fast._entry_points["forward"]
+    ranges = point.entry.graph.ranges | {"length": replace(point.entry.graph.ranges["length"], high=16)}
+    point.entry = replace(point.entry, graph=replace(point.entry.graph, ranges=ranges))
+    fast.save(tmp_path / "m")
+    expected = ordinary_or_first(tmp_path / "m", "one", TEXTS[-1])
+    assert "outside the range" in expected[2][0] and "embedding" in expected[1]
+    assert ordinary_or_first(tmp_path / "m", "one", TEXTS[-1], is_ordinary=False)[::2] == expected[::2]
+    assert quick(tmp_path / "m", "one")[0] == 0
+
+
 def test_tensor_files_still_run(artifact, built, tmp_path):
     np.save(tmp_path / "ids.npy", [[2, 5, 3]])
     arguments = artifact[0], "one", tmp_path / "ids.npy"
@@ -328,13 +351,21 @@ def test_masks_and_sparse_encoders(tmp_path):
         assert key in assert_runs_alike(tmp_path / name, *TEXTS, "--json")[1]
 
 
-@pytest.mark.parametrize(
-    ("kind", "key"), [("BertForTokenClassification", '"text"'), ("BertForQuestionAnswering", '"answer"')]
-)
-def test_entities_and_answers(tmp_path, kind, key):
-    native(tmp_path / "bare", kind)[1].save(path := tmp_path / "m")
+def test_answers_from_a_long_text(tmp_path):
+    native(tmp_path / "bare", "BertForQuestionAnswering")[1].save(path := tmp_path / "m")
     ordinary_or_first(path, "one", "two", is_ordinary=False)
-    assert key in assert_runs_alike(path, "one", *TEXTS, " ".join(TEXTS), "--json")[1]
+    assert '"answer"' in assert_runs_alike(path, "one", *TEXTS, " ".join(TEXTS), "--json")[1]
+
+
+def test_entities_at_once_after_optimize(tmp_path):
+    model = tiny_bert("BertForTokenClassification", 1, initializer_range=0.3)
+    (samples := tmp_path / "samples.txt").write_text("\n".join(TEXTS[1:4]))
+    for part in (model, word_tokenizer()):
+        part.save_pretrained(tmp_path / "bare")
+    flags = "--samples", samples, "--backends", "native", "--tolerance", 1e-5, "--budget", 10_000
+    with timed_by(Priced()):
+        in_process("optimize", tmp_path / "bare", "-o", tmp_path / "m", *flags)
+    assert '"text"' in assert_runs_alike(tmp_path / "m", *TEXTS, "--json")[1]
 
 
 def test_a_damaged_or_replaced_artifact_is_noticed(bert, artifact, built, tmp_path):
@@ -342,15 +373,13 @@ def test_a_damaged_or_replaced_artifact_is_noticed(bert, artifact, built, tmp_pa
     before = quick(path, "one")
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
-    assert before[0] == 0 and "is damaged" in assert_runs_alike(path, "one")[2][0]
+    assert before[0] == 0 and "is damaged" in ordinary_or_first(path, "one", is_ordinary=False)[2][0]
     saved(bert[1], encoder_of(bert[0]), path)
     assert "embedding [1, 32]" in ordinary_or_first(path, "one", is_ordinary=False)[1]
     assert {name.rpartition(".")[2] for name in zipfile.ZipFile(path).namelist()} == {"json", "safetensors"}
 
 
 def test_a_damaged_build_is_made_again_once(artifact, built, monkeypatch):
-    from intarsia.api import cached_builds
-
     expected, writes, write = quick(artifact[0], "one"), [], cached_builds.write_build
     monkeypatch.setattr(cached_builds, "write_build", lambda *given: writes.append(write(*given)))
     for damage in (
@@ -365,7 +394,7 @@ def test_a_damaged_build_is_made_again_once(artifact, built, monkeypatch):
     assert quick(artifact[0], "one") == expected
 
 
-def test_a_load_that_warns_still_does(bert, artifact, tmp_path):
+def test_a_load_that_warns_still_does(artifact, tmp_path):
     fast = intarsia.load(artifact[0])
     fast.plan = replace(fast.plan, pieces=[replace(x, instruction_set="another") for x in fast.plan.pieces])
     fast.save(tmp_path / "first")

@@ -1,11 +1,10 @@
 """Making the standalone build that a `CachedRunner` opens."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 from intarsia import progress
-from intarsia.api.cached_runner import FACTS_FILE
+from intarsia.api.cached_runner import FACTS_FILE, Origin
 from intarsia.api.module_runner import ModuleRunner
 from intarsia.api.standalone import portable_of, text_of
 from intarsia.errors import InputError
@@ -29,7 +28,7 @@ def is_native_text(runner: ModuleRunner) -> bool:
     )
 
 
-def write_build(runner: ModuleRunner, load_warnings: Sequence[tuple[bool, str]], directory: Path) -> None:
+def write_build(runner: ModuleRunner, origin: Origin, directory: Path) -> None:
     text, config, entry = text_of(runner), runner.config, runner.entry
     if not text.is_whole:
         raise InputError(text.refusal)
@@ -40,7 +39,7 @@ def write_build(runner: ModuleRunner, load_warnings: Sequence[tuple[bool, str]],
         "labels": list((getattr(config, "id2label", None) or {}).items()),
         "problem_type": getattr(config, "problem_type", None),
         "dtypes": dict(zip(entry.result.names(), dtypes, strict=True)),
-        "warnings": load_warnings,
+        "origin": origin,
     }
     extra = text.files | {FACTS_FILE: json.dumps(facts).encode()}
     folder.write(portable_of(runner.module), directory, this_machine(), extra=extra, bare=True)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from intarsia.api.runner import Batching, Runner
 from intarsia.errors import BAD_INDEX, IndexRangeError
@@ -16,6 +17,16 @@ from intarsia.standalone.model import Model, ModelError, Status
 from intarsia.standalone.model_text import Text
 
 FACTS_FILE = "run.json"
+
+
+class Origin(NamedTuple):
+    """The load that a build stands for: the artifact's `files.checksum_of`, and the warnings.
+
+    Each warning says whether its text follows the artifact's path, which may be another by now.
+    """
+
+    content: str
+    warnings: list[tuple[bool, str]]
 
 
 class CachedRunner(Runner):
@@ -29,7 +40,7 @@ class CachedRunner(Runner):
         # The cache has checked the weights.
         self._model, self._text = Model(_thread_limit(), folder, checksum=False), Text(folder)
         self.batching, self.settings = Batching(**self._text.settings["batching"]), facts["settings"]
-        self.load_warnings: list[tuple[bool, str]] = facts["warnings"]
+        self.origin = Origin(*facts["origin"])
         self._processor = PlainProcessor(self._text, self.settings)
         self._config = SimpleNamespace(id2label=dict(facts["labels"]), problem_type=facts["problem_type"])
         self._dtypes = {name: dtype_named(dtype) for name, dtype in facts["dtypes"].items()}

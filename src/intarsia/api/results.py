@@ -9,20 +9,23 @@ import numpy as np
 import orjson
 
 from intarsia import files
-from intarsia.api import drawings
 from intarsia.api.predictions import Outcome
 from intarsia.errors import InputError
 from intarsia.inputs import tensor_files
 from intarsia.inputs.arrays import widened
 from intarsia.inputs.items import Failure, files_among, is_piped_in
 
+_SUFFIXES = (".jsonl", ".png", *tensor_files.SUFFIXES)
+
 Writer = Callable[[Path, Iterable[Outcome]], Path]
 """Returns the file that it wrote."""
 
 
 def writer_for(path: Path, arguments: Sequence[str], columns: Sequence[str]) -> Writer:
-    if path.suffix not in _WRITERS:
-        raise InputError(f"Can't write results to {path}: its name must end in one of {', '.join(_WRITERS)}.")
+    if path.suffix not in _SUFFIXES:
+        raise InputError(
+            f"Can't write results to {path}: its name must end in one of {', '.join(_SUFFIXES)}."
+        )
     # In a folder, a tensor file of this name is more likely an earlier run's.
     inputs = files_among(arguments, columns, in_folders=path.suffix not in tensor_files.SUFFIXES)
     if path.exists() and (
@@ -31,8 +34,11 @@ def writer_for(path: Path, arguments: Sequence[str], columns: Sequence[str]) -> 
     ):
         raise InputError(f"{path} is an input, and the results would replace it. Name another file with -o.")
     if path.suffix == ".png":
+        from intarsia.api import drawings
+
         drawings.check_spares(path, inputs)
-    return _WRITERS[path.suffix]
+        return drawings.write_drawings
+    return write_lines if path.suffix == ".jsonl" else _write_tensors
 
 
 def write_lines(path: Path, outcomes: Iterable[Outcome]) -> Path:
@@ -78,10 +84,3 @@ def _array(array: np.ndarray) -> np.ndarray | float:
 def _write_tensors(path: Path, outcomes: Iterable[Outcome]) -> Path:
     tensors = (None if isinstance(outcome, Failure) else outcome.tensors for outcome in outcomes)
     return tensor_files.write_tensors(path, tensors)
-
-
-_WRITERS: dict[str, Writer] = {
-    ".jsonl": write_lines,
-    ".png": drawings.write_drawings,
-    **dict.fromkeys(tensor_files.SUFFIXES, _write_tensors),
-}

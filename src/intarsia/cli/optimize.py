@@ -121,6 +121,7 @@ def optimize(
     check_output(output, model)
     with working():
         progress.say(f"Loading {model}")
+        from intarsia.api import quick_start
         from intarsia.api.jobs import job_from_source
         from intarsia.backends import FALLBACK
         from intarsia.hardware.accelerators import describe_device
@@ -156,6 +157,8 @@ def optimize(
                 fast.save(output)
             else:
                 _save_as_new(fast.save, output)
+            if goal.deadline.left_s > 0:
+                quick_start.prepare(fast, output)
     _write_report(model, fast.plan, report)
     size = output.stat().st_size
     text = f"{fast.plan}\n\nSaved {output} ({format_bytes(size)})."

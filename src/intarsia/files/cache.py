@@ -4,11 +4,10 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
 import platformdirs
 import xxhash
 
@@ -54,7 +53,7 @@ def cached_file(kind: str, name: str, build: Callable[[Path], None]) -> Path:
     eviction.mark_used(path)
     if _is_intact(path):
         return path
-    with filelock.FileLock(eviction.lock_of(path)):
+    with eviction.locked(path):
         if not _is_intact(path):
             with atomic_path(path) as scratch:
                 build(scratch)
@@ -72,7 +71,7 @@ def intact_folder(kind: str, key: str) -> Path | None:
 def cached_folder(kind: str, key: str, build: Callable[[Path], None], least_bytes: int) -> Path:
     """As `cached_file`. A folder that would fill the cache by itself is refused, and is built only once."""
     path = cache_folder(kind) / key
-    with filelock.FileLock(eviction.lock_of(path)):
+    with eviction.locked(path):
         if not intact_folder(kind, key):
             _check_room(recall(kind, key) or least_bytes)
             with scratch_folder(path.parent) as scratch:
@@ -89,12 +88,14 @@ def cached_folder(kind: str, key: str, build: Callable[[Path], None], least_byte
     return path
 
 
-def checksum_of(paths: Iterable[Path]) -> str:
-    """Of these files' names and contents. It shows damage at the speed of memory, and no forgery."""
+def checksum_of(*paths: str | Path) -> str:
+    """Of these files' contents. It shows damage at the speed of memory, and no forgery."""
     state = xxhash.xxh3_128()
     for path in paths:
-        with path.open("rb") as file:
-            state.update(os.fsencode(path.name) + hashlib.file_digest(file, xxhash.xxh3_128).digest())
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            while chunk := file.read(2**17):
+                state.update(chunk)
+        state.update(state.digest())
     return state.hexdigest()
 
 
@@ -132,7 +133,8 @@ def _check_room(size: int) -> None:
 
 def _checksum(path: Path) -> str:
     if path.is_dir():
-        return checksum_of(sorted(path.iterdir()))
+        parts = sorted(path.iterdir())
+        return digest([part.name for part in parts], checksum_of(*parts))
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -8,8 +8,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
-
 from intarsia.errors import InputError
 from intarsia.units import parse_bytes
 
@@ -70,6 +68,12 @@ def lock_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.lock")
 
 
+def locked(path: Path, waits: bool = True) -> contextlib.AbstractContextManager[object]:
+    import filelock  # It is slow to import, and a warm cache needs no lock.
+
+    return filelock.FileLock(lock_of(path), blocking=waits)
+
+
 def _trim(root: Path, limit: float) -> None:
     entries = []
     for path in root.glob("*/*"):
@@ -93,7 +97,7 @@ def _evict(entry: _Entry) -> bool:
         return True
     if time.time_ns() - entry.used_ns < _OPENING_S * 10**9:
         return False
-    with filelock.FileLock(lock, blocking=False):
+    with locked(path, waits=False):
         # A reader marks the entry and then reads its seal. In the opposite order, one of us sees the other.
         seal.unlink(missing_ok=True)
         if path.stat().st_mtime_ns != entry.used_ns:

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-import charset_normalizer.utils
-
 from intarsia.errors import InputError
 from intarsia.units import format_bytes
 
@@ -25,6 +23,8 @@ def decode_lines(stream: IO[bytes], longest: int = -1) -> Iterator[str]:
 
     A line that is valid UTF-8 is read as that. Bytes that are no text are kept for `fault_in_text` to find.
     """
+    import charset_normalizer.utils
+
     raw = io.BufferedReader(stream)  # type: ignore[type-var]
     marked, _ = charset_normalizer.utils.identify_sig_or_bom(raw.peek())
     encoding = marked if marked in ("utf_16", "utf_32") else "utf_8_sig"
@@ -77,6 +77,8 @@ def _is_windows_1252(sample: str) -> bool:
     # A code page makes few valid sequences, and only by chance. With more, this is UTF-8 with damage.
     if invalid <= 10 * valid:
         return False
+    import charset_normalizer
+
     raw = sample.encode(errors="surrogateescape")
     matches = charset_normalizer.from_bytes(
         raw, threshold=math.inf, cp_isolation=["cp1252"], preemptive_behaviour=False

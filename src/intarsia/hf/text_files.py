@@ -74,7 +74,6 @@ def text_files(processor: Processor, entry: Entry, batching: Mapping[str, Any], 
     except _Refusal as refusal:
         settings["refusal"] = str(refusal)
     files[SETTINGS_FILE] = json.dumps(settings, indent=1).encode()
-    files["model_text.py"] = Path(model_text.__file__).read_bytes()
     return TextFiles(files, settings["refusal"], bool(settings["head" if embedder else "tokenizer"]))
 
 

@@ -13,12 +13,10 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 import numpy as np
-from PIL import Image
 
 from intarsia import files
 from intarsia.errors import InputError, IntarsiaError, summarize, warn_of_fallback
 from intarsia.inputs import texts
-from intarsia.inputs.pictures import read_picture
 from intarsia.inputs.sounds import Sound, read_sound
 from intarsia.inputs.tensor_files import read_tensors
 
@@ -132,6 +130,8 @@ def trial_item(modality: Modality) -> Item:
     """An input to try a model on, where its answer doesn't matter."""
     random = np.random.default_rng(0)
     if modality == "image":
+        from PIL import Image
+
         return Item(
             "a trial image", modality, Image.fromarray(random.integers(0, 256, (224, 224, 3), np.uint8))
         )
@@ -308,6 +308,8 @@ def _read_file(path: Path, columns: Sequence[str]) -> Iterator[Item | Failure]:
             with path.open("rb") as file:
                 yield from _read_texts(file, source, suffix, columns)
         else:
+            from intarsia.inputs.pictures import read_picture
+
             reader = {"image": read_picture, "audio": read_sound, "tensors": read_tensors}[modality]
             yield Item(source, modality, reader(path))
 

@@ -35,8 +35,8 @@ def write(path: Path, manifest: dict[str, Any], members: Iterable[tuple[str, byt
 class Archive:
     """An opened artifact whose checksum and version have been checked."""
 
-    def __init__(self, zipped: zipfile.ZipFile, manifest: dict[str, Any], checksum: str) -> None:
-        self._zipped, self.manifest, self.checksum = zipped, manifest, checksum
+    def __init__(self, zipped: zipfile.ZipFile, manifest: dict[str, Any]) -> None:
+        self._zipped, self.manifest = zipped, manifest
 
     @property
     def plan(self) -> Plan:
@@ -72,7 +72,7 @@ def read(path: Path) -> Iterator[Archive]:
                     f"{path} has format version {manifest['version']}, which is newer than version {VERSION} "
                     "that this Intarsia reads. Upgrade Intarsia."
                 )
-            intact = (checksum := _checksum(file)) == file.read()
+            intact = _checksum(file) == file.read()
         except IntarsiaError:
             raise
         except Exception as error:
@@ -80,7 +80,7 @@ def read(path: Path) -> Iterator[Archive]:
         if not intact:
             raise _damaged(path, "its checksum shows that it was altered after it was saved")
         try:
-            yield Archive(zipped, manifest, checksum.decode())
+            yield Archive(zipped, manifest)
         except IntarsiaError:
             raise
         except Exception as error:

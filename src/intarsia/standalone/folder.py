@@ -16,7 +16,7 @@ import torch
 from intarsia import progress
 from intarsia.errors import BackendError, InputError, ToleranceError
 from intarsia.native import toolchain
-from intarsia.standalone import checks, destination
+from intarsia.standalone import checks, destination, model_text
 from intarsia.standalone.builds import build_all
 from intarsia.standalone.description import Port, Portable
 from intarsia.standalone.needs import needs_of
@@ -80,6 +80,8 @@ def write(
         )
         platform.link(project, _compile(sources, platform), new / library)
         texts = {} if bare else {**sources.texts, **platform.files(project)}
+        if "model.py" in texts and model_text.SETTINGS_FILE in (extra or {}):
+            texts["model_text.py"] = package_text("model_text.py")
         for path, content in {
             **{path: text.encode() for path, text in texts.items()},
             **(extra or {}),
