@@ -82,7 +82,9 @@ _AVX512_FLAGS = f"{_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mpre
 _VNNI_FLAGS = f"{_AVX512_FLAGS} -mavx512vnni"
 _NEON = frozenset({"asimd"})
 _DOT = _NEON | {"asimddp"}
-_DOT_FLAGS = "-march=armv8.2-a+dotprod"
+# gcc's first scheduler would spill a tile's sums. clang has none to turn off.
+_NEON_FLAGS = "-fno-schedule-insns -Wno-ignored-optimization-argument"
+_DOT_FLAGS = f"{_NEON_FLAGS} -march=armv8.2-a+dotprod"
 # An exact int16 product is four of bytes. That ties with fp32 on SDOT, and is twice as fast on SMMLA,
 # but for attention, whose short sums hardly repay putting the four together.
 _arm = partial(Target, lanes=4, tiles=_LARGE_TILES[:1], rounds_attention=False)
@@ -99,7 +101,7 @@ TARGETS = {
         _arm("neon_i8mm", _DOT | {"i8mm"}, f"{_DOT_FLAGS}+i8mm", integer_products="SMMLA"),
         _arm("neon_dot", _DOT, _DOT_FLAGS, integer_products="SDOT", integer_bits=(8,)),
         # Four rows suit the small cores, which run in order.
-        _arm("neon", _NEON, "", integer_products="NEON", integer_bits=(), tiles=((4, 4), (6, 4))),
+        _arm("neon", _NEON, _NEON_FLAGS, integer_products="NEON", integer_bits=(), tiles=((4, 4), (6, 4))),
         Target("portable", frozenset(), "", 4, _SMALL_TILES[::-1], "PORTABLE"),
     )
 }

@@ -6,14 +6,14 @@
 
 #define HAS_FORMAT(format) ((format) == INT16 ? HAS_INT16 : (format) == INT8 ? HAS_INT8 : 1)
 
-// Arm multiplies only signed bytes. SMMLA takes two words of a column at once, and an int16 as two bytes.
-// These follow from the target alone, so that any machine can pack weights for it.
-#ifdef PRODUCTS_SMMLA
-enum { SIGNED_INPUTS = 1, PAIRS_WORDS = 1 };
-#elif defined PRODUCTS_SDOT
-enum { SIGNED_INPUTS = 1, PAIRS_WORDS = 0 };
+// Arm multiplies only signed bytes, and widens bf16 from either half of a vector. SMMLA takes two words of a column
+// at once, and an int16 as two bytes. These follow from the target alone, so that any machine can pack weights for it.
+#if defined PRODUCTS_NEON || defined PRODUCTS_SDOT
+enum { SIGNED_INPUTS = 1, BF16_IN_HALVES = 1, PAIRS_WORDS = 0 };
+#elif defined PRODUCTS_SMMLA
+enum { SIGNED_INPUTS = 1, BF16_IN_HALVES = 1, PAIRS_WORDS = 1 };
 #else
-enum { SIGNED_INPUTS = 0, PAIRS_WORDS = 0 };
+enum { SIGNED_INPUTS = 0, BF16_IN_HALVES = 0, PAIRS_WORDS = 0 };
 #endif
 
 // Rounding adds at most sqrt(256) * 5 / 8 to a norm, and the limit is 46,340.
@@ -229,6 +229,9 @@ static int pack_block(i64 format, const float *x, i64 columns, i64 x_column, i64
         irregular |= isnan(scale.step);
         if (PAIRS_WORDS && format >= INT16) {
             for (i64 k = 0; k < weight_words(format, count); k += 2) memcpy(to + (header_rows(format) + k) * PANEL + 2 * column, staged + k, 8);
+        } else if (BF16_IN_HALVES && format == BF16) {
+            uint16_t *lane = (uint16_t *)(to + column / LANES * LANES) + column % LANES;
+            for (i64 k = 0; k < weight_words(format, count); k++, lane += 2 * PANEL) lane[0] = staged[k], lane[LANES] = staged[k] >> 16;
         } else if (column % LANES == LANES - 1 || column == columns - 1) {
             float *panel = to + header_rows(format) * PANEL + column / LANES * LANES;
             fill_panel(panel, (const float *)words, column % LANES + 1, BLOCK_SIZE, weight_words(format, count), 1);

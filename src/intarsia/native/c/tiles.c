@@ -60,7 +60,7 @@ INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int ve
                 ints w[VECTORS];
                 UNROLLED for (int j = 0; j < vectors; j++) {
                     w[j] = (ints)load(b + j * LANES);
-                    if (format == BF16) w[j] = half ? w[j] & -65536 : w[j] << 16;
+                    if (format == BF16) w[j] = widened_bf16(w[j], half);
                 }
                 UNROLLED for (int i = 0; i < rows; i++) {
                     floats x = splat(((const float *)a[i])[k]);

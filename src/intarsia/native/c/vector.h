@@ -9,7 +9,8 @@
 // BYTE_PAIRS_SATURATE                Whether that adds neighbouring products in 16 bits
 // INT16_TURNS                        How often the loop of an int16 tile is unrolled
 //
-// It may also define rough_exp_of_score, as a macro.
+// It may also define rough_exp_of_score and widened_bf16, as macros. With MULTIPLIES_BY_LANE, it has
+// products that take one lane of a vector, and loops of its own for tiles.
 #include "words.h"
 #include "arch/choice.h"
 
@@ -23,6 +24,11 @@ INLINE void store_some(float *to, floats value, i64 count) {
     if (__builtin_expect(count >= LANES, 1)) store(to, value);
     else store_first(to, value, count);
 }
+
+// The first or the second bf16 of each lane, as the bits of a float.
+#ifndef widened_bf16
+#define widened_bf16(words, second) ((second) ? (words) & -65536 : (words) << 16)
+#endif
 
 #ifdef __clang__
 #define SHUFFLE(a, b, f, x) __builtin_shufflevector(a, b, EACH_LANE(f, x))

@@ -39,10 +39,12 @@ INLINE ints halves_of(ints a, ints b, const int second) {
     return a;
 }
 
-// Clears the low half of each word, with no register for a mask.
-INLINE floats high_bf16(floats words) {
-    __asm__ volatile("bic %0.4s, #255\n\tbic %0.4s, #255, lsl #8" : "+w"(words));
-    return words;
+// The lanes' first values fill half of the vector, so no register is needed for a mask.
+#define widened_bf16 widened_half
+INLINE ints widened_half(ints values, const int second) {
+    if (second) __asm__ volatile("shll2 %0.4s, %1.8h, #16" : "=w"(values) : "w"(values));
+    else __asm__ volatile("shll %0.4s, %1.4h, #16" : "=w"(values) : "w"(values));
+    return values;
 }
 
 // One instruction loads four vectors, but only into registers that are neighbours. There are two such `banks`.

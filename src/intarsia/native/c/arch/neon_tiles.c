@@ -59,7 +59,8 @@ INLINE void add_four_bf16(floats sums[ROWS][VECTORS], const int32_t *const a[ROW
     UNROLLED for (int i = 0; i < rows; i++) x[i] = load(a[i] + k);
     UNROLLED for (int first = 0; first < 2 * vectors; first += run) {
         load_weights(w, lines, first, vectors);
-        UNROLLED for (int n = first; n < first + run; n++) low[n] = (floats)((ints)w[n] << 16), w[n] = high_bf16(w[n]);
+        UNROLLED for (int n = first; n < first + run; n++)
+            low[n] = (floats)widened_bf16((ints)w[n], 0), w[n] = (floats)widened_bf16((ints)w[n], 1);
         UNROLLED for (int half = 0; half < 2; half++)
             UNROLLED for (int n = first; n < first + run; n++)
                 UNROLLED for (int i = 0; i < rows; i++)
@@ -127,7 +128,7 @@ INLINE i64 add_staged(floats sums[ROWS][VECTORS], ints counts[ROWS][VECTORS], co
                       const int rows, const int vectors, const int format) {
     if (PAIRS_WORDS && format == INT16) return count_int16(counts, a, at, depth, rows, vectors), depth;
     if (PAIRS_WORDS && format == INT8) return count_int8(counts, a, at, depth, rows, vectors), depth;
-    // With so few rows, a mask has room, and the halves of bf16 words should not wait for each other.
+    // With so few rows, the other loop is faster, since it has more sums that don't wait for each other.
     if (format == BF16 && rows <= 2) return 0;
     const int words = format == BF16 ? LANES / 2 : LANES;
     const i64 whole = depth & -LANES;
