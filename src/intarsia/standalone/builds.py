@@ -53,6 +53,9 @@ class Build:
 def build_all(portable: Portable, platform: Platform, file: WeightsFile) -> list[Build]:
     # Attention and recurrent steps run in int16 within an int8 piece.
     bits = {16, 8} if INT8.name in portable.precisions else {16} if portable.rounds else set()
+    # What this machine runs in fp32, though the plan allows less, has never been verified in integers.
+    here = host_target()
+    bits &= set(here.integer_bits)
     builds, waiting = [], []
     for each in platform.sets:
         waiting.append(each.target)
@@ -60,6 +63,7 @@ def build_all(portable: Portable, platform: Platform, file: WeightsFile) -> list
             continue
         progress.say(f"Packing the weights for {each.target.name}")
         tuned = _with_the_best_tile(each.target, portable.rounds)
+        tuned = replace(tuned, rounds_attention=tuned.rounds_attention and here.rounds_attention)
         target = replace(tuned, integer_bits=tuple(n for n in _sound_bits(tuned) if n in bits))
         builds.append(Build(target, waiting, [_link(v, target, tuned, file) for v in portable.variants]))
         waiting = []
