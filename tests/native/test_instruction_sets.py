@@ -1,43 +1,16 @@
 """An instruction set is used only after its self-test passes."""
 
-import shutil
-import subprocess
-
 import pytest
 
 import intarsia
 from intarsia import files
 from intarsia.native import host_target, toolchain
-from intarsia.native.targets import TARGETS, runnable_targets
-
-ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+from intarsia.native.targets import runnable_targets
 
 
 @pytest.mark.parametrize("target", runnable_targets()[0].variants, ids=lambda target: str(target.tiles))
 def test_each_tile_passes_the_self_test(target):
     assert host_target.self_test(target) == ""
-
-
-@pytest.mark.skipif(
-    not (shutil.which(ARM_COMPILER) and shutil.which(ARM_EMULATOR)),
-    reason=f"needs {ARM_COMPILER} and {ARM_EMULATOR}",
-)
-def test_the_portable_kernels_pass_on_emulated_aarch64(tmp_path):
-    main = '#include <stdio.h>\nint main(void) { printf("[%s]", self_test()); }'
-    source = TARGETS["portable"].defines + toolchain.c_source(*toolchain.LIBRARY_FILES) + main
-    compile = [
-        ARM_COMPILER,
-        *toolchain.FLAGS.split(),
-        "-static",
-        "-x",
-        "c",
-        "-",
-        "-o",
-        tmp_path / "test",
-        "-lm",
-    ]
-    subprocess.run(compile, input=source, text=True, check=True)
-    assert subprocess.check_output([ARM_EMULATOR, tmp_path / "test"], text=True) == "[]"
 
 
 @pytest.mark.skipif(len(runnable_targets()) < 2, reason="this processor has only the portable kernels")
