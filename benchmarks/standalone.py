@@ -132,10 +132,14 @@ def compile_drivers(case: str, folder: Path) -> None:
         )
         return f"static Tensor {name}[] = {{{', '.join(rows)}}};\n"
 
-    tables = table("inputs", np.load(folder / "inputs.npz")) + table("outputs", np.load(folder / "answers.npz"))
+    tables = table("inputs", np.load(folder / "inputs.npz")) + table(
+        "outputs", np.load(folder / "answers.npz")
+    )
     (folder / "case.h").write_text(f"#define THREADS {torch.get_num_threads()}\n{tables}")
     export, cc = folder / "export", ["cc", "-std=gnu11", "-O2", DRIVER, "-I", folder, "-o"]
-    subprocess.run([*cc, folder / "ours", "-I", export, export / "libmodel.so", f"-Wl,-rpath,{export}"], check=True)
+    subprocess.run(
+        [*cc, folder / "ours", "-I", export, export / "libmodel.so", f"-Wl,-rpath,{export}"], check=True
+    )
     if case in STARTS:
         (library,) = Path(util.find_spec("onnxruntime").origin).parent.glob("capi/libonnxruntime.so.*")
         (link := folder / "libonnxruntime.so.1").unlink(missing_ok=True)
@@ -163,19 +167,27 @@ def error_of(results: Any, answers: Any) -> float:
     return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
-def once(folder: Path, program: str, arguments: list[Any], call: int = 0) -> tuple[float, int, dict[str, Any]]:
+def once(
+    folder: Path, program: str, arguments: list[Any], call: int = 0
+) -> tuple[float, int, dict[str, Any]]:
     """The ms to a new process's first answer, its peak bytes, and that answer."""
     for name, x in np.load(folder / "inputs.npz").items():
         x[call].tofile(folder / name)
     command = [folder / program, "once", folder, repr(time.monotonic()), *arguments]
     ms, peak = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()
     shapes = {name: x.shape[1:] for name, x in np.load(folder / "answers.npz").items()}
-    return float(ms), int(peak), {n: np.fromfile(folder / n, np.float32).reshape(1, *shapes[n]) for n in shapes}
+    return (
+        float(ms),
+        int(peak),
+        {n: np.fromfile(folder / n, np.float32).reshape(1, *shapes[n]) for n in shapes},
+    )
 
 
 @contextlib.contextmanager
 def turns_of(command: list[Any]) -> Iterator[Any]:
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as child:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+    ) as child:
 
         def turn() -> float:
             child.stdin.write("\n")
@@ -190,14 +202,26 @@ def turns_of(command: list[Any]) -> Iterator[Any]:
 
 def measure_latency(folder: Path, rounds: int) -> dict[str, Any]:
     answers, weights = dict(np.load(folder / "answers.npz")), folder / "export" / "model.weights"
-    from_c = [once(folder, "ours", [weights], n)[2] for n in reversed(range(len(next(iter(answers.values())))))]
+    from_c = [
+        once(folder, "ours", [weights], n)[2] for n in reversed(range(len(next(iter(answers.values())))))
+    ]
     commands = {
         "live": [sys.executable, "-c", PYTHON, "live", folder, str(TURN_S)],
-        "numpy": [python_with_only_numpy(folder.parent / "only-numpy"), "-I", "-c", PYTHON, "numpy", folder, str(TURN_S)],
+        "numpy": [
+            python_with_only_numpy(folder.parent / "only-numpy"),
+            "-I",
+            "-c",
+            PYTHON,
+            "numpy",
+            folder,
+            str(TURN_S),
+        ],
         "c": [folder / "ours", "turns", folder, str(TURN_S), weights],
     }
     with contextlib.ExitStack() as stack:
-        race = alternate({name: stack.enter_context(turns_of(each)) for name, each in commands.items()}, rounds)
+        race = alternate(
+            {name: stack.enter_context(turns_of(each)) for name, each in commands.items()}, rounds
+        )
     results = {name: np.load(folder / f"{name}.npz") for name in ("live", "numpy")}
     results["c"] = {name: np.concatenate([each[name] for each in from_c[::-1]]) for name in answers}
     return {
@@ -214,7 +238,10 @@ def measure_start(folder: Path, rounds: int) -> dict[str, Any]:
     """The files are in the page cache."""
     weights, answers = folder / "export" / "model.weights", dict(np.load(folder / "answers.npz"))
     runs = {"intarsia": ("ours", [weights]), "intarsia, no checksum": ("ours", [weights, "unchecked"])}
-    runs |= {f"onnxruntime, {how}": ("theirs", [folder / file, *rest]) for how, (file, *rest) in ONNXRUNTIME.items()}
+    runs |= {
+        f"onnxruntime, {how}": ("theirs", [folder / file, *rest])
+        for how, (file, *rest) in ONNXRUNTIME.items()
+    }
     errors = {name: error_of(once(folder, *run)[2], answers) for name, run in runs.items()}
     peaks: dict[str, list[int]] = {name: [] for name in runs}
 
@@ -254,7 +281,9 @@ def describe(row: dict[str, Any]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--files", type=Path, metavar="FOLDER")
     parser.add_argument("--only", choices=("prepare", "measure"), help="do one half, with --files")
@@ -271,7 +300,9 @@ def main() -> None:
             prepare(case, folder, options)
         say(f"Measured on {workloads.machine()}. Intervals are of 95%.")
         for case, folder in folders.items() if options.only != "prepare" else ():
-            library, weights = ((folder / "export" / name).stat().st_size for name in ("libmodel.so", "model.weights"))
+            library, weights = (
+                (folder / "export" / name).stat().st_size for name in ("libmodel.so", "model.weights")
+            )
             row = {"case": case, "library_bytes": library, "weights_bytes": weights}
             row["latency"] = measure_latency(folder, options.rounds)
             rows.append(row | ({"start": measure_start(folder, options.rounds)} if case in STARTS else {}))

@@ -45,7 +45,7 @@ def bert():
 def exported(tmp_path_factory, bert):
     ids, folder = torch.tensor([SECRET * 7] * 2), tmp_path_factory.mktemp("bert") / "new" / "folder"
     example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    shapes = dict.fromkeys(example, {0: Dim("batch"), 1: Dim("length", max=64)})
+    shapes = {name: {0: Dim("batch"), 1: Dim("length", max=64)} for name in example}
     library = intarsia.export(optimize(bert, (), example, dynamic_shapes=shapes), folder)
     assert "int16" in library.precisions and list(library.self_test) == SETS
     return folder
@@ -97,7 +97,9 @@ def test_the_self_test_has_pytorchs_answers_and_no_sample(exported, bert):
     stored = np.load(exported / "checks.npz")
     shapes = set()
     for call in {name.partition("/")[0] for name in stored}:
-        ids, mask = (torch.from_numpy(stored[f"{call}/forward/inputs/{n}"]) for n in ("input_ids", "attention_mask"))
+        ids, mask = (
+            torch.from_numpy(stored[f"{call}/forward/inputs/{n}"]) for n in ("input_ids", "attention_mask")
+        )
         answer = torch.from_numpy(stored[f"{call}/forward/outputs/last_hidden_state"])
         assert relative_error(answer, bert(ids, mask).last_hidden_state) < 1e-5
         shapes.add(ids.shape)
@@ -107,7 +109,10 @@ def test_the_self_test_has_pytorchs_answers_and_no_sample(exported, bert):
 
 @pytest.mark.parametrize("factor", [1.003, np.nan])
 def test_the_self_test_fails_on_other_answers(copied, factor):
-    answer, content = np.load(path := copied / "checks.npz")["0/forward/outputs/pooler_output"], path.read_bytes()
+    answer, content = (
+        np.load(path := copied / "checks.npz")["0/forward/outputs/pooler_output"],
+        path.read_bytes(),
+    )
     path.write_bytes(content.replace(answer.tobytes(), (answer * np.float32(factor)).tobytes()))
     done = subprocess.run([copied / "self_test"], capture_output=True, text=True, check=False)
     assert done.returncode == 1 and done.stdout.count("pooler_output differs") == len(SETS)
@@ -118,8 +123,17 @@ def test_the_self_test_fails_on_other_answers(copied, factor):
 
 def test_damaged_weights_are_refused(copied):
     whole = (path := copied / "model.weights").read_bytes()
-    flipped = [whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in (0, len(whole) // 2, len(whole) - 1)]
-    for content in (b"", whole[:-64], whole + bytes(64), whole[64:128] + whole[:64] + whole[128:], *flipped, None):
+    flipped = [
+        whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in (0, len(whole) // 2, len(whole) - 1)
+    ]
+    for content in (
+        b"",
+        whole[:-64],
+        whole + bytes(64),
+        whole[64:128] + whole[:64] + whole[128:],
+        *flipped,
+        None,
+    ):
         path.unlink() if content is None else path.write_bytes(content)
         with pytest.raises(ModelError, match=r"model\.weights") as raised:
             Model(folder=copied)
@@ -139,7 +153,11 @@ def test_inputs_are_converted_or_refused(exported):
         ({"input_ids": [[1], [2, 3]]}, Status.BAD_ARGUMENT, "must be an array"),
         ({"input_ids": np.array([[2**63]], np.uint64)}, Status.BAD_ARGUMENT, "holds values"),
         ({"input_ids": ids[0]}, Status.BAD_SHAPE, "rank 1"),
-        ({"input_ids": ids, "attention_mask": ids[:1]}, Status.BAD_SHAPE, "0 of attention_mask must be batch"),
+        (
+            {"input_ids": ids, "attention_mask": ids[:1]},
+            Status.BAD_SHAPE,
+            "0 of attention_mask must be batch",
+        ),
         ({"input_ids": ids + 90}, Status.BAD_INDEX, "token id"),
     ):
         with pytest.raises(ModelError, match=words) as raised:
@@ -221,7 +239,9 @@ def test_the_command_takes_a_model_or_any_artifact(tmp_path):
         "import torch\ndef build():\n    return torch.nn.Tanh().eval(), (torch.ones(2, 4),)\n"
     )
     with timed_by(Priced()):
-        result = in_process("export", f"{source}:build", "-o", tmp_path / "a", "--standalone", "--name", "net")
+        result = in_process(
+            "export", f"{source}:build", "-o", tmp_path / "a", "--standalone", "--name", "net"
+        )
     assert (result["library"], list(result["self_test"])) == ("libnet.so", SETS)
     assert np.allclose(Model(folder=tmp_path / "a")(np.ones((7, 4)))["output"], np.tanh(np.ones((7, 4))))
 

@@ -50,13 +50,26 @@ class Odd(nn.Module):
         self.total += x.sum(0)
         counts += 1
         y = torch.where(wanted, x, self.total)
-        return {"y": y, "again": y, "x": x, "table": self.table, "ratio": 12 // counts, "wave": wave * 2, "no": None}
+        return {
+            "y": y,
+            "again": y,
+            "x": x,
+            "table": self.table,
+            "ratio": 12 // counts,
+            "wave": wave * 2,
+            "no": None,
+        }
 
 
 def test_state_writes_aliases_constants_and_odd_types(tmp_path):
     def inputs(seed):
         x = torch.arange(seed, seed + 6).view(2, 3).half()
-        return {'a "??/\\n*/é': x}, x > seed + 2, torch.tensor([seed + 1, 3], dtype=torch.int32), torch.tensor([1 + 2j])
+        return (
+            {'a "??/\\n*/é': x},
+            x > seed + 2,
+            torch.tensor([seed + 1, 3], dtype=torch.int32),
+            torch.tensor([1 + 2j]),
+        )
 
     original = Odd().eval()
     model = exported(optimize(original, inputs(0)), tmp_path)
@@ -65,7 +78,10 @@ def test_state_writes_aliases_constants_and_odd_types(tmp_path):
         features, wanted, counts, wave = inputs(seed)
         found = model(*(x.numpy() for x in (*features.values(), wanted, counts, wave)))
         assert counts[0] == seed + 1
-        expected = original(features, wanted, counts, wave) | {"new_counts": counts, "new_total": original.total}
+        expected = original(features, wanted, counts, wave) | {
+            "new_counts": counts,
+            "new_total": original.total,
+        }
         del expected["no"]
         assert found.keys() == expected.keys() and found["y"].dtype == np.float32
         assert all(np.array_equal(found[name], value) for name, value in expected.items())
@@ -91,9 +107,16 @@ def test_sizes_choose_the_graph(tmp_path):
 def test_c_takes_just_the_shapes_that_python_does(tmp_path):
     a, b = Dim("a", max=9), Dim("b", max=7)
     shapes = [({0: a, 1: b}, {0: 2 * a + 1})]
-    entry = entry_of(Function(lambda _, x, y: (x + 1, y + 1)), torch.ones(4, 3), torch.ones(9), dynamic_shapes=shapes)
+    entry = entry_of(
+        Function(lambda _, x, y: (x + 1, y + 1)), torch.ones(4, 3), torch.ones(9), dynamic_shapes=shapes
+    )
     a, b = map(symbol, "ab")
-    guards = (Guard(call("mod", a, 2), "==", 0), Guard(a, ">", b - 3), Guard(a * b, "!=", 30), Guard(b, "<=", 6))
+    guards = (
+        Guard(call("mod", a, 2), "==", 0),
+        Guard(a, ">", b - 3),
+        Guard(a * b, "!=", 30),
+        Guard(b, "<=", 6),
+    )
     entry = replace(entry, guards=(*entry.guards, *guards))
     model, outcomes = written({"forward": (entry, "fp32")}, tmp_path)[0], []
     for rows, columns, length in itertools.product(range(12), range(9), range(22)):

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import math
 import weakref
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
@@ -28,14 +28,24 @@ _WINOGRAD_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 @dataclass(frozen=True, eq=False)
 class Packed:
+    """`exact` may hold the same weights in fp32 panels, which then stand for the original values."""
+
     weights: Weights
     format: Format
     panels: torch.Tensor
     irregular: bool
+    width: int
+    exact: "Packed | None" = None
 
     def struct(self, is_streamed: bool) -> list[Argument]:
         """The `Weights` of `abi.h`."""
-        matrix, gain = self.weights.matrix, self.weights.gain
+        original, gain = self.weights.matrix, self.weights.gain
+        column, tap, step = original.stride()
+        strides = {"column": column, "lane": column, "tap": tap, "step": step}
+        if self.exact:
+            blocking, taps = self.exact.weights.blocking, original.shape[1]
+            depth, original = blocking.blocks * blocking.block_size, self.exact.panels.view(torch.float32)
+            strides = {"column": taps * depth, "lane": 1, "tap": depth * self.width, "step": self.width}
         # Only what rounds or transforms ever falls back on the original values.
         may_redo = self.format >= Format.INT16 or self.weights.winograd
         return abi.struct(
@@ -43,11 +53,22 @@ class Packed:
             panels=_pointer(self.panels.view(torch.int32)),
             format=int(self.format),
             irregular=int(self.irregular),
-            original=_pointer(matrix) if may_redo else 0,
-            **dict(zip(("column", "tap", "step"), matrix.stride(), strict=True)),
+            original=_pointer(original) if may_redo else 0,
+            **strides,
             gain=_pointer(gain) if may_redo and gain is not None else 0,
             streamed=int(is_streamed),
         )
+
+
+def with_fewer_originals(packed: Mapping[Weights, Packed]) -> dict[Weights, Packed]:
+    """A matrix that one graph rounds and another has in fp32 is not needed a third time."""
+    plain = {
+        weights: identity(weights.matrix)
+        for weights in packed
+        if weights.blocking.groups == 1 and weights.gain is None and not (weights.winograd or weights.stacked)
+    }
+    exact = {key: packed[weights] for weights, key in plain.items() if packed[weights].format == Format.FP32}
+    return {**packed, **{each: replace(packed[each], exact=exact.get(key)) for each, key in plain.items()}}
 
 
 def _pointer(tensor: torch.Tensor) -> Pointer:
@@ -146,7 +167,7 @@ class _Packer:
             words = (values.data_ptr(), *values.shape[:2], start)
             irregular |= bool(self.library.pack_weights(blocking, *map(ctypes.c_int64, words)))
             release(self.weights.matrix)
-        return Packed(self.weights, self.format, memory, irregular)
+        return Packed(self.weights, self.format, memory, irregular, self.target.panel)
 
     def _chunks(self) -> Iterator[tuple[int, int, torch.Tensor]]:
         """A group, a column in it, and the values to pack from there."""

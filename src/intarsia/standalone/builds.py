@@ -1,5 +1,6 @@
 """A model's programs for each instruction set of a platform, with their weights packed into the file."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,14 +11,14 @@ from intarsia.errors import BackendError
 from intarsia.graph.precisions import INT8
 from intarsia.native import packed_weights
 from intarsia.native.host_target import host_target
-from intarsia.native.image import Image, encode
+from intarsia.native.image import encode
 from intarsia.native.ir.steps import Function, Weights
 from intarsia.native.ir.values import UnsupportedError
 from intarsia.native.lowering import lower
 from intarsia.native.targets import Target
 from intarsia.standalone.description import Portable, Variant
 from intarsia.standalone.project import Platform
-from intarsia.standalone.weights import WeightsFile
+from intarsia.standalone.weights import WeightsFile, span_of
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def build_all(portable: Portable, platform: Platform, file: WeightsFile) -> list
         tuned = _with_the_best_tile(each.target, portable.rounds)
         tuned = replace(tuned, rounds_attention=tuned.rounds_attention and here.rounds_attention)
         target = replace(tuned, integer_bits=tuple(n for n in _sound_bits(tuned) if n in bits))
-        builds.append(Build(target, waiting, [_link(v, target, tuned, file) for v in portable.variants]))
+        builds.append(Build(target, waiting, _link(portable.variants, target, tuned, file)))
         waiting = []
     return builds
 
@@ -85,27 +86,37 @@ def _sound_bits(target: Target) -> tuple[int, ...]:
     return tuple(bits for bits in target.integer_bits if bits != 8 or not is_coarser)
 
 
-def _link(variant: Variant, target: Target, packs_as: Target, file: WeightsFile) -> Linked:
+def _link(variants: Sequence[Variant], target: Target, packs_as: Target, file: WeightsFile) -> list[Linked]:
     try:
-        lowered = lower(variant.graph, variant.precisions, target)
+        lowered = [lower(variant.graph, variant.precisions, target) for variant in variants]
     except UnsupportedError as error:
         raise BackendError(f"The native backend can't run this model on {target.name}: {error}.") from error
-    matrices = [a for step in lowered.steps for a in step.arguments if isinstance(a, Weights)]
-    packed = packed_weights.pack(matrices, packed_weights.packing_library(packs_as), packs_as)
-    image = encode(lowered, packed, variant.graph.typical_sizes)
-    return Linked(
-        image.code, image.size_count, _store(image, [each.panels for each in packed.values()], file)
-    )
-
-
-def _store(image: Image, panels: Sequence[torch.Tensor], file: WeightsFile) -> list[Function | int]:
-    """The panels come first, since every call reads them in order, and few calls read the originals."""
-    places = {each.data_ptr(): file.add(each) for each in panels}
-    return [
-        link
-        if isinstance(link, Function)
-        else places[link.data_ptr()]
-        if link.data_ptr() in places
-        else file.add(link)
-        for link in image.links
+    matrices = [
+        [a for step in each.steps for a in step.arguments if isinstance(a, Weights)] for each in lowered
     ]
+    library = packed_weights.packing_library(packs_as)
+    packed = packed_weights.pack(list(itertools.chain(*matrices)), library, packs_as)
+    packed = packed_weights.with_fewer_originals(packed)
+    images = [
+        encode(each, {weights: packed[weights] for weights in used}, variant.graph.typical_sizes)
+        for each, used, variant in zip(lowered, matrices, variants, strict=True)
+    ]
+    # Files are mapped in pages of up to 2 MB, so what every call reads must lie apart from what few do:
+    # the panels in their order of use, then biases and the like, and last the originals and large tables.
+    constants = [link for image in images for link in image.links if isinstance(link, torch.Tensor)]
+    places: dict[tuple[int, int], int] = {}
+    for tensor in (*(each.panels for each in packed.values()), *sorted(constants, key=lambda x: x.nbytes)):
+        if (key := _memory_of(tensor)) not in places:
+            places[key] = file.add(tensor)
+    return [
+        Linked(
+            image.code,
+            image.size_count,
+            [link if isinstance(link, Function) else places[_memory_of(link)] for link in image.links],
+        )
+        for image in images
+    ]
+
+
+def _memory_of(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), span_of(tensor) * tensor.itemsize

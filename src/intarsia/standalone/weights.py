@@ -15,6 +15,12 @@ from intarsia.native.targets import TARGETS
 from intarsia.standalone.project import package_text
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements from its first to its last."""
+    reaches = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return 1 + sum(reaches) if tensor.numel() else 0
+
+
 class WeightsFile:
     """Equal bytes are stored once, so graphs and instruction sets share whatever they can."""
 
@@ -24,10 +30,7 @@ class WeightsFile:
 
     def add(self, tensor: torch.Tensor) -> int:
         """Where its first element lies. Its strides hold there too."""
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).view(torch.uint8).numpy()
+        memory = tensor.detach().as_strided([span_of(tensor)], [1]).view(torch.uint8).numpy()
         if (key := hashlib.sha256(memory).digest()) not in self._places:
             self._places[key] = self._file.tell()
             self._file.write(memory)

@@ -93,7 +93,8 @@ typedef struct { Blocking blocking; i64 rows; WIDE const float *x; i64 x_row; WI
 void stage(const Stage *, Team *);
 
 // The original values are [column][tap][depth], each column times its `gain` if there is one.
-typedef struct { WIDE const int32_t *panels; i64 format, irregular; WIDE const float *original; i64 column, tap, step; WIDE const float *gain; i64 streamed; } Weights;
+// A panel starts at its first column times `column`, and its columns lie `lane` apart.
+typedef struct { WIDE const int32_t *panels; i64 format, irregular; WIDE const float *original; i64 column, lane, tap, step; WIDE const float *gain; i64 streamed; } Weights;
 
 typedef struct {
     Stage input;

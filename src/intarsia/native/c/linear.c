@@ -30,7 +30,7 @@ OUTLINED void redo_panel(const Redo *r, const Weights *w, i64 column, i64 column
     for (i64 tap = 0; tap < r->taps; tap++)
         for (i64 k = 0; k < r->depth; k += RUN) {
             i64 count = least(RUN, r->depth - k), is_later = tap || k;
-            fill_panel(panel, w->original + column * w->column + tap * w->tap + k * w->step, columns, w->column, count, w->step);
+            fill_panel(panel, w->original + column * w->column + tap * w->tap + k * w->step, columns, w->lane, count, w->step);
             for (i64 i = 0; i < r->count; i++) {
                 i64 source = r->sources ? r->sources[r->reads[i] + (tap + tap / 3 * r->line_gap) * r->tap_step] : r->reads[i];
                 stage_input(FP32, source < r->x_rows ? r->x + source * r->x_row + k : ZEROS, count, (int32_t *)rows + i * RUN);
