@@ -126,10 +126,10 @@ def write_onnx(work: workloads.Workload, folder: Path) -> None:
 
 def compile_drivers(case: str, folder: Path) -> None:
     def table(name: str, arrays: Any) -> str:
-        rows = (
-            f'{{"{key}", {x[0].nbytes}, {int(x.dtype.kind == "f")}, {x.ndim - 1}, {{{str(x.shape[1:])[1:-1]}}}}}'
-            for key, x in arrays.items()
-        )
+        rows = []
+        for key, (x, *_) in arrays.items():
+            shape = ", ".join(map(str, x.shape))
+            rows.append(f'{{"{key}", {x.nbytes}, {int(x.dtype.kind == "f")}, {x.ndim}, {{{shape}}}}}')
         return f"static Tensor {name}[] = {{{', '.join(rows)}}};\n"
 
     tables = table("inputs", np.load(folder / "inputs.npz")) + table(
@@ -267,7 +267,7 @@ def describe(row: dict[str, Any]) -> Iterator[str]:
     def interval(values: dict[str, float]) -> str:
         return "{0.median:.2f} ({0.low:.2f} to {0.high:.2f})".format(Estimate(**values))
 
-    yield f"\n{row['case']}: a library of {row['library_bytes']:,} bytes, and {row['weights_bytes']:,} of weights"
+    yield f"\n{row['case']}: {row['library_bytes']:,} bytes of code, {row['weights_bytes']:,} of weights"
     for name, found in row["latency"].items():
         verdict = "" if found["error"] <= TOLERANCE else ", over the tolerance"
         ms, share = found["latency_ms"]["median"], interval(found["share_of_live"])

@@ -24,6 +24,7 @@ def examples(page):
             "README.md",
             "docs/models.md",
             "docs/bulk.md",
+            "docs/standalone.md",
             "docs/generation.md",
             "docs/contracts.md",
             "docs/control.md",

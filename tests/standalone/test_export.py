@@ -95,14 +95,13 @@ def test_it_needs_only_numpy_and_an_old_glibc(exported, tmp_path):
 
 def test_the_self_test_has_pytorchs_answers_and_no_sample(exported, bert):
     stored = np.load(exported / "checks.npz")
-    shapes = set()
+    shapes, names = set(), Model(folder=exported).inputs
     for call in {name.partition("/")[0] for name in stored}:
-        ids, mask = (
-            torch.from_numpy(stored[f"{call}/forward/inputs/{n}"]) for n in ("input_ids", "attention_mask")
-        )
+        inputs = {name: torch.from_numpy(stored[f"{call}/forward/inputs/{name}"]) for name in names}
         answer = torch.from_numpy(stored[f"{call}/forward/outputs/last_hidden_state"])
-        assert relative_error(answer, bert(ids, mask).last_hidden_state) < 1e-5
-        shapes.add(ids.shape)
+        assert relative_error(answer, bert(**inputs).last_hidden_state) < 1e-5
+        assert inputs["input_ids"].numel() == 1 or len(inputs["input_ids"].unique()) > 1
+        shapes.add(answer.shape)
     assert len(shapes) > 1
     assert not any(np.array(SECRET[:3]).tobytes() in content for content in listing(exported).values())
 

@@ -73,7 +73,7 @@ def test_state_writes_aliases_constants_and_odd_types(tmp_path):
 
     original = Odd().eval()
     model = exported(optimize(original, inputs(0)), tmp_path)
-    assert model.inputs == ['features.a "??/\\n*/é', "wanted", "counts", "wave"]
+    assert model.inputs == ['features.a "??/\\\\n*/é', "wanted", "counts", "wave"]
     for seed in range(3):
         features, wanted, counts, wave = inputs(seed)
         found = model(*(x.numpy() for x in (*features.values(), wanted, counts, wave)))

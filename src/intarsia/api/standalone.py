@@ -17,6 +17,7 @@ from intarsia.graph.entry import Entry
 from intarsia.hf.text_files import TextFiles, text_files
 from intarsia.placement.assembly import assemble
 from intarsia.placement.job import Job, make_goal
+from intarsia.placement.padding import padding_notes
 from intarsia.placement.verification.accuracy import MARGIN
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint
 from intarsia.runtime.executable import EAGER, Cover, graph_to_run
@@ -69,12 +70,19 @@ def export(
         return export_module(_module_in(fast), directory, platform, name)
 
 
-def plan_natively(job: Job, tolerance: float) -> OptimizedModule:
+def export_job(job: Job, directory: Path, platform: Platform, name: str, tolerance: float) -> Library:
     goal, _ = make_goal(tolerance, None, [NATIVE], _BUDGET_S)
     with warnings.catch_warnings():
         # What native can't run is an error here, which says more.
         warnings.filterwarnings("ignore", "Everything runs eagerly", FallbackWarning)
-        return assemble(replace(job, generates=False, has_parts=False), goal)
+        module = assemble(replace(job, generates=False, has_parts=False), goal)
+    library, of_the_module = (
+        export_module(module, directory, platform, name),
+        padding_notes(module._entry_points[WHOLE].entry),
+    )
+    return replace(
+        library, notes=[*(note for note in module.plan.notes if note not in of_the_module), *library.notes]
+    )
 
 
 @torch.inference_mode(False)

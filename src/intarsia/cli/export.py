@@ -128,7 +128,7 @@ def _export_library(
 ) -> None:
     with working():
         progress.say(f"Loading {model}")
-        from intarsia.api.standalone import export_module, load_for_export, plan_natively
+        from intarsia.api.standalone import export_job, export_module, load_for_export
         from intarsia.standalone.folder import NAME, check_request
         from intarsia.standalone.platforms import find_platform
 
@@ -138,9 +138,7 @@ def _export_library(
             result = export_module(load_for_export(Path(model)), output, platform, name, tolerance)
         else:
             assert tolerance is not None
-            module = plan_natively(_job(model, samples, columns), tolerance)
-            result = export_module(module, output, platform, name)
-            result.notes[:0] = module.plan.notes
+            result = export_job(_job(model, samples, columns), output, platform, name, tolerance)
     if int8 and "int8" not in result.precisions:
         result.notes.append("No layer is in int8, since that was no faster within the tolerance.")
     tested = f"; the self-test passed on {', '.join(result.self_test)}" if result.self_test else ""

@@ -93,7 +93,8 @@ def packing_library(target: Target) -> ctypes.CDLL:
     source = toolchain.c_source("vector.h", "team.h", "staging.c")
     if target.features and target.features <= cpu().features:
         return toolchain.build(source, target)
-    return toolchain.build(f"#define PACKS_ONLY\n{source}", replace(target, flags=""))
+    # Vectors that are wider than the processor's take long to optimize fully.
+    return toolchain.build(f"#define PACKS_ONLY\n{source}", replace(target, flags="-O1"))
 
 
 def pack(matrices: Sequence[Weights], library: ctypes.CDLL, target: Target) -> dict[Weights, Packed]:

@@ -66,6 +66,12 @@ def excess(entry: Entry, check: SpotCheck, run: Compiled) -> str:
     return "" if error <= check.limit else f"it errs by {error:.1e} on made-up inputs, over {check.limit:.1e}"
 
 
+def patterns_like(like: Sequence[Tensor]) -> list[list[Tensor]]:
+    """For a few calls, values with the sign and the order of magnitude of these."""
+    random = torch.Generator().manual_seed(0)
+    return [[_pattern(x, random, is_plain=False) for x in like] for _ in range(_CALLS)]
+
+
 def repeated(graph: Graph, patterns: Sequence[Tensor], sizes: Mapping[str, int]) -> list[Tensor]:
     """The graph's inputs at these sizes, each filled with its pattern."""
     inputs = []

@@ -5,7 +5,7 @@ import io
 import math
 import struct
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,7 +32,13 @@ _LEAST_LIMIT = 1e-5
 _MOST_LIMIT = 0.25
 # Other tiles round differently, which changes an error by up to these factors: of many values, and of few.
 _ROOM, _ROOM_FOR_FEW, _FEW = 1.25, 4, 256
+# Made-up ids stay under the first of each pair, and floats are about as large as the second.
+_MAGNITUDES = ((64, 1.0), (8, 1 / 8), (1, 1 / 64), (0, 1.0))
 _ZIP_HEADER_BYTES, _ZIP_PADDING = 30, 0xD935
+
+Patterns = Sequence[Sequence[torch.Tensor]]
+"""For each call, the values that repeat through each input."""
+Call = tuple[list[torch.Tensor], dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -62,9 +68,10 @@ def make_checks(portable: Portable) -> list[Check]:
     limit, checks = min(max(portable.tolerance, _LEAST_LIMIT), _MOST_LIMIT), list[Check]()
     for number, method in enumerate(portable.methods):
         for variant in method.variants:
-            found = _checks_of(number, method, variant, portable.rounds, limit)
-            _require_tolerance(variant, found, portable.tolerance)
-            checks += [check for check in found if check.limit == limit] or found
+            found = _best_checks(number, method, variant, portable.rounds, limit)
+            held = [check for check in found if check.limit == limit]
+            _require_tolerance(variant, (held or found) if variant.is_verified else found, portable.tolerance)
+            checks += held or found
     if not checks:
         raise InputError("The model refuses all made-up inputs, so a library of it could not be tested.")
     return checks
@@ -89,9 +96,39 @@ def store(checks: Sequence[Check], portable: Portable, path: Path) -> Stored:
     return Stored(checks, places, path.stat().st_size)
 
 
-def _checks_of(number: int, method: Method, variant: Variant, rounds: bool, limit: float) -> list[Check]:
-    calls, answers, nbytes = [], [], 0
-    for inputs, sizes in _calls(method, variant):
+def _best_checks(number: int, method: Method, variant: Variant, rounds: bool, limit: float) -> list[Check]:
+    """Those that hold the limit and reach the rounded products, which rows outside the envelopes bypass."""
+
+    def merit(checks: Sequence[Check]) -> tuple[bool, bool, bool]:
+        held = [check.error for check in checks if check.limit == limit]
+        return bool(checks), bool(held), not variant.rounds or max(held, default=0) > _LEAST_LIMIT
+
+    best: list[Check] = []
+    for patterns in _patterns(variant, method):
+        found = _checks_of(number, method, variant, _calls(method, variant, patterns), rounds, limit)
+        if all(merit(best := max(best, found, key=merit))):
+            break
+    return best
+
+
+def _patterns(variant: Variant, method: Method) -> Iterator[Patterns]:
+    """The plan's own, and then others of ever smaller values."""
+    if (stored := variant.entry.spot_check) and stored.inputs:
+        yield stored.inputs
+    for ids, size in _MAGNITUDES:
+        like = []
+        for port, name in zip(method.inputs, variant.graph.inputs, strict=True):
+            kind = variant.graph.types[name]
+            value = -size if kind.dtype.is_floating_point else ids if port.fill is None else port.fill
+            like.append(torch.full(kind.shape_at(variant.graph.typical_sizes), value, dtype=kind.dtype))
+        yield spot_checks.patterns_like(like)
+
+
+def _checks_of(
+    number: int, method: Method, variant: Variant, offered: Iterable[Call], rounds: bool, limit: float
+) -> list[Check]:
+    calls, answers, nbytes = list[Call](), [], 0
+    for inputs, sizes in offered:
         with contextlib.suppress(*spot_checks.REFUSALS), repeatable(variant.graph.device):
             expected = [answer.clone() for answer in Interpreter(variant.graph)(inputs, sizes)]
             nbytes += sum(tensor.nbytes for tensor in (*inputs, *expected))
@@ -110,17 +147,17 @@ def _checks_of(number: int, method: Method, variant: Variant, rounds: bool, limi
         scales = [judge.scale(index, answer) for index, answer in enumerate(expected)]
         centred = [judge.is_centred(index, answer) for index, answer in enumerate(expected)]
         checks.append(Check(number, inputs, expected, scales, centred, error, max(limit, room * error)))
-    if not (finite := [check for check in checks if math.isfinite(check.error)]):
-        raise ToleranceError(
-            f"On made-up inputs, the native backend's answers for {method.name} differ from PyTorch's in an "
-            "integer or a special value, so nothing was written."
-        )
-    return finite
+    return checks
 
 
 def _require_tolerance(variant: Variant, checks: Sequence[Check], tolerance: float) -> None:
     """For a cover that the plan never ran, these calls are all the evidence."""
-    error = max((check.error for check in checks), default=0.0)
+    error = max((check.error for check in checks), default=0.0 if variant.is_verified else math.inf)
+    if math.isinf(error):
+        raise ToleranceError(
+            "On made-up inputs the model fails, or the native backend differs from it in an integer or a "
+            "special value. So its library can't be verified, and nothing was written."
+        )
     # What is still rounded was verified, and may err more on made-up inputs.
     recorded = variant.entry.spot_check.limit if variant.entry.spot_check and variant.rounds else 0
     if not variant.is_verified and error > max(tolerance, recorded):
@@ -130,11 +167,9 @@ def _require_tolerance(variant: Variant, checks: Sequence[Check], tolerance: flo
         )
 
 
-def _calls(method: Method, variant: Variant) -> Iterator[tuple[list[torch.Tensor], dict[str, int]]]:
+def _calls(method: Method, variant: Variant, patterns: Patterns) -> Iterator[Call]:
     """Some that go to this variant: at its usual sizes, at its least, and at others."""
     entry, ranges = variant.entry, variant.graph.ranges
-    stored = entry.spot_check if entry.spot_check and entry.spot_check.inputs else None
-    patterns = (stored or spot_checks.improvised(entry, math.inf)).inputs
     usual = variant.graph.typical_sizes
     least = {name: span.low for name, span in ranges.items()}
     others = {name: size + (size + 1 in ranges[name]) for name, size in usual.items()}
@@ -145,7 +180,7 @@ def _calls(method: Method, variant: Variant) -> Iterator[tuple[list[torch.Tensor
         if entry.unpadded:
             inputs[entry.unpadded[0]].fill_(entry.unpadded[1])
         for mask, real in (each.entry.unpadded for each in earlier if each.entry.unpadded):
-            inputs[mask].fill_(real)[..., inputs[mask].shape[-1] // 2 + 1 :] = not real
+            inputs[mask].fill_(real)[..., (inputs[mask].shape[-1] + 1) // 2 :] = not real
         if _takes(variant, inputs) and not any(_takes(each, inputs) for each in earlier):
             yield inputs, sizes
 
