@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import optimize, relative_error, tiny_bert
 from playwright.sync_api import sync_playwright
+from torch import nn
 from torch.export import Dim
 
 import intarsia
@@ -175,6 +176,31 @@ def test_damaged_files_are_refused_by_name(folder):
     causes += ["model.json is damaged", "WRONG_ANSWER", "Can't read model.json"]
     for message, cause in zip(evaluate(folder, body), causes, strict=True):
         assert cause in message
+
+
+def test_state_is_carried_and_special_values_are_pytorchs(tmp_path):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+        def forward(self, x, keep):
+            return {"logs": x.log_softmax(-1) * self.calls.add_(1), "kept": keep & (x > 0)}
+
+    model, keep = Counter().eval(), torch.tensor([True, False, True])
+    intarsia.export(optimize(model, (torch.randn(2, 3), keep)), tmp_path, "wasm32")
+    body = """
+        const inputs = { x: [[1, 2, -3], [NaN, 1, Infinity]], keep: [true, false, true] };
+        const outputs = [model.run(inputs), model.run(inputs)][1];
+        const refused = await failure(() => model.run({ ...inputs, keep: Uint8Array.of(1, 2, 0) }));
+        return [Object.values(outputs).map(({ data }) => Array.from(data, String)), refused];
+    """
+    (logs, kept, calls), refused = evaluate(tmp_path, body)
+    x = torch.tensor([[1, 2, -3], [torch.nan, 1, torch.inf]])
+    expected = [model(x, keep), model(x, keep)][1]
+    assert list(map(float, logs)) == pytest.approx(expected["logs"].flatten().tolist(), nan_ok=True)
+    assert (list(map(int, kept)), calls) == (expected["kept"].flatten().tolist(), ["2"])
+    assert refused.startswith("BAD_ARGUMENT keep holds 2")
 
 
 def test_the_self_test_and_the_example_run_from_anywhere(folder):

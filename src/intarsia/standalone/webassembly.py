@@ -6,6 +6,7 @@ from pathlib import Path
 from intarsia import progress
 from intarsia.errors import BackendError
 from intarsia.native import toolchain, zig
+from intarsia.native.program import GENERATED_HEADERS
 from intarsia.native.targets import WASM_SIMD
 from intarsia.standalone import freestanding
 from intarsia.standalone.project import Project, package_text
@@ -23,15 +24,14 @@ def files(project: Project) -> dict[str, str]:
 
 
 def link(project: Project, objects: Sequence[Path], path: Path) -> None:
-    """The stack comes first in memory, so it traps if it overflows."""
+    """The stack comes first in memory, as zig puts it too, so it traps if it overflows."""
     triple, exports = project.platform.triple, [f"--export={project.name}_{name}" for name in _FUNCTIONS]
-    # Optimized, the helper would be recognized as a product, and call itself.
-    helpers = toolchain.compile_object(package_text("c/wasm_helpers.c"), triple, "-O0")
-    options = [*exports, "--stack-first", "-z", f"stack-size={_STACK_BYTES}"]
+    options = [*exports, "-z", f"stack-size={_STACK_BYTES}"]
+    source = WASM_SIMD.defines + toolchain.c_source(*GENERATED_HEADERS) + package_text("c/wasm_helpers.c")
+    helpers = toolchain.compile_object(source, triple, *WASM_SIMD.flags.split())
+    linker = [zig.binary(), "wasm-ld", "--no-entry", "--strip-all", "--stack-first", *options]
     try:
-        zig.run(
-            [zig.binary(), "wasm-ld", "--no-entry", "--strip-all", *options, *objects, helpers, "-o", path]
-        )
+        zig.run([*linker, *objects, helpers, "-o", path])
     except BackendError as error:
         if "undefined symbol" not in str(error):
             raise

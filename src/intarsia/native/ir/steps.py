@@ -56,7 +56,9 @@ def arithmetic_for(precision: Precision, target: Target) -> Precision:
     if precision == INT8 and 8 not in target.integer_bits:
         precision = INT16
     if 16 not in target.integer_bits:
-        return {INT16: FP32, INT16_WINOGRAD: FP32_WINOGRAD}.get(precision, precision)
+        return {INT16: FP32, INT16_WINOGRAD: FP32 if target.saves_memory else FP32_WINOGRAD}.get(
+            precision, precision
+        )
     return precision
 
 
