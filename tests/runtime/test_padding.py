@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 from torch import nn
 
 from intarsia.runtime.executable import Executable
-from intarsia.runtime.padding import group_rows
+from intarsia.runtime.row_groups import group_rows
 
 
 def batch(*lengths, width=60):

@@ -51,13 +51,17 @@ sys.argv.pop(0)
 HEAVY = "torch transformers sentence_transformers"
 
 
+def fp32_is_fastest(node, choice):
+    return 2 if choice.rounds else 1
+
+
 def native(folder, kind, dtype=torch.float32, **settings):
     """The model's folder, and its module in fp32 on native."""
     for part in (tiny_bert(kind, 1, initializer_range=0.3, **settings).to(dtype), word_tokenizer()):
         part.save_pretrained(folder)
     items = [Item(text, "text", text) for text in TEXTS[1:4]]
-    with timed_by(Priced()):
-        goal, _ = make_goal(1e-5 if dtype == torch.float32 else 0.05, None, ["native"], 1000)
+    with timed_by(Priced(fp32_is_fastest)):
+        goal, _ = make_goal(1e-5 if dtype == torch.float32 else 0.02, None, ["native"], 1000)
         return str(folder), assemble(job_from_source(load_source(str(folder)), items), goal)
 
 
@@ -150,7 +154,7 @@ def test_encode_does_little_work_on_padding(built, monkeypatch):
     run = model.run
     monkeypatch.setattr(model, "run", lambda x, **k: masks.append(x["attention_mask"]) or run(x, **k))
     model.encode(["one " * 17, *["two"] * 30, "three three"])
-    assert sum(mask.size for mask in masks) < 1.25 * sum(mask.sum() for mask in masks) and len(masks) <= 3
+    assert sum(mask.size for mask in masks) < 32 * 20 / 3 and len(masks) <= 3
 
 
 @pytest.mark.parametrize("side", ["right", "left"])

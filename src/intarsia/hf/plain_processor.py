@@ -62,7 +62,7 @@ class _Vocabulary:
             settings[f"{name}_token_id"] for name in ("unk", "cls", "mask")
         )
 
-    def convert_ids_to_tokens(self, ids: Sequence[int]) -> list[str]:
+    def convert_ids_to_tokens(self, ids: Sequence[int]) -> list[str | None]:
         return list(map(self._backend.id_to_token, ids))
 
     def decode(self, ids: Sequence[int]) -> str:

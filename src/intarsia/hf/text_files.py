@@ -24,7 +24,7 @@ from intarsia.standalone.model_text import HEAD_FILE, SETTINGS_FILE, TOKENIZER_F
 
 # A tokenizer that has its own of these does in Python what its file doesn't say.
 _PYTHON_STEPS = ("__call__", "_encode_plus")
-_OPTIONS = {"padding": True, "truncation": "longest_first", "add_special_tokens": True}
+_OPTIONS: dict[str, Any] = {"padding": True, "truncation": "longest_first", "add_special_tokens": True}
 _NO_LIMIT, _LONGEST_TRIAL = 10**20, 2**14
 _ODD_TEXTS = (
     " \tMIXED Case,  spaces\u00a0and\nlines . Don't ; it ' s 3.14 ? ",
@@ -112,7 +112,7 @@ def _tokenizer(processor: Processor) -> tuple[bytes, dict[str, Any]]:
         "least_width": limit if options["padding"] == "max_length" and limit < _NO_LIMIT else 0,
         "add_special_tokens": options["add_special_tokens"],
         "split_special_tokens": tokenizer.split_special_tokens,
-        "decoder_start": None if embedder else processor.settings.get("decoder_start"),
+        "decoder_start": processor.settings.get("decoder_start"),
         "special_ids": tokenizer.all_special_ids,
         **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("unk", "cls", "mask")},
         "joins_punctuation": bool(tokenizer.clean_up_tokenization_spaces)
@@ -135,7 +135,7 @@ def _options_of_embedder(embedder: Any, known: Mapping[str, Any]) -> dict[str, A
 def _head(embedder: Any, entry: Entry) -> tuple[dict[str, Any], Arrays]:
     encoder, outputs = embedder.encoder, entry.result.names()
     transformer, *others = encoder
-    modules, weights = [], {}
+    modules, weights = [], Arrays()
     for index, module in enumerate(others, 1):
         if (kind := type(module).__name__) not in model_text.MODULES:
             raise _Refusal(f"it has sentence-transformers' module {kind}")
@@ -147,7 +147,7 @@ def _head(embedder: Any, entry: Entry) -> tuple[dict[str, Any], Arrays]:
         )
         weights |= {f"{index}.{name}": to_array(tensor.float()) for name, tensor in state.items()}
     path = transformer.modality_config["text"]["method_output_name"]
-    field, *steps = [path] if isinstance(path, str | None) else path
+    field, *steps = list[Any]([path] if isinstance(path, str | None) else path)
     found = [name for name in outputs if name.partition(".")[0] == field]
     if len(steps) > 1 or not found or not all(isinstance(step, int) for step in steps):
         raise _Refusal(f"it reads the output {path!r}")

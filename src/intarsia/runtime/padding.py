@@ -10,11 +10,8 @@ from torch import Tensor
 from intarsia.backends.base import Compiled
 from intarsia.errors import NotCoveredError
 from intarsia.graph.entry import Entry
+from intarsia.runtime.row_groups import Group, groups_to_run
 
-# A call reads all the weights, which takes about as long as computing on so many tokens.
-CALL_TOKENS = 24
-Group = tuple[list[int], int]
-"""Rows, and the length that they are cut to."""
 _IS_IGNORED = ContextVar("padding is ignored", default=False)
 
 
@@ -43,22 +40,6 @@ def have_tokens(entry: Entry, names: Iterable[str]) -> list[bool]:
     return [entry.graph.types[name].shape[1:2] == (length,) for name in names]
 
 
-def group_rows(lengths: Sequence[int], call_tokens: int = CALL_TOKENS) -> list[Group]:
-    """The groups with the fewest tokens in all, counting `call_tokens` for each. The shortest comes first."""
-    order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    # A group never ends between two rows of one length.
-    ends = {length: end for end, length in enumerate(sorted(lengths), 1)}
-    best = {0: (0, 0)}
-    for width, end in ends.items():
-        costs = [(cost + call_tokens + (end - start) * width, start) for start, (cost, _) in best.items()]
-        best[end] = min(costs)
-    groups, end = [], len(order)
-    while end:
-        groups.append((order[best[end][1] : end], lengths[order[end - 1]]))
-        end = best[end][1]
-    return groups[::-1]
-
-
 def row_lengths(mask: Tensor) -> list[int]:
     """Up to each row's last token. A row with no tokens depends on all its padding."""
     return (mask.shape[1] - (mask != 0).flip(1).byte().argmax(1)).tolist()
@@ -85,11 +66,7 @@ class PaddingSkipper:
         mask = inputs[self._mask]
         if (any(self.outputs_by_token) and not _IS_IGNORED.get()) or mask[:, -1].all():
             return []
-        (rows, length), *others = group_rows(row_lengths(mask))
-        # One padded position stays, so that a padding id that is out of range still raises.
-        groups = [(rows, min(length + 1, mask.shape[1])), *others]
-        work = sum(CALL_TOKENS + len(rows) * length for rows, length in groups)
-        return groups if work < CALL_TOKENS + mask.numel() else []
+        return groups_to_run(row_lengths(mask), mask.shape[1])
 
     def run(self, inputs: Sequence[Tensor], groups: Sequence[Group], checked: bool = True) -> list[Tensor]:
         """Nothing if the inputs can't be divided."""

@@ -1,5 +1,6 @@
 """Writing a model's folder for one platform. One for this machine is tested before it gets its name."""
 
+import inspect
 import json
 import os
 import re
@@ -16,6 +17,7 @@ import torch
 from intarsia import progress
 from intarsia.errors import BackendError, InputError, ToleranceError
 from intarsia.native import toolchain
+from intarsia.runtime import row_groups
 from intarsia.standalone import checks, destination, model_text
 from intarsia.standalone.builds import build_all
 from intarsia.standalone.description import Port, Portable
@@ -81,7 +83,7 @@ def write(
         platform.link(project, _compile(sources, platform), new / library)
         texts = {} if bare else {**sources.texts, **platform.files(project)}
         if "model.py" in texts and model_text.SETTINGS_FILE in (extra or {}):
-            texts["model_text.py"] = package_text("model_text.py")
+            texts["model_text.py"] = _model_text()
         for path, content in {
             **{path: text.encode() for path, text in texts.items()},
             **(extra or {}),
@@ -102,6 +104,15 @@ def write(
         _write_manifest(new, about, portable)
     sets = [each.target.name for each in platform.sets]
     return Written(folder / library, folder / weights, sets, stored.checks, errors)
+
+
+def _model_text() -> str:
+    """With the one module of Intarsia's that it imports, in the place of that import."""
+    return re.sub(
+        rf"from {row_groups.__name__} import .*\n",
+        lambda _: inspect.getsource(row_groups),
+        package_text("model_text.py"),
+    )
 
 
 def _write_weights(portable: Portable, platform: Platform, stored: checks.Stored, path: Path) -> Contents:

@@ -3,6 +3,7 @@
 `model.py` loads this file for `tokenize` and `encode`. It needs numpy and tokenizers.
 """
 
+import contextlib
 import json
 import math
 import threading
@@ -13,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from intarsia.runtime.row_groups import Group, groups_to_run
+
 Arrays = dict[str, np.ndarray]
 SETTINGS_FILE, TOKENIZER_FILE, HEAD_FILE = "text.json", "tokenizer.json", "head.npz"
-# A call reads all the weights, which takes about as long as computing on so many tokens.
-_CALL_TOKENS = 24
 _FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
 _TOKENS, _VECTOR = "token_embeddings", "sentence_embedding"
 
@@ -109,23 +110,24 @@ class Text:
 
     def run(self, model: Any, inputs: Arrays, is_padded: bool) -> Arrays:
         """With `is_padded`, rows of like length run together. Outputs are zero where that skips padding."""
-        inputs = {name: x for name, x in inputs.items() if name in model.inputs or name == "attention_mask"}
         count, width = inputs["input_ids"].shape
         if is_padded:
-            lengths = np.count_nonzero(inputs["attention_mask"], axis=1)
             # A row with no tokens depends on all its padding.
-            lengths[lengths == 0] = width
-            try:
-                return self._run_in_groups(model, inputs, lengths, is_padded)
-            except ValueError:
-                pass  # The model may take only some lengths. Any other fault shows again.
-        return self._run_in_groups(model, inputs, np.full(count, width), is_padded)
+            lengths = [length or width for length in np.count_nonzero(inputs["attention_mask"], 1).tolist()]
+            # The model may take only some lengths. Any other fault shows again with the whole batch.
+            with contextlib.suppress(ValueError):
+                if groups := groups_to_run(lengths, width):
+                    return self._run_groups(model, inputs, groups, is_padded)
+        return self._run_groups(model, inputs, [(list(range(count)), width)], is_padded)
 
-    def _run_in_groups(self, model: Any, inputs: Arrays, lengths: np.ndarray, is_padded: bool) -> Arrays:
+    def _run_groups(self, model: Any, inputs: Arrays, groups: Sequence[Group], is_padded: bool) -> Arrays:
         batching, (count, width) = self.settings["batching"], inputs["input_ids"].shape
+        most = batching["most_rows"] or count
+        calls = [
+            (rows[at : at + most], length) for rows, length in groups for at in range(0, len(rows), most)
+        ]
         outputs: Arrays = {}
-        for rows in _groups(lengths.tolist(), batching["most_rows"]):
-            length = lengths[rows[0]]
+        for rows, length in calls:
             part = {
                 name: x[rows, :length] if name in batching["inputs_by_token"] else x[rows]
                 for name, x in inputs.items()
@@ -222,19 +224,6 @@ def _items_in(texts: Any, takes_pairs: bool) -> tuple[list[Any], bool]:
     return [item if isinstance(item, str) else tuple(item) for item in items], is_lone_pair or isinstance(
         texts, str
     )
-
-
-def _groups(lengths: Sequence[int], most_rows: int | None) -> list[list[int]]:
-    """The longest rows come first. A group ends where its padding would cost more than another call."""
-    groups: list[list[int]] = []
-    width = padding = 0
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        padding += width - lengths[row]
-        if not groups or padding > _CALL_TOKENS or len(groups[-1]) == most_rows:
-            groups.append([])
-            width, padding = lengths[row], 0
-        groups[-1].append(row)
-    return groups
 
 
 # sentence-transformers' modules. Each takes the features so far, its config and its weights, and gives more.
