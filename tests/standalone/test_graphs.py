@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import Function, optimize, relative_error
 from torch import nn
 from torch.export import Dim
@@ -164,3 +165,23 @@ def test_a_tighter_tolerance_takes_the_rounding_out(tmp_path):
     assert fast.plan.error > 1e-5
     found = exported(fast, tmp_path, tolerance=1e-5)(x)["output"]
     assert relative_error(torch.from_numpy(found), original(x)) < 1e-6
+
+
+def test_what_would_go_to_pytorch_is_an_error_instead(tmp_path):
+    """PyTorch gives zeros for a query of NaN in so short a sequence, and so its attention gets a guard."""
+
+    def forward(_, x, labels):
+        return F.scaled_dot_product_attention(x, x + 1, x + 2) * F.one_hot(labels, 8)
+
+    original, x, labels = Function(forward), torch.randn(2, 2, 5, 8), torch.tensor([1, 0, 7, 3, 3])
+    fast = optimize(original, (x, labels))
+    assert fast.plan.guards
+    model = exported(fast, tmp_path)
+    assert relative_error(torch.from_numpy(model(x, labels)["output"]), original(x, labels)) < 1e-5
+    for arrays, words in (
+        ((x, labels + 1), "smaller than num_classes"),
+        ((x / 0, labels), "NaN or Inf reaches"),
+    ):
+        with pytest.raises(ModelError, match=words) as raised:
+            model(*arrays)
+        assert raised.value.code == Status.BAD_VALUE

@@ -130,9 +130,12 @@ def portable_of(module: OptimizedModule, tolerance: float | None = None) -> Port
     """With a `tolerance` that the plan's error passes, nothing is rounded."""
     plan, points = module.plan, module._entry_points
     if WHOLE not in points:
+        why = next(
+            (note.partition(". ")[0] for note in plan.notes if "export whole" in note), "Its plan says why"
+        )
         raise CaptureError(
             "A library holds whole graphs, but this model was optimized in parts, with Python between them. "
-            "Its plan says why. Export a submodule, or change what torch.export can't follow."
+            f"{why}. Export a submodule, or change what torch.export can't follow."
         )
     if module.device.type != "cpu":
         raise InputError(

@@ -127,10 +127,13 @@ def _patterns(variant: Variant, method: Method) -> Iterator[Patterns]:
 def _checks_of(
     number: int, method: Method, variant: Variant, offered: Iterable[Call], rounds: bool, limit: float
 ) -> list[Check]:
-    calls, answers, nbytes = list[Call](), [], 0
+    calls, answers, nbytes, count = list[Call](), [], 0, len(method.outputs)
     for inputs, sizes in offered:
         with contextlib.suppress(*spot_checks.REFUSALS), repeatable(variant.graph.device):
             expected = [answer.clone() for answer in Interpreter(variant.graph)(inputs, sizes)]
+            if not all(expected[count:]):
+                continue
+            del expected[count:]
             nbytes += sum(tensor.nbytes for tensor in (*inputs, *expected))
             if calls and nbytes > _MOST_BYTES:
                 break
@@ -142,7 +145,7 @@ def _checks_of(
     judge, program = Judge(answers, logits), Program(variant.graph, variant.precisions, host_target(rounds))
     checks = []
     for (inputs, sizes), expected in zip(calls, answers, strict=True):
-        error = judge.score(expected, program(inputs, sizes)).error
+        error = judge.score(expected, program(inputs, sizes)[:count]).error
         room = _ROOM if min(answer.numel() for answer in expected) >= _FEW else _ROOM_FOR_FEW
         scales = [judge.scale(index, answer) for index, answer in enumerate(expected)]
         centred = [judge.is_centred(index, answer) for index, answer in enumerate(expected)]

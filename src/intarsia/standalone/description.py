@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 
 from intarsia import backends
+from intarsia.contracts.faults import Fault, find_faults
 from intarsia.errors import BackendError, InputError
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node, Ref, TensorType
 from intarsia.graph.precisions import FP32, named
 from intarsia.grouping import grouped
-from intarsia.runtime.executable import Choice, Cover, graph_to_run, probe
+from intarsia.runtime.executable import Cover, graph_to_run
 from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, Refusal
+from intarsia.standalone.alarms import ASSERTION, with_alarms
 
 NATIVE = "native"
 # As `intarsia_type` and INTARSIA_MAX_RANK in the header.
@@ -43,12 +45,21 @@ class Port:
 
 @dataclass(frozen=True)
 class Variant:
-    """One graph of a method, as it is lowered. It `is_verified` if the plan ran it at these precisions."""
+    """One graph of a method, as it is lowered. It `is_verified` if the plan ran it at these precisions.
+
+    The graph's last outputs stand for the `alarms`. The plan ran some nodes on the backends `replaced`.
+    """
 
     entry: Entry
     graph: Graph
     precisions: Mapping[str, str]
+    alarms: Sequence[str]
+    replaced: frozenset[str]
     is_verified: bool
+
+    @property
+    def results(self) -> Sequence[str]:
+        return self.graph.outputs[: len(self.graph.outputs) - len(self.alarms)]
 
     @property
     def rounds(self) -> bool:
@@ -112,7 +123,7 @@ def describe(
             for name in by_method[method]
         ]
         methods.append(_method(method, variants))
-    others = {choice.backend for name in names for choice in entries[name][1]} - {NATIVE}
+    others = {name for method in methods for variant in method.variants for name in variant.replaced}
     if others:
         notes.append(
             f"What the plan runs on {' and '.join(sorted(others))} runs on native in fp32. "
@@ -123,15 +134,22 @@ def describe(
 
 def _variant(entry: Entry, cover: Cover, refusals: Sequence[Refusal]) -> Variant:
     graph, native = graph_to_run(entry), backends.find(NATIVE)
-    moved = [node for node, choice in zip(graph.nodes, cover, strict=True) if choice.backend != NATIVE]
+    choices = {
+        node: choice for node, choice in zip(graph.nodes, cover, strict=True) if node.kind != ASSERTION
+    }
+    moved = {node: choice.backend for node, choice in choices.items() if choice.backend != NATIVE}
     # The search also refuses what native takes, but was found to get wrong.
     known = {refusal.operator: refusal.reason for refusal in refusals if refusal.backend == NATIVE}
     _refuse((node, native.refusal(node, graph) or known.get(node.kind)) for node in moved)
-    cover = tuple(choice if choice.backend == NATIVE else Choice(NATIVE) for choice in cover)
-    faults = probe(graph, cover)
-    _refuse((node, f"{min(faults[node.name])}") for node in graph.nodes if node.name in faults)
-    precisions = {node.name: choice.precision for node, choice in zip(graph.nodes, cover, strict=True)}
-    return Variant(entry, _with_computed_outputs(graph), precisions, is_verified=not moved)
+    precisions = {node: FP32.name if node in moved else choice.precision for node, choice in choices.items()}
+    faults = find_faults(NATIVE, graph, precisions)
+    _refuse(
+        (node, min(faults.get(node.name, frozenset()) - {Fault.SPECIAL_VALUES}, default=None))
+        for node in choices
+    )
+    graph, alarms = with_alarms(_with_computed_outputs(graph), faults)
+    by_name = {node.name: precision for node, precision in precisions.items()}
+    return Variant(entry, graph, by_name, alarms, frozenset(moved.values()), is_verified=not moved)
 
 
 def _refuse(reasons: Iterable[tuple[Node, str | None]]) -> None:
@@ -194,7 +212,7 @@ def _ports(variant: Variant) -> tuple[list[Port], list[Port]]:
     ]
     updates = [f"new_{names[index]}" for index in entry.writes]
     names = [*_distinct(entry.result.names(), taken=updates), *updates]
-    outputs = [Port(name, graph.types[value]) for name, value in zip(names, graph.outputs, strict=True)]
+    outputs = [Port(name, graph.types[value]) for name, value in zip(names, variant.results, strict=True)]
     if not outputs:
         raise InputError("The model returns no tensor, so a library would have nothing to give.")
     for port in (*inputs, *outputs):

@@ -34,7 +34,7 @@ _SHAPES_KEPT = 4096
 
 class Status(enum.IntEnum):
     OK, BAD_ARGUMENT, BAD_SHAPE, BAD_INDEX, ZERO_DIVISOR = range(5)
-    BAD_WEIGHTS, NO_MEMORY, BAD_PROCESSOR, WRONG_ANSWER = range(5, 9)
+    BAD_WEIGHTS, NO_MEMORY, BAD_PROCESSOR, WRONG_ANSWER, BAD_VALUE = range(5, 10)
 
 
 class ModelError(ValueError):

@@ -24,7 +24,7 @@ def needs_of(contents: Contents) -> Needs:
         + sum(round_up(answer.nbytes, CACHE_LINE) for answer in check.answers)
         for check in contents.checks.checks
     )
-    tensors = max(len(method.inputs) + len(method.outputs) for method in methods)
+    tensors = max(len(each.graph.inputs) + len(each.graph.outputs) for each in contents.portable.variants)
     return Needs(
         table_bytes=8 * (len(_BINDING) + max(image.size_count for image in images)),
         table_pointers=tensors + max(1, *(len(image.links) for image in images)),

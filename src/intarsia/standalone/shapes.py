@@ -68,7 +68,7 @@ def shapes_of(method: Method, variant: Variant) -> Shapes:
         list(itertools.chain(*names)),
         [symbols[name] for name in graph.ranges],
         conditions,
-        [[substitute(size, symbols) for size in graph.types[name].shape] for name in graph.outputs],
+        [[substitute(size, symbols) for size in graph.types[name].shape] for name in variant.results],
         substitute(work_of(graph), symbols),
     )
 

@@ -173,7 +173,6 @@ class _Tables:
 
     def _method(self, method: Method) -> str:
         usual = method.variants[0].graph.typical_sizes
-        self._make_room(TENSORS=len(method.inputs) + len(method.outputs))
         ends = method.inputs, method.outputs
         ports = (self._array("intarsia_port", (_port(port, usual) for port in end)) for end in ends)
         return _struct(_string(method.name), *map(len, ends), *ports)
@@ -182,6 +181,7 @@ class _Tables:
         shapes, entry = shapes_of(method, variant), variant.entry
         code, count, numbers = encode_sizes(shapes.sizes, shapes.dimensions)
         self._make_room(SHAPE_SIZES=count, SYMBOLS=len(shapes.symbols), DIMENSIONS=len(shapes.dimensions))
+        self._make_room(TENSORS=len(variant.graph.inputs) + len(variant.graph.outputs))
         conditions = [
             _struct(
                 numbers[size],
@@ -201,7 +201,8 @@ class _Tables:
             self._array("Condition", conditions),
             self._array("Shape", outputs),
             self._array("int", (numbers[size] for size in shapes.symbols)),
-            *(number, len(conditions), len(shapes.symbols), numbers[shapes.work]),
+            self._array("char *const", map(_string, variant.alarms)),
+            *(number, len(conditions), len(shapes.symbols), len(variant.alarms), numbers[shapes.work]),
             *(mask, entry.padding_mask == mask, unpadded),
         )
 

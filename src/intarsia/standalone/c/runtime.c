@@ -336,9 +336,14 @@ static intarsia_status run_in(const Model *model, intarsia_call *call, const Fit
         if (link >= 0) memory->links[i] = (uintptr_t)(model->weights + link);
         else memory->links[i] = (uintptr_t)(function < set->kernel_count ? set->kernels[function] : set->formulas[function - set->kernel_count]);
     }
+    char is_well[MOST_TENSORS];
+    for (int i = 0; i < fit->graph->alarm_count; i++) memory->tensors[tensor_count + i] = (uintptr_t)(is_well + i);
+    i64 outcome = run_program(program, (const Binding *)memory->binding, memory->links, memory->tensors, (char *)(memory + 1),
+                              loops_of(model), model->threads, 0);
     *call->message = 0;
-    return failure_of_program(call->message, run_program(program, (const Binding *)memory->binding, memory->links, memory->tensors,
-                                                         (char *)(memory + 1), loops_of(model), model->threads, 0));
+    for (int i = 0; outcome == DONE && i < fit->graph->alarm_count; i++)
+        if (!is_well[i]) return fail(call->message, INTARSIA_BAD_VALUE, "%s", fit->graph->alarms[i]);
+    return failure_of_program(call->message, outcome);
 }
 
 intarsia_status ${name}_run(intarsia_model *handle, intarsia_call *call) {

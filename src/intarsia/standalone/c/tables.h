@@ -14,7 +14,8 @@ typedef struct {
     const Condition *conditions;
     const Shape *outputs;
     const int *symbols;
-    int method, condition_count, symbol_count, work, mask, may_ignore_padding;
+    const char *const *alarms;  // For each, the program has one more output: a byte that is 0 if it goes off.
+    int method, condition_count, symbol_count, alarm_count, work, mask, may_ignore_padding;
     i64 unpadded;
 } Graph;
 

@@ -40,6 +40,7 @@ typedef enum {
     INTARSIA_NO_MEMORY,      // Too little was supplied, none could be allocated, or the thread's stack is too small.
     INTARSIA_BAD_PROCESSOR,  // The library has no kernels for it, or not those that were asked for.
     INTARSIA_WRONG_ANSWER,   // The self-test failed.
+    INTARSIA_BAD_VALUE,      // The model's own check fails, or NaN or Inf reaches a kernel that can't take it.
     INTARSIA_WIDEST_STATUS = INT32_MAX,  // Makes the enum an int, whatever the compiler's habit.
 } intarsia_status;
 

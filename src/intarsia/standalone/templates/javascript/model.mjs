@@ -10,6 +10,7 @@
 const MAX_RANK = 8, MESSAGE_BYTES = 256, ALIGNMENT = 64;
 const STATUSES = [
   "OK", "BAD_ARGUMENT", "BAD_SHAPE", "BAD_INDEX", "ZERO_DIVISOR", "BAD_WEIGHTS", "NO_MEMORY", "BAD_PROCESSOR", "WRONG_ANSWER",
+  "BAD_VALUE",
 ];
 const ARRAYS = {
   float32: Float32Array, float64: Float64Array, int64: BigInt64Array, int32: Int32Array, int16: Int16Array,
