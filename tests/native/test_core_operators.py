@@ -250,10 +250,11 @@ def test_a_plan_divides_by_a_tensor_natively():
         (lambda x: x.diagonal().sum(), True),
         (lambda x: x.diagonal().sum() if x.shape[0] < 9 else x.sum(), False),
         (lambda x: x.diagonal().sum() * (x.shape[0] - 1) / (x.shape[0] - 1), False),
+        (lambda x: x.diagonal().sum() if x.shape[0] % 3 != 0 else x.sum(), False),
         (lambda x: x.diagonal().clone().mul_(2).sum() / 2, True),
         (lambda x: ((y := x.clone()).diagonal().mul_(2), y.diagonal().sum() / 2)[1], False),
     ],
-    ids=["plain", "only while small", "not at size 1", "in place", "through a view"],
+    ids=["plain", "only while small", "not at size 1", "not at size 3", "in place", "through a view"],
 )
 def test_a_decomposition_is_used_only_if_it_holds_at_every_size(definition, holds, monkeypatch):
     monkeypatch.setitem(COMPOSITES, "aten.trace.default", definition)

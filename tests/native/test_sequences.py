@@ -10,6 +10,7 @@ from torch import nn
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import intarsia
 from intarsia.backends.native import Native
 from intarsia.backends.onnxruntime import OnnxRuntime
 from intarsia.contracts.faults import find_faults
@@ -162,6 +163,9 @@ def test_a_mixture_of_experts_is_native_and_its_routing_is_never_rounded(tmp_pat
     assert [(piece.backend, piece.precision) for piece in fast.plan.pieces] == [("native", "fp32")]
     ids = torch.randint(3, 100, (2, 40))
     assert relative_error(fast(ids).last_hidden_state, model(ids).last_hidden_state) < 1e-5
+    fast.save(tmp_path / "experts.intarsia")
+    with_model = intarsia.load(tmp_path / "experts.intarsia", model=model)
+    assert with_model._model.config._experts_implementation == "grouped_mm"
     assert model.config._experts_implementation == "eager"
 
 

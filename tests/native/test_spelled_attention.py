@@ -81,6 +81,16 @@ def test_each_spelling_gives_pytorchs_result(spelled, precision, limit):
         torch.testing.assert_close(actual, list(model(*given)), rtol=limit, atol=limit, equal_nan=True)
 
 
+def test_a_bias_that_is_the_same_everywhere_still_counts():
+    def drowned(m, q, k, v, bias, hidden):
+        return (q @ k.mT + torch.full_like(bias, LOWEST)).softmax(-1) @ v
+
+    (model, graph), given = captured(drowned), inputs(2, 20)
+    assert attentions_in(graph) == 1
+    (actual,) = Program(graph, {}, host_target())(given, {"batch": 2, "length": 20})
+    torch.testing.assert_close(actual, model(*given))
+
+
 def test_keys_unlike_the_verified_ones_are_not_rounded(spelled):
     model, graph = spelled
     sizes, given = {"batch": 2, "length": 60}, inputs(2, 60)

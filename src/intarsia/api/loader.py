@@ -26,7 +26,7 @@ from intarsia.hardware.accelerators import choose_device, explaining_out_of_memo
 from intarsia.hardware.memory import collector_paused
 from intarsia.hf.conventions import TRANSFORMERS
 from intarsia.hf.hosts import find_host
-from intarsia.hf.models import drop_cache, output_base
+from intarsia.hf.models import output_base
 from intarsia.native.packed_weights import sharing
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs
@@ -193,7 +193,7 @@ def with_weights(
     """A copy of the model that holds the tensors whose keys `saved` gives. `tensors` then has the copy's."""
     is_spread = len({parameter.device for parameter in model.parameters()}) > 1
     (model := snapshot(model, None if is_spread else identity.device)).eval()
-    drop_cache(model)
+    TRANSFORMERS.prepare(model)
     restore_merges(model, identity.merges)
     copied = named_tensors(model)
     for name, key in saved.items():

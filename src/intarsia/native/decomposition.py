@@ -1,7 +1,7 @@
 """A node as a graph of simpler operators, traced from PyTorch's decomposition or from `ops.composites`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +30,7 @@ from intarsia.native.ops.context import require
 
 # A longer one is a loop in Python that has been unrolled.
 _MOST_NODES = 200
+_SMALL_SIZES = 64
 _known: dict[str, Graph | str] = {}
 
 
@@ -45,7 +46,8 @@ def decompose(node: Node, graph: Graph) -> Graph:
     if key not in _known:
         try:
             with quietly(), torch.no_grad():
-                _known[key] = _confirmed(_exact_on_integers(_trace(alone)), alone)
+                parts, unproven = _trace(alone)
+                _known[key] = _confirmed(_exact_on_integers(parts), alone, unproven)
         except Exception as error:
             # PyTorch's code declines a case with an error of any kind.
             _known[key] = summarize(error)
@@ -68,7 +70,8 @@ def _anonymous(node: Node, graph: Graph) -> Graph:
     )
 
 
-def _trace(alone: Graph) -> Graph:
+def _trace(alone: Graph) -> tuple[Graph, list[dict[str, int]]]:
+    """The parts, and the sizes at which tracing doesn't vouch for them."""
     (node,), shapes, sizes, symbols = alone.nodes, ShapeEnv(), {}, {}
     for name, span in alone.ranges.items():
         hint = max(span.typical, 2)
@@ -96,7 +99,22 @@ def _trace(alone: Graph) -> Graph:
     parts = replace(
         alone, nodes=(*recorder.nodes,), outputs=outputs, types=recorder.types, weights=recorder.weights
     )
-    return replace(parts, nodes=tuple(parts.ancestors(outputs)))
+    return replace(parts, nodes=tuple(parts.ancestors(outputs))), list(_unproven(alone, assumed, symbols))
+
+
+def _unproven(
+    alone: Graph, assumed: Sequence[sympy.Basic], symbols: Mapping[sympy.Symbol, str]
+) -> Iterator[dict[str, int]]:
+    """Tracing reasons as if no size were 0 or 1, even one that follows from a symbol, as n // 4 does."""
+    for name, span in alone.ranges.items():
+        yield alone.typical_sizes | {name: span.low}
+        untried = set(assumed)
+        for size in range(span.low + 1, span.low + _SMALL_SIZES):
+            sizes = alone.typical_sizes | {name: size}
+            values = {symbol: sympy.Integer(sizes[label]) for symbol, label in symbols.items()}
+            if size in span and (broken := {each for each in untried if not each.xreplace(values)}):
+                untried -= broken
+                yield sizes
 
 
 def _exact_on_integers(parts: Graph) -> Graph:
@@ -109,11 +127,10 @@ def _exact_on_integers(parts: Graph) -> Graph:
     return parts
 
 
-def _confirmed(parts: Graph, alone: Graph) -> Graph:
-    """Tracing reasons as if no size were 0 or 1. So both are run with each symbol at its least."""
+def _confirmed(parts: Graph, alone: Graph, unproven: Sequence[Mapping[str, int]]) -> Graph:
     random = torch.Generator().manual_seed(0)
-    for name, span in alone.ranges.items():
-        sizes, inputs = alone.typical_sizes | {name: span.low}, []
+    for sizes in unproven:
+        inputs = []
         for kind in map(alone.types.__getitem__, alone.inputs):
             # Integers may be indices, so they stay at zero.
             values = torch.rand(kind.shape_at(sizes), generator=random, device="cpu")

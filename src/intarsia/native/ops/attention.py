@@ -165,15 +165,15 @@ def _spelled_attention(c: Context) -> Value:
     def by_head(value: Value) -> Value:
         return b.reshape(value, (product(batches), heads, *value.shape[-2:]))
 
-    mask = Value((1,) * 4, Number(0.0, FLOAT))
+    mask = nothing = Value((1,) * 4, Number(0.0, FLOAT))
     for kind, operand, number, shape in changes:
         operands = [_without_repeats(by_head(operand.broadcast(tuple(shape))))] if operand else []
-        if not isinstance(mask.term, Number) or kind not in ("scale", "add"):
+        if mask is not nothing or kind not in ("scale", "add"):
             mask = b.formula(_CHANGES[kind], mask, number, *operands)
         elif operands:
             mask = operands[0] if number == 1 else b.formula("{0} * {1}", *operands, number)
     query, key, value = (_in_rows(b, by_head(x)) for x in (c.floats("query"), key, c.floats("value")))
-    added = None if isinstance(mask.term, Number) else mask
+    added = None if mask is nothing else mask
     result = _attend(c, query, [key], [value], added, c["scale"], False, c["filled_below"])
     return b.reshape(result, c.result.shape)
 
