@@ -250,7 +250,7 @@ def test_a_plan_divides_by_a_tensor_natively():
         (lambda x: x.diagonal().sum(), True),
         (lambda x: x.diagonal().sum() if x.shape[0] < 9 else x.sum(), False),
         (lambda x: x.diagonal().sum() * (x.shape[0] - 1) / (x.shape[0] - 1), False),
-        (lambda x: x.diagonal().sum() if x.shape[0] % 3 != 0 else x.sum(), False),
+        (lambda x: x.diagonal().sum() * n / n if (n := x.shape[0] % 3) != 0 else x.diagonal().sum(), False),
         (lambda x: x.diagonal().clone().mul_(2).sum() / 2, True),
         (lambda x: ((y := x.clone()).diagonal().mul_(2), y.diagonal().sum() / 2)[1], False),
     ],
