@@ -1,6 +1,7 @@
 """Attention with a mask, in the forms that the fused kernels take."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -18,15 +19,21 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, **optio
 
 
 def attend_in_half(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, clears_rows: bool, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor,
+    clears_rows: bool,
+    closed_below: float,
+    **options: Any,
 ) -> Tensor:
     """A row with no key to attend to gives zeros, as in fp32: by the kernel, or else by `clears_rows`."""
     if attn_mask.is_floating_point():
         top = attn_mask.amax(-1, keepdim=True)
-        is_open = top != -torch.inf
+        is_open = ~(top <= closed_below)
         # In fp32 a mask this low swallows the scores, so such a row attends evenly.
         query = torch.where(top > _SWALLOWING, query, 0)
-        bias = attn_mask - torch.where(is_open, top, 0)
+        bias = torch.where(is_open, attn_mask - top, -torch.inf)
     else:
         is_open, bias = attn_mask.any(-1, keepdim=True), torch.where(attn_mask, 0, -torch.inf)
     result = attend(query, key, value, bias.to(query.dtype), **options)
@@ -35,6 +42,14 @@ def attend_in_half(
     cleared = torch.where(is_open, result, 0)
     # In the order that the next layer reads, which saves a pass.
     return cleared.transpose(1, 2).contiguous().transpose(1, 2) if cleared.dim() == 4 else cleared
+
+
+@functools.cache
+def closed_below(device: torch.device) -> float:
+    """Up to this, a mask hides a key from the device's fp32 kernel. CUDA's scales it by log2(e), to -inf."""
+    lowest = torch.finfo(torch.float32).min
+    x, mask = (torch.full((1, 1, 64, 64), fill, dtype=torch.float32, device=device) for fill in (1, lowest))
+    return -math.inf if attend(x, x, x, mask).any() else lowest * math.log(2)
 
 
 @functools.cache

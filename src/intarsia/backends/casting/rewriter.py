@@ -215,8 +215,11 @@ class _Rewriter:
 
         arguments = map_leaves(convert, node.arguments)
         if mask:
-            clears_rows = not attention.gives_zeros(self._region.device, dtype)
-            function = partial(attention.attend_in_half, clears_rows=clears_rows)
+            function = partial(
+                attention.attend_in_half,
+                clears_rows=not attention.gives_zeros(self._region.device, dtype),
+                closed_below=attention.closed_below(self._region.device),
+            )
         self._add(replace(node, arguments=arguments, function=function or node.function), dtype)
 
     def _call(

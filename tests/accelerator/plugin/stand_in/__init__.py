@@ -30,7 +30,8 @@ def enable():
     global _library
     import torch
 
-    if _library is None and not torch.accelerator.is_available():
+    # `is_available` would start CUDA, which no fork of this process could then use.
+    if _library is None and not torch.accelerator.device_count():
         from stand_in import backend
 
         _library = backend.register()
