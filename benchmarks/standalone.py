@@ -2,6 +2,7 @@
 
 The library runs from C, and from Python in an environment that has only numpy. Each contender has a process
 of its own, and they take turns. ONNX Runtime runs from C too, in each of its promising settings.
+Where npm is installed, MiniLM also races onnxruntime-web, as `standalone_wasm.py` says.
 
     python benchmarks/standalone.py [CASE ...] [--files FOLDER] [--json]
 
@@ -28,6 +29,7 @@ from typing import Any
 import workloads  # isort: skip
 import numpy as np
 import peers
+import standalone_wasm
 import torch
 
 import intarsia
@@ -35,6 +37,7 @@ from intarsia.timing import Estimate, alternate
 
 CASES = ("minilm-1x128", "resnet-50", "whisper-tiny")
 STARTS = ("minilm-1x128",)
+UNDER_NODE = ("minilm-1x128",) if shutil.which("npm") else ()
 TOLERANCE, TURN_S, MOST_UNSEEN = 1e-3, 0.1, 4
 DRIVER = Path(__file__).with_suffix(".c")
 # A file, and then settings. One that was optimized beforehand has its weights apart, which are then mapped.
@@ -88,6 +91,8 @@ def prepare(case: str, folder: Path, options: argparse.Namespace) -> None:
             np.savez(folder / f"{name}.npz", **{k: np.stack([call[k] for call in calls]) for k in calls[0]})
     intarsia.export(artifact, folder / "export")
     compile_drivers(case, folder)
+    if case in UNDER_NODE:
+        standalone_wasm.prepare(artifact, folder)
 
 
 def optimize(case: str, work: workloads.Workload, artifact: Path, budget_s: float) -> None:
@@ -263,6 +268,22 @@ def measure_start(folder: Path, rounds: int) -> dict[str, Any]:
     }
 
 
+def measure_under_node(folder: Path, rounds: int) -> dict[str, Any]:
+    answers, commands = np.load(folder / "answers.npz"), standalone_wasm.commands(folder, TURN_S)
+    with contextlib.ExitStack() as stack:
+        turns = {name: stack.enter_context(turns_of(command)) for name, command in commands.items()}
+        race = alternate(turns, rounds)
+    results = {name: standalone_wasm.results(folder, name) for name in commands}
+    return {
+        name: {
+            "error": error_of(results[name], {output: answers[output] for output in results[name]}),
+            "latency_ms": vars(race.latency_ms(name)),
+            "our_speedup": vars(race.speedup("intarsia", over=name)),
+        }
+        for name in commands
+    }
+
+
 def describe(row: dict[str, Any]) -> Iterator[str]:
     def interval(values: dict[str, float]) -> str:
         return "{0.median:.2f} ({0.low:.2f} to {0.high:.2f})".format(Estimate(**values))
@@ -278,6 +299,9 @@ def describe(row: dict[str, Any]) -> Iterator[str]:
             f"{interval(found['our_share_of_time'])}; peak {found['peak_bytes'] / 1e6:5.1f} MB, ours "
             f"{found['our_share_of_memory']:.2f}; error {found['error']:.1e}"
         )
+    for name, found in row.get("node", {}).items():
+        ms, speedup = found["latency_ms"]["median"], interval(found["our_speedup"])
+        yield f"  Node: {name:<41} {ms:6.1f} ms, ours {speedup} times as fast; error {found['error']:.1e}"
 
 
 def main() -> None:
@@ -298,6 +322,8 @@ def main() -> None:
         folders = {case: Path(options.files or scratch).absolute() / case for case in options.cases or CASES}
         for case, folder in folders.items() if options.only != "measure" else ():
             prepare(case, folder, options)
+        if not UNDER_NODE:
+            say("npm is missing, so WebAssembly is not measured.")
         say(f"Measured on {workloads.machine()}. Intervals are of 95%.")
         for case, folder in folders.items() if options.only != "prepare" else ():
             library, weights = (
@@ -305,6 +331,8 @@ def main() -> None:
             )
             row = {"case": case, "library_bytes": library, "weights_bytes": weights}
             row["latency"] = measure_latency(folder, options.rounds)
+            if case in UNDER_NODE:
+                row["node"] = measure_under_node(folder, options.rounds)
             rows.append(row | ({"start": measure_start(folder, options.rounds)} if case in STARTS else {}))
             say("\n".join(describe(rows[-1])))
     if options.json:
