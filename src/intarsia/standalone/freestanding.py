@@ -26,7 +26,7 @@ _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "complex
 class _Tensor(NamedTuple):
     """A port at its usual shape, as lines of C."""
 
-    count: str
+    macro: str
     array: str
     initializer: str
 
@@ -62,7 +62,7 @@ def c_files(project: Project, flags: Sequence[str], stack: str = "") -> dict[str
         name=name,
         NAME=name.upper(),
         stack=stack,
-        counts="\n".join(tensor.count for tensor in inputs + outputs),
+        counts="\n".join(tensor.macro for tensor in inputs + outputs),
         arrays="\n".join(tensor.array for tensor in inputs + outputs),
         inputs="\n".join(tensor.initializer for tensor in inputs),
         outputs="\n".join(tensor.initializer for tensor in outputs),

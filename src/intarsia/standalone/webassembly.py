@@ -29,9 +29,9 @@ def link(project: Project, objects: Sequence[Path], path: Path) -> None:
     options = [*exports, "-z", f"stack-size={_STACK_BYTES}"]
     source = WASM_SIMD.defines + toolchain.c_source(*GENERATED_HEADERS) + package_text("c/wasm_helpers.c")
     helpers = toolchain.compile_object(source, triple, *WASM_SIMD.flags.split())
-    linker = [zig.binary(), "wasm-ld", "--no-entry", "--strip-all", "--stack-first", *options]
+    linker = ["wasm-ld", "--no-entry", "--strip-all", "--stack-first", *options]
     try:
-        zig.run([*linker, *objects, helpers, "-o", path])
+        zig.run([zig.binary(), *linker, *objects, helpers, "-o", path])
     except BackendError as error:
         if "undefined symbol" not in str(error):
             raise
