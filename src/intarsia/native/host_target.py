@@ -89,6 +89,8 @@ def _choose(targets: tuple[Target, ...], compiler: str) -> dict[str, Target]:
 
 
 def _fastest(variants: list[Target], precision: str) -> Target:
+    if len(variants) == 1:
+        return variants[0]
     graph, x = _chain_of_layers(), torch.ones(_ROWS, _WIDTHS[0], dtype=torch.float32, device="cpu")
     precisions = {node.name: precision for node in graph.nodes}
     calls = {str(v.tiles): partial(Program(graph, precisions, v), [x], {}) for v in variants}
