@@ -26,7 +26,9 @@ def fast():
 
 def export(fast, folder, platform, library):
     """With the example too, which is linked against `library`."""
-    intarsia.export(fast, folder, target=platform.name, name="tiny")
+    with pytest.MonkeyPatch.context() as no_system_compiler:
+        no_system_compiler.setenv("PATH", str(folder))
+        intarsia.export(fast, folder, target=platform.name, name="tiny")
     example = toolchain.compile_object((folder / "main.c").read_text(), platform.triple, f"-I{folder}")
     program = folder / platform.program.format(stem="example")
     toolchain.link([example, folder / library], platform.triple, program, *platform.program_flags)

@@ -60,6 +60,9 @@ def clang(triple: str) -> tuple[str, ...]:
         flags += ["-D_UCRT", "-D_WIN32_WINNT=0x0a00", "-D__CRT__NO_INLINE"]
     elif system == "linux":
         flags.append(f"-D__GLIBC_MINOR__={oldest.removeprefix('2.')}")
+    if processor == "x86_64":
+        # clang would use them for a mere stride, where they take up to four times as long as plain loads.
+        flags += ["-mno-gather", "-mno-scatter"]
     if processor == "aarch64":
         # Those would call zig's helpers, which aren't linked.
         flags.append("-mno-outline-atomics")

@@ -32,6 +32,7 @@ _VERSION = 1
 _TAKEN = re.compile(
     "c|m|dl|rt|pthread|sem|shm|mq|iconv|intarsia|example|self_test|test|all|clean|help|install|assert|complex"
     "|ctype|errno|features|float|limits|locale|math|memory|signal|std(arg|bool|def|int|io|lib)|strings?|time|unistd"
+    "|con|prn|aux|nul|(com|lpt)[0-9]|kernel32|ucrtbase|system"
 )
 
 
