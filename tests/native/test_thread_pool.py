@@ -189,3 +189,23 @@ while helpers[-3:] != [sys.argv[1]] * 3:
 def test_pytorchs_threads_are_borrowed_while_they_spin_or_are_bound(setting, threads):
     done = python("-c", WHOSE_THREADS, threads, **setting)
     assert done.returncode == 0, done.stderr
+
+
+UNLOADING = """
+import _ctypes, ctypes, sys
+library = ctypes.CDLL(sys.argv[1])
+library.run()
+_ctypes.dlclose(library._handle)
+print(sys.argv[1] in open("/proc/self/maps").read())
+"""
+
+
+@several_cores
+def test_a_library_with_helpers_stays_loaded_and_one_without_does_not():
+    def is_loaded_after(count):
+        source = f"""static void idle(void *data, i64 round, i64 index) {{}}
+        void run(void) {{ pool_parallel_for(idle, 0, 1, {count}); }}"""
+        path = toolchain.compile_library(toolchain.c_source("pool.c") + source, TARGETS["portable"])
+        return python("-S", "-c", UNLOADING, path).stdout.strip()
+
+    assert (is_loaded_after(1), is_loaded_after(2)) == ("False", "True")

@@ -54,7 +54,9 @@ def check_request(folder: Path, name: str) -> None:
             f"The name {name!r} can't start C functions. Give a letter, then up to 47 letters, digits or _."
         )
     if _TAKEN.fullmatch(name.lower()):
-        raise InputError(f"The name {name!r} would clash with one of C's or CMake's. Choose another.")
+        raise InputError(
+            f"The name {name!r} would clash with one of C's, CMake's or a system's. Choose another."
+        )
     destination.check_destination(folder, name, ("model.py", "main.c", "CMakeLists.txt", f"{name}.h"))
 
 
