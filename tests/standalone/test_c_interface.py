@@ -73,6 +73,13 @@ def test_a_folder_builds_its_example_and_self_test(project, tmp_path):
     assert run("./example", cwd=tmp_path) == "output [5] 0 0 0 0\n"
 
 
+@pytest.mark.skipif(not shutil.which("musl-gcc"), reason="musl-gcc is missing")
+def test_the_source_builds_for_musl(project, tmp_path):
+    folder = project / "halver"
+    run("musl-gcc", "-march=native", "main.c", *folder.glob("src/*.c"), "-o", tmp_path / "main", cwd=folder)
+    assert run(tmp_path / "main", cwd=folder) == "output [5] 0 0 0 0\n"
+
+
 def test_the_example_is_cpp_too_and_links_beside_another_model(project, tmp_path):
     source = '#include "halver/halver.h"\n#include "tagger/main.c"\nauto other = halver_describe();\n'
     (program := tmp_path / "main.cpp").write_text(source)

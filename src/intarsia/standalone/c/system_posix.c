@@ -71,15 +71,22 @@ static int physical_cores(void) {
     return most(1, sysconf(_SC_NPROCESSORS_ONLN) / (1 + read_number("/sys/devices/system/cpu/smt", "active", 0)));
 }
 
+// For the main thread, musl counts only as much stack as has been touched so far.
+#ifdef __GLIBC__
+static int knows_stack(void) { return 1; }
+#else
+static int knows_stack(void) { return gettid() != getpid(); }
+#endif
+
 // A coroutine runs outside its thread's stack, on one of unknown size.
 static size_t stack_left(void) {
-    static _Thread_local struct { void *end; size_t bytes; int is_known; } stack;
+    static _Thread_local struct { void *end; size_t bytes; int was_asked; } stack;
     pthread_attr_t attributes;
-    if (!stack.is_known && !pthread_getattr_np(pthread_self(), &attributes)) {
+    if (!stack.was_asked && knows_stack() && !pthread_getattr_np(pthread_self(), &attributes)) {
         pthread_attr_getstack(&attributes, &stack.end, &stack.bytes);
         pthread_attr_destroy(&attributes);
     }
-    stack.is_known = 1;
+    stack.was_asked = 1;
     size_t left = (uintptr_t)__builtin_frame_address(0) - (uintptr_t)stack.end;
     return left < stack.bytes ? left : SIZE_MAX;
 }
