@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -124,6 +125,9 @@ def test_an_exported_folder_encodes_with_only_numpy_and_tokenizers(artifact, tmp
     assert "pip install tokenizers" in python("-c", WITHOUT, "tokenizers", script).stderr
     alone = tokenizers.Tokenizer.from_file(str(tmp_path / "out" / "tokenizer.json"))
     assert alone.encode(TEXTS[-1]).ids == artifact[1].tokenizer(TEXTS[-1], truncation=True)["input_ids"]
+    # As from the folder of a model that takes no texts.
+    others = runpy.run_path(shutil.copy(tmp_path / "out" / "model.py", tmp_path))["Model"]
+    assert_close(others(folder=tmp_path / "out").encode(TEXTS), artifact[1].encode(TEXTS))
 
 
 def test_encode_takes_what_the_library_takes(artifact, built):
@@ -205,6 +209,15 @@ def test_a_mean_over_layers(tmp_path):
 def test_a_bare_transformer_gets_the_librarys_mean(bert, built, tmp_path):
     expected = SentenceTransformer(bert[0], local_files_only=True).encode(TEXTS)
     assert_close(model_with(bert, built, tmp_path, None).encode(TEXTS), expected)
+
+
+def test_a_bare_transformer_that_the_library_treats_otherwise_is_refused(bert, monkeypatch):
+    """It reads only the last token of a language model, and applies a chat template."""
+    runner = ModuleRunner(bert[1])
+    monkeypatch.setattr(runner.config, "architectures", ["LlamaForCausalLM"])
+    assert "language model" in text_of(runner).refusal
+    runner.processor.tokenizer.chat_template = "{{ messages[0].content }}!"
+    assert "chat template" in text_of(runner).refusal
 
 
 def test_what_it_cannot_reproduce_is_refused_by_name(bert, built, tmp_path, monkeypatch):

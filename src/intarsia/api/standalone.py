@@ -76,10 +76,8 @@ def export_job(job: Job, directory: Path, platform: Platform, name: str, toleran
         # What native can't run is an error here, which says more.
         warnings.filterwarnings("ignore", "Everything runs eagerly", FallbackWarning)
         module = assemble(replace(job, generates=False, has_parts=False), goal)
-    library, of_the_module = (
-        export_module(module, directory, platform, name),
-        padding_notes(module._entry_points[WHOLE].entry),
-    )
+    library = export_module(module, directory, platform, name)
+    of_the_module = padding_notes(module._entry_points[WHOLE].entry)
     return replace(
         library, notes=[*(note for note in module.plan.notes if note not in of_the_module), *library.notes]
     )
@@ -151,7 +149,7 @@ def portable_of(module: OptimizedModule, tolerance: float | None = None) -> Port
 def text_of(runner: ModuleRunner) -> TextFiles:
     assert runner.processor is not None
     class_name = runner.module._identity.class_name
-    return text_files(runner.processor, runner.entry, asdict(runner.batching), class_name)
+    return text_files(runner.processor, runner.entry, asdict(runner.batching), class_name, runner.config)
 
 
 def _holds(plan: Plan, tolerance: float) -> bool:

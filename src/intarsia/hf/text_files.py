@@ -26,6 +26,7 @@ from intarsia.standalone.model_text import HEAD_FILE, SETTINGS_FILE, TOKENIZER_F
 _PYTHON_STEPS = ("__call__", "_encode_plus")
 _OPTIONS: dict[str, Any] = {"padding": True, "truncation": "longest_first", "add_special_tokens": True}
 _NO_LIMIT, _LONGEST_TRIAL = 10**20, 2**14
+_CHAT_TEMPLATE = "its texts go through a chat template"
 _ODD_TEXTS = (
     " \tMIXED Case,  spaces\u00a0and\nlines . Don't ; it ' s 3.14 ? ",
     "ÀÉÎ İstanbul STRAßE ΟΔΟΣ e\u0301 \ufb01 \uff21\u200b\u00ad\x07",
@@ -44,8 +45,10 @@ class _Refusal(Exception):
     pass
 
 
-def text_files(processor: Processor, entry: Entry, batching: Mapping[str, Any], class_name: str) -> TextFiles:
-    """`batching` is the entry's, and `class_name` the optimized model's."""
+def text_files(
+    processor: Processor, entry: Entry, batching: Mapping[str, Any], class_name: str, config: Any
+) -> TextFiles:
+    """`batching` is the entry's. `class_name` and `config` are the optimized model's."""
     embedder = processor.embedder
     described = processor.settings.get("sentences", processor.settings)
     settings = {
@@ -65,7 +68,9 @@ def text_files(processor: Processor, entry: Entry, batching: Mapping[str, Any], 
             raise _Refusal(f"it was optimized without the tokenizer's {', '.join(sorted(lacking))}")
         _check_ids(_reopened(processor, files, settings | {"tokenizer": tokenizer}), processor)
         settings["tokenizer"] = tokenizer
-        head, weights = _head(embedder, entry) if embedder else _mean_of_tokens(processor, entry, class_name)
+        head, weights = (
+            _head(embedder, entry) if embedder else _mean_of_tokens(processor, entry, class_name, config)
+        )
         np.savez(stored := io.BytesIO(), allow_pickle=False, **weights)
         with_head = files | {HEAD_FILE: stored.getvalue()}
         if embedder:
@@ -123,7 +128,7 @@ def _tokenizer(processor: Processor) -> tuple[bytes, dict[str, Any]]:
 def _options_of_embedder(embedder: Any, known: Mapping[str, Any]) -> dict[str, Any]:
     transformer = embedder.encoder[0]
     if "message" in transformer.modality_config:
-        raise _Refusal("its texts go through a chat template")
+        raise _Refusal(_CHAT_TEMPLATE)
     if embedder.processor is not embedder.tokenizer:
         raise _Refusal(f"its texts go through a {type(embedder.processor).__name__}")
     options = transformer.processing_kwargs.get("text", {}) | transformer.processing_kwargs.get("common", {})
@@ -165,7 +170,9 @@ def _head(embedder: Any, entry: Entry) -> tuple[dict[str, Any], Arrays]:
     }, weights
 
 
-def _mean_of_tokens(processor: Processor, entry: Entry, class_name: str) -> tuple[dict[str, Any], Arrays]:
+def _mean_of_tokens(
+    processor: Processor, entry: Entry, class_name: str, config: Any
+) -> tuple[dict[str, Any], Arrays]:
     """What sentence-transformers makes of a bare transformer. An ONNX file may have lost its own pooling."""
     settings = processor.settings
     is_bare = settings["class_name"] == class_name and settings.keys().isdisjoint(
@@ -173,6 +180,10 @@ def _mean_of_tokens(processor: Processor, entry: Entry, class_name: str) -> tupl
     )
     if not is_bare or "last_hidden_state" not in entry.result.names() or class_name.endswith("TextModel"):
         raise _Refusal(f"a {class_name} is no model of sentence-transformers")
+    if processor.tokenizer.chat_template:
+        raise _Refusal(_CHAT_TEMPLATE)
+    if "".join(getattr(config, "architectures", None) or ()).endswith("ForCausalLM"):
+        raise _Refusal("it is a language model's body, whose pooling only a SentenceTransformer would tell")
     pooling = {"kind": "Pooling", "config": {"pooling_mode": "mean", "include_prompt": True}, "weights": {}}
     return {
         "reads": "last_hidden_state",

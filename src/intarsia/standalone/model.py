@@ -235,7 +235,9 @@ class Model:
                 f"This model was exported with no tokenizer. Give it arrays: {', '.join(self.inputs)}."
             )
         # By its path, since this folder may not be where Python looks, or may be one of several.
-        spec = importlib.util.spec_from_file_location("model_text", Path(__file__).with_name("model_text.py"))
+        beside = Path(__file__).with_name("model_text.py")
+        path = beside if beside.exists() else self.folder / beside.name
+        spec = importlib.util.spec_from_file_location("model_text", path)
         assert spec and spec.loader
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         return module.Text(self.folder)

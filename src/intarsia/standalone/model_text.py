@@ -221,9 +221,8 @@ def _items_in(texts: Any, takes_pairs: bool) -> tuple[list[Any], bool]:
         if not is_pair and (takes_pairs or not isinstance(item, str)):
             wanted = "a pair of texts" if takes_pairs else "a text, or a pair of them"
             raise ValueError(f"Item {number} is {item!r:.60}, and must be {wanted}.")
-    return [item if isinstance(item, str) else tuple(item) for item in items], is_lone_pair or isinstance(
-        texts, str
-    )
+    is_lone = is_lone_pair or isinstance(texts, str)
+    return [item if isinstance(item, str) else tuple(item) for item in items], is_lone
 
 
 # sentence-transformers' modules. Each takes the features so far, its config and its weights, and gives more.
