@@ -26,7 +26,7 @@ from intarsia.graph.precisions import INT8, INT16
 from intarsia.native import packed_weights
 from intarsia.native.ir.steps import Blocking, Weights
 from intarsia.native.targets import TARGETS, runnable_targets
-from intarsia.standalone import weights
+from intarsia.standalone import destination, weights
 from intarsia.standalone.model import Model, ModelError, Status
 from intarsia.standalone.platforms import find_platform, this_machine
 from intarsia.timing import timed_by
@@ -217,6 +217,18 @@ def test_exporting_again_replaces_only_the_last_export(tmp_path):
         export_here(first, tmp_path)
 
 
+@pytest.mark.parametrize("path", ["index.html", "qemu/mps2.cmake", "text.json"])
+def test_no_edited_text_file_is_replaced(tmp_path, path):
+    (file := tmp_path / path).parent.mkdir(exist_ok=True)
+    file.write_text("exported")
+    manifest = {"format": destination.FORMAT, "files": destination.listing(tmp_path)}
+    (tmp_path / destination.MANIFEST).write_text(json.dumps(manifest))
+    assert file in destination.check_destination(tmp_path, "model")
+    file.write_text("edited")
+    with pytest.raises(InputError, match="was changed"):
+        destination.check_destination(tmp_path, "model")
+
+
 def test_what_cannot_be_exported_is_named_and_nothing_is_written(tmp_path):
     fast, x = optimize(scaler(), (torch.ones(4),)), torch.rand(4)
     branching = nn.Sequential(scaler(), Function(lambda _, x: x if x.sum() > 0 else -x)).eval()
@@ -239,9 +251,9 @@ def test_the_command_takes_a_model_or_any_artifact(tmp_path):
     )
     with timed_by(Priced()):
         result = in_process(
-            "export", f"{source}:build", "-o", tmp_path / "a", "--standalone", "--name", "net"
+            "export", f"{source}:build", "-o", tmp_path / "a", "--standalone", "--name", "run"
         )
-    assert (result["library"], list(result["self_test"])) == ("libnet.so", SETS)
+    assert (result["library"], list(result["self_test"])) == ("librun.so", SETS)
     assert np.allclose(Model(folder=tmp_path / "a")(np.ones((7, 4)))["output"], np.tanh(np.ones((7, 4))))
 
     optimize(nn.Tanh().eval(), (torch.ones(2, 4),), on="eager").save(artifact := tmp_path / "eager.bin")
@@ -255,4 +267,8 @@ def test_the_command_takes_a_model_or_any_artifact(tmp_path):
     ):
         with pytest.raises(error, match=words):
             in_process("export", artifact, "-o", tmp_path / "c", *flags)
+    # A checkpoint is a zip file too.
+    torch.save({}, checkpoint := tmp_path / "net.pt")
+    with pytest.raises(InputError, match="no function in it"):
+        in_process("export", checkpoint, "-o", tmp_path / "c", "--standalone")
     assert not (tmp_path / "c").exists()

@@ -1,6 +1,5 @@
 """`intarsia export`."""
 
-import zipfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -153,7 +152,9 @@ def _export_library(
 
 
 def _is_artifact(path: Path) -> bool:
-    return path.suffix == ".intarsia" or zipfile.is_zipfile(path)
+    from intarsia.runtime.archive import stated_checksum
+
+    return path.suffix == ".intarsia" or bool(stated_checksum(path))
 
 
 def _job(model: str, samples: list[Path] | None, columns: list[str] | None) -> "Job":

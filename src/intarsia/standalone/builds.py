@@ -82,7 +82,7 @@ def _with_the_best_tile(target: Target, rounds: bool) -> Target:
 
 def _sound_bits(target: Target) -> tuple[int, ...]:
     """Without VNNI, int8 weights have a coarser scale. That serves only a plan that was verified so."""
-    is_coarser = target.integer_products == "MADD" != host_target().integer_products
+    is_coarser = target.integer_products == "MADD" and host_target().integer_products != "MADD"
     return tuple(bits for bits in target.integer_bits if bits != 8 or not is_coarser)
 
 

@@ -15,7 +15,7 @@ from intarsia.files.leftovers import scratch_folder
 MANIFEST = "model.json"
 FORMAT = "intarsia-standalone"
 # What a user may have edited. Other files are replaced even if they are damaged.
-_EDITABLE = (".c", ".h", ".inc", ".txt", ".py", ".mjs")
+_EDITABLE = (".c", ".h", ".inc", ".txt", ".cmake", ".py", ".mjs", ".html", ".json")
 
 
 def listing(folder: Path) -> dict[str, str]:
@@ -87,4 +87,5 @@ def _earlier_export(folder: Path) -> dict[str, Any]:
 
 
 def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.suffix in _EDITABLE else ""
+    is_editable = path.suffix in _EDITABLE and path.name != MANIFEST
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if is_editable else ""

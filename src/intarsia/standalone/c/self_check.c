@@ -27,7 +27,7 @@ static double error_of(const intarsia_tensor *result, const void *answer, const 
 static size_t in_lines(size_t bytes) { return ceil_div(bytes, INTARSIA_ALIGNMENT) * INTARSIA_ALIGNMENT; }
 
 // Sets up the stored call, and gives the memory that it needs with its outputs.
-static intarsia_status prepare_check(intarsia_model *model, const Check *stored, const char *file, intarsia_tensor *tensors, intarsia_call *call, size_t *bytes) {
+static intarsia_status prepare_stored(intarsia_model *model, const Check *stored, const char *file, intarsia_tensor *tensors, intarsia_call *call, size_t *bytes) {
     const intarsia_method *method = METHODS + stored->method;
     for (int i = 0; i < method->input_count; i++) {
         const Array *array = stored->arrays + i;
@@ -42,11 +42,11 @@ static intarsia_status prepare_check(intarsia_model *model, const Check *stored,
     return status;
 }
 
-static intarsia_status run_check(intarsia_model *model, intarsia_check *check, const Check *stored, char *memory) {
+static intarsia_status run_stored(intarsia_model *model, intarsia_check *check, const Check *stored, char *memory) {
     intarsia_tensor tensors[MOST_TENSORS];
     intarsia_call call;
     size_t bytes;
-    intarsia_status status = prepare_check(model, stored, check->checks, tensors, &call, &bytes);
+    intarsia_status status = prepare_stored(model, stored, check->checks, tensors, &call, &bytes);
     call.memory = memory, memory += call.memory_bytes;
     for (int i = 0; !status && i < call.output_count; i++) call.outputs[i].data = memory, memory += in_lines(call.outputs[i].bytes);
     if (status || (status = ${name}_run(model, &call))) return fail(check->message, status, "%s", call.message);
@@ -72,7 +72,7 @@ intarsia_status ${name}_check(intarsia_model *handle, intarsia_check *check) {
         intarsia_tensor tensors[MOST_TENSORS];
         intarsia_call call;
         size_t bytes;
-        intarsia_status status = prepare_check(handle, CHECKS + i, check->checks, tensors, &call, &bytes);
+        intarsia_status status = prepare_stored(handle, CHECKS + i, check->checks, tensors, &call, &bytes);
         if (status) return fail(check->message, status, "%s", call.message);
         check->memory_needed = most(check->memory_needed, bytes);
     }
@@ -81,7 +81,7 @@ intarsia_status ${name}_check(intarsia_model *handle, intarsia_check *check) {
     if (!memory || (check->memory && check->memory_bytes < check->memory_needed))
         return fail(check->message, INTARSIA_NO_MEMORY, "The self-test needs %d bytes of memory", (i64)check->memory_needed);
     intarsia_status status = INTARSIA_OK;
-    for (int i = 0; !status && i < CHECK_COUNT; i++) status = run_check(handle, check, CHECKS + i, memory);
+    for (int i = 0; !status && i < CHECK_COUNT; i++) status = run_stored(handle, check, CHECKS + i, memory);
     if (!check->memory) give_back_memory(&model->idle, memory);
     return status;
 }
