@@ -24,6 +24,7 @@ from torch import nn
 import intarsia
 from intarsia import backends
 from intarsia.backends.eager import Eager
+from intarsia.placement.pieces.segments import is_heavy
 from intarsia.placement.search import field
 from intarsia.timing import Deadline
 
@@ -104,6 +105,19 @@ def test_int16_is_used_within_the_tolerance_and_never_at_1e_5():
     assert relative_error(exact(*unseen), model(*unseen)) < 1e-5
 
 
+def test_a_mix_that_the_budget_left_out_is_listed_and_a_larger_budget_finds_it(monkeypatch):
+    model, (example, *samples) = stack(), rows(5)
+    clock = Priced(lambda node, choice: (10 if choice.precision == "fp32" else 9) * is_heavy(node))
+    options = {"samples": samples, "clock": clock}
+    options["tolerance"] = 0.9 * optimize(model, example, **options).plan.error
+    with monkeypatch.context() as patch:
+        patch.setattr("intarsia.placement.job.Deadline", lambda _: Deadline(0))
+        hurried = optimize(model, example, budget_s=10, **options)
+    assert precisions(hurried) == {"fp32"}
+    assert any("mix" in trial.name and "not tried" in trial.outcome for trial in hurried.plan.trials)
+    assert precisions(optimize(model, example, budget_s=600, **options)) == {"fp32", "int16"}
+
+
 @pytest.mark.parametrize("is_time_up", [False, True])
 def test_a_tolerance_in_between_gives_a_mix_of_precisions(is_time_up, monkeypatch):
     model, (example, unseen, *samples) = stack(), rows(6)
@@ -111,6 +125,8 @@ def test_a_tolerance_in_between_gives_a_mix_of_precisions(is_time_up, monkeypatc
     if is_time_up:
         # As after a capture that took the whole budget.
         monkeypatch.setattr("intarsia.placement.job.Deadline", lambda _: Deadline(0))
+        monkeypatch.setattr("intarsia.placement.search.mixes._OVERTIME", 0)
+        monkeypatch.setattr("intarsia.files.recall", lambda *_: None)
         tolerance *= 0.99
     fast = optimize(model, example, samples=samples, tolerance=tolerance, budget_s=600)
     assert precisions(fast) == {"fp32", "int16"}

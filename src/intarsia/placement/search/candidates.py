@@ -1,6 +1,5 @@
 """Entering each backend and precision in the field, the most promising first."""
 
-import math
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,7 +9,7 @@ from intarsia.backends.casting import CastingBackend
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING
 from intarsia.placement.pieces.costs import QUICK_S
-from intarsia.placement.search.field import OUT_OF_TIME, Covering, LocalField
+from intarsia.placement.search.field import Covering, LocalField
 from intarsia.placement.search.ladder import Rung, climb
 from intarsia.placement.search.mixes import try_mixes, try_overlays
 from intarsia.placement.verification.diagnosis import find_culprit
@@ -77,7 +76,7 @@ def _try_ladder(field: LocalField, guesses: Mapping[str, float]) -> None:
                 if not contender.outcome:
                     compiled.append(rung)
             else:
-                contender.outcome = _short_of_time(field, guess)
+                contender.outcome = field.out_of_time(guess)
             field.enter_with_twin(contender)
 
 
@@ -88,10 +87,6 @@ def _probe_ahead(field: LocalField, backend: str) -> Faults:
     allowed, faults = obey(field.graph, cover, found)
     field.support.refuse_moved(cover, allowed, found)
     return faults
-
-
-def _short_of_time(field: LocalField, guess: float) -> str:
-    return f"{OUT_OF_TIME}: the budget was {math.ceil(field.shortfall_s(guess))} s short"
 
 
 def _try_backend(field: LocalField, name: str, guess: float) -> None:
@@ -106,7 +101,7 @@ def _try_backend(field: LocalField, name: str, guess: float) -> None:
         elif needed or is_quick or field.affords(guess):
             contender = _try_whole(field, str(choice), name, partial(support.cover, choice), guess, needed)
         else:
-            contender.outcome = _short_of_time(field, guess)
+            contender.outcome = field.out_of_time(guess)
         field.whole[choice] = field.enter_with_twin(contender)
         if contender.failure:
             return

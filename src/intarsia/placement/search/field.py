@@ -1,5 +1,6 @@
 """The field in this process: covers of the graph, and the time left to add more."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import partial
@@ -99,6 +100,9 @@ class LocalField(Field[Covering]):
 
     def affords(self, compile_s: float) -> bool:
         return self.shortfall_s(compile_s) <= 0
+
+    def out_of_time(self, compile_s: float) -> str:
+        return f"{OUT_OF_TIME}: the budget was {math.ceil(self.shortfall_s(compile_s))} s short"
 
     def compile_guess(self, cover: Cover) -> float:
         names = {choice.backend for choice in cover} - {EAGER.backend}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from intarsia.graph.sizes import evaluate
 from intarsia.placement.pieces import costs, segments, solver
 from intarsia.placement.pieces.costs import QUICK_S
 from intarsia.placement.search.field import Covering, LocalField
@@ -13,7 +14,7 @@ from intarsia.timing import Deadline
 _HOPELESS = 2.0
 # A backend's precision that is this much faster than the leader, but too inexact, is mixed even when time is
 # up. Its pieces are then measured for this share of the budget.
-_VITAL_GAIN, _OVERTIME = 1.5, 0.1
+_VITAL_GAIN, _OVERTIME = 1.15, 0.1
 # What is left of the budget after each mix that errs too much, beyond the share by which it does.
 _TIGHTENINGS = (0.9, 0.8, 0.6, 0.0)
 # A mix spends this share of its time on margin, for inputs that are harder than the samples.
@@ -43,13 +44,19 @@ def try_mixes(field: LocalField, within: str | None) -> None:
     times_of_wholes = [field.whole[choice].relative for choice in choices]
     is_vital = within is not None and _VITAL_GAIN * min(times_of_wholes) < field.leaders[0].relative
     # What measuring leaves must be enough to try its result.
-    measuring_s = -field.shortfall_s(field.compile_guess(field.whole[choices[0]].cover))
+    guess = field.compile_guess(field.whole[choices[0]].cover)
+    measuring_s = -field.shortfall_s(guess)
     if is_vital:
         measuring_s = max(measuring_s, _OVERTIME * field.budget_s)
     elif measuring_s <= field.checking_s:
+        _list_as_skipped(field, within, guess + field.checking_s)
         return
     deadline = Deadline(measuring_s)
     times = costs.segment_times(field.support, parts, choices, field.evidence.example, deadline)
+    if within:
+        times = [
+            found or _guess_times(field, part, choices) for found, part in zip(times, parts, strict=True)
+        ]
     errors = {choice: _errors_of(field, choice, parts, deadline) for choice in choices}
     budget = min(field.evidence.allowed_error(s) for c in choices if (s := field.whole[c].score))
     pieces = [_Piece(part, times[n], {c: errors[c][n] for c in choices}) for n, part in enumerate(parts)]
@@ -73,7 +80,10 @@ def try_mixes(field: LocalField, within: str | None) -> None:
         for piece, option in zip(pieces, path.options, strict=True):
             choice = Choice(option.backend, option.precision)
             cover += field.support.cover(choice, field.graph.nodes[piece.nodes])
-        if not _is_new(field, cover) or not (is_vital or field.affords(field.compile_guess(cover))):
+        if not _is_new(field, cover):
+            return None
+        if not (is_vital or field.affords(field.compile_guess(cover))):
+            _list_as_skipped(field, within, field.compile_guess(cover))
             return None
         used = " + ".join(dict.fromkeys(f"{choice.backend} {choice.precision}" for choice in cover))
         number = sum(other not in field.whole.values() for other in field.contenders) + 1
@@ -114,8 +124,23 @@ def try_overlays(field: LocalField) -> None:
                 field.enter(field.examine(f"{name} + {other.name}", cover))
 
 
+def _list_as_skipped(field: LocalField, within: str | None, compile_s: float) -> None:
+    """A larger budget then searches again, and doesn't take this plan from the cache."""
+    name = f"a mix of {within}'s precisions" if within else "a mix of backends"
+    field.enter(Covering(name, outcome=field.out_of_time(compile_s)))
+
+
 def _is_new(field: LocalField, cover: Cover) -> bool:
     return all(cover != rival.cover for rival in field.contenders)
+
+
+def _guess_times(field: LocalField, part: slice, choices: Sequence[Choice]) -> dict[Choice, float]:
+    """A segment that time didn't reach takes its share, by FLOPs, of each choice's time for the whole."""
+    graph, sizes, leader = field.graph, field.evidence.example.sizes, field.leaders[0]
+    flops = [evaluate(graph.flops(node), sizes) for node in graph.nodes]
+    assert leader.latency is not None
+    original_ms = leader.latency.median / leader.relative * sum(flops[part]) / max(sum(flops), 1)
+    return {choice: field.whole[choice].relative * original_ms for choice in choices}
 
 
 def _divide(field: LocalField, piece: _Piece, deadline: Deadline) -> list[_Piece]:
