@@ -113,7 +113,24 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-def test_an_exported_folder_encodes_with_only_numpy_and_tokenizers(artifact, tmp_path):
+@pytest.fixture
+def tokenizers_1(tmp_path):
+    """A folder with the release that a fresh environment gets. transformers needs an earlier one."""
+    done = python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "newer", "tokenizers==1.0.1")
+    assert done.returncode == 0, done.stderr
+    return tmp_path / "newer"
+
+
+def test_another_release_of_tokenizers_must_give_the_same_ids(built, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "9")
+    assert Model(folder=shutil.copytree(built, tmp_path / "copy")).encode("one").shape == (8,)
+    file = tmp_path / "copy" / "tokenizer.json"
+    file.write_text(file.read_text().replace('"lowercase":false', '"lowercase":true'))
+    with pytest.raises(ModelError, match=r"tokenizers 9 gives other ids.*pip install tokenizers==0"):
+        Model(folder=tmp_path / "copy").encode("one")
+
+
+def test_an_exported_folder_encodes_with_only_numpy_and_tokenizers(artifact, tmp_path, tokenizers_1):
     export_module(intarsia.load(artifact[0]), tmp_path / "out", this_machine(), "model")
     (script := tmp_path / "use.py").write_text(
         f"import sys; sys.path.insert(0, {str(tmp_path / 'out')!r})\n"
@@ -122,6 +139,8 @@ def test_an_exported_folder_encodes_with_only_numpy_and_tokenizers(artifact, tmp
     done = python("-c", WITHOUT, f"{HEAVY} intarsia safetensors", script)
     assert done.returncode == 0, done.stderr
     assert_close(np.float32(json.loads(done.stdout)), artifact[1].encode(TEXTS))
+    newer = python("-c", WITHOUT, HEAVY, script, PYTHONPATH=str(tokenizers_1))
+    assert (newer.returncode, newer.stdout) == (0, done.stdout), newer.stderr
     assert "pip install tokenizers" in python("-c", WITHOUT, "tokenizers", script).stderr
     alone = tokenizers.Tokenizer.from_file(str(tmp_path / "out" / "tokenizer.json"))
     assert alone.encode(TEXTS[-1]).ids == artifact[1].tokenizer(TEXTS[-1], truncation=True)["input_ids"]

@@ -17,7 +17,7 @@ _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 class PlainProcessor(BaseProcessor):
     def __init__(self, text: Text, settings: Mapping[str, Any]) -> None:
         super().__init__("text", text.tokenizer, _Vocabulary(text.tokenizer), dict(settings))
-        self._text = text
+        self.text = text
 
     @property
     def embeds(self) -> bool:
@@ -25,23 +25,23 @@ class PlainProcessor(BaseProcessor):
 
     @property
     def pads(self) -> bool:
-        return self._text.settings["skips_padding"]
+        return self.text.settings["skips_padding"]
 
     def arrays(self, items: Sequence[Item]) -> Arrays:
-        inputs = self._text.inputs(self._contents(items))
+        inputs = self.text.inputs(self._contents(items))
         check_has_tokens(items[0], inputs["input_ids"])
         return inputs
 
     def embed(self, items: Sequence[Item], model: Callable[[Arrays], Arrays]) -> ndarray:
-        return self._text.embed(self._contents(items), model)
+        return self.text.embed(self._contents(items), model)
 
     def is_cut(self, item: Item) -> bool:
-        tokenizer = self._text.tokenizer
-        (whole,) = tokenizer.encodings(self._text.prompted(self._contents([item])), is_cut=False)
+        tokenizer = self.text.tokenizer
+        (whole,) = tokenizer.encodings(self.text.prompted(self._contents([item])), is_cut=False)
         return bool(cut := tokenizer.settings["truncation"]) and len(whole) > cut["max_length"]
 
     def windows(self, pair: tuple[str, str], overlap: int) -> list[tuple[Any, Arrays]]:
-        tokenizer = self._text.tokenizer
+        tokenizer = self.text.tokenizer
         (first,) = tokenizer.encodings([pair], overlap=overlap)
         return [(window, tokenizer.arrays([window])) for window in (first, *first.overflowing)]
 

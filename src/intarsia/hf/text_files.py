@@ -66,8 +66,8 @@ def text_files(
         given = tokenizer["padding"].keys() & set(batching["keywords"])
         if lacking := given.difference(entry.signature.labels):
             raise _Refusal(f"it was optimized without the tokenizer's {', '.join(sorted(lacking))}")
-        _check_ids(_reopened(processor, files, settings | {"tokenizer": tokenizer}), processor)
-        settings["tokenizer"] = tokenizer
+        trials = _check_ids(_reopened(processor, files, settings | {"tokenizer": tokenizer}), processor)
+        settings["tokenizer"] = tokenizer | {"trials": trials}
         head, weights = (
             _head(embedder, entry) if embedder else _mean_of_tokens(processor, entry, class_name, config)
         )
@@ -89,6 +89,7 @@ def _is_of_tokenizer(name: str) -> bool:
 
 def _tokenizer(processor: Processor) -> tuple[bytes, dict[str, Any]]:
     """Its file is the one in use, so that it holds what sentence-transformers changed, such as lower case."""
+    import tokenizers
     import transformers
 
     tokenizer, base = processor.tokenizer, transformers.PreTrainedTokenizerFast
@@ -110,6 +111,8 @@ def _tokenizer(processor: Processor) -> tuple[bytes, dict[str, Any]]:
     if is_cut:
         backend.enable_truncation(**cut)
     return backend.to_str().encode(), {
+        "release": tokenizers.__version__,
+        "trials": [],
         "truncation": cut if is_cut else None,
         "padding": {"input_ids": tokenizer.pad_token_id}
         | {name: value for name, value in paddings.items() if name in tokenizer.model_input_names},
@@ -212,20 +215,24 @@ def _reopened(
         return PlainProcessor(Text(Path(folder)), processor.settings)
 
 
-def _check_ids(plain: PlainProcessor, processor: Processor) -> None:
-    tokenizer, items = processor.tokenizer, _trial_items(processor)
+def _check_ids(plain: PlainProcessor, processor: Processor) -> list[tuple[Any, int]]:
+    """Gives texts with a fingerprint of their ids, by which another release of tokenizers is tried."""
+    tokenizer, items, trials = processor.tokenizer, _trial_items(processor), []
     what = f"the saved tokenizer.json gives other ids than its {type(tokenizer).__name__}"
     batches = [[item] for item in items] + ([items[:8]] if tokenizer.pad_token else [])
     for batch in batches:
         ours, theirs = (_attempt(each.arrays, batch) for each in (plain, processor))
         if not _agree(ours, theirs, np.array_equal):
             raise _Refusal(f"{what} for {batch[0].name}")
+        if isinstance(theirs, dict) and len(batch) == 1:
+            trials.append((*plain.text.prompted([batch[0].content]), model_text.fingerprint(theirs)))
         if isinstance(theirs, dict) and not processor.embedder:
             ids = theirs["input_ids"][0].tolist()
             if any(
                 plain.tokenizer.decode(part) != tokenizer.decode(part) for part in (ids, ids[1:2], ids[2:5])
             ):
                 raise _Refusal(f"its {type(tokenizer).__name__} decodes {batch[0].name} in a way of its own")
+    return trials
 
 
 def _check_head(plain: PlainProcessor, processor: Processor, entry: Entry) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import threading
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -165,15 +166,30 @@ class Tokenizer:
         except ImportError as error:
             raise ImportError("Texts need the package tokenizers. Run: pip install tokenizers") from error
         self.settings, self.backend = settings, tokenizers.Tokenizer.from_file(str(path))
-        self.backend.encode_special_tokens = settings["split_special_tokens"]
-        self.backend.no_padding()
         self._turns = threading.Lock()
+        # From release 1 on, a tokenizer is compiled, with the length limit that its file has.
+        self._compiled = self.backend.compile() if hasattr(self.backend, "compile") else None
+        if self._compiled is None:
+            self.backend.encode_special_tokens = settings["split_special_tokens"]
+        for item, expected in settings["trials"] if tokenizers.__version__ != settings["release"] else ():
+            if fingerprint(self.batch([item])) != expected:
+                raise ValueError(
+                    f"tokenizers {tokenizers.__version__} gives other ids for {item!r:.60} than the model "
+                    f"gets. Run: pip install tokenizers=={settings['release']}"
+                )
 
     def batch(self, items: Sequence[Any]) -> Arrays:
-        return self.arrays(self.encodings(items))
+        settings, items = self.settings, [item if isinstance(item, str) else tuple(item) for item in items]
+        if self._compiled is None:
+            return self.arrays(self.encodings(items))
+        options = {
+            "add_special_tokens": settings["add_special_tokens"],
+            "encode_special_tokens": settings["split_special_tokens"],
+        }
+        return self.arrays(self._compiled.encode_batch(items, **options))
 
     def encodings(self, items: Sequence[Any], is_cut: bool = True, overlap: int | None = None) -> list[Any]:
-        """With an `overlap`, they have offsets, and what is cut off follows in their `overflowing`."""
+        """Before release 1. With an `overlap`, they have offsets, and what is cut off in `overflowing`."""
         settings, backend = self.settings, self.backend
         encode = backend.encode_batch_fast if overlap is None else backend.encode_batch
         with self._turns:
@@ -204,6 +220,10 @@ class Tokenizer:
         """Its tokens at the start of a text, where no closing token follows them."""
         ids = self.batch([prompt])["input_ids"][0].tolist()
         return len(ids) - 1 if ids and ids[-1] in self.settings["special_ids"] else len(ids)
+
+
+def fingerprint(inputs: Arrays) -> int:
+    return zlib.crc32(json.dumps({name: x.tolist() for name, x in inputs.items()}, sort_keys=True).encode())
 
 
 def _items_in(texts: Any, takes_pairs: bool) -> tuple[list[Any], bool]:
