@@ -38,7 +38,7 @@ def openmp_library() -> Path:
     found = (ctypes.c_char_p * 4)()
     if not hasattr(pytorch, _OPENMP[0]) or not ctypes.CDLL(None).dladdr(getattr(pytorch, _OPENMP[0]), found):
         raise BackendError("this build of PyTorch has no OpenMP, which evolved kernels run on")
-    return Path(os.fsdecode(found[0]))
+    return Path(os.fsdecode(found[0] or b""))
 
 
 def address(library: ctypes.CDLL, function: str) -> int:

@@ -81,7 +81,18 @@ def link(objects: Sequence[Path], triple: str, path: Path, flags: Sequence[str])
         return
     # zig takes seconds to build its helpers for arithmetic, of which 64-bit processors need none.
     helpers = ["-rtlib=none"] if triple.startswith(("x86_64", "aarch64")) else []
-    command = [binary(), "cc", "-target", triple, "-O2", *helpers, *objects, *flags, "-o", path]
+    command: list[str | Path] = [
+        binary(),
+        "cc",
+        "-target",
+        triple,
+        "-O2",
+        *helpers,
+        *objects,
+        *flags,
+        "-o",
+        path,
+    ]
     # What zig builds once for a target is one entry of Intarsia's cache. All else is thrown away.
     entry = files.cache_folder("zig") / files.digest(version(), triple)
     with filelock.FileLock(eviction.lock_of(entry)), scratch_folder(entry.parent) as scratch:
