@@ -136,6 +136,7 @@ def test_an_exported_folder_encodes_with_only_numpy_and_tokenizers(artifact, tmp
         f"import sys; sys.path.insert(0, {str(tmp_path / 'out')!r})\n"
         f"from model import Model\nprint(Model().encode({TEXTS!r}).tolist())"
     )
+    assert not (tmp_path / "out" / "labels.json").exists()
     done = python("-c", WITHOUT, f"{HEAVY} intarsia safetensors", script)
     assert done.returncode == 0, done.stderr
     assert_close(np.float32(json.loads(done.stdout)), artifact[1].encode(TEXTS))
@@ -147,6 +148,15 @@ def test_an_exported_folder_encodes_with_only_numpy_and_tokenizers(artifact, tmp
     # As from the folder of a model that takes no texts.
     others = runpy.run_path(shutil.copy(tmp_path / "out" / "model.py", tmp_path))["Model"]
     assert_close(others(folder=tmp_path / "out").encode(TEXTS), artifact[1].encode(TEXTS))
+
+
+def test_a_classifiers_folder_has_its_labels_and_names_a_damaged_tokenizer(tmp_path):
+    _, fast = native(tmp_path / "bare", "BertForSequenceClassification", id2label={0: "né", 1: "yes"})
+    export_module(fast, out := tmp_path / "out", this_machine(), "model")
+    assert json.loads((out / "labels.json").read_bytes()) == {"0": "né", "1": "yes"}
+    (out / "tokenizer.json").write_text("{")
+    with pytest.raises(ModelError, match=r"tokenizer\.json"):
+        Model(folder=out).tokenize("one")
 
 
 def test_encode_takes_what_the_library_takes(artifact, built):
@@ -166,6 +176,8 @@ def test_encode_takes_what_the_library_takes(artifact, built):
         ({"texts": b"one"}, "not bytes"),
         ({"texts": "one", "prompt_name": "c"}, "no prompt named 'c'"),
         ({"texts": "one", "batch_size": 0}, "batch_size"),
+        ({"texts": "one", "truncate_dim": -1}, "truncate_dim"),
+        ({"texts": "one \ud800"}, "surrogates"),
         ({"texts": ["one", "one query two"]}, "index"),
     ):
         with pytest.raises(ModelError, match=message):

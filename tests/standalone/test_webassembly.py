@@ -137,6 +137,10 @@ def test_bad_calls_throw_with_the_cause_and_leave_the_model_usable(folder):
         assert message.startswith(start)
 
 
+def test_a_bare_path_does_not_open_the_default_model(folder):
+    assert "open takes an object" in evaluate(folder, 'return await failure(() => Model.open("other"));')
+
+
 def test_a_shape_that_outgrows_32_bits_is_refused(folder):
     body = """
         const zeros = { data: new BigInt64Array(2 ** 23), shape: [2 ** 17, 64] };

@@ -1,5 +1,6 @@
 """`intarsia.export`: a plan as a library that needs no PyTorch."""
 
+import json
 import os
 import sys
 import warnings
@@ -92,7 +93,8 @@ def export_module(
     plan, portable = module.plan, portable_of(module, tolerance)
     runner = ModuleRunner(module)
     text = text_of(runner) if runner.settings.get("modality") == "text" else None
-    written = folder.write(portable, directory, platform, name, text.files if text else None)
+    extra = {**(text.files if text else {}), **_label_file(runner.config)}
+    written = folder.write(portable, directory, platform, name, extra)
     notes, forward = list(portable.notes), portable.methods[0]
     if text and not text.is_whole:
         notes.append(f"model.py has no encode, because {text.refusal}.")
@@ -150,6 +152,14 @@ def text_of(runner: ModuleRunner) -> TextFiles:
     assert runner.processor is not None
     class_name = runner.module._identity.class_name
     return text_files(runner.processor, runner.entry, asdict(runner.batching), class_name, runner.config)
+
+
+def _label_file(config: Any) -> dict[str, bytes]:
+    """transformers gives every model two labels with no meaning."""
+    labels = getattr(config, "id2label", None) or {}
+    if all(label == f"LABEL_{index}" for index, label in labels.items()):
+        return {}
+    return {"labels.json": json.dumps(labels, ensure_ascii=False, indent=1).encode()}
 
 
 def _holds(plan: Plan, tolerance: float) -> bool:

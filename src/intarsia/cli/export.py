@@ -74,9 +74,10 @@ def export(
     if not standalone and (is_artifact or target is not None or name is not None):
         what = f"The artifact {model}" if is_artifact else "--name" if target is None else "--target"
         raise InputError(f"{what} can only go with --standalone. Add that, and name a folder with -o.")
-    if is_artifact and (samples or int8):
+    if is_artifact and (samples or columns or int8):
+        flag = "--samples" if samples else "--column" if columns else "--int8"
         raise InputError(
-            f"{model} has its plan already, so {'--samples' if samples else '--int8'} can't change it. "
+            f"{model} has its plan already, so {flag} can't change it. "
             "Leave that out, or export the model that it was made from."
         )
     if tolerance is None and not is_artifact:

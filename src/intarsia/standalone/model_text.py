@@ -53,6 +53,8 @@ class Text:
             )
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(f"batch_size must be a whole number above 0, not {batch_size!r}.")
+        if truncate_dim is not None and not (isinstance(truncate_dim, int | np.integer) and truncate_dim > 0):
+            raise ValueError(f"truncate_dim must be a whole number above 0, or None, not {truncate_dim!r}.")
         prompt, ranks = self._prompt(prompt_name, prompt), head["result"] == "scores"
         items, is_lone = _items_in(texts, ranks)
         if not items:
@@ -165,8 +167,11 @@ class Tokenizer:
             import tokenizers
         except ImportError as error:
             raise ImportError("Texts need the package tokenizers. Run: pip install tokenizers") from error
-        self.settings, self.backend = settings, tokenizers.Tokenizer.from_file(str(path))
-        self._turns = threading.Lock()
+        try:
+            self.backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing more specific.
+            raise ValueError(f"Can't read {path}: {error}. Copy the folder again.") from error
+        self.settings, self._turns = settings, threading.Lock()
         # From release 1 on, a tokenizer is compiled, with the length limit that its file has.
         self._compiled = self.backend.compile() if hasattr(self.backend, "compile") else None
         if self._compiled is None:
@@ -241,6 +246,8 @@ def _items_in(texts: Any, takes_pairs: bool) -> tuple[list[Any], bool]:
         if not is_pair and (takes_pairs or not isinstance(item, str)):
             wanted = "a pair of texts" if takes_pairs else "a text, or a pair of them"
             raise ValueError(f"Item {number} is {item!r:.60}, and must be {wanted}.")
+        # Raises a ValueError for a lone surrogate, which the tokenizer would call a wrong type.
+        "".join(item).encode()
     is_lone = is_lone_pair or isinstance(texts, str)
     return [item if isinstance(item, str) else tuple(item) for item in items], is_lone
 

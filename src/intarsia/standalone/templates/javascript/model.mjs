@@ -43,7 +43,9 @@ export class Model {
    * `folder` is the URL of the export, or in Node its path, and is by default this file's.
    * Or `read(name)` gives each file, as a Response or as bytes. Without `checksum`, damaged weights give wrong answers.
    */
-  static async open({ folder, read = readerOf(folder), checksum = true } = {}) {
+  static async open(options = {}) {
+    if (options?.constructor !== Object) throw new ModelError("open takes an object, as in: Model.open({ folder })");
+    const { folder, read = readerOf(folder), checksum = true } = options;
     const manifest = new TextDecoder().decode(await bytesOf(read, "model.json"));
     const about = await explained("model.json is damaged", () => JSON.parse(manifest));
     if (about?.target !== "wasm32") throw new ModelError(`This export is for ${about?.target}. Export again with --target wasm32.`, "BAD_PROCESSOR");
