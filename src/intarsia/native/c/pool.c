@@ -132,6 +132,15 @@ static void open_loop(Crew *crew, Task *task, void *data, i64 rounds, i64 count,
     announce(crew, crew->first_round * SEATS + count, threads);
 }
 
+// Linux may queue a new thread behind its maker, and take milliseconds to move it to a core that is idle.
+static void move_away(Thread thread) {
+#ifdef __linux__
+    cpu_set_t others = affinity;
+    CPU_CLR(sched_getcpu(), &others);
+    if (!pthread_setaffinity_np(thread, sizeof others, &others)) pthread_setaffinity_np(thread, sizeof affinity, &affinity);
+#endif
+}
+
 // Helpers keep to the caller's cores. If the system has no more threads, those that there are do all the work.
 static void hire(Crew *crew, i64 helpers) {
 #ifdef __linux__
@@ -143,6 +152,7 @@ static void hire(Crew *crew, i64 helpers) {
     for (; crew->helpers < helpers; crew->helpers++) {
         Seat *seat = crew->seats + crew->helpers + 1;
         if (!start_thread(&seat->thread, help, seat)) return;
+        move_away(seat->thread);
     }
 }
 

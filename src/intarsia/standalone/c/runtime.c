@@ -69,24 +69,27 @@ static intarsia_status choose_set(intarsia_model *model, const char *wanted, con
     return fail(model->message, INTARSIA_BAD_PROCESSOR, "This library has kernels for %s, and none for the instruction set %s", SET_LIST, wanted);
 }
 
-enum { MOST_SUMMERS = 16 };
-typedef struct { const Model *model; i64 count; uint64_t sums[MOST_SUMMERS]; } Summing;
+// So many chunks of the file are in the process's memory at once.
+enum { MOST_CHUNKS = 8 };
+typedef struct { Queue queues[MOST_CHUNKS]; uint64_t sums[MOST_CHUNKS]; const Model *model; i64 threads; } Summing;
 
-static void sum_share(void *data, i64 round, i64 share) {
+static void sum_share(void *data, i64 round, i64 thread) {
     Summing *s = data;
-    const i64 bytes = DESCRIPTION.weights_bytes, chunks = ceil_div(bytes, CHUNK_BYTES);
-    for (i64 chunk = chunks * share / s->count; chunk < chunks * (share + 1) / s->count; chunk++) {
-        s->sums[share] += chunk_checksum((const uint64_t *)s->model->weights, bytes, chunk);
+    Team *team = &(Team){thread, s->threads, 0, s->queues};
+    const i64 bytes = DESCRIPTION.weights_bytes, run = MOST_CHUNKS / s->threads * CHUNK_BYTES;
+    EACH_TASK(task, ceil_div(bytes, run)) {
+        const i64 first = task * run, end = least(bytes, first + run);
+        for (i64 at = first; at < end; at += CHUNK_BYTES) s->sums[thread] += chunk_checksum((const uint64_t *)s->model->weights, bytes, at / CHUNK_BYTES);
         // A call reads only a part of the file.
-        if (s->model->is_mapped) forget_pages(s->model->weights + chunk * CHUNK_BYTES, least(CHUNK_BYTES, bytes - chunk * CHUNK_BYTES));
+        if (s->model->is_mapped) forget_pages(s->model->weights + first, end - first);
     }
 }
 
 static uint64_t checksum(const Model *model) {
-    Summing s = {model, least(least(model->threads, MOST_SUMMERS), ceil_div(DESCRIPTION.weights_bytes, CHUNK_BYTES)), {0}};
-    if (s.count > 1) loops_of(model)(sum_share, &s, 1, s.count);
+    Summing s = {.model = model, .threads = least(least(model->threads, MOST_CHUNKS), ceil_div(DESCRIPTION.weights_bytes, CHUNK_BYTES))};
+    if (s.threads > 1) loops_of(model)(sum_share, &s, 1, s.threads);
     else sum_share(&s, 0, 0);
-    for (int share = 1; share < s.count; share++) s.sums[0] += s.sums[share];
+    for (int thread = 1; thread < s.threads; thread++) s.sums[0] += s.sums[thread];
     return s.sums[0];
 }
 
