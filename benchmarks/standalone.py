@@ -29,6 +29,7 @@ from typing import Any
 import workloads  # isort: skip
 import numpy as np
 import peers
+import quick_start
 import standalone_wasm
 import torch
 
@@ -91,7 +92,7 @@ def prepare(case: str, folder: Path, options: argparse.Namespace) -> None:
             np.savez(folder / f"{name}.npz", **{k: np.stack([call[k] for call in calls]) for k in calls[0]})
     intarsia.export(artifact, folder / "export")
     compile_drivers(case, folder)
-    if case in UNDER_NODE:
+    if case in UNDER_NODE and "node" not in options.skip:
         standalone_wasm.prepare(artifact, folder)
 
 
@@ -299,6 +300,8 @@ def describe(row: dict[str, Any]) -> Iterator[str]:
             f"{interval(found['our_share_of_time'])}; peak {found['peak_bytes'] / 1e6:5.1f} MB, ours "
             f"{found['our_share_of_memory']:.2f}; error {found['error']:.1e}"
         )
+    if run := row.get("run"):
+        yield f"  `intarsia run` answers in {run['median_s']:.2f} s, and at most {run['slowest_s']:.2f} s"
     for name, found in row.get("node", {}).items():
         ms, speedup = found["latency_ms"]["median"], interval(found["our_speedup"])
         yield f"  Node: {name:<41} {ms:6.1f} ms, ours {speedup} times as fast; error {found['error']:.1e}"
@@ -311,6 +314,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--files", type=Path, metavar="FOLDER")
     parser.add_argument("--only", choices=("prepare", "measure"), help="do one half, with --files")
+    parser.add_argument("--skip", action="append", default=[], choices=("node", "run"))
     parser.add_argument("--budget", type=float, default=60, help="seconds for each plan")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--json", action="store_true")
@@ -331,7 +335,9 @@ def main() -> None:
             )
             row = {"case": case, "library_bytes": library, "weights_bytes": weights}
             row["latency"] = measure_latency(folder, options.rounds)
-            if case in UNDER_NODE:
+            if case in STARTS and "run" not in options.skip:
+                row["run"] = quick_start.measure(folder.with_name(f"{case}.intarsia"))
+            if case in UNDER_NODE and "node" not in options.skip:
                 row["node"] = measure_under_node(folder, options.rounds)
             rows.append(row | ({"start": measure_start(folder, options.rounds)} if case in STARTS else {}))
             say("\n".join(describe(rows[-1])))

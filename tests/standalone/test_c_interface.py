@@ -12,6 +12,7 @@ from torch import nn
 from torch.export import Dim
 
 from intarsia.api.standalone import export_module
+from intarsia.native import zig
 from intarsia.standalone.platforms import this_machine
 
 pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is missing")
@@ -66,8 +67,14 @@ def test_no_misuse_crashes_or_strays(project, tagger):
     assert relative_error(answer, expected) < 1e-3
 
 
-def test_a_folder_builds_its_example_and_self_test(project, tmp_path):
-    run("cmake", "-S", project / "halver", "-B", tmp_path, "-DBUILD_SHARED_LIBS=ON", cwd=tmp_path)
+def test_a_folder_builds_its_example_and_self_test_with_clang(project, tmp_path):
+    headers = zig.binary().parent / "lib" / "include"
+    (clang := tmp_path / "clang").write_text(
+        f'#!/bin/sh\nexec "{zig.binary()}" clang -isystem "{headers}" "$@"\n'
+    )
+    clang.chmod(0o755)
+    settings = "-DBUILD_SHARED_LIBS=ON", f"-DCMAKE_C_COMPILER={clang}"
+    assert "Clang" in run("cmake", "-S", project / "halver", "-B", tmp_path, *settings, cwd=tmp_path)
     run("cmake", "--build", ".", cwd=tmp_path)
     assert "100% tests passed" in run("ctest", cwd=tmp_path)
     assert run("./example", cwd=tmp_path) == "output [5] 0 0 0 0\n"

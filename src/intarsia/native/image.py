@@ -59,14 +59,10 @@ def encode_sizes(sizes: Sequence[Size], symbols: Sequence[str]) -> tuple[bytes, 
     """A program that only computes these: its code, its count of sizes, and the number of each."""
     table = _Sizes(symbols)
     numbers = {size: table.number(size) for size in (0, *sizes)}
-    tables = {field.name: [] for field in abi.fields("Program") if field.c_type == "Table"} | {
-        "sizes": table.table()
-    }
-    return (
-        _code(tables, tensors=0, links=0, arena_bytes=numbers[0], thread_bytes=0),
-        len(table.operations),
-        numbers,
-    )
+    names = (field.name for field in abi.fields("Program") if field.c_type == "Table")
+    tables = {name: table.table() if name == "sizes" else [] for name in names}
+    code = _code(tables, tensors=0, links=0, arena_bytes=numbers[0], thread_bytes=0)
+    return code, len(table.operations), numbers
 
 
 def _code(tables: Mapping[str, Sequence[Sequence[int]]], **fields: int) -> bytes:

@@ -104,8 +104,8 @@ def _link(variants: Sequence[Variant], target: Target, packs_as: Target, file: W
     # Files are mapped in pages of up to 2 MB, so what every call reads must lie apart from what few do:
     # the panels in their order of use, then biases and the like, and last the originals and large tables.
     constants = [link for image in images for link in image.links if isinstance(link, torch.Tensor)]
-    places: dict[tuple[int, int], int] = {}
-    for tensor in (*(each.panels for each in packed.values()), *sorted(constants, key=lambda x: x.nbytes)):
+    places = {_memory_of(each.panels): file.add(each.panels, is_read_whole=True) for each in packed.values()}
+    for tensor in sorted(constants, key=lambda x: x.nbytes):
         if (key := _memory_of(tensor)) not in places:
             places[key] = file.add(tensor)
     return [

@@ -14,6 +14,9 @@ from intarsia.native.memory import CACHE_LINE
 from intarsia.native.targets import TARGETS
 from intarsia.standalone.project import package_text
 
+# Linux caches a file in blocks as large as its writes, and a lookup of one row maps a whole block.
+_WRITE_BYTES = 2**18
+
 
 def span_of(tensor: torch.Tensor) -> int:
     """The elements from its first to its last."""
@@ -28,12 +31,14 @@ class WeightsFile:
         self._file = file
         self._places: dict[bytes, int] = {}
 
-    def add(self, tensor: torch.Tensor) -> int:
+    def add(self, tensor: torch.Tensor, is_read_whole: bool = False) -> int:
         """Where its first element lies. Its strides hold there too."""
-        memory = tensor.detach().as_strided([span_of(tensor)], [1]).view(torch.uint8).numpy()
+        memory = tensor.detach().as_strided([span_of(tensor)], [1]).view(torch.uint8).numpy().data
         if (key := hashlib.sha256(memory).digest()) not in self._places:
             self._places[key] = self._file.tell()
-            self._file.write(memory)
+            step = max(len(memory) if is_read_whole else 0, _WRITE_BYTES)
+            for start in range(0, len(memory), step):
+                self._file.write(memory[start : start + step])
             self._file.write(bytes(-len(memory) % CACHE_LINE))
         release(tensor)
         return self._places[key]

@@ -28,7 +28,7 @@ extern "C" {
 #define INTARSIA_ALIGNMENT 64
 // Kernels keep their tiles on the stack. A thread that calls them, or runs their tasks, needs this much of it free.
 // A freestanding library needs far less, and its ${name}_static.h says how much.
-#define INTARSIA_STACK_BYTES (256 * 1024)
+#define INTARSIA_STACK_BYTES (384 * 1024)
 
 typedef enum {
     INTARSIA_OK,
