@@ -15,7 +15,7 @@ from intarsia.native.targets import TARGETS
 from intarsia.standalone.project import package_text
 
 # Linux caches a file in blocks as large as its writes, and a lookup of one row maps a whole block.
-_WRITE_BYTES = 2**18
+_WRITE_BYTES = 2**20
 
 
 def span_of(tensor: torch.Tensor) -> int:
