@@ -68,10 +68,9 @@ def test_no_misuse_crashes_or_strays(project, tagger):
 
 
 def test_a_folder_builds_its_example_and_self_test_with_clang(project, tmp_path):
-    headers = zig.binary().parent / "lib" / "include"
-    (clang := tmp_path / "clang").write_text(
-        f'#!/bin/sh\nexec "{zig.binary()}" clang -isystem "{headers}" "$@"\n'
-    )
+    machine = run("gcc", "-dumpmachine", cwd=tmp_path).strip()
+    command = f'"{zig.binary()}" clang --target={machine} -isystem "{zig.binary().parent}/lib/include"'
+    (clang := tmp_path / "clang").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     clang.chmod(0o755)
     settings = "-DBUILD_SHARED_LIBS=ON", f"-DCMAKE_C_COMPILER={clang}"
     assert "Clang" in run("cmake", "-S", project / "halver", "-B", tmp_path, *settings, cwd=tmp_path)
