@@ -225,7 +225,7 @@ def _check_ids(plain: PlainProcessor, processor: Processor) -> list[tuple[Any, i
         if not _agree(ours, theirs, np.array_equal):
             raise _Refusal(f"{what} for {batch[0].name}")
         if isinstance(theirs, dict) and len(batch) == 1:
-            trials.append((*plain.text.prompted([batch[0].content]), model_text.fingerprint(theirs)))
+            trials.append((plain.text.prompted([batch[0].content])[0], model_text.fingerprint(theirs)))
         if isinstance(theirs, dict) and not processor.embedder:
             ids = theirs["input_ids"][0].tolist()
             if any(
