@@ -117,6 +117,14 @@ def test_a_dynamic_batch_captured_at_size_one(both):
             assert_same(fast(x), model(x))
 
 
+@pytest.mark.parametrize("rows", [(2, 1), (1, 2)])
+def test_samples_of_one_and_two_rows_share_a_graph(rows):
+    model, (example, sample) = mlp(), (torch.randn(count, 16) for count in rows)
+    fast = optimize(model, (example,), samples=[(sample,)])
+    assert not fast.plan.needs_model and list(fast.plan.ranges.values()) == [[1, 2]]
+    assert_same((fast(example), fast(sample)), (model(example), model(sample)))
+
+
 @on_each_backend
 def test_any_memory_layout_gives_the_same_values(both):
     model = Function(

@@ -157,8 +157,9 @@ class _Flat(nn.Module):
             if dimension.tied:
                 torch._check(size == tied.setdefault(dimension.name, size))
             torch._check(size >= dimension.low)
+            # Export never offers 1, so it would take the range from 1 to 2 for the fixed size 2.
             if dimension.high is not None:
-                torch._check(size <= dimension.high)
+                torch._check(size <= (3 if (dimension.low, dimension.high) == (1, 2) else dimension.high))
         args, kwargs = self.signature.unname(self.signature.unflatten(tensors))
         results: Tensors = []
         buffers = [(module, *named) for module in self.model.modules() for named in module._buffers.items()]
