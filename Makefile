@@ -13,8 +13,8 @@ demo: .venv/demo-installed
 	$(BIN)/intarsia run minilm.intarsia -- "$$TEXT"
 
 test: .venv/dev-installed
-	@# Two processes share the cores, so their idle threads must not spin.
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	@# The processes share the cores, so their idle threads must not spin. Many tests wait, which a third fills.
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --accelerator
 
 # It installs nothing, so that it also runs where there is no network.

@@ -32,8 +32,9 @@ def test_every_schedule_gives_the_same_answer(name, data):
     model = generated(task, schedule)
     for case in cases.at(shape, every_kind=False):
         assert case.answer.fault(tensors_in(model(*case.inputs))) == ""
-        # With a large offset, PyTorch's own float32 is further than this from the truth.
-        if case.kind != "offset":
+        # With a large offset, or large scores that nearly tie, PyTorch's own float32 is further than this
+        # from the truth.
+        if case.kind != "offset" and (case.kind, name) != ("large", "chain_attention"):
             got, wanted = model(*case.inputs), task.reference(case.inputs)[0]
             torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4, equal_nan=True)
 

@@ -68,7 +68,7 @@ def test_interrupted_runs_leave_a_cache_that_two_more_can_share(start, tmp_path)
 
     def is_compiling(run):
         children = Path(f"/proc/{run.pid}/task/{run.pid}/children")
-        return list((tmp_path / "cache").rglob("*.so.lock")) and children.read_text()
+        return list((tmp_path / "cache").glob("*/kernels/*.so.lock")) and children.read_text()
 
     (old := tmp_path / "out/a.intarsia").write_text("old")
     for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)):
