@@ -59,6 +59,8 @@ def measure(model: str, artifact: Path, count: int, folder: Path) -> dict[str, A
         return encoder.encode(texts), time.perf_counter() - started
 
     encode(lines[:64])
+    # The first run builds the model for this machine, which would count towards the short run's memory.
+    run(artifact, lines[:64], output)
     short = run(artifact, lines[:tenth], output)
     expected, before = encode(lines[:tenth])
     long = run(artifact, lines, output)
