@@ -14,7 +14,7 @@ demo: .venv/demo-installed
 
 test: .venv/dev-installed
 	@# The processes share the cores, so their idle threads must not spin. Many tests wait, which a third fills.
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --accelerator
 
 # It installs nothing, so that it also runs where there is no network.

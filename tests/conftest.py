@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 import uuid
+from collections import Counter
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -23,6 +24,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 ACCELERATOR = Path(__file__).parent / "accelerator"
 PLUGIN = ACCELERATOR / "plugin"
+# They take long for how few tests they have.
+SLOW_FILES = (
+    *("test_memory_safety", "test_docs", "test_compare", "test_evolve_search", "test_pipeline_training"),
+    *("test_pickling", "test_finetune_command", "test_precisions", "test_fleet_serving", "test_faults"),
+)
 # After torch's import, which would load the plugin.
 sys.path.append(str(PLUGIN))
 
@@ -36,6 +42,12 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("--accelerator"):
         return (collection_path.name.startswith("test_") and collection_path.parent != ACCELERATOR) or None
     return collection_path == ACCELERATOR or None
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no process is left working alone at the end."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.stem not in SLOW_FILES, -counts[item.path], item.path))
 
 
 def pytest_configure(config):

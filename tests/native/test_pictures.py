@@ -20,7 +20,9 @@ from intarsia.native.lowering import lower
 from intarsia.native.program import Program
 from intarsia.native.targets import runnable_targets
 
-targets = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
+# Sets of one width differ only in their integer products, which test_kernels.py tries on each.
+BY_WIDTH = {target.lanes: target for target in reversed(runnable_targets())}
+targets = pytest.mark.parametrize("target", list(BY_WIDTH.values()), ids=lambda target: target.name)
 ranks, flags = st.integers(1, 3), st.booleans()
 specials = st.sampled_from([0, 0, math.nan, math.inf, -math.inf])
 

@@ -19,7 +19,9 @@ from intarsia.native.host_target import host_target
 from intarsia.native.program import Program
 from intarsia.native.targets import runnable_targets
 
-targets = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
+# Sets of one width differ only in their integer products, which test_kernels.py tries on each.
+BY_WIDTH = {target.lanes: target for target in reversed(runnable_targets())}
+targets = pytest.mark.parametrize("target", list(BY_WIDTH.values()), ids=lambda target: target.name)
 aten = torch.ops.aten
 
 
