@@ -13,9 +13,11 @@ demo: .venv/demo-installed
 	$(BIN)/intarsia run minilm.intarsia -- "$$TEXT"
 
 test: .venv/dev-installed
-	@# The processes share the cores, so their idle threads must not spin. Many tests wait, which a third fills.
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --accelerator
+	@# The processes share the cores, so their idle threads must not spin. Many tests wait, which the others fill.
+	export OMP_WAIT_POLICY=passive; \
+	$(BIN)/python -m pytest --accelerator > .venv/accelerator.log 2>&1 & accelerator=$$!; \
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder; status=$$?; \
+	wait $$accelerator || status=1; cat .venv/accelerator.log; exit $$status
 
 # It installs nothing, so that it also runs where there is no network.
 gpu-check:
