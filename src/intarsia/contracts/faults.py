@@ -37,6 +37,8 @@ def find_faults(backend_name: str, graph: Graph, precisions: Mapping[Node, str])
     """The faults of each of these nodes, at its precision."""
     if backend_name == backends.FALLBACK:
         return {}
+    # A contract is about PyTorch's operators.
+    precisions = {node: name for node, name in precisions.items() if node.kind not in operators.OWN}
     if graph.device.type != "cpu" and isinstance(backends.find(backend_name), CastingBackend):
         # The rounding is the casting pass's own, and the same on eager.
         precisions = dict.fromkeys(precisions, FULL_PRECISION)

@@ -1,1 +1,1 @@
-"""Running a causal language model step by step, with a key-value cache."""
+"""Generating tokens: the step over a cache in pages, the scheduler, sampling and drafts."""

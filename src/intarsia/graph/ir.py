@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from intarsia.graph import operators
+from intarsia.graph import narrow, operators
 from intarsia.graph.sizes import Expr, Range, Size, evaluate, product, symbols_in
 
 
@@ -86,6 +86,20 @@ class Bound(NamedTuple):
     norm: float = math.inf
 
 
+class Origin(NamedTuple):
+    """The model's own tensor that a rounded weight was made from. It may be [depth, column]."""
+
+    name: str
+    tensor: torch.Tensor
+    is_transposed: bool = False
+
+    @property
+    def stack(self) -> torch.Tensor:
+        """[expert, column, depth]"""
+        matrix = self.tensor.mT if self.is_transposed else self.tensor
+        return matrix if matrix.dim() == 3 else matrix[None]
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A whole model, or a region of one.
@@ -94,6 +108,7 @@ class Graph:
     On an accelerator, a weight of the type fp32 may be stored in a half dtype that holds it exactly.
     `balances`, `envelopes` and `bounds` are for backends that round: see the modules of those names.
     `rounded` lists the outputs that the caller rounds to a half dtype, and which may come in that already.
+    `origins` has the weights that `graph.narrowing` replaced, by the names of those that took their place.
     """
 
     inputs: tuple[str, ...]
@@ -107,6 +122,7 @@ class Graph:
     envelopes: Mapping[str, Envelope] = field(default_factory=dict, repr=False)
     bounds: Mapping[str, Bound] = field(default_factory=dict, repr=False)
     rounded: Mapping[str, torch.dtype] = field(default_factory=dict)
+    origins: Mapping[str, Origin] = field(default_factory=dict, repr=False)
 
     @property
     def typical_sizes(self) -> dict[str, int]:
@@ -193,6 +209,8 @@ class Graph:
 
         if node.kind in operators.PRODUCTS:
             return 2 * results * shape(operators.PRODUCTS[node.kind])[-1]
+        if node.kind == narrow.LINEAR:
+            return 2 * results * shape("input")[-1]
         if node.kind in operators.CONVOLUTIONS:
             transposed = node["transposed"] or "transpose" in node.kind
             return 2 * (product(shape("input")) if transposed else results) * product(shape("weight")[1:])

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from intarsia.errors import ArtifactError
+from intarsia.graph import narrow, paged
 
 
 def aten(names: str) -> frozenset[str]:
@@ -37,6 +38,7 @@ PRODUCTS = {
 RECURRENT = aten("gru lstm rnn_relu rnn_tanh")
 # Rows in groups, each of which meets one matrix of a stack: how mixtures of experts are written.
 EXPERTS = "aten._grouped_mm"
+OWN = frozenset({narrow.LINEAR, paged.STORE, paged.ATTEND})
 RANDOM = aten("""
     bernoulli exponential multinomial native_dropout normal normal_functional poisson rand rand_like randint
     randint_like randn randn_like randperm uniform
@@ -142,7 +144,7 @@ def resolve(op: str) -> Callable[..., Any]:
         name = op.rpartition(".")[0].replace(".", "::")
         fix = "Import the module that defines it first." if is_custom(op) else "Upgrade PyTorch."
         raise ArtifactError(f"The operator {name} ({op}) is not registered in this process. {fix}")
-    if found._schema.is_mutable:
+    if found._schema.is_mutable and op != f"{paged.STORE}.default":
         raise ArtifactError(f"The operator {op!r} writes to its arguments, which no graph may do.")
     return found
 

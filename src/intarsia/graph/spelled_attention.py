@@ -74,6 +74,23 @@ def ending_at(node: Node, graph: Graph) -> SpelledAttention | None:
     return _Finder(graph).attention(node) if node.kind in _SECOND_PRODUCTS else None
 
 
+def before_repeat(graph: Graph, heads: Ref) -> Ref | None:
+    """Keys or values of four dimensions, from before each head was repeated for the queries that share it."""
+    chain = [heads]
+    for kind in ("aten.reshape", "aten.expand", "aten.unsqueeze"):
+        node = graph.makers.get(chain[-1].name)
+        if not node or node.kind != kind or node["self"].name not in graph.types:
+            return None
+        chain.append(node["self"])
+    repeated, expanded, spaced, plain = (graph.types[value.name].shape for value in chain)
+    if len(plain) != 4:
+        return None
+    batches, count, *rest = plain
+    copies = expanded[2]
+    shapes = (batches, count * copies, *rest), (batches, count, copies, *rest), (batches, count, 1, *rest)
+    return chain[-1] if (repeated, expanded, spaced) == shapes else None
+
+
 class _Finder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

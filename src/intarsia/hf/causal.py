@@ -67,6 +67,24 @@ def _call_with_known_options(model: nn.Module, **options: Any) -> Any:
     return model(**{name: value for name, value in options.items() if name not in optional}, return_dict=True)
 
 
+class WholeText(nn.Module):
+    """The logits of one sequence, with no cache and no padding."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.eval()
+
+    def forward(self, ids: Tensor, positions: Tensor, source: Tensor | None = None) -> Tensor:
+        side = "" if source is None else "decoder_"
+        inputs = {f"{side}input_ids": ids}
+        if f"{side}position_ids" in inspect.signature(self.model.forward).parameters:
+            inputs[f"{side}position_ids"] = positions
+        if source is not None:
+            inputs[self.model.main_input_name] = source
+        return self.model(**inputs, use_cache=False, return_dict=True).logits
+
+
 class _Step(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

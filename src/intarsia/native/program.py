@@ -153,14 +153,14 @@ def link(image: Image, target: Target) -> bytes:
     library = generated = toolchain.library(target)
     if sources := sorted({item.source for item in image.links if isinstance(item, Function) and item.source}):
         generated = toolchain.build(toolchain.c_source(*GENERATED_HEADERS) + "".join(sources), target)
-    return _pack(
-        [
-            address(generated if item.source else library, item.name)
-            if isinstance(item, Function)
-            else item.data_ptr()
-            for item in image.links
-        ]
-    )
+
+    def address_of(function: Function) -> int:
+        if function.source:
+            return address(generated, function.name)
+        holder = library if hasattr(library, function.name) else toolchain.generation_library(target)
+        return address(holder, function.name)
+
+    return _pack([address_of(item) if isinstance(item, Function) else item.data_ptr() for item in image.links])
 
 
 def _pack(words: Sequence[int]) -> bytes:

@@ -27,6 +27,7 @@ LIBRARY_FILES = (
     *("matmul.c", "attention.c", "rows.c", "decoding.c", "selftest.c"),
     *("experts.c", "recurrent.c", "bags.c", "fourier.c", "sorting.c"),
 )
+GENERATION_FILES = ("narrow.c", "pages.c", "sampling.c", "narrow_packing.c")
 
 
 def compiler(openmp: bool = False) -> list[str]:
@@ -73,6 +74,12 @@ def c_source(*names: str) -> str:
 def library(target: Target) -> ctypes.CDLL:
     """The kernels that every region shares."""
     return build(c_source(*LIBRARY_FILES), target)
+
+
+@functools.cache
+def generation_library(target: Target) -> ctypes.CDLL:
+    """Those that only a model that generates needs."""
+    return build(c_source(*GENERATION_FILES), target)
 
 
 def build(source: str, target: Target) -> ctypes.CDLL:

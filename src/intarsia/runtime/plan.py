@@ -10,8 +10,10 @@ from intarsia.units import format_ms, format_ranges, format_table, plural, print
 
 WHOLE = "forward"
 """The name of the entry point of a model that was captured whole."""
+STEP, ENCODE = "step", "encode"
+"""Those of a model that generates over a cache in pages: any new tokens, and the source that they read."""
 PREFILL, DECODE = "prefill", "decode"
-"""Those of a causal language model: a prompt, and then one token at a time."""
+"""Those of a causal language model elsewhere: a prompt, and then one token at a time."""
 CHOSEN = "chosen"
 RUNNER_UP = "slower, and runs once the plan is loaded"
 """The outcome of the trial that won."""

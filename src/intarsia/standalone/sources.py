@@ -57,7 +57,8 @@ class Sources:
 
 
 def write_sources(contents: Contents, platform: Platform, name: str) -> Sources:
-    kernels = [file for file in toolchain.LIBRARY_FILES if file != "selftest.c"]
+    files_of_kernels = (*toolchain.LIBRARY_FILES, *toolchain.GENERATION_FILES)
+    kernels = [file for file in files_of_kernels if file not in ("selftest.c", "narrow_packing.c")]
     texts = {
         f"{name}.h": package_text("templates/model.h", name=name),
         "src/kernels.inc": _internal(toolchain.c_source(*kernels)),

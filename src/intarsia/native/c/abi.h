@@ -329,3 +329,26 @@ void sort_keys(const SortKeys *, Team *);
 // The same for only the least `count` keys.
 typedef struct { SortKeys all; i64 count, sorted; } LeastKeys;
 void least_keys(const LeastKeys *, Team *);
+
+// ---- The kernels of generation, which are a library of their own. `graph/narrow.py` describes narrow weights.
+
+// Inputs lie as [block][plane][row][word], with room for a whole block in each row.
+typedef struct { i64 weight_bits, input_bits, rows, depth; WIDE const float *x; i64 x_row; WIDE const float *balance; WIDE int32_t *words; WIDE Scale *scales; } NarrowInput;
+void stage_narrow(const NarrowInput *, Team *);
+
+// With `ends`, each expert's rows end there, and meet its own matrix. The bias is padded as the columns are.
+typedef struct { NarrowInput input; WIDE const int32_t *weights, *ends; i64 experts, columns; WIDE const float *bias; WIDE float *out; Formula epilogue; } NarrowLinear;
+void narrow_linear(const NarrowLinear *, Team *);
+
+// One layer's keys and values, which lie from `start` on in each page. `graph/paged.py` describes the runs.
+typedef struct { WIDE int32_t *words; i64 word_count, page_words, start, bits, heads, key_size, value_size; WIDE const int32_t *runs; i64 run_count, run_row, tokens; } Pages;
+
+typedef struct { Pages pages; Strided key, value; } StoreKeys;
+void store_keys(const StoreKeys *, Team *);
+
+// `bias` is [head][distance]. With few tokens the threads split the keys, and their answers meet in `parts`.
+typedef struct { Pages pages; Strided query; i64 heads_per_key, causal, window; double scale; WIDE const float *bias; i64 distances; WIDE float *parts, *out; } AttendPages;
+void attend_pages(const AttendPages *, Team *);
+
+// A temperature of 0 is greedy, and a `top_k` of 0 no limit. Each draw advances the `state`.
+typedef struct { double temperature, top_p, min_p, repetition_penalty; i64 top_k, state; } Sampling;

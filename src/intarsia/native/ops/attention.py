@@ -45,11 +45,11 @@ def _heads(c: Context, name: str) -> list[Value]:
     for part in c[name] if isinstance(c[name], list) else [c[name]]:
         require(part.dtype == FLOAT, f"it has no attention for {part.dtype}")
         require(len(part.shape) == len(c.result.shape) in (3, 4), "its attention takes 3 or 4 dimensions")
-        parts.append(_four_dimensions(_in_rows(c.builder, part)))
+        parts.append(_four_dimensions(in_rows(c.builder, part)))
     return parts
 
 
-def _in_rows(builder: Builder, value: Value) -> Value:
+def in_rows(builder: Builder, value: Value) -> Value:
     value = builder.settle(value)
     return value if builder.stored(value).strides[-1] == 1 else builder.copy(value)
 
@@ -172,7 +172,7 @@ def _spelled_attention(c: Context) -> Value:
             mask = b.formula(_CHANGES[kind], mask, number, *operands)
         elif operands:
             mask = operands[0] if number == 1 else b.formula("{0} * {1}", *operands, number)
-    query, key, value = (_in_rows(b, by_head(x)) for x in (c.floats("query"), key, c.floats("value")))
+    query, key, value = (in_rows(b, by_head(x)) for x in (c.floats("query"), key, c.floats("value")))
     added = None if mask is nothing else mask
     result = _attend(c, query, [key], [value], added, c["scale"], False, c["filled_below"])
     return b.reshape(result, c.result.shape)

@@ -148,7 +148,7 @@ class _Finder:
     def attention_in_place(self, node: Node) -> Node:
         """Read keys and values from before their heads are repeated, and before they join their cache."""
         operands: list[Any] = [node["key"], node["value"]]
-        unrepeated = [self.before_repeat(operand) for operand in operands]
+        unrepeated = [spelled_attention.before_repeat(self.region, operand) for operand in operands]
         if unrepeated[0] and unrepeated[1] and self.shape(unrepeated[0])[1] == self.shape(unrepeated[1])[1]:
             operands = unrepeated
         if has_few_queries(self.shape(node["query"])[-2], node["is_causal"]):
@@ -166,20 +166,6 @@ class _Finder:
             return None
         arguments = {**vars(found), "scale": float(found.scale), "filled_below": found.filled_below}
         return replace(node, op="fused.attention.default", arguments=arguments)
-
-    def before_repeat(self, value: Ref) -> Ref | None:
-        if (
-            (merged := self.maker(value, "reshape"))
-            and (expanded := self.maker(merged["self"], "expand"))
-            and (spaced := self.maker(expanded["self"], "unsqueeze"))
-            and spaced["dim"] == 2
-            and len(self.shape(spaced["self"])) == 4
-        ):
-            batches, heads, *rest = self.shape(spaced["self"])
-            copies = self.shape(merged["self"])[2]
-            shapes = (batches, heads, copies, *rest), (batches, heads * copies, *rest)
-            return spaced["self"] if (self.shape(merged["self"]), self.shape(value)) == shapes else None
-        return None
 
     def before_join(self, value: Ref) -> list[Ref] | None:
         joined, rank = self.maker(value, "cat"), len(self.shape(value))
