@@ -46,7 +46,7 @@ def seeded(model, *args, **kwargs):
 )
 def test_greedy_tokens_match_live_and_loaded(family, settings, tmp_path):
     model, fast = pair(family, **settings)
-    assert {piece.entry for piece in fast.plan.pieces} == {"forward", "prefill", "decode"}
+    assert {piece.entry for piece in fast.plan.pieces} == {"forward", "step"}
     assert not nodes_on(fast, "eager")
     for module in (fast, reloaded(fast, tmp_path)):
         before = module.stats["optimized_calls"]
@@ -76,7 +76,7 @@ def test_options_work_as_in_transformers(options):
 def test_decoding_in_int16_rounds_and_stays_within_the_tolerance(tmp_path):
     model = tiny_lm(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
     fast = optimize(model, (PROMPT,), tolerance=2.9e-3)
-    assert {piece.precision for piece in fast.plan.pieces if piece.entry == "decode"} == {"int16"}
+    assert {piece.precision for piece in fast.plan.pieces if piece.entry == "step"} == {"fp32", "w16a16"}
     for module in (fast, reloaded(fast, tmp_path)):
         result = module.generate(PROMPT, **LONG, return_dict_in_generate=True, output_logits=True)
         decoded, expected = torch.stack(result.logits[1:], 1), model(result.sequences[:, :-1]).logits[:, -19:]

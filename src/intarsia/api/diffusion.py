@@ -208,6 +208,7 @@ def _joined(pipeline: Any, models: nn.Module, parts: Mapping[str, OptimizedModul
         for name, point in part._entry_points.items():
             assert isinstance(point, EntryPoint)
             module, state = TRANSFORMERS.original_for(name, part._model), point.entry.state
+            assert module is not None
             entry = replace(point.entry, assumes=Settings(module, state).portable(TRANSFORMERS.provenance))
             watch = Watch(module, entry.assumes, state, TRANSFORMERS.provenance)
             entry_points[f"{path}.{name}"] = EntryPoint(entry, point.executable, module, tally, watch)

@@ -31,7 +31,8 @@ from intarsia.native.packed_weights import sharing
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs
 from intarsia.runtime.identity import Identity, restore_merges
-from intarsia.runtime.plan import WHOLE, Plan, is_whole
+from intarsia.runtime.narrow_weights import read_narrow_weights, stored_origins
+from intarsia.runtime.plan import ENCODE, STEP, WHOLE, Plan, is_whole
 from intarsia.runtime.rebuild import rebuild
 
 _ON_LOADING = "On loading: "
@@ -78,6 +79,7 @@ def load(
         if model is not None:
             model = _with_saved_weights(model, identity, manifest, tensors)
 
+        narrow_weights = read_narrow_weights(manifest["entries"], tensors)
         tally, entry_points = Tally(), dict[str, BaseEntryPoint]()
         placed = functools.cache(lambda key, where, dtype: tensors[key].to(where, dtype))
         for name, data in manifest["entries"].items():
@@ -86,14 +88,19 @@ def load(
             where = device
             if original is not None and plan.needs_model:
                 where = next((x.device for x in original.parameters()), device)
+            if name in (STEP, ENCODE) and where.type != "cpu":
+                where = torch.device("cpu")
+                changes.append("it generates on the CPU")
             dtypes = {n: decode_dtype(data["types"][n][0]) for n in (*data["weights"], *data["state"])}
             widened = dtypes if where.type == "cpu" else {}
             weights = {n: placed(key, where, widened.get(n)) for n, key in data["weights"].items()}
+            weights |= {n: packed.to(where) for n, packed in narrow_weights[name].items()}
             state = {n: placed(key, where, dtypes[n]) for n, key in data["state"].items()}
             entry = decode_entry(data, weights, state, where, output_base)
             balances = {n: placed(key, where, None) for n, key in data.get("balances", {}).items()}
             check = data.get("spot_check") and _read_check(data["spot_check"], tensors)
-            entry = replace(entry, graph=replace(entry.graph, balances=balances), spot_check=check)
+            graph = replace(entry.graph, balances=balances, origins=stored_origins(data, tensors))
+            entry = replace(entry, graph=graph, spot_check=check)
             spread = plan.spread if name == WHOLE else None
             if spread and (pipeline := resume_pipeline(entry, spread, devices, changes)):
                 entry_points[name] = SpreadEntryPoint(entry, pipeline, original, tally)
@@ -181,9 +188,9 @@ def _with_saved_weights(
     present = named_tensors(model)
     graphs = [data for name, data in manifest["entries"].items() if is_whole(name)]
     # A graph also has constants that the model makes on the fly.
-    saved = manifest["model_tensors"] or {
-        n: key for data in graphs for n, key in (data["weights"] | data["state"]).items() if n in present
-    }
+    keys = {n: key for data in graphs for n, key in (data["weights"] | data["state"]).items()}
+    keys |= {n: key for data in graphs for n, key, _ in data.get("origins", {}).values()}
+    saved = manifest["model_tensors"] or {n: key for n, key in keys.items() if n in present}
     return with_weights(model, identity, saved, tensors)
 
 

@@ -16,7 +16,7 @@ from intarsia.graph.reference import device_of
 from intarsia.hf.hosts import DiffusionHost, find_host
 from intarsia.onnx_models import is_onnx_file
 from intarsia.placement.assembly import assemble
-from intarsia.placement.job import UNSTATED, make_goal
+from intarsia.placement.job import UNSTATED, make_goal, with_max_kl
 from intarsia.placement.split.team import TIMEOUT_S, make_team
 from intarsia.placement.verification.accuracy import Metric
 
@@ -29,6 +29,7 @@ def optimize(
     samples: Iterable[Any] = (),
     tolerance: float = UNSTATED,
     metric: Metric | None = None,
+    max_kl: float | None = None,
     backends: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     budget_s: float = 120,
     dynamic_shapes: Any = None,
@@ -51,6 +52,8 @@ def optimize(
         tolerance: The largest error allowed: the relative L2 difference of any output. By default it is
             1e-3, or for a half model on an accelerator the error that the model has itself.
         metric: Replaces that measure with `metric(reference, result)`, a number that is 0 at best.
+        max_kl: For a model that generates, in place of both: the mean KL divergence from fp32 that is
+            allowed, in nats a token. Weights then get as few as 4 bits.
         backends: Limits the candidates. Unless eager is named, it runs only what these can't, and the
             model as it is doesn't compete. With `devices`, it may be a dict by device.
         budget_s: Seconds to spend. What doesn't fit is skipped, and the plan says so.
@@ -70,7 +73,10 @@ def optimize(
         inner = host.model if host else model
         device = device_of(inner, {"args": args, "kwargs": kwargs}) if isinstance(inner, nn.Module) else None
         goal, missing = make_goal(tolerance, metric, [FALLBACK] if team else backends, budget_s, device)
+        goal = with_max_kl(goal, max_kl)
         if isinstance(host, DiffusionHost):
+            if max_kl:
+                raise InputError("max_kl is for a model that generates text. Give this one a tolerance.")
             if team or dynamic_shapes:
                 raise InputError(
                     "A diffusers pipeline takes neither devices nor dynamic_shapes. It runs on its own "

@@ -58,8 +58,7 @@ def unpickle(artifact: bytes, model: nn.Module | None) -> OptimizedModule:
     for name, point in loaded._entry_points.items():
         assert isinstance(point, EntryPoint)
         entry, original, watch = point.entry, None, None
-        if model is not None:
-            original = TRANSFORMERS.original_for(name, model)
+        if model is not None and (original := TRANSFORMERS.original_for(name, model)) is not None:
             watch = Watch(original, entry.assumes, entry.state, TRANSFORMERS.provenance)
         entry_points[name] = EntryPoint(entry, point.executable, original, tally, watch)
     join_graphs(entry_points)

@@ -12,8 +12,7 @@ import torch
 from intarsia import progress
 from intarsia.api.calls import call_for
 from intarsia.errors import InputError
-from intarsia.generate.cache import KeyValueCache
-from intarsia.generate.stepper import positions
+from intarsia.generate.stepper import DenseCache, Stepper, positions
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry, solve_sizes
 from intarsia.graph.interpreter import Interpreter
@@ -59,7 +58,7 @@ def profile(module: OptimizedModule, items: Sequence[Item]) -> tuple[list[Row], 
     examples = {WHOLE: inputs}
     if PREFILL in points:
         ids = points[WHOLE].entry.signature.unflatten(inputs)["input_ids"][:1].long()
-        mask, cache = torch.ones_like(ids), KeyValueCache()
+        mask, cache = torch.ones_like(ids), DenseCache(Stepper.over(points[PREFILL], points[DECODE]))
         examples[PREFILL] = [ids, mask, positions(mask)]
         cache.append(points[PREFILL](*examples[PREFILL])["added"])
         past_mask = mask[:, -max(ids.shape[1] - 1, 1) :]

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -53,6 +54,17 @@ def optimize(
             help="The largest relative error allowed. [default: 0.001, or on a GPU a half model's own]",
         ),
     ] = None,
+    max_kl: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="For a model that generates, in place of --tolerance: the mean KL divergence allowed, in "
+            "nats a token. 0.01 is close to the original, and 0.1 far smaller.",
+        ),
+    ] = None,
+    compact: Annotated[
+        bool, typer.Option("--compact", help="Store only the rounded weights, without their originals.")
+    ] = False,
     device: Device = None,
     backends: Backends = None,
     budget: Annotated[
@@ -94,10 +106,10 @@ def optimize(
     if device and (devices or what_if):
         raise InputError("--device names one device, and --devices several. Give one of the two.")
     if what_if:
-        if not devices or output or sweep:
+        if not devices or output or sweep or compact or max_kl is not None:
             raise InputError(
                 "--what-if needs --devices, such as A100-80GB,L40S. It runs and saves nothing, so it takes "
-                "no -o or --sweep."
+                "no -o or --sweep, and no --max-kl or --compact."
             )
         if (tolerance, budget, timeout) != (None, _BUDGET_S, _TIMEOUT_S):
             warn("--what-if measures nothing, so --tolerance, --budget and --timeout have no effect.")
@@ -128,7 +140,7 @@ def optimize(
         from intarsia.hf.sources import load_source
         from intarsia.inputs.items import read_path
         from intarsia.placement.assembly import assemble
-        from intarsia.placement.job import UNSTATED, device_for_command, make_goal
+        from intarsia.placement.job import UNSTATED, device_for_command, make_goal, with_max_kl
         from intarsia.placement.split.team import make_team
 
         team = make_team(
@@ -136,7 +148,7 @@ def optimize(
         )
         if team and sweep:
             raise InputError("--sweep is for one device. Leave it out, or --devices.")
-        chosen = None if team else device_for_command(device, backends)
+        chosen = None if team else device_for_command(device or (None if max_kl is None else "cpu"), backends)
         goal, missing = make_goal(
             UNSTATED if tolerance is None else tolerance,
             None,
@@ -144,6 +156,7 @@ def optimize(
             budget,
             chosen,
         )
+        goal = with_max_kl(goal, max_kl)
         items = [item for path in samples or () for item in read_path(path, columns or ())]
         job = job_from_source(load_source(model), items)
         if chosen:
@@ -154,9 +167,9 @@ def optimize(
         job = replace(job, notes=[*job.notes, *missing])
         with assemble(job, goal, team, sweep) as fast:
             if is_named:
-                fast.save(output)
+                fast.save(output, compact=compact)
             else:
-                _save_as_new(fast.save, output)
+                _save_as_new(partial(fast.save, compact=compact), output)
             if goal.deadline.left_s > 0:
                 quick_start.prepare(fast, output)
     _write_report(model, fast.plan, report)

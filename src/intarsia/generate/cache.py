@@ -1,39 +1,47 @@
-"""The key-value cache."""
+"""A cache of padded rows, as transformers' loop holds one."""
 
-import torch
+from abc import ABC, abstractmethod
+
 from torch import Tensor
 
-_LEAST_ROOM = 128
+from intarsia.errors import InputError, NotCoveredError
 
 
-class KeyValueCache:
-    """What `generate` asks of a cache, over the one tensor that `decode` reads in place."""
+class RowCache(ABC):
+    """Besides `step`, its names are those that transformers asks of a cache."""
 
     is_compileable, is_croppable = False, True
 
-    def __init__(self) -> None:
-        self.tensor, self._length = torch.empty(0), 0
+    @abstractmethod
+    def step(self, ids: Tensor, mask: Tensor, positions: Tensor, keep: int) -> Tensor:
+        """The logits of the last `keep` of these new tokens. `mask` also covers those in the cache."""
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._length
+    @abstractmethod
+    def keep(self, length: int) -> None: ...
 
-    def reorder_cache(self, rows: Tensor) -> None:
-        filled = self.tensor[..., : self._length, :]
-        filled.copy_(filled[:, rows])
+    @abstractmethod
+    def get_seq_length(self, layer_idx: int = 0) -> int: ...
+
+    @abstractmethod
+    def reorder_cache(self, rows: Tensor) -> None: ...
 
     def crop(self, length: int) -> None:
         """Keep so many positions, or, if it is not positive, drop so many."""
-        self._length = min(length, self._length) if length > 0 else max(self._length + length, 0)
+        held = self.get_seq_length()
+        self.keep(min(length, held) if length > 0 else max(held + length, 0))
 
-    def activate_past_recording(self, **_: object) -> None:
+    def activate_past_recording(self, **_: object) -> None:  # noqa: B027
         """Any position can be dropped again, so there is nothing to record."""
 
-    def append(self, added: Tensor) -> None:
-        end = self._length + added.shape[3]
-        if not self._length or end >= self.tensor.shape[3]:
-            grown = added.new_empty(*added.shape[:3], end + max(end // 2, _LEAST_ROOM), added.shape[4])
-            if self._length:
-                grown[..., : self._length, :] = self.tensor[..., : self._length, :]
-            self.tensor = grown
-        self.tensor[..., self._length : end, :] = added
-        self._length = end
+
+def check_rows(ids: Tensor, mask: Tensor, past: int, keep: int, rows_held: int) -> None:
+    count = ids.shape[1]
+    if mask.shape != (len(ids), past + count) or not count:
+        raise InputError(
+            f"attention_mask has the shape {tuple(mask.shape)}, but there are {len(ids)} rows of {count} "
+            f"new tokens after {past} in the cache. It must cover both, and some must be new."
+        )
+    if past and rows_held != len(ids):
+        raise InputError(f"The cache holds {rows_held} rows, and the call has {len(ids)}.")
+    if not mask[:, -keep:].all():
+        raise NotCoveredError("A row ends in padding. Pad on the left.")

@@ -62,7 +62,9 @@ class Answer:
         request = self.request
         for rule in request.rules:
             rule(self.new, logits)
-        token = self.sampler.pick(logits, self.tokens, request.noise(len(self.new)) if request.noise else None)
+        token = self.sampler.pick(
+            logits, self.tokens, request.noise(len(self.new)) if request.noise else None
+        )
         self.tokens.append(token)
         self.new.append(token)
         if token in request.stops or len(self.tokens) >= self.end:

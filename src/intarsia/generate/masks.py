@@ -55,7 +55,9 @@ class Masks:
             return reach
         bias = added[:, -1, -window:].flip(-1)
         by_distance = all((added.diagonal(-d, 1, 2) == bias[:, d, None]).all() for d in range(window))
-        settles = reach.window or length == self._most_tokens or (bias[:, length // 2 :] == bias[:, -1:]).all()
+        settles = (
+            reach.window or length == self._most_tokens or (bias[:, length // 2 :] == bias[:, -1:]).all()
+        )
         if not (by_distance and settles):
             raise CaptureError("what it adds to its attention scores is no table by distance")
         return replace(reach, bias=bias.expand(heads, -1).contiguous())

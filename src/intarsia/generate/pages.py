@@ -94,7 +94,9 @@ class PagedDecoder(Decoder):
         for context, tokens, count, given in runs:
             end = context.length + len(tokens)
             if self.most_tokens and end > self.most_tokens:
-                raise NotCoveredError(f"The text has {end:,} tokens, and the model takes {self.most_tokens:,}.")
+                raise NotCoveredError(
+                    f"The text has {end:,} tokens, and the model takes {self.most_tokens:,}."
+                )
             self._extend(context, end)
             ids += tokens
             positions += range(context.length, end) if given is None else given
@@ -126,7 +128,9 @@ class PagedDecoder(Decoder):
 
     def has_room_for(self, runs: Sequence[Run]) -> bool:
         """With a page to spare for each, to copy one that is shared."""
-        lacking = ((run.context.length + len(run.tokens)) // PAGE + 2 - len(run.context.memory) for run in runs)
+        lacking = (
+            (run.context.length + len(run.tokens)) // PAGE + 2 - len(run.context.memory) for run in runs
+        )
         return sum(max(count, 1) for count in lacking) <= len(self._free)
 
     def memory_bytes(self, contexts: Sequence[Context]) -> int:
@@ -139,7 +143,9 @@ class PagedDecoder(Decoder):
             pairs = zip(shape, source.shape, strict=True)
             sizes = {str(size): given for size, given in pairs if not isinstance(size, int)}
         if source.dim() != len(shape) or graph.types["source"].shape_at(sizes) != source.shape:
-            raise NotCoveredError(f"The source has the shape {list(source.shape)}, and must have {list(shape)}.")
+            raise NotCoveredError(
+                f"The source has the shape {list(source.shape)}, and must have {list(shape)}."
+            )
         for name, size in sizes.items():
             if size not in graph.ranges[name]:
                 raise NotCoveredError(f"The source has a length of {size:,}, outside {graph.ranges[name]}.")

@@ -63,13 +63,15 @@ class Sampler:
         return token
 
     def _address(self, row: np.ndarray) -> int:
-        assert (row.dtype, row.shape, row.strides) == (np.float32, (self._vocabulary,), (4,))
+        assert row.dtype == np.float32
+        assert (row.shape, row.strides) == ((self._vocabulary,), (4,))
         return row.ctypes.data
 
 
 def allow_only(logits: np.ndarray, bits: np.ndarray) -> None:
     """Rules out each token whose bit is clear in these int32 words."""
-    assert (logits.dtype, bits.dtype, logits.strides, bits.strides) == (np.float32, np.int32, (4,), (4,))
+    assert logits.dtype == np.float32
+    assert logits.strides == bits.strides == (bits.itemsize,) == (4,)
     assert 32 * len(bits) >= len(logits)
     _library().allow_only(logits.ctypes.data, len(logits), bits.ctypes.data)
 

@@ -8,6 +8,7 @@ the caller must compare the step's answers with the graph's.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node, Ref, TensorType, map_leaves, with_names
 from intarsia.graph.narrowing import products, without_unused
 from intarsia.graph.signature import Parameter, Signature
-from intarsia.graph.sizes import Expr, Range, Size, product, substitute, symbol, symbols_in
+from intarsia.graph.sizes import Expr, Range, Size, evaluate, product, substitute, symbol, symbols_in
 from intarsia.graph.spelled_attention import Change
 from intarsia.graph.structure import Tree
 from intarsia.runtime.plan import ENCODE, STEP
@@ -71,6 +72,27 @@ class StepGraphs:
         if not any(attention.reach for attention in self._attentions):
             raise CaptureError("it has no attention of the usual kind")
 
+    @property
+    def cached_values(self) -> dict[str, bool]:
+        """The values of `whole` that the cache holds, and whether each is a key."""
+        pairs = ((each.key.name, each.value.name) for each in self._attentions)
+        return {self._in_whole(name): name == pair[0] for pair in pairs for name in pair}
+
+    @cached_property
+    def encoder_values(self) -> set[str]:
+        return _descendants(self._whole.nodes, {"source"}) - _descendants(self._whole.nodes, {"ids"})
+
+    def cache_bits_read(self, cache_bits: int, length: int) -> int:
+        """By a token that follows so many."""
+        total = 0
+        for each in self._attentions:
+            _, heads, keys, key_size = self._shape(each.key)
+            keys = (
+                min(each.reach.window or length, length) if each.reach else evaluate(keys, {"source": length})
+            )
+            total += keys * paged.layer_words(heads, key_size, self._shape(each.value)[3], cache_bits)
+        return 32 * total // paged.PAGE
+
     def graphs(self, cache_bits: int) -> dict[str, Graph]:
         """`step`, and `encode` if there is a source, which only fills pages."""
         starts, page_words = {}, 0
@@ -112,6 +134,10 @@ class StepGraphs:
         if unknown := set(graph.inputs) - {*self._whole.inputs, *_NEW_INPUTS}:
             raise CaptureError(f"its answers depend on its state {min(unknown)}")
         return graph
+
+    def _in_whole(self, name: str) -> str:
+        added = {node.name: node for nodes in self._added.values() for node in nodes}
+        return self._in_whole(added[name]["self"].name) if name in added else name
 
     def _shape(self, value: Ref) -> Any:
         return self._types[value.name].shape
@@ -171,7 +197,9 @@ class StepGraphs:
         is_transposed = maker and maker.kind == "aten.transpose"
         if maker and is_transposed and {maker[n] % (len(batch) + 2) for n in ("dim0", "dim1")} == last_two:
             return maker["self"]
-        return self._prepared(near, "aten.transpose.int", (*batch, keys, channels), self=key, dim0=-2, dim1=-1)
+        return self._prepared(
+            near, "aten.transpose.int", (*batch, keys, channels), self=key, dim0=-2, dim1=-1
+        )
 
     def _as_heads(self, near: Node, value: Ref) -> Ref:
         *batch, rows, channels = self._shape(value)
@@ -187,7 +215,13 @@ class StepGraphs:
         pages = {"cache": Ref("cache"), "runs": Ref("runs" if reach else "source_runs"), **layout}
         nothing = TensorType(torch.float32, (0,))
         store = self._new(
-            node, _stored(node), f"{paged.STORE}.default", nothing, key=attention.key, value=attention.value, **pages
+            node,
+            _stored(node),
+            f"{paged.STORE}.default",
+            nothing,
+            key=attention.key,
+            value=attention.value,
+            **pages,
         )
         if reach and reach.bias is not None:
             bias = Ref(f"{node.name}/bias")
@@ -208,7 +242,9 @@ class StepGraphs:
             bias=bias,
         )
         shape = list(self._types[node.outputs[0]].shape)
-        result = replace(node, op="aten.reshape.default", arguments={"self": Ref(attend.name), "shape": shape})
+        result = replace(
+            node, op="aten.reshape.default", arguments={"self": Ref(attend.name), "shape": shape}
+        )
         return [*self._added.get(node, ()), store, attend, result]
 
     def _with_positions(self, step: Graph) -> Iterator[Node]:

@@ -14,6 +14,7 @@ words. Inputs are multiplied by a `balance` for each channel, and the weights ha
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -54,7 +55,8 @@ def block_sizes(depth: int) -> list[int]:
     return [min(size, padded(depth) - start) for start in range(0, padded(depth), size)]
 
 
-def packed_shape(experts: int, columns: int, depth: int, bits: int) -> tuple[int, int, int, int]:
+def packed_shape(stack: Sequence[int], bits: int) -> tuple[int, int, int, int]:
+    experts, columns, depth = stack
     return experts, padded(columns) // STRIP, len(block_sizes(depth)) + padded(depth) * bits // 32, STRIP
 
 
@@ -89,7 +91,8 @@ def unpacked(weights: Tensor, depth: int, bits: int) -> Tensor:
 
 def _codes(words: Tensor, bits: int) -> Tensor:
     stored = words.view(torch.uint8).unflatten(-1, (-1, bits, 4)).int()
-    spilled = sum((stored[..., row, :] >> bits) << row * (8 - bits) for row in range(bits))
+    shifts = (8 - bits) * torch.arange(bits, device=words.device)[:, None]
+    spilled = ((stored >> bits) << shifts).sum(-2, dtype=torch.int32)
     rows = [*stored.unbind(-2), *(spilled >> row * bits for row in range(8 - bits))]
     return (torch.stack(rows, -2) & (2**bits - 1)).flatten(-3)
 

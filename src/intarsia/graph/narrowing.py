@@ -90,11 +90,13 @@ def narrowed(
                 "columns": product.origin.stack.shape[1],
                 **matrix.width._asdict(),
             }
-            replaced[product.node] = [replace(product.node, op=f"{narrow.LINEAR}.default", arguments=arguments)]
+            replaced[product.node] = [
+                replace(product.node, op=f"{narrow.LINEAR}.default", arguments=arguments)
+            ]
     for node, original in lookups(graph).items():
         if table := tables.get(identity(original)):
-            parts = add(Origin(node["weight"].name, original), codes=table.codes, steps=table.steps)
-            replaced[node] = list(_scaled_lookup(node, *parts, types))
+            codes, steps = add(Origin(node["weight"].name, original), codes=table.codes, steps=table.steps)
+            replaced[node] = list(_scaled_lookup(node, codes, steps, types))
     nodes = tuple(new for node in graph.nodes for new in replaced.get(node, [node]))
     return without_unused(replace(graph, nodes=nodes, weights=weights, types=types, origins=origins))
 
@@ -153,5 +155,7 @@ def _scaled_lookup(node: Node, codes: Ref, steps: Ref, types: dict[str, TensorTy
         arguments = {"weight": table, "indices": node["indices"]}
         yield replace(node, name=f"{node.name}@{part}", arguments=arguments, outputs=(f"{result}@{part}",))
     yield replace(
-        node, op="aten.mul.Tensor", arguments={"self": Ref(f"{result}@codes"), "other": Ref(f"{result}@steps")}
+        node,
+        op="aten.mul.Tensor",
+        arguments={"self": Ref(f"{result}@codes"), "other": Ref(f"{result}@steps")},
     )

@@ -27,7 +27,9 @@ def layer_words(heads: int, key_size: int, value_size: int, bits: int) -> int:
 
 
 _PAGES = "Tensor runs, int page_words, int start, int bits"
-torch.library.define("intarsia::store_keys", f"(Tensor key, Tensor value, Tensor(a!) cache, {_PAGES}) -> Tensor")
+torch.library.define(
+    "intarsia::store_keys", f"(Tensor key, Tensor value, Tensor(a!) cache, {_PAGES}) -> Tensor"
+)
 # A `window` of 0 is none. `bias` is added to the scores by [head, distance], and its last column goes on.
 torch.library.define(
     "intarsia::attend_pages",

@@ -1,6 +1,7 @@
-"""A causal language model as two functions of tensors, since a graph can't hold a cache object.
+"""A model that generates as functions of tensors, since a graph can't hold a cache object.
 
-The cache is one fp32 tensor, [keys and values of each layer, batch, head, position, channel].
+For `Prefill` and `Decode` the cache is one fp32 tensor, [keys and values of each layer, batch, head, position,
+channel].
 """
 
 import inspect
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from intarsia.errors import CaptureError
 from intarsia.generate.stepper import CausalModel
 from intarsia.hf.models import is_transformers_model, position_limit
+from intarsia.placement.conventions import TextModel
 
 
 def is_causal_lm(model: Any) -> bool:
@@ -28,6 +30,30 @@ def rope_switch(config: Any) -> int | None:
     """The length past which the Phi family changes its rotary frequencies, and so rebuilds its cache."""
     is_phi = config.model_type in ("phi3", "phimoe")
     return getattr(config, "original_max_position_embeddings", None) if is_phi else None
+
+
+def text_model(model: Any) -> TextModel:
+    """Raises `CaptureError` unless a step can stand in for the model's own generation."""
+    settings, config = model.generation_config, model.config
+    stops = _as_list(settings.eos_token_id)
+    avoided = [token for token in _as_list(settings.pad_token_id) if token not in stops]
+    if not config.is_encoder_decoder:
+        limit = causal_model(model).most_tokens
+        return TextModel(WholeText(model), limit, rope_switch(config), stops=stops, avoided=avoided)
+    decoder = config.get_text_config(decoder=True)
+    return TextModel(
+        WholeText(model),
+        getattr(decoder, "max_target_positions", None) or position_limit(decoder),
+        source=model.main_input_name,
+        most_source_tokens=position_limit(config),
+        start=_as_list(settings.decoder_start_token_id)[:1] or _as_list(settings.bos_token_id) or [0],
+        stops=stops,
+        avoided=avoided,
+    )
+
+
+def _as_list(tokens: int | list[int] | None) -> list[int]:
+    return [] if tokens is None else [tokens] if isinstance(tokens, int) else list(tokens)
 
 
 def causal_model(model: Any) -> CausalModel:

@@ -11,12 +11,12 @@ from torch.export import Dim
 from intarsia.generate.stepper import CausalModel
 from intarsia.graph.reference import is_filled_with
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
-from intarsia.hf.causal import Decode, Prefill, causal_model
+from intarsia.hf.causal import Decode, Prefill, causal_model, text_model
 from intarsia.hf.diffusion import PROVENANCE
 from intarsia.hf.models import drop_cache, group_experts, is_transformers_model, position_limit
 from intarsia.hf.module import PretrainedModule, with_settings, without_neutral_options
 from intarsia.hf.towers import TOWERS, Tower, has_towers
-from intarsia.placement.conventions import Conventions, Shapes
+from intarsia.placement.conventions import Conventions, Shapes, TextModel
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally
 from intarsia.runtime.identity import Identity
 from intarsia.runtime.module import OptimizedModule
@@ -76,13 +76,16 @@ class _Transformers(Conventions):
                 shapes = shapes and {name: shapes.get("input_ids"), **shapes}
         return calls, shapes
 
+    def text_model(self, model: Any) -> TextModel | None:
+        return text_model(model) if is_transformers_model(model) and model.can_generate() else None
+
     def causal_model(self, model: Any) -> CausalModel | None:
         return causal_model(model) if is_transformers_model(model) and model.can_generate() else None
 
     def other_methods(self, model: nn.Module, example: Call) -> Sequence[str]:
         return list(TOWERS.values()) if has_towers(model) and "pixel_values" in example else ()
 
-    def original_for(self, name: str, model: nn.Module) -> nn.Module:
+    def original_for(self, name: str, model: nn.Module) -> nn.Module | None:
         if name in TOWERS.values():
             return Tower(model, name)
         if name in (PREFILL, DECODE):

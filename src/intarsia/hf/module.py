@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -12,9 +11,14 @@ from typing import Any
 import torch
 
 from intarsia.errors import NotCoveredError
-from intarsia.generate.stepper import Stepper
+from intarsia.generate.drafts import Drafter, Ngrams, SmallerModel
+from intarsia.generate.engine import Engine
+from intarsia.generate.pages import PagedDecoder
+from intarsia.generate.rows import PagedCache
+from intarsia.generate.stepper import DenseCache, DenseDecoder
+from intarsia.hf.causal import rope_switch
 from intarsia.hf.towers import TOWERS
-from intarsia.runtime.entrypoint import settled
+from intarsia.runtime.entrypoint import EntryPoint, settled
 from intarsia.runtime.identity import Identity
 from intarsia.runtime.module import OptimizedModule, with_signature
 from intarsia.runtime.plan import DECODE, PREFILL
@@ -80,12 +84,21 @@ class PretrainedModule(OptimizedModule):
     def can_generate(self) -> bool:
         return bool(self._identity.generation_json)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the one file that `intarsia.load` and `intarsia run` read."""
-        identity = self._identity
-        if identity.generation_json:
-            identity = replace(identity, generation_json=self.generation_config.to_json_string())
-        self._save(path, identity)
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        """Raises `NotCoveredError` unless the plan generates."""
+        points, steps = self._entry_points, self.plan.generation
+        if steps is None:
+            raise NotCoveredError("generation was not optimized for this model")
+        if DECODE in points:
+            return Engine(DenseDecoder(points[PREFILL], points[DECODE], rope_switch(self.config)))
+        compiled = {name: (p.entry, p.executable) for name, p in points.items() if isinstance(p, EntryPoint)}
+        return Engine(PagedDecoder(compiled, steps.most_tokens, steps.rope_switch))
+
+    def _saved_identity(self) -> Identity:
+        if not self._identity.generation_json:
+            return self._identity
+        return replace(self._identity, generation_json=self.generation_config.to_json_string())
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         kwargs, as_tuple = without_neutral_options(self._identity, kwargs)
@@ -98,31 +111,58 @@ class PretrainedModule(OptimizedModule):
         return converted
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """As in transformers. A causal language model runs on its plans for `prefill` and `decode`."""
+        """As in transformers, on the plan's steps."""
         if not self._identity.generation_json:
             return super().generate(*args, **kwargs)
-        from intarsia.hf.generator import Generator, check_covered, without_own_cache
+        from intarsia.hf.engine_loop import EngineLoop
+        from intarsia.hf.generator import Generator, by_name, check_covered, without_own_cache
 
+        given = by_name(args, kwargs)
         try:
-            if DECODE not in self._entry_points:
+            decoder = self._engine.decoder
+            if self.config.is_encoder_decoder:
                 raise NotCoveredError("generation was not optimized for this model")
-            check_covered(args, kwargs, self.generation_config, self._identity.generation_json)
+            check_covered(given, self.generation_config, self._identity.generation_json)
         except NotCoveredError as error:
             if self._model is None:
                 raise NotCoveredError(
                     f"This artifact can't generate: {error}. Use intarsia.load(path, model=model)."
                 ) from None
             self._tally.fall_back(str(error))
-            generator, kwargs = self._model, without_own_cache(kwargs)
-        else:
-            generator = Generator(
-                self.config,
-                self.device,
-                self.dtype,
-                Stepper.over(self._entry_points[PREFILL], self._entry_points[DECODE]),
+            self._model.generation_config = self.generation_config
+            return self._model.generate(*args, **without_own_cache(kwargs))
+        if isinstance(decoder, DenseDecoder):
+            # Its entry points count their own calls.
+            dense = functools.partial(DenseCache, decoder.stepper)
+            return Generator(self.config, self.device, self.dtype, dense, lambda: None).run(
+                given, self.generation_config
             )
-        generator.generation_config = self.generation_config
-        return generator.generate(*args, **kwargs)
+        assert isinstance(decoder, PagedDecoder)
+        count = functools.partial(self._tally.count, "optimized_calls")
+        generator = Generator(
+            self.config, self.device, self.dtype, functools.partial(PagedCache, decoder), count
+        )
+        run = functools.partial(generator.run, defaults=self.generation_config)
+        drafter = self._drafter(given.get("assistant_model"))
+        result = drafter and EngineLoop(self._engine, drafter, count).run(run, given)
+        return run(given) if result is None else result
+
+    def _drafter(self, assistant: Any) -> Callable[[], Drafter] | None:
+        """Nothing if the engine can't run the assistant, or it has other tokens."""
+        if assistant is None:
+            return Ngrams
+        ours = self.plan.generation
+        theirs = assistant.plan.generation if isinstance(assistant, PretrainedModule) else None
+        if (
+            not (ours and theirs and theirs.weight_bytes and ours.weight_bytes)
+            or assistant.config.is_encoder_decoder
+        ):
+            return None
+        if assistant._engine.decoder.vocabulary != self._engine.decoder.vocabulary:
+            return None
+        return functools.partial(
+            SmallerModel, assistant._engine.decoder, theirs.weight_bytes / ours.weight_bytes
+        )
 
     def compute_transition_scores(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """As in transformers, for the result of `generate`."""

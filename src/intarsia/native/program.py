@@ -160,7 +160,9 @@ def link(image: Image, target: Target) -> bytes:
         holder = library if hasattr(library, function.name) else toolchain.generation_library(target)
         return address(holder, function.name)
 
-    return _pack([address_of(item) if isinstance(item, Function) else item.data_ptr() for item in image.links])
+    return _pack(
+        [address_of(item) if isinstance(item, Function) else item.data_ptr() for item in image.links]
+    )
 
 
 def _pack(words: Sequence[int]) -> bytes:

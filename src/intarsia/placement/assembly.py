@@ -13,7 +13,9 @@ from intarsia.distributed.crew import Crew
 from intarsia.distributed.entrypoint import SpreadEntryPoint
 from intarsia.distributed.pipeline import Pipeline
 from intarsia.errors import (
+    BackendError,
     CaptureError,
+    IndexRangeError,
     InputError,
     NotCoveredError,
     ToleranceError,
@@ -28,7 +30,10 @@ from intarsia.hardware.accelerators import explaining_out_of_memory
 from intarsia.hardware.sites import are_cpus
 from intarsia.native.packed_weights import sharing
 from intarsia.placement.contest.task import Goal, Placed, Search, joined
-from intarsia.placement.generation import Steps
+from intarsia.placement.generation import building
+from intarsia.placement.generation.dense import DenseSteps
+from intarsia.placement.generation.paged import PagedPlan, PagedSteps
+from intarsia.placement.generation.sharing import place_on_steps_weights
 from intarsia.placement.job import Job, capture_for_devices, capture_graphs, settle
 from intarsia.placement.methods import place_methods
 from intarsia.placement.original import working_copy
@@ -50,12 +55,15 @@ _MAKE_ROOM = (
     "a smaller example, or several devices."
 )
 _NO_GENERATION = "generate() is not optimized and needs the original model, because {}."
+_NO_KL = "max_kl can't be used, because {}. Leave it out, or give a tolerance."
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 @sharing()
 def assemble(job: Job, goal: Goal, team: Team | None = None, sweeps: bool = False) -> OptimizedModule:
+    if goal.accuracy.max_kl and (refusal := _max_kl_refusal(job, goal, team, sweeps)):
+        raise InputError(_NO_KL.format(refusal))
     weight_bytes = sum(parameter.nbytes for parameter in job.model.parameters())
     large = is_large(weight_bytes, torch.device("cpu") if team else job.device)
     make_copy: Callable[[nn.Module], nn.Module] = snapshot
@@ -82,6 +90,19 @@ def assemble(job: Job, goal: Goal, team: Team | None = None, sweeps: bool = Fals
     return module
 
 
+def _max_kl_refusal(job: Job, goal: Goal, team: Team | None, sweeps: bool) -> str:
+    if team or job.device.type != "cpu" or building.NATIVE not in goal.backends:
+        return "only native has weights of fewer bits, on one CPU"
+    if sweeps:
+        return "a sweep is over tolerances"
+    try:
+        return (
+            "" if job.generates and job.conventions.text_model(job.model) else "the model generates no text"
+        )
+    except CaptureError as error:
+        return str(error)
+
+
 def _assemble(
     job: Job,
     original: nn.Module,
@@ -102,6 +123,8 @@ def _assemble(
     except CaptureError as error:
         if team:
             raise
+        if goal.accuracy.max_kl:
+            raise InputError(_NO_KL.format(error)) from error
         if not job.has_parts:
             raise InputError(f"The model can't be optimized, because {error}.") from error
         progress.say(f"It doesn't export whole, because {error}")
@@ -111,7 +134,7 @@ def _assemble(
     if minds_padding:
         mask = find_padding_mask(whole, goal.accuracy)
         whole = replace(whole, entry=replace(whole.entry, padding_mask=mask))
-    placed, plan = _place_whole(job, whole, others, goal, team, search, sweeps, is_borrowed)
+    placed, plan = _place_all(job, [whole, *others], goal, team, search, sweeps, is_borrowed)
     if is_borrowed:
         model, runs = _on_copied_weights(model, placed)
     else:
@@ -141,7 +164,11 @@ def _on_copied_weights(
     runs: dict[str, tuple[Entry, Executable | Pipeline]] = {}
     for name, (borrowed, cover, is_captured) in recipes.items():
         weights = {key: copies.get(identity(w), w).detach() for key, w in borrowed.graph.weights.items()}
-        entry = replace(borrowed, graph=replace(borrowed.graph, weights=weights))
+        origins = {
+            key: origin._replace(tensor=copies.get(identity(origin.tensor), origin.tensor).detach())
+            for key, origin in borrowed.graph.origins.items()
+        }
+        entry = replace(borrowed, graph=replace(borrowed.graph, weights=weights, origins=origins))
         graph = graph_to_run(entry)
         executable = safe_executable(graph, cover)
         runs[name] = entry, executable.captured() if is_captured else executable
@@ -156,24 +183,82 @@ def _spilled(model: nn.Module) -> tuple[nn.Module, dict[object, torch.Tensor]]:
     return copy, dict(zip(originals, named_tensors(copy).values(), strict=True))
 
 
-def _place_whole(
+def _place_all(
     job: Job,
-    whole: Capture,
-    others: Sequence[Capture],
+    graphs: Sequence[Capture],
     goal: Goal,
     team: Team | None,
     search: Search,
     sweeps: bool,
     is_borrowed: bool,
 ) -> tuple[dict[str, Placed], Plan]:
+    """A step over pages comes first, since a plain call may then run on its weights."""
+    paged, refusal = None, ""
+    if job.generates and not team and job.device.type == "cpu" and building.NATIVE in goal.backends:
+        paged, refusal = _place_paged(job, graphs[0], goal)
+    if paged is None:
+        return _place_whole(job, graphs, goal, team, search, sweeps, is_borrowed, refusal)
+    weights = sum(parameter.numel() for parameter in job.model.parameters())
+    shares = goal.accuracy.max_kl or (is_large(4 * weights, job.device) and not sweeps)
+    found = _place_on_steps_weights(job, graphs, paged, goal) if shares else None
+    job = replace(job, generates=False)
+    placed, plan = found or _place_whole(job, graphs, goal, team, search, sweeps, is_borrowed)
+    for name, (entry, run) in paged.built.steps.items():
+        placed[name] = Placed(entry, run, plan, goal.accuracy)
+    pieces, trials = [*plan.pieces, *paged.pieces], [*plan.trials, *paged.trials]
+    return placed, replace(plan, pieces=pieces, trials=trials, generation=paged.summary)
+
+
+def _place_paged(job: Job, whole: Capture, goal: Goal) -> tuple[PagedPlan | None, str]:
+    """The plan, or else why there is none."""
+    try:
+        model = job.conventions.text_model(whole.reference.model)
+        return PagedSteps(model, whole).place(goal) if model else None, ""
+    except (CaptureError, InputError, BackendError, ToleranceError, IndexRangeError) as error:
+        refusal = str(error).rstrip(".")
+        if goal.accuracy.max_kl:
+            raise InputError(_NO_KL.format(refusal)) from error
+        return None, refusal
+
+
+def _place_on_steps_weights(
+    job: Job, graphs: Sequence[Capture], paged: PagedPlan, goal: Goal
+) -> tuple[dict[str, Placed], Plan] | None:
+    placed = {}
+    for number, graph in enumerate(graphs, 1):
+        found = place_on_steps_weights(graph_name(number), graph, job.model, paged, goal.accuracy)
+        if found is None:
+            return None
+        placed[graph_name(number)] = found
+    plan, *others = (each.plan for each in placed.values())
+    for other, graph in zip(others, graphs[1:], strict=True):
+        plan = _widened(plan, other, solve_sizes(graphs[0].entry.input_types, graph.samples[0]))
+    notes = [*job.notes, *plan.notes, *padding_notes(graphs[0].entry)]
+    return placed, replace(plan, **joined(placed), notes=notes)
+
+
+def _place_whole(
+    job: Job,
+    graphs: Sequence[Capture],
+    goal: Goal,
+    team: Team | None,
+    search: Search,
+    sweeps: bool,
+    is_borrowed: bool,
+    unpaged: str = "",
+) -> tuple[dict[str, Placed], Plan]:
+    """`unpaged` says why the model, which generates, has no step over pages."""
+    whole, *others = graphs
     steps, notes = None, padding_notes(whole.entry)
     try:
         if job.generates and (causal := job.conventions.causal_model(whole.reference.model)):
             goal, said = goal_for_generation(goal, team, job.device) if team else (goal, [])
-            steps = Steps(causal, whole, goal.needs_bounded_sizes)
+            if unpaged:
+                said.append(f"It generates without a cache in pages, which is slower, because {unpaged}.")
+            steps = DenseSteps(causal, whole, goal.needs_bounded_sizes)
             notes += said
     except CaptureError as error:
-        notes.append(_NO_GENERATION.format(error))
+        notes.append(_NO_GENERATION.format(unpaged or error))
     except InputError as error:
         cause = summarize(error.__cause__ or error)
         notes.append(_NO_GENERATION.format(f"it doesn't run on a plain key-value cache ({cause})"))

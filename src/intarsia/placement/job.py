@@ -170,6 +170,16 @@ def make_goal(
     return replace(goal, tries_evolved=names is None or backends.EVOLVED in found), notes
 
 
+def with_max_kl(goal: Goal, max_kl: Any) -> Goal:
+    if max_kl is None:
+        return goal
+    if not _is_number(max_kl) or not 0 < max_kl < math.inf:
+        raise InputError(f"max_kl must be a number above 0, in nats a token, such as 0.01, not {max_kl!r}.")
+    if not goal.accuracy.is_default:
+        raise InputError("max_kl takes the place of tolerance and metric. Give only one of them.")
+    return replace(goal, accuracy=replace(goal.accuracy, is_default=False, max_kl=float(max_kl)))
+
+
 def device_for_command(name: str | None, backend_names: str | None) -> torch.device:
     """The accelerator by default, unless a backend is named that doesn't run there."""
     device, named = choose_device(name), backend_names.split(",") if backend_names else []

@@ -29,6 +29,7 @@ def place_methods(job: Job, names: Sequence[str], goal: Goal) -> tuple[dict[str,
 def _job_for(job: Job, name: str) -> Job:
     """A method gets those arguments of each call that it names."""
     method = job.conventions.original_for(name, job.model)
+    assert method is not None
     taken = {parameter.name for parameter in Signature.of(method).parameters}
     calls = [{key: value for key, value in call.items() if key in taken} for call in job.calls]
     shapes = job.dynamic_shapes and {key: spec for key, spec in job.dynamic_shapes.items() if key in taken}

@@ -21,7 +21,7 @@ from intarsia.placement.verification.hard_inputs import find_mask
 from intarsia.placement.verification.user_model import UserModel
 from intarsia.runtime import spot_checks
 from intarsia.runtime.executable import EAGER, Executable, graph_to_run
-from intarsia.runtime.plan import WHOLE, graph_name
+from intarsia.runtime.plan import WHOLE, Plan, graph_name
 from intarsia.units import format_ms
 
 _MOST_BALANCED_ON = 4
@@ -78,15 +78,21 @@ def _finished(task: Task, placed: Placed, notes: list[str]) -> Placed:
             f"There were no samples to confirm on, so the plan keeps a wider margin: it may use only "
             f"{MARGIN_WITHOUT_SAMPLES:.0%} of the tolerance. Pass real inputs as samples."
         )
-    inputs = zip(entry.signature.labels, entry.input_dtypes, entry.input_types, strict=True)
     plan = replace(
-        placed.plan,
-        inputs={label: str(replace(kind, dtype=dtype)) for label, dtype, kind in inputs},
-        ranges={symbol: [span.low, span.high] for symbol, span in entry.graph.ranges.items()},
+        with_inputs(placed.plan, entry),
         eager_error=finite(user_model.error_on([evidence.example])) if user_model.is_half else None,
         notes=notes,
     )
     return replace(placed, entry=entry, plan=plan)
+
+
+def with_inputs(plan: Plan, entry: Entry) -> Plan:
+    inputs = zip(entry.signature.labels, entry.input_dtypes, entry.input_types, strict=True)
+    return replace(
+        plan,
+        inputs={label: str(replace(kind, dtype=dtype)) for label, dtype, kind in inputs},
+        ranges={symbol: [span.low, span.high] for symbol, span in entry.graph.ranges.items()},
+    )
 
 
 def _prepare(entry: Entry, evidence: Evidence) -> tuple[Entry, Graph]:

@@ -66,9 +66,14 @@ class OptimizedModule(nn.Module):
     def dtype(self) -> torch.dtype:
         return self._identity.dtype
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the one file that `intarsia.load` and `intarsia run` read."""
-        self._save(path, self._identity)
+    def save(self, path: str | os.PathLike[str], compact: bool = False) -> None:
+        """Write the one file that `intarsia.load` and `intarsia run` read.
+
+        With `compact`, it leaves out the originals of the weights that the plan has rounded.
+        """
+        writer.save(
+            files.as_path(path), self.plan, self._saved_identity(), self._entry_points, self._model, compact
+        )
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Start a call. It blocks while the queue is full, and without `devices` until the call is done."""
@@ -136,8 +141,8 @@ class OptimizedModule(nn.Module):
             whole.skip_padding(caller_ignores_it=True)
         return ignoring_padding
 
-    def _save(self, path: str | os.PathLike[str], identity: Identity) -> None:
-        writer.save(files.as_path(path), self.plan, identity, self._entry_points, self._model)
+    def _saved_identity(self) -> Identity:
+        return self._identity
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(*args, **kwargs)

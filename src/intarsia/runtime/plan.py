@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from intarsia.runtime.layout import Piece, Spread
-from intarsia.units import format_ms, format_ranges, format_table, plural, printable
+from intarsia.units import format_bytes, format_ms, format_ranges, format_table, plural, printable
 
 WHOLE = "forward"
 """The name of the entry point of a model that was captured whole."""
@@ -54,13 +54,22 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Generation:
-    """The error is that of the logits along greedy continuations, against one pass of the model in fp32."""
+    """The error is that of the logits along continuations, against one pass of the model in fp32.
+
+    The fields from `kl` on are of a step over pages. `weight_bytes` are those that one token reads.
+    """
 
     prompt_tokens: int
     first_token_ms: float
     next_token_ms: float
     error: float
     top1_agreement: float | None
+    kl: float | None = None
+    bits_per_weight: float | None = None
+    weight_bytes: int | None = None
+    cache_bits: int = 32
+    most_tokens: int | None = None
+    rope_switch: int | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +110,8 @@ class Plan:
     throughput_per_s: float | None = None
     spread: Spread | None = None
     runs_original: bool = False
+    max_kl: float | None = None
+    kl: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -124,6 +135,8 @@ class Plan:
             speed += f", {self.baselines_ms['eager'] / self.latency_ms:.2f}x as fast as eager"
         error = f"{self.error:.1e} (tolerance {self.tolerance:g}), worst of {plural(self.samples, 'input')}"
         error += f", {self.held_out_samples} held out"
+        if self.max_kl:
+            error = f"KL {self.kl:.2g} nats a token on held-out text (budget {self.max_kl:g})"
         if self.top1_agreement is not None:
             error += f"; top-1 agreement {self.top1_agreement:.1%}"
         if self.eager_error is not None:
@@ -138,6 +151,7 @@ class Plan:
             ("Elsewhere", "; ".join(f"{format_ms(ms)} at {at}" for at, ms in self.range_latency_ms.items())),
             ("Error", error if self.samples else ""),
             ("Generation", self._generation()),
+            ("Weights", self._weights()),
             ("Inputs", ", ".join(f"{name}: {kind}" for name, kind in self.inputs.items())),
             ("Ranges", format_ranges(self.ranges)),
         ]
@@ -149,6 +163,14 @@ class Plan:
         return (
             f"{format_ms(steps.first_token_ms)} for a prompt of {plural(steps.prompt_tokens, 'token')}, then "
             f"{1e3 / steps.next_token_ms:.0f} tokens a second; error {steps.error:.1e}"
+        )
+
+    def _weights(self) -> str:
+        if (steps := self.generation) is None or steps.weight_bytes is None:
+            return ""
+        return (
+            f"{steps.bits_per_weight:.1f} bits each, so a token reads {format_bytes(steps.weight_bytes)}; "
+            f"the cache has {steps.cache_bits} bits"
         )
 
     def _sweep(self) -> list[str]:

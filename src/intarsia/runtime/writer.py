@@ -11,9 +11,12 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from intarsia.errors import warn_of_fallback
+from intarsia.graph import narrow
 from intarsia.graph.codec import encode_entry
 from intarsia.graph.copies import HALF, identity, named_tensors
 from intarsia.graph.entry import SpotCheck
+from intarsia.graph.ir import Graph, Origin
 from intarsia.graph.scratch import release
 from intarsia.runtime import archive
 from intarsia.runtime.entrypoint import BaseEntryPoint
@@ -30,12 +33,32 @@ def save(
     model_identity: Identity,
     entry_points: Mapping[str, BaseEntryPoint],
     model: nn.Module | None,
+    compact: bool = False,
 ) -> None:
     if model is not None:
         model_identity = replace(model_identity, merges=merges_of(model))
     store = _Store(model_identity.dtype)
     # What stays in Python gets its code from the user's model, and its weights from the file.
     in_python = named_tensors(model) if model is not None and plan.needs_model else {}
+    graphs = [point.entry.graph for point in entry_points.values()]
+    needed = {identity(weight) for graph in graphs for weight in graph.weights.values()}
+    origins = [
+        {
+            name: origin
+            for name, origin in graph.origins.items()
+            if not compact or identity(origin.tensor) in needed
+        }
+        for graph in graphs
+    ]
+    if (
+        compact
+        and sum(map(len, origins)) == sum(len(graph.origins) for graph in graphs)
+        and not _is_compact(graphs)
+    ):
+        warn_of_fallback(
+            "compact leaves nothing out, since this plan runs on the model's own weights. A model that "
+            "generates gets rounded ones with max_kl."
+        )
     manifest: dict[str, Any] = {
         "written_by": {"intarsia": version("intarsia"), "torch": str(torch.__version__)},
         "plan": plan.to_dict(),
@@ -44,16 +67,35 @@ def save(
         "entries": {
             name: {
                 **encode_entry(point.entry),
-                "weights": store.add(name.removesuffix(WHOLE), point.entry.graph.weights),
+                **_stored_weights(name.removesuffix(WHOLE), point.entry.graph, kept, store),
                 "state": store.add(name.removesuffix(WHOLE), point.state),
                 "balances": store.add(f"{name}/balance/", point.entry.graph.balances),
                 "spot_check": point.entry.spot_check and _stored_check(name, point.entry.spot_check, store),
             }
-            for name, point in entry_points.items()
+            for (name, point), kept in zip(entry_points.items(), origins, strict=True)
         },
     }
     processor = ((f"processor/{name}", content) for name, content in model_identity.processor_files.items())
     archive.write(path, manifest, itertools.chain(store.shards(), processor))
+
+
+def _is_compact(graphs: Sequence[Graph]) -> bool:
+    return any(
+        n.kind == narrow.LINEAR and n["weights"].name not in g.origins for g in graphs for n in g.nodes
+    )
+
+
+def _stored_weights(
+    prefix: str, graph: Graph, origins: Mapping[str, Origin], store: "_Store"
+) -> dict[str, Any]:
+    """Weights of 12 or 16 bits are left out if their originals are there, since packing them is quick."""
+    quick = {n["weights"].name for n in graph.nodes if n.kind == narrow.LINEAR and n["weight_bits"] > 8}
+    weights = {name: x for name, x in graph.weights.items() if name not in quick or name not in origins}
+    stored: dict[str, Any] = {"weights": store.add(prefix, weights)}
+    if origins:
+        keys = store.add(prefix, {origin.name: origin.tensor for origin in origins.values()})
+        stored["origins"] = {name: [o.name, keys[o.name], o.is_transposed] for name, o in origins.items()}
+    return stored
 
 
 def _stored_check(entry: str, check: SpotCheck, store: "_Store") -> dict[str, Any]:

@@ -15,7 +15,7 @@ from intarsia.graph.ir import Graph, Node, Ref, TensorType
 from intarsia.graph.precisions import FP32, named
 from intarsia.grouping import grouped
 from intarsia.runtime.executable import Cover, graph_to_run
-from intarsia.runtime.plan import DECODE, PREFILL, WHOLE, Refusal
+from intarsia.runtime.plan import DECODE, ENCODE, PREFILL, STEP, WHOLE, Refusal
 from intarsia.standalone.alarms import ASSERTION, with_alarms
 
 NATIVE = "native"
@@ -113,9 +113,9 @@ def describe(
     Raises if native can't run all of a graph, and names the operators.
     """
     notes, methods = [], []
-    if PREFILL in entries or DECODE in entries:
+    if PREFILL in entries or STEP in entries:
         notes.append("The library has the model's forward pass, and not the steps of generate().")
-    names = [name for name in entries if name not in (PREFILL, DECODE)]
+    names = [name for name in entries if name not in (PREFILL, DECODE, STEP, ENCODE)]
     by_method = grouped(names, lambda name: name.partition("#")[0])
     for method in sorted(by_method, key=lambda name: name != WHOLE):
         variants = [

@@ -55,3 +55,37 @@ void pack_narrow(const float *values, const float *steps, i64 columns, i64 depth
             pack_vector(panel, block_depth(b, block), bits, bits <= 8 ? load(steps + block * columns + column) : (floats){0}, to);
         }
 }
+
+// Rounds one vector of columns a channel at a time, each making up for the errors so far. Returns the weighed loss.
+INLINE floats round_channels(const float *values, i64 row, i64 depth, const float *feedback, const float *costs, float largest, floats step, floats *codes, floats *errors) {
+    const floats factor = pick(step > 0x1p-100f, 1 / step, (floats){0});
+    floats loss = {0};
+    for (i64 i = 0; i < depth; i++) errors[i] = (floats){0};
+    for (i64 i = 0; i < depth; i++) {
+        floats owed[8] = {0};
+        for (i64 j = 0; j < i; j += 8) UNROLLED for (int k = 0; k < 8; k++) owed[k] += errors[j + k] * feedback[i * depth + j + k];
+        const floats wanted = load(values + i * row) - (((owed[0] + owed[1]) + (owed[2] + owed[3])) + ((owed[4] + owed[5]) + (owed[6] + owed[7])));
+        codes[i] = as_floats(nearest_integers(-greater(-greater(wanted * factor + largest / 2, (floats){0}), splat(-largest))));
+        errors[i] = wanted - (codes[i] - largest / 2) * step, loss += errors[i] * errors[i] * costs[i];
+    }
+    return loss;
+}
+
+// One block of `values[depth][columns]`, which become their errors. Each column takes the best of a few steps.
+// The row `i` of `feedback` says how much of each earlier channel's error it makes up for.
+void round_block(float *values, i64 columns, i64 depth, const float *feedback, const float *costs, i64 bits, float *codes, float *steps) {
+    floats tried[2][NARROW_BLOCK], best[2][NARROW_BLOCK];
+    const float largest = (1 << bits) - 1, tightest = bits == 4 ? 0.8f : bits == 5 ? 0.88f : 0.96f;
+    for (i64 column = 0; column < columns; column += LANES) {
+        floats peak = {0}, least_loss = {0};
+        for (i64 i = 0; i < depth; i++) peak = greater(magnitude(load(values + i * columns + column)), peak);
+        for (int attempt = 0; attempt < 4; attempt++) {
+            const floats step = peak * ((tightest + 0.07f * attempt) * 2 / largest);
+            const floats loss = round_channels(values + column, columns, depth, feedback, costs, largest, step, tried[0], tried[1]);
+            const ints wins = (loss < least_loss) | -(attempt == 0);
+            least_loss = pick(wins, loss, least_loss), store(steps + column, pick(wins, step, load(steps + column)));
+            for (i64 i = 0; i < depth; i++) best[0][i] = pick(wins, tried[0][i], best[0][i]), best[1][i] = pick(wins, tried[1][i], best[1][i]);
+        }
+        for (i64 i = 0; i < depth; i++) store(codes + i * columns + column, best[0][i]), store(values + i * columns + column, best[1][i]);
+    }
+}

@@ -56,9 +56,10 @@ def _narrow_linear(c: Context) -> Value:
     width, depth = narrow.Width(c["weight_bits"], c["input_bits"]), x.shape[-1]
     require(builder.has_kernels and width in narrow.WIDTHS, f"it has no kernel for {width}")
     require(all(isinstance(size, int) and size > 0 for size in (depth, columns)), "its matrix must be fixed")
+    depth = builder.typical(depth)
     experts = c["weights"].shape[0] if ends else 1
     require(not ends or (ends.shape, ends.dtype) == ((experts,), torch.int32), "it needs each expert's end")
-    shape = narrow.packed_shape(experts, columns, depth, width.weight_bits)
+    shape = narrow.packed_shape((experts, columns, depth), width.weight_bits)
     bias: Argument = 0
     if c["bias"]:
         bias = builder.constant(narrow.to_padded_depth(_dense_constant(c, "bias", FLOAT, (columns,))))
@@ -156,4 +157,8 @@ def _attend_pages(c: Context) -> Value:
     return result.arrange([0, 2, 1, 3])
 
 
-RULES: dict[str, Rule] = {narrow.LINEAR: _narrow_linear, paged.STORE: _store_keys, paged.ATTEND: _attend_pages}
+RULES: dict[str, Rule] = {
+    narrow.LINEAR: _narrow_linear,
+    paged.STORE: _store_keys,
+    paged.ATTEND: _attend_pages,
+}

@@ -14,6 +14,8 @@ _FULL_PRECISION_ERROR = 1e-5
 # The share of the tolerance that a plan may use on the inputs that it was chosen on.
 MARGIN = 0.8
 MARGIN_WITHOUT_SAMPLES = 0.5
+# People's texts diverge more than the model's own, of which most of a step's are made.
+_KL_MARGIN = 0.75
 # Other blocks and tiles change an error by about this much, with the same arithmetic.
 LEAST_ROOM = 1.1
 
@@ -23,12 +25,14 @@ class Accuracy:
     """With `is_default`, the user asked for none, and a half model on an accelerator gets its own error.
 
     With `is_own_error`, it has. That is no limit that the user asked for, and so needs no margin.
+    `max_kl`, in nats a token, takes the tolerance's place for a model that generates.
     """
 
     tolerance: float
     metric: Metric | None = None
     is_default: bool = False
     is_own_error: bool = False
+    max_kl: float | None = None
 
     def __str__(self) -> str:
         return f"{self.tolerance:g}"
@@ -41,7 +45,22 @@ class Accuracy:
 
     def may_err_by(self, relative_error: float) -> bool:
         """What a metric makes of a relative error is unknown."""
+        if self.max_kl:
+            return relative_error**2 <= self.max_kl
         return self.metric is not None or self.allows(relative_error)
+
+    def harm(self, error: float, kl: float) -> float:
+        """The measure of a step in which the effects of its roundings add up."""
+        return kl if self.max_kl else error**2
+
+    @property
+    def most_harm(self) -> float:
+        return self.max_kl or self.tolerance**2
+
+    @property
+    def harm_limit(self) -> float:
+        """On the texts that a step is chosen on."""
+        return self.most_harm * (_KL_MARGIN if self.max_kl else MARGIN**2)
 
     def limit(self, has_held_out: bool) -> float:
         """The most error on the inputs that a plan is chosen on."""
@@ -65,7 +84,9 @@ class Accuracy:
 
     def for_a_step(self) -> "Accuracy":
         """A metric is for the whole model's outputs only."""
-        return Accuracy(USUAL_ERROR if self.metric else self.tolerance, is_own_error=self.is_own_error)
+        return replace(
+            self, tolerance=USUAL_ERROR if self.metric else self.tolerance, metric=None, is_default=False
+        )
 
     def for_one_of(self, parts: int) -> "Accuracy":
         """The parts' errors add like independent noise."""

@@ -10,8 +10,14 @@ from torch.export import Dim
 from intarsia import progress
 from intarsia.contracts.judge import Judge, Score
 from intarsia.errors import CaptureError
-from intarsia.generate.cache import KeyValueCache
-from intarsia.generate.stepper import CausalModel, Stepper, decode_in_buckets, positions, prefill_in_buckets
+from intarsia.generate.stepper import (
+    CausalModel,
+    DenseCache,
+    Stepper,
+    decode_in_buckets,
+    positions,
+    prefill_in_buckets,
+)
 from intarsia.graph.capture import Capture, capture, trace
 from intarsia.graph.dimensions import resize
 from intarsia.graph.reference import agree, repeatable
@@ -36,7 +42,7 @@ class Generating:
     notes: Sequence[str]
 
 
-class Steps:
+class DenseSteps:
     """Both steps, captured from the model that `whole` was, and so with the same weights in memory."""
 
     def __init__(self, model: CausalModel, whole: Capture, bounded: bool) -> None:
@@ -132,10 +138,10 @@ class Steps:
             # Room for the continuation.
             end = self.limit and max(self.limit - _CHECKED_STEPS, self.limit // 2)
             ids, mask = (ids[:, -end:], mask[:, -end:]) if end else (ids, mask)
-            cache, logits = KeyValueCache(), []
+            cache, logits = DenseCache(stepper), []
             for _ in range(min(_CHECKED_STEPS, end or _CHECKED_STEPS)):
                 new = slice(cache.get_seq_length(), None)
-                logits.append(stepper(ids[:, new], mask, positions(mask)[:, new], cache, 1))
+                logits.append(cache.step(ids[:, new], mask, positions(mask)[:, new], 1))
                 ids = torch.cat([ids, logits[-1].argmax(-1)], 1)
                 mask = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
             with repeatable(ids.device):

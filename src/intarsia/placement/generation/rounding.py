@@ -1,0 +1,198 @@
+"""Rounding a model's matrices with the help of what they multiply."""
+
+import itertools
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from intarsia.graph import narrow
+from intarsia.graph.ir import Graph
+from intarsia.graph.narrow import Width
+from intarsia.graph.narrowing import NarrowMatrix, NarrowTable, Product
+from intarsia.graph.scratch import release
+from intarsia.grouping import grouped
+from intarsia.native import narrow_weights
+from intarsia.native.narrow_weights import Feedback
+from intarsia.placement.generation.observation import watch_inputs
+from intarsia.placement.generation.texts import Text
+
+# A few tokens, such as a text's first, have inputs a thousand times as large as the others'.
+_MOST_ROW_ENERGY = float(os.environ.get("X_CLIP", 16))
+# The share of its mean that is added to a covariance's diagonal, and more of it for each channel per row seen.
+_DAMPING, _DAMPING_IF_FEW = float(os.environ.get("X_DAMP", 0.01)), float(os.environ.get("X_FEW", 0.5))
+_ALPHA = float(os.environ.get("X_ALPHA", 0.25))
+# 12 bits have 15 binades, of which the balance may take this many either way.
+_MOST_BINADES = 3
+_COVARIANCE_BYTES, _COVARIANCE_SHARE = 2**30, 0.25
+_CHUNK = 2**20
+
+
+class Matrix:
+    """A product's weights, with their mean square in each channel and whether bf16 holds them all."""
+
+    def __init__(self, product: Product) -> None:
+        self.product, self.stack = product, product.origin.stack
+        self.is_bf16, self.squares = True, torch.zeros(self.stack.shape[2], dtype=torch.float32, device="cpu")
+        for part in self._parts():
+            self.is_bf16 = self.is_bf16 and torch.equal(part.bfloat16().float(), part)
+            self.squares += part.square().sum(0) / (self.stack.numel() // len(self.squares))
+        release(self.stack)
+
+    def column_squares(self, balance: Tensor) -> Tensor:
+        """The mean square of each column's balanced weights, over all the experts."""
+        factors = balance[: len(self.squares)] ** -2 / len(balance)
+        squares = torch.cat([part.square() @ factors for part in self._parts()])
+        release(self.stack)
+        return squares.view(len(self.stack), -1).mean(0)
+
+    def _parts(self) -> "itertools.chain[Tensor]":
+        at_once = _CHUNK // self.stack.shape[2] + 1
+        return itertools.chain.from_iterable(map(Tensor.float, each.split(at_once)) for each in self.stack)
+
+
+class Input:
+    """What is known of a value that some products read. They share its balance, and so its staging."""
+
+    def __init__(self, matrices: Sequence[Matrix], widest_run: int) -> None:
+        depth = matrices[0].stack.shape[2]
+        relative = [matrix.squares / matrix.squares.mean().clamp(min=1e-30) for matrix in matrices]
+        self._weight_squares = narrow.to_padded_depth(torch.stack(relative).mean(0))
+        self._squares, self._rows = torch.zeros_like(self._weight_squares), 0
+        sizes = narrow.block_sizes(depth)
+        runs = -(-len(sizes) // max(widest_run // sizes[0], 1))
+        self._runs = (
+            [int(part.sum()) for part in torch.tensor(sizes).tensor_split(runs)] if widest_run else []
+        )
+        self._covariances = [self._squares.new_zeros(size, size) for size in self._runs]
+
+    def add(self, rows: Tensor) -> None:
+        rows = narrow.to_padded_depth(rows).nan_to_num(0, 0, 0)
+        energy = rows.square().sum(1, keepdim=True)
+        rows = rows * (_MOST_ROW_ENERGY * energy.median() / energy).nan_to_num(1).clamp(max=1).sqrt()
+        self._squares += rows.square().sum(0)
+        self._rows += len(rows)
+        for covariance, part in zip(
+            self._covariances, rows.split(self._runs) if self._runs else (), strict=True
+        ):
+            covariance.addmm_(part.T, part)
+
+    @cached_property
+    def _evening(self) -> Tensor:
+        """The factors that give each channel of the inputs the size that it has in the weights."""
+        ratio = _floored(self._weight_squares) ** 0.25 / _floored(self._squares) ** _ALPHA
+        return ratio / ratio.median() if self._rows else torch.ones_like(ratio)
+
+    @cached_property
+    def exact_balance(self) -> Tensor:
+        """Powers of two, which change no weight's bits."""
+        return self._evening.log2().round().clamp(-_MOST_BINADES, _MOST_BINADES).exp2()
+
+    @cached_property
+    def rotating_balance(self) -> Tensor:
+        """With random signs, or else the rotation would gather a mean into one channel."""
+        signs = torch.randint(
+            2, self._evening.shape, generator=torch.Generator().manual_seed(0), device="cpu"
+        )
+        return self._evening * (2 * signs - 1)
+
+    def balance_for(self, width: Width) -> Tensor:
+        return self.rotating_balance if width.rotates else self.exact_balance
+
+    @cached_property
+    def feedback(self) -> list[Feedback]:
+        """Each takes the place of its covariance."""
+        found = []
+        for balance in self.rotating_balance.split(self._runs):
+            covariance = self._covariances.pop(0).mul_(balance).mul_(balance[:, None])
+            covariance = narrow.rotated(narrow.rotated(covariance).T)
+            covariance /= covariance.diagonal().mean().clamp(min=1e-30)
+            covariance.diagonal().add_(_DAMPING + _DAMPING_IF_FEW * len(balance) / max(self._rows, 1))
+            # The inverse of the upper factor is the factor of the inverse.
+            upper = torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1)
+            unit = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
+            shares = torch.linalg.solve_triangular(
+                upper / upper.diagonal(), unit, upper=True, unitriangular=True
+            )
+            found.append(Feedback(shares, upper.diagonal().square()))
+        return found
+
+    def exposure(self, rows: Tensor) -> Tensor:
+        """For each row, what the squares of the weights' rounding errors are multiplied by."""
+        parts = narrow.rotated(narrow.to_padded_depth(rows) * self.rotating_balance).split(self._runs, 1)
+        pairs = zip(parts, self.feedback, strict=True)
+        return torch.stack([(part @ each.shares.T).square().sum(1) for part, each in pairs]).sum(0)
+
+
+class Rounder:
+    """Until it has studied some texts, it has no balances, and can't go below 12 bits."""
+
+    def __init__(self, graph: Graph, products: Sequence[Product]) -> None:
+        self._graph, self._products = graph, products
+        self.matrices = {
+            key: Matrix(uses[0]) for key, uses in grouped(products, lambda each: each.key).items()
+        }
+        self.inputs = self._new_inputs(0)
+        self._rounded: dict[tuple[Hashable, int], Tensor] = {}
+
+    def study(self, texts: Sequence[Text], for_feedback: bool) -> None:
+        self.inputs = self._new_inputs(self._widest_run() if for_feedback else 0)
+
+        def watch(name: str, rows: Tensor) -> None:
+            if name in self.inputs and len(rows):
+                self.inputs[name].add(rows)
+
+        watch_inputs(self._graph, self._products, texts, watch)
+
+    def round(self, widths: Mapping[Hashable, Width]) -> dict[Hashable, NarrowMatrix]:
+        """What took long to round the last time is copied."""
+        earlier, self._rounded, found = self._rounded, {}, {}
+        shapes = [
+            narrow.packed_shape(self.matrices[key].stack.shape, w.weight_bits) for key, w in widths.items()
+        ]
+        for (key, width), packed in zip(widths.items(), narrow_weights.in_one_block(shapes), strict=True):
+            matrix, bits = self.matrices[key], width.weight_bits
+            known = self.inputs[matrix.product.input]
+            found[key] = NarrowMatrix(width, packed, balance := known.balance_for(width))
+            if not width.rotates:
+                narrow_weights.pack_nearest(matrix.stack, balance, bits, packed)
+                continue
+            if (key, bits) in earlier:
+                packed.copy_(earlier[key, bits])
+            else:
+                narrow_weights.pack_with_feedback(matrix.stack, balance, bits, known.feedback, packed)
+            self._rounded[key, bits] = packed
+        return found
+
+    def _new_inputs(self, widest_run: int) -> dict[str, Input]:
+        readers = grouped(self.matrices.values(), lambda matrix: matrix.product.input)
+        return {name: Input(matrices, widest_run) for name, matrices in readers.items()}
+
+    def _widest_run(self) -> int:
+        """Channels further apart than this are taken as unrelated, so that the covariances fit in memory."""
+        depths = {matrix.product.input: matrix.stack.shape[2] for matrix in self.matrices.values()}.values()
+        weights = sum(matrix.stack.numel() for matrix in self.matrices.values())
+        room, widest = max(_COVARIANCE_BYTES, _COVARIANCE_SHARE * weights), 2048
+        while widest > narrow.BLOCK and sum(4 * depth * min(depth, widest) for depth in depths) > room:
+            widest -= narrow.BLOCK
+        return widest
+
+
+def rounded_table(table: Tensor) -> NarrowTable:
+    codes, steps = (
+        torch.empty_like(table, dtype=torch.int8),
+        table.new_empty(len(table), 1, dtype=torch.float32),
+    )
+    for first in range(0, len(table), at_once := _CHUNK // table.shape[1] + 1):
+        rows, part = slice(first, first + at_once), table[first : first + at_once].float()
+        steps[rows] = part.abs().amax(1, keepdim=True) / 127
+        codes[rows] = (part / steps[rows]).nan_to_num(0).round()
+    release(table)
+    return NarrowTable(codes, steps)
+
+
+def _floored(squares: Tensor) -> Tensor:
+    """A channel that was quiet in these texts may not be in others."""
+    return squares + 0.05 * squares[squares > 0].median().nan_to_num(1)

@@ -1,0 +1,177 @@
+"""The texts that a step is rounded with and judged on: the samples, continued by the model itself."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from intarsia.contracts.judge import Judge
+from intarsia.errors import CaptureError
+from intarsia.generate.decoder import Context, Run
+from intarsia.generate.engine import Engine, Request
+from intarsia.generate.pages import PagedDecoder
+from intarsia.generate.sampling import Sampling
+from intarsia.graph.capture import Capture
+from intarsia.graph.copies import widen
+from intarsia.graph.reference import Reference
+from intarsia.graph.scratch import Scratch, release
+from intarsia.placement.conventions import TextModel
+
+# The last tokens of a text run one at a time. The first are judged apart, since a short prompt is only those.
+_DECODED, _OPENING = 2, 20
+_ROWS_AT_ONCE, _SOURCES_AT_ONCE = 32, 16
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    ids: list[int]
+    source: Tensor | None = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """For the graph over a whole text."""
+        ids, positions = torch.tensor([self.ids], device="cpu"), torch.arange(len(self.ids), device="cpu")
+        return [ids, positions[None], *([] if self.source is None else [self.source])]
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The worst relative error of the logits, and their mean KL divergence in nats a token."""
+
+    error: float
+    kl: float
+    top1_agreement: float
+
+
+def sample_texts(whole: Capture, model: TextModel) -> list[Text]:
+    """Each row of the samples, without its padding."""
+    texts, name = [], model.source or "input_ids"
+    for sample in whole.samples:
+        call = whole.entry.signature.unflatten(sample)
+        if name not in call:
+            raise CaptureError(f"its samples have no {name} to start from")
+        given, mask = call[name], call.get("attention_mask")
+        if not given.is_floating_point():
+            mask = torch.ones_like(given) if mask is None else mask
+            if mask.dim() != 2 or mask.shape != given.shape:
+                raise CaptureError(f"its samples' {name} and attention_mask are not both [batch, length]")
+            given = [row[kept != 0].long() for row, kept in zip(given, mask, strict=True) if kept.any()]
+        texts += [
+            Text(list(model.start), widen(row)[None]) if model.source else Text(row.tolist()) for row in given
+        ]
+    if not texts:
+        raise CaptureError("its samples are all padding")
+    return texts
+
+
+class Writer:
+    """It continues the samples as the model would at a temperature of 1, the same way on every run."""
+
+    def __init__(self, decoder: PagedDecoder, model: TextModel) -> None:
+        self._decoder, self._model, self._random = decoder, model, random.Random(0)
+
+    def write(self, samples: Sequence[Text], tokens: int, length: int) -> list[Text]:
+        """About so many tokens, in texts of this length, or in as many whole answers as hold them."""
+        length = min(length, self._model.most_tokens or length)
+        count = math.ceil(tokens / length)
+        if not self._model.source:
+            return self._continued(list(self._openings(samples, count, length)), length)
+        # An answer may be short, but each costs a pass through the encoder.
+        chosen = self._random.sample(list(samples), min(len(samples), 2 * count))
+        chosen *= math.ceil(count / len(chosen))
+        batches = (
+            chosen[first : first + _SOURCES_AT_ONCE] for first in range(0, len(chosen), _SOURCES_AT_ONCE)
+        )
+        return [text for batch in batches for text in self._continued(batch, length)]
+
+    def _openings(self, samples: Sequence[Text], count: int, length: int) -> Iterator[Text]:
+        """Once the samples are used up, a random token after the first one leads to other subjects."""
+        pieces = [text.ids[at : at + length] for text in samples for at in range(0, len(text.ids), length)]
+        self._random.shuffle(pieces)
+        for number in range(count):
+            piece = pieces[number % len(pieces)]
+            is_new = number < len(pieces) and (len(piece) >= length // 2 or number % 3 < 2)
+            yield Text(piece if is_new else [piece[0], self._random.randrange(self._decoder.vocabulary)])
+
+    def _continued(self, texts: Sequence[Text], length: int) -> list[Text]:
+        model, unfinished = self._model, [text for text in texts if len(text.ids) < length]
+        requests = [
+            Request(
+                text.ids,
+                length - len(text.ids),
+                Sampling(temperature=1, top_p=0.99, seed=self._random.getrandbits(32)),
+                stops=model.stops if model.source else (),
+                rules=[
+                    partial(_avoid, [token for token in model.avoided if token < self._decoder.vocabulary])
+                ],
+                source=None if text.source is None else self._decoder.encode(text.source),
+                drafter=None,
+            )
+            for text in unfinished
+        ]
+        answers = dict(zip(unfinished, Engine(self._decoder).complete(requests), strict=True))
+        return [replace(text, ids=answers[text].tokens) if text in answers else text for text in texts]
+
+
+def hard_texts(texts: Sequence[Text], length: int, most_tokens: int | None) -> list[Text]:
+    """A long one that repeats itself, and one token many times."""
+    first, length = texts[0], min(length, most_tokens or length)
+    if first.source is not None:
+        return []
+    return [Text((first.ids * length)[:length]), Text((first.ids[-1:] * _OPENING)[:length])]
+
+
+class Exam:
+    """Some texts, with the logits of the model's own pass over each in fp32."""
+
+    def __init__(self, texts: Sequence[Text], reference: Reference) -> None:
+        self.texts = texts
+        with Scratch() as scratch:
+            self._expected = [scratch.copy(reference.outputs(text.inputs)[0][0].float()) for text in texts]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(text.ids) for text in self.texts)
+
+    def quality_of(self, decoder: PagedDecoder) -> Quality:
+        """Each text is read as a prompt. Its last tokens are decoded beside those of the text before it."""
+        errors, divergence, agreeing = [0.0], 0.0, 0
+        for number, rows, logits in self._logits(decoder):
+            expected, actual = self._expected[number][rows], torch.from_numpy(logits)
+            for part in (slice(_OPENING), slice(_OPENING, None))[: 1 + (len(actual) > _OPENING)]:
+                errors.append(Judge([[expected[part]]], [0]).score([expected[part]], [actual[part]]).error)
+            for want, got in zip(expected.split(_ROWS_AT_ONCE), actual.split(_ROWS_AT_ONCE), strict=True):
+                divergence += _divergence(want, got)
+                agreeing += int((want.argmax(-1) == got.argmax(-1)).sum())
+            release(expected)
+        kl = math.inf if math.isnan(divergence) else max(divergence, 0) / self.tokens
+        return Quality(max(errors), kl, agreeing / self.tokens)
+
+    def _logits(self, decoder: PagedDecoder) -> Iterator[tuple[int, slice, np.ndarray]]:
+        before: list[Run] = []
+        for number, text in enumerate(self.texts):
+            source = None if text.source is None else decoder.encode(text.source)
+            context = Context(source=source, is_long=decoder.is_long(len(text.ids)))
+            read = max(len(text.ids) - _DECODED, 1)
+            yield number, slice(read), decoder.step([Run(context, text.ids[:read], read)])
+            decoded = []
+            for token in text.ids[read:]:
+                beside = [Run(decoder.fork(run.context, 0), run.tokens, 0) for run in before]
+                decoded.append(decoder.step([*beside, Run(context, [token])]))
+            if decoded:
+                yield number, slice(read, None), np.concatenate(decoded)
+            before = [Run(context, text.ids[:3])]
+
+
+def _divergence(expected: Tensor, actual: Tensor) -> float:
+    want, got = (logits.double().log_softmax(-1) for logits in (expected, actual))
+    return float(torch.where(want > -math.inf, want.exp() * (want - got), 0).sum())
+
+
+def _avoid(tokens: list[int], _: Sequence[int], logits: np.ndarray) -> None:
+    logits[tokens] = -np.inf
