@@ -292,7 +292,8 @@ class StepGraphs:
         def with_fewer(kind: TensorType) -> TensorType:
             return replace(kind, shape=tuple(map(fewer, kind.shape)))
 
-        nodes, types = [node for node in step.nodes if node not in set(tail)], dict(self._types)
+        later, types = set(tail), dict(self._types)
+        nodes = [node for node in step.nodes if node not in later]
         for name in read:
             arguments = {"self": Ref(name), "dim": types[name].shape.index(_TOKENS), "index": Ref("wanted")}
             kind = with_fewer(types[name])

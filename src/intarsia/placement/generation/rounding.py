@@ -75,7 +75,7 @@ class Input:
         self._squares += rows.square().sum(0)
         self._rows += len(rows)
         for covariance, part in zip(
-            self._covariances, rows.split(self._runs) if self._runs else (), strict=True
+            self._covariances, rows.split(self._runs, 1) if self._runs else (), strict=True
         ):
             covariance.addmm_(part.T, part)
 
