@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from intarsia.graph import operators
 from intarsia.graph.entry import solve_sizes
@@ -19,6 +20,7 @@ from intarsia.placement.generation.texts import Text
 
 # Half weights are widened this many at a time.
 _CHUNK = 2**21
+_WORTH_CONVERTING = 2**24
 
 Watcher: TypeAlias = Callable[[Tensor, Tensor], None]
 
@@ -75,6 +77,13 @@ def watch_gradients(
             direction = signs.sub_(signs.mean(-1, keepdim=True)).div_(size)
         if logits.requires_grad:
             logits.backward(direction)
+
+
+def times_transposed(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`, through oneDNN if it is large, since MKL has half its speed on AMD's processors."""
+    if len(left) * right.numel() < _WORTH_CONVERTING or not torch.backends.mkldnn.is_available():
+        return left @ right.T
+    return functional.linear(left.contiguous().to_mkldnn(), right.contiguous().to_mkldnn()).to_dense()
 
 
 def _sizes(graph: Graph, text: Text) -> dict[str, int]:
@@ -137,7 +146,7 @@ class _Multiply(torch.autograd.Function):
     def forward(context: Any, x: Tensor, stack: Tensor, ends: Sequence[int]) -> Tensor:
         context.operands, result = (stack, ends), x.new_zeros(len(x), stack.shape[1])
         for rows, columns, weights in _parts(stack, ends):
-            torch.mm(x[rows], weights.T, out=result[rows, columns])
+            result[rows, columns] = times_transposed(x[rows], weights)
         return result
 
     @staticmethod

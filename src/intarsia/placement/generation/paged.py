@@ -58,8 +58,8 @@ class _Lengths:
         if not is_coarse:
             return cls(48, 192, 144, int(min(max(affordable / 20, 280), 1100)))
         # A small model has few channels to learn about.
-        studied = int(min(max(affordable / 8, 2048), 16384, max(2 * math.sqrt(weights), 2048)))
-        return cls(256, studied, min(studied // 2, 4096) if studied < 4096 else max(studied // 4, 2048), 0)
+        studied = int(max(min(affordable / 16, math.sqrt(weights), 16384), 2048))
+        return cls(256, studied, max(studied // 4, 1024), 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +166,7 @@ class PagedSteps:
     ) -> tuple[Built, Quality] | None:
         """The estimates rank the options, and each measurement corrects their scale."""
         progress.say("Weighing each layer")
-        texts = [replace(text, ids=text.ids[:128]) for text in choosing.texts[:8]]
+        texts = [replace(text, ids=text.ids[:128]) for text in choosing.texts[:6]]
         menu = Menu(self._graph, self._graphs, self._rounder, texts, accuracy.max_kl is not None, is_coarse)
         limit, scale = accuracy.harm_limit, 1.0
         best: tuple[Built, Quality] | None = None

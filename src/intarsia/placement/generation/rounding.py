@@ -1,7 +1,6 @@
 """Rounding a model's matrices with the help of what they multiply."""
 
 import itertools
-import os
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 
@@ -16,14 +15,15 @@ from intarsia.graph.scratch import release
 from intarsia.grouping import grouped
 from intarsia.native import narrow_weights
 from intarsia.native.narrow_weights import Feedback
-from intarsia.placement.generation.observation import watch_inputs
+from intarsia.placement.generation.observation import times_transposed, watch_inputs
 from intarsia.placement.generation.texts import Text
 
 # A few tokens, such as a text's first, have inputs a thousand times as large as the others'.
-_MOST_ROW_ENERGY = float(os.environ.get("X_CLIP", 16))
+_MOST_ROW_ENERGY = 16
 # The share of its mean that is added to a covariance's diagonal, and more of it for each channel per row seen.
-_DAMPING, _DAMPING_IF_FEW = float(os.environ.get("X_DAMP", 0.01)), float(os.environ.get("X_FEW", 0.5))
-_ALPHA = float(os.environ.get("X_ALPHA", 0.25))
+_DAMPING, _DAMPING_IF_FEW = 0.01, 0.7
+# Rounding the inputs would want 1/4 here, and rounding the weights with feedback less.
+_INPUTS_POWER = 0.15
 # 12 bits have 15 binades, of which the balance may take this many either way.
 _MOST_BINADES = 3
 _COVARIANCE_BYTES, _COVARIANCE_SHARE = 2**30, 0.25
@@ -77,12 +77,13 @@ class Input:
         for covariance, part in zip(
             self._covariances, rows.split(self._runs, 1) if self._runs else (), strict=True
         ):
-            covariance.addmm_(part.T, part)
+            channels = part.T.contiguous()
+            covariance += times_transposed(channels, channels)
 
     @cached_property
     def _evening(self) -> Tensor:
-        """The factors that give each channel of the inputs the size that it has in the weights."""
-        ratio = _floored(self._weight_squares) ** 0.25 / _floored(self._squares) ** _ALPHA
+        """The factors that even out the channels of the inputs against those of the weights."""
+        ratio = _floored(self._weight_squares) ** 0.25 / _floored(self._squares) ** _INPUTS_POWER
         return ratio / ratio.median() if self._rows else torch.ones_like(ratio)
 
     @cached_property
@@ -123,7 +124,9 @@ class Input:
         """For each row, what the squares of the weights' rounding errors are multiplied by."""
         parts = narrow.rotated(narrow.to_padded_depth(rows) * self.rotating_balance).split(self._runs, 1)
         pairs = zip(parts, self.feedback, strict=True)
-        return torch.stack([(part @ each.shares.T).square().sum(1) for part, each in pairs]).sum(0)
+        return torch.stack([times_transposed(part, each.shares).square().sum(1) for part, each in pairs]).sum(
+            0
+        )
 
 
 class Rounder:

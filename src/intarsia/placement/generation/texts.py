@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intarsia.contracts.judge import Judge
 from intarsia.errors import CaptureError
 from intarsia.generate.decoder import Context, Run
 from intarsia.generate.engine import Engine, Request
@@ -24,7 +23,7 @@ from intarsia.placement.conventions import TextModel
 
 # The last tokens of a text run one at a time. The first are judged apart, since a short prompt is only those.
 _DECODED, _OPENING = 2, 20
-_ROWS_AT_ONCE, _SOURCES_AT_ONCE = 32, 16
+_ROWS_AT_ONCE, _SOURCES_AT_ONCE = 8, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +103,7 @@ class Writer:
             Request(
                 text.ids,
                 length - len(text.ids),
-                Sampling(temperature=1, top_p=0.99, seed=self._random.getrandbits(32)),
+                Sampling(temperature=1, min_p=1e-4, seed=self._random.getrandbits(32)),
                 stops=model.stops if model.source else (),
                 rules=[
                     partial(_avoid, [token for token in model.avoided if token < self._decoder.vocabulary])
@@ -140,17 +139,16 @@ class Exam:
 
     def quality_of(self, decoder: PagedDecoder) -> Quality:
         """Each text is read as a prompt. Its last tokens are decoded beside those of the text before it."""
-        errors, divergence, agreeing = [0.0], 0.0, 0
+        errors, divergence, agreeing = [0.0], 0.0, 0.0
         for number, rows, logits in self._logits(decoder):
             expected, actual = self._expected[number][rows], torch.from_numpy(logits)
-            for part in (slice(_OPENING), slice(_OPENING, None))[: 1 + (len(actual) > _OPENING)]:
-                errors.append(Judge([[expected[part]]], [0]).score([expected[part]], [actual[part]]).error)
-            for want, got in zip(expected.split(_ROWS_AT_ONCE), actual.split(_ROWS_AT_ONCE), strict=True):
-                divergence += _divergence(want, got)
-                agreeing += int((want.argmax(-1) == got.argmax(-1)).sum())
+            parts = map(_compared, expected.split(_ROWS_AT_ONCE), actual.split(_ROWS_AT_ONCE))
+            by_row = torch.cat(list(parts)).double().nan_to_num(math.inf, math.inf)
+            for sums in (part.sum(0) for part in by_row.tensor_split([_OPENING]) if len(part)):
+                errors.append(float((sums[0] / sums[1]).sqrt().nan_to_num(math.inf)) if sums[0] else 0)
+                divergence, agreeing = divergence + float(sums[2]), agreeing + float(sums[3])
             release(expected)
-        kl = math.inf if math.isnan(divergence) else max(divergence, 0) / self.tokens
-        return Quality(max(errors), kl, agreeing / self.tokens)
+        return Quality(max(errors), divergence / self.tokens, agreeing / self.tokens)
 
     def _logits(self, decoder: PagedDecoder) -> Iterator[tuple[int, slice, np.ndarray]]:
         before: list[Run] = []
@@ -168,9 +166,17 @@ class Exam:
             before = [Run(context, text.ids[:3])]
 
 
-def _divergence(expected: Tensor, actual: Tensor) -> float:
-    want, got = (logits.double().log_softmax(-1) for logits in (expected, actual))
-    return float(torch.where(want > -math.inf, want.exp() * (want - got), 0).sum())
+def _compared(expected: Tensor, actual: Tensor) -> Tensor:
+    """For each row, the squares of the centred error and logits, the KL divergence, and whether the best agree."""
+    agree, chances = expected.argmax(-1) == actual.argmax(-1), expected.softmax(-1)
+    difference = actual - expected
+    if expected.min() == -math.inf:
+        difference, expected = difference.where(actual != expected, 0), expected.nan_to_num(neginf=0)
+    squares = [(x - x.mean(-1, keepdim=True)).square_().sum(-1) for x in (difference, expected)]
+    # In this form fp32 resolves a tiny divergence too.
+    difference -= torch.linalg.vecdot(chances, difference)[:, None]
+    divergence = torch.linalg.vecdot(chances, difference.clamp(max=80).expm1_().sub_(difference)).log1p()
+    return torch.stack([*squares, divergence.clamp(min=0), agree], 1)
 
 
 def _avoid(tokens: list[int], _: Sequence[int], logits: np.ndarray) -> None:

@@ -15,7 +15,7 @@ _FULL_PRECISION_ERROR = 1e-5
 MARGIN = 0.8
 MARGIN_WITHOUT_SAMPLES = 0.5
 # People's texts diverge more than the model's own, of which most of a step's are made.
-_KL_MARGIN = 0.75
+_KL_MARGIN, _HELD_OUT_KL_MARGIN = 0.75, 0.85
 # Other blocks and tiles change an error by about this much, with the same arithmetic.
 LEAST_ROOM = 1.1
 
@@ -55,12 +55,13 @@ class Accuracy:
 
     @property
     def most_harm(self) -> float:
-        return self.max_kl or self.tolerance**2
+        """On held-out texts."""
+        return _HELD_OUT_KL_MARGIN * self.max_kl if self.max_kl else self.tolerance**2
 
     @property
     def harm_limit(self) -> float:
         """On the texts that a step is chosen on."""
-        return self.most_harm * (_KL_MARGIN if self.max_kl else MARGIN**2)
+        return _KL_MARGIN * self.max_kl if self.max_kl else (MARGIN * self.tolerance) ** 2
 
     def limit(self, has_held_out: bool) -> float:
         """The most error on the inputs that a plan is chosen on."""
