@@ -39,6 +39,7 @@ class Job:
 
     Such shapes get one graph, unless `covers_samples` allows more for the samples that it doesn't take.
     What `is_part` of another model has one entry point there, so its padded calls get no plan of their own.
+    With `shares_weights`, even a small model that generates runs a plain call on its step's weights.
     """
 
     model: nn.Module
@@ -52,6 +53,7 @@ class Job:
     conventions: Conventions = field(default_factory=Conventions)
     has_parts: bool = True
     is_part: bool = False
+    shares_weights: bool = False
 
     @property
     def device(self) -> torch.device:
