@@ -1,15 +1,12 @@
 """`generate` against transformers' own, live and after save and load."""
 
 import functools
-import json
 import threading
 
 import pytest
 import torch
 import transformers
 from helpers import (
-    command,
-    command_json,
     in_process,
     nodes_on,
     optimize,
@@ -18,6 +15,7 @@ from helpers import (
     tiny_bert,
     tiny_lm,
 )
+from talkers import Talker
 
 import intarsia
 
@@ -204,58 +202,35 @@ def test_a_bf16_model_stores_its_weights_once_and_stays_within_the_tolerance(tmp
 
 
 @pytest.fixture(scope="module")
-def chat(tmp_path_factory):
-    """A folder with a small model, a real tokenizer and a chat template, and its artifact."""
-    folder, tokenizer = (
-        tmp_path_factory.mktemp("chat"),
-        transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2"),
-    )
-    tokenizer.chat_template = "{% for m in messages %}Q: {{ m.content }}\n{% endfor %}A:"
-    torch.manual_seed(0)
-    model = tiny_lm(vocab_size=len(tokenizer))
-    for part in (model, tokenizer):
-        part.save_pretrained(folder)
-    artifact = folder / "chat.intarsia"
-    command_json(
-        "optimize", folder, "-o", artifact, "--backends", "native", "--tolerance", "1e-5", "--budget", 15
-    )
-    return model, tokenizer, artifact
+def dense(tmp_path_factory):
+    """On `prefill` and `decode`, as accelerators and other backends generate."""
+    return Talker(tmp_path_factory.mktemp("dense"), "eager")
 
 
-def continuation(model, tokenizer, prompt):
-    ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
-    return tokenizer.decode(
-        model.generate(ids, max_new_tokens=9)[0, ids.shape[1] :], skip_special_tokens=True
-    )
+def test_prefill_and_decode_give_transformers_tokens(dense):
+    model, fast = dense.model, intarsia.load(dense.artifact)
+    assert {piece.entry for piece in fast.plan.pieces} == {"forward", "prefill", "decode"}
+    assert torch.equal(fast.generate(PROMPT, **LONG), model.generate(PROMPT, **LONG))
+    first = fast.generate(**PADDED, **LONG, return_dict_in_generate=True)
+    assert torch.equal(first.sequences, model.generate(**PADDED, **LONG))
+    name = "cache" if "cache" in first else "past_key_values"
+    mask = torch.cat([PADDED["attention_mask"], torch.ones(3, 20).long(), PADDED["attention_mask"]], 1)
+    turn = {"input_ids": torch.cat([first.sequences, PADDED["input_ids"]], 1), "attention_mask": mask, **LONG}
+    assert torch.equal(fast.generate(**turn, **{name: first[name]}), model.generate(**turn))
+    assert fast.stats["fallbacks"] == 0
 
 
-def test_run_streams_the_answer_to_a_chat_message(chat):
-    model, tokenizer, artifact = chat
-    done = command("run", artifact, "Why?", "--max-new-tokens", 9)
-    assert done.stdout == continuation(model, tokenizer, "Q: Why?\nA:") + "\n", done.stderr
-    raw = json.loads(command("run", artifact, "Why?", "--max-new-tokens", 9, "--raw", "--json").stdout)
-    assert raw["results"][0]["text"] == continuation(model, tokenizer, "Why?")
+def test_the_command_answers_on_prefill_and_decode(dense, capsys):
+    prompts = ["Why?", "And why not?"]
+    results = in_process("run", dense.artifact, *prompts, "--max-new-tokens", 9, "--draft", dense.artifact)
+    assert [each["text"] for each in results["results"]] == [dense.answer(f"Q: {x}\nA:") for x in prompts]
+    assert "is not used" in capsys.readouterr().err
 
 
-def test_run_writes_an_answer_for_each_prompt_that_fits(chat, tmp_path):
-    model, tokenizer, artifact = chat
-    prompts, output = ["Why?", "Why not? " * 2000, "How?"], tmp_path / "out.jsonl"
-    with pytest.raises(intarsia.IntarsiaError, match=r"1 of 3 inputs failed.*no room to answer"):
-        in_process("run", artifact, *prompts, "--max-new-tokens", 9, "--raw", "-o", output)
-    first, last = (continuation(model, tokenizer, prompt) for prompt in prompts[::2])
-    assert [json.loads(line).get("text") for line in output.read_text().splitlines()] == [first, None, last]
-
-
-def test_a_pipeline_generates_with_a_loaded_module(chat):
-    model, tokenizer, artifact = chat
-    loaded = intarsia.load(artifact)
-    pipeline = transformers.pipeline("text-generation", model=loaded, tokenizer=tokenizer)
-    (answer,) = pipeline("Once upon", max_new_tokens=9, do_sample=False, return_full_text=False)
-    assert answer["generated_text"] == continuation(model, tokenizer, "Once upon")
-    assert loaded.stats == {"optimized_calls": 9, "fallbacks": 0}
-
-
-def test_the_profile_covers_each_entry_point(chat):
-    rows = in_process("show", chat[2], "--profile")["profile"]
-    assert {row["entry"] for row in rows} == {"forward", "prefill", "decode"}
-    assert any(row["modules"].startswith("model.layers.1.") for row in rows if row["entry"] == "decode")
+def test_the_profile_covers_each_entry_point(dense, loaded, tmp_path):
+    loaded.save(paged := tmp_path / "paged.intarsia")
+    for artifact, steps in ((dense.artifact, ["prefill", "decode"]), (paged, ["step"])):
+        rows = in_process("show", artifact, "--profile")["profile"]
+        assert {row["entry"] for row in rows} == {"forward", *steps}
+        assert any(row["modules"].startswith("model.layers.1.") for row in rows if row["entry"] == steps[-1])
+        assert all(row["error"] < 1e-5 for row in rows)

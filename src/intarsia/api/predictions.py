@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from intarsia.hf.readout import read_out, read_scores
 from intarsia.inputs.arrays import Arrays
 from intarsia.inputs.items import Failure, Item
 
-if TYPE_CHECKING:
-    from intarsia.hf.chat import Chat
-
 # As sentence-transformers' `encode`. Large pictures and sounds come fewer at a time.
 _BATCH_ROWS, _BATCH_BYTES = 32, 8 * 2**20
 # A window is what is read, sorted and run before its results go out in order.
@@ -29,12 +26,16 @@ _WINDOW_ITEMS, _WINDOW_BYTES = 2048, 32 * 2**20
 
 @dataclass(frozen=True)
 class Prediction:
-    """`tensors` are the outputs that the item would have alone, as a batch of one."""
+    """`tensors` are the outputs that the item would have alone, as a batch of one.
+
+    `other_shapes` are those of outputs that were not kept.
+    """
 
     item: Item
     tensors: Arrays
     reading: dict[str, Any]
     was_cut: bool
+    other_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 Outcome = Prediction | Failure
@@ -51,29 +52,6 @@ def predict(
     meter = progress.Meter("inputs")
     while window := predictor.take_window(items):
         yield from predictor.run_window(window, meter)
-
-
-def converse(
-    runner: Runner, items: Iterable[Item | Failure], chat: "Chat", only_answers: bool
-) -> Iterator[Outcome]:
-    """As `predict`, with a language model's answer to each text. Nothing is read ahead."""
-    predictor = Predictor(runner)
-    meter = progress.Meter("inputs", is_shown=not only_answers)
-    for item in items:
-        if isinstance(item, Failure) or item.modality != "text":
-            yield from predictor.run_window([item], meter)
-            continue
-        try:
-            answer = chat.answer(runner.processor, item)
-        except InputError as error:
-            yield failure_of(item, error)
-            continue
-        (outcome,) = (
-            [Prediction(item, {}, {}, False)] if only_answers else predictor.run_window([item], meter)
-        )
-        yield (
-            replace(outcome, reading=answer | outcome.reading) if isinstance(outcome, Prediction) else outcome
-        )
 
 
 @dataclass

@@ -59,7 +59,9 @@ def json_line(outcome: Outcome, with_outputs: bool) -> bytes:
         "input": _in_ascii(item.content if item.modality == "text" else item.label),
         # The round trip turns NaN, which JSON lacks, into null.
         **{key: _in_ascii(orjson.loads(orjson.dumps(value))) for key, value in outcome.reading.items()},
-        "shapes": _in_ascii({name: tensor.shape for name, tensor in tensors.items()}),
+        "shapes": _in_ascii(
+            {name: tensor.shape for name, tensor in tensors.items()} | {**outcome.other_shapes}
+        ),
     }
     arrays: dict[str, Any] = {}
     # A tensor file may hold a whole batch, whatever the model calls its outputs.

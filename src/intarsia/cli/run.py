@@ -16,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 import typer
 
 from intarsia import files, progress
+from intarsia.cli.generating import Draft, JsonSchema, Seed, Temperature, read_options, show_text
 from intarsia.cli.options import Artifact, Columns, check_finite
 from intarsia.cli.output import Json, ReportedError, warn, working
 from intarsia.cli.readings import lines_for
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # Of the results that go to a file, a terminal shows so many.
 _SHOWN_RESULTS = 20
+_NEW_TOKENS, _NEW_TOKENS_OF_JSON = 128, 1024
 
 
 def run(
@@ -59,11 +61,15 @@ def run(
         ),
     ] = None,
     max_new_tokens: Annotated[
-        int, typer.Option(min=1, metavar="N", help="The most tokens to generate.")
-    ] = 128,
-    temperature: Annotated[
-        float | None, typer.Option(min=0, metavar="X", help="0 is greedy. [default: the model's own setting]")
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="The most tokens to generate. [default: 128; 1024 with a schema]"
+        ),
     ] = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    json_schema: JsonSchema = None,
+    draft: Draft = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")
     ] = False,
@@ -88,10 +94,12 @@ def run(
     check_finite("--threshold", threshold)
     if output:
         files.check_writable(output)
+    most_tokens = max_new_tokens or (_NEW_TOKENS_OF_JSON if json_schema else _NEW_TOKENS)
+    options = read_options(most_tokens, temperature, seed, json_schema, draft)
     with working(), tempfile.TemporaryFile("w+") if as_json else contextlib.nullcontext() as listed:
         from intarsia.api import results
+        from intarsia.api.answering import answer_each
         from intarsia.api.combinations import predict_together
-        from intarsia.api.predictions import converse
         from intarsia.api.quick_start import open_runner
         from intarsia.inputs.items import items_of, read_arguments
 
@@ -108,16 +116,22 @@ def run(
         generates = runner.generates and not pair
         streams = generates and not (output or as_json)
         if generates and (to_lines or not output):
+            from intarsia.api.continuations import Continuations
             from intarsia.api.module_runner import ModuleRunner
-            from intarsia.hf.chat import Chat
 
             assert isinstance(runner, ModuleRunner)
-            show = partial(print, end="", file=stdout, flush=True) if streams else lambda _: None
-            chat = Chat(runner.module, show, max_new_tokens, temperature, raw)
-            outcomes = converse(runner, items_of(arguments), chat, streams)
+            answerer = Continuations(runner, options, draft, raw, only_text=streams)
+            show = partial(show_text, stdout) if streams else None
+            outcomes = answer_each(runner, items_of(arguments), answerer, show)
         else:
+            if json_schema:
+                raise InputError(
+                    "--json-schema shapes an answer, and this run generates no text. Leave it out."
+                )
             if raw or temperature is not None:
                 warn("--temperature and --raw have no effect, since this run generates no text.")
+            if draft or seed is not None:
+                warn("--seed and --draft have no effect, since this run generates no text.")
             outcomes = predict_together(runner, arguments, truncate, pair, threshold)
         outcomes = tally.counted(outcomes)
         if not to_lines:

@@ -1,83 +1,126 @@
-"""Continuing a prompt with a loaded artifact, through its own tokenizer."""
+"""A causal language model on its engine, with texts for prompts and replies."""
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from transformers import TextStreamer
-
-from intarsia.errors import InputError, warn_of_fallback
-from intarsia.hf.base_processor import BaseProcessor, check_has_tokens
-from intarsia.inputs.items import Item
+from intarsia.errors import InputError, summarize, warn_of_fallback
+from intarsia.generate.drafts import Drafter, Ngrams, SmallerModel
+from intarsia.generate.engine import Rule
+from intarsia.generate.options import Options
+from intarsia.generate.replies import Reading, Reply
+from intarsia.hf.base_processor import BaseProcessor
+from intarsia.hf.decoding import Decoding
+from intarsia.hf.module import PretrainedModule
+from intarsia.hf.processor import Processor
 from intarsia.runtime.module import OptimizedModule
-from intarsia.units import printable
+from intarsia.runtime.plan import ENCODE
 
-# Below this, sampling is greedy in effect, and the scaled logits may overflow.
-_COLDEST = 1e-5
+if TYPE_CHECKING:
+    from intarsia.generate.grammar import Vocabulary
 
-
-class _Stream(TextStreamer):  # type: ignore[misc]
-    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._write = write
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._write("\t".join(map(printable, text.split("\t"))) + ("\n" if stream_end else ""))
+Message = Mapping[str, str]
 
 
 class Chat:
-    """A model with a chat template gets each prompt as a user's message, unless it is to be `raw`."""
+    """`limit` is the most tokens that a prompt and its reply may have together."""
 
-    def __init__(
-        self,
-        module: OptimizedModule,
-        write: Callable[[str], None],
-        most_tokens: int,
-        temperature: float | None,
-        raw: bool,
-    ) -> None:
-        self._module, self._write, self._most_tokens, self._raw = module, write, most_tokens, raw
-        self._settings: dict[str, Any] = {"num_beams": 1}
-        if temperature is not None:
-            if not math.isfinite(temperature):
-                raise InputError(f"The temperature must be a number such as 0.7, not {temperature}.")
-            samples = temperature >= _COLDEST
-            self._settings |= {"do_sample": samples} | ({"temperature": temperature} if samples else {})
-
-    def answer(self, processor: BaseProcessor | None, item: Item) -> dict[str, Any]:
-        if processor is None:
+    def __init__(self, module: OptimizedModule, processor: BaseProcessor | None) -> None:
+        if processor is None or processor.tokenizer is None:
             raise InputError(
                 "This artifact has no tokenizer. Write it with `intarsia optimize`, or give a tensor file."
             )
-        if not isinstance(item.content, str):
-            raise InputError(f"{item.name} is a pair, and a prompt is one text. Give --column once.")
-        ids = _encode(processor, item, self._raw).to(self._module.device)
-        room = (processor.settings["max_length"] or math.inf) - ids.shape[1]
-        if room <= 0:
-            raise InputError(
-                f"The prompt has {ids.shape[1]} tokens, which leaves the model no room to answer. Shorten it."
+        assert isinstance(module, PretrainedModule)
+        self.module, self.tokenizer, self.engine = module, processor.tokenizer, module._engine
+        limits = processor.settings["max_length"], self.engine.decoder.most_tokens
+        self.limit: float = min(filter(None, limits), default=math.inf)
+        self._added: dict[str, int] = self.tokenizer.get_added_vocab()
+        self._drafter: Callable[[], Drafter] = Ngrams
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    def prompt_of_text(self, text: str) -> list[int]:
+        return self.tokenizer(text, verbose=False)["input_ids"]
+
+    def prompt_of_messages(self, messages: Sequence[Message]) -> list[int]:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                list(messages), add_generation_prompt=True, tokenize=False
             )
-        output = self._module.generate(
-            ids,
-            attention_mask=ids.new_ones(ids.shape),
-            max_new_tokens=min(self._most_tokens, room),
-            streamer=_Stream(processor.tokenizer, self._write),
-            **self._settings,
-        )
-        new = output[0, ids.shape[1] :]
-        if len(new) == room < self._most_tokens:
-            warn_of_fallback(f"The answer stops after {room} tokens, at the model's limit.")
-        return {"text": processor.tokenizer.decode(new, skip_special_tokens=True), "new_tokens": len(new)}
+        except Exception as error:
+            raise InputError(f"The model's chat template refuses the messages: {summarize(error)}") from error
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def reply(self, prompt: Sequence[int], options: Options, watchers: Sequence[Rule] = ()) -> Reply:
+        """It joins the engine's other sequences. The `watchers` see the logits as the model gave them."""
+        if (room := self.limit - len(prompt)) <= 0:
+            raise InputError(
+                f"The prompt has {len(prompt)} tokens, which leaves the model no room to answer. Shorten it."
+            )
+        most_tokens, settings = int(min(options.most_tokens, room)), dict(options.settings)
+        if options.schema:
+            # The schema alone says where the text ends.
+            settings |= {"min_length": 0, "min_new_tokens": 0, "stop_strings": []}
+        decoding = Decoding(self.module, options.seed, **settings)
+        # Such a token has no text in which to find a stop string.
+        stops = [*decoding.stops, *(self._added[x] for x in decoding.stop_strings if x in self._added)]
+        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True)
+        reading = Reading(decode, {*stops} & {*self._added.values()}, decoding.stop_strings, decoding.seconds)
+        if options.schema:
+            from intarsia.generate.grammar import Constraint
+
+            constraint = Constraint(options.schema, self._vocabulary, stops)
+            stops, watchers = constraint.stops, [*watchers, constraint]
+            exactly = functools.partial(decode, clean_up_tokenization_spaces=False)
+            reading = replace(reading, decode=exactly, unspoken=stops, is_whole=constraint.is_whole)
+        request = decoding.request(prompt, most_tokens, watchers)
+        return Reply(self.engine, replace(request, stops=stops, drafter=self._drafter), reading)
+
+    def draft_with(self, smaller: OptimizedModule, name: str) -> None:
+        """Its guesses save steps, and never change the text."""
+        ours, theirs = self.module.plan.generation, smaller.plan.generation
+        if not (ours and theirs and isinstance(smaller, PretrainedModule) and continues_texts(smaller)):
+            raise InputError(f"{name} can't draft, since it is no causal language model. Name a smaller one.")
+        if not self._shares_tokens_with(smaller):
+            raise InputError(
+                f"{name} can't draft for this model, since it has another tokenizer. "
+                "Name a smaller model of the same family."
+            )
+        cost = theirs.next_token_ms / ours.next_token_ms
+        if ours.weight_bytes and theirs.weight_bytes:
+            cost = theirs.weight_bytes / ours.weight_bytes
+        if not self.engine.decoder.is_paged:
+            warn_of_fallback(f"{name} is not used, since this artifact's plan checks one token at a time.")
+        elif cost > 1:
+            warn_of_fallback(f"{name} is the slower of the two models, so its drafts will only cost time.")
+        self._drafter = functools.partial(SmallerModel, smaller._engine.decoder, cost)
+
+    def _shares_tokens_with(self, other: PretrainedModule) -> bool:
+        """Models of one family may differ in the tokens that were added."""
+        ours, theirs = self.module._identity.processor_files, other._identity.processor_files
+        if not theirs:
+            return other._engine.decoder.vocabulary == self.engine.decoder.vocabulary
+        if "tokenizer.json" in ours and ours["tokenizer.json"] == theirs.get("tokenizer.json"):
+            return True
+        tokenizer = Processor.from_files(theirs).tokenizer
+        added = {*self._added.values(), *tokenizer.get_added_vocab().values()}
+        differences = self.tokenizer.get_vocab().items() ^ tokenizer.get_vocab().items()
+        return all(token in added for _, token in differences)
+
+    @functools.cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from intarsia.generate.grammar import Vocabulary
+
+        if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
+            raise InputError(
+                f"A schema needs tokenizer.json, which {type(self.tokenizer).__name__} lacks. Leave it out."
+            )
+        return Vocabulary(backend.to_str(), self.engine.decoder.vocabulary, self.tokenizer.eos_token_id)
 
 
-def _encode(processor: BaseProcessor, item: Item, raw: bool) -> Any:
-    tokenizer, prompt = processor.tokenizer, item.content
-    if tokenizer.chat_template and not raw:
-        message = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(
-            message, add_generation_prompt=True, return_tensors="pt", return_dict=True
-        )
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    check_has_tokens(item, inputs["input_ids"])
-    return inputs["input_ids"]
+def continues_texts(module: OptimizedModule) -> bool:
+    return bool(module.plan.generation) and ENCODE not in module._entry_points

@@ -1,0 +1,87 @@
+"""Holding a sequence to a JSON schema, through llguidance."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import llguidance
+import numpy as np
+
+from intarsia.errors import InputError, summarize
+from intarsia.generate.sampling import allow_only
+
+# One line, with at most a space after a comma or a colon, so that whitespace can't go on for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Schema:
+    """It needs no model. A keyword that can't be enforced is refused, and never passed over."""
+
+    def __init__(self, document: Any, name: str = "The schema") -> None:
+        if document is not True and not isinstance(document, dict):
+            raise InputError(f'{name} is no JSON schema, which is an object such as {{"type": "string"}}.')
+        # Its own options for llguidance could turn checks off.
+        document = ({} if document is True else document) | {"x-guidance": _LAYOUT}
+        try:
+            self.grammar = llguidance.LLMatcher.grammar_from_json_schema(document)
+            _, problems = llguidance.LLMatcher.validate_grammar_with_warnings(self.grammar, limits=_LIMITS)
+        except ValueError as error:
+            problems = [str(error)]
+        if problems:
+            raise InputError(f"{name} can't be enforced: {_one_line(problems[0])}. Correct or remove that.")
+
+
+class Vocabulary:
+    """A tokenizer's tokens, from the text of its `tokenizer.json`. It is slow to make, and serves any schema.
+
+    `size` is the model's, which may be more or less than the tokenizer's.
+    """
+
+    def __init__(self, tokenizer_json: str, size: int, end: int | None) -> None:
+        try:
+            self.tokenizer = llguidance.LLTokenizer(tokenizer_json, eos_token=end)
+        except ValueError as error:
+            raise InputError(
+                f"This model's tokenizer can't be held to a schema: {summarize(error)}"
+            ) from error
+        self.size = size
+
+
+class Constraint:
+    """The `Rule` of one sequence. It allows one of its `stops` only where the value may end."""
+
+    def __init__(self, schema: Schema, vocabulary: Vocabulary, stops: Collection[int]) -> None:
+        tokenizer, size = vocabulary.tokenizer, vocabulary.size
+        self.stops = sorted(token for token in {*stops, *tokenizer.eos_tokens} if 0 <= token < size)
+        self._matcher = llguidance.LLMatcher(tokenizer, schema.grammar, log_level=0, limits=_LIMITS)
+        self._bits, self._consumed = np.zeros(max(size, tokenizer.vocab_size) // 32 + 1, np.int32), 0
+
+    def __call__(self, new: Sequence[int], logits: np.ndarray) -> None:
+        self._consume(new)
+        may_end, of_stops = self._matcher.is_accepting(), logits[self.stops]
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        self._check()
+        self._bits[: len(allowed)] = allowed
+        allow_only(logits, self._bits)
+        logits[self.stops] = of_stops if may_end else -np.inf
+
+    def is_whole(self, new: Sequence[int]) -> bool:
+        """With no stop after it, a value is whole only if nothing could follow, as a digit could a number."""
+        has_stop = bool(new) and new[-1] in self.stops
+        self._consume(new[:-1] if has_stop else new)
+        return self._matcher.is_accepting() and (has_stop or self._matcher.is_stopped())
+
+    def _consume(self, new: Sequence[int]) -> None:
+        if added := list(new[self._consumed :]):
+            self._matcher.consume_tokens(added)
+            self._consumed = len(new)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = _one_line(self._matcher.get_error())
+            raise InputError(f"The answer can't be held to the schema: {cause}. Simplify it.")
+
+
+def _one_line(message: str) -> str:
+    return " ".join(word for word in message.split() if word.strip("^"))[:240].rstrip(".")
