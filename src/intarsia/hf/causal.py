@@ -106,7 +106,8 @@ class WholeText(nn.Module):
         inputs = {f"{side}input_ids": ids}
         if f"{side}position_ids" in inspect.signature(self.model.forward).parameters:
             # With no mask it would look for several texts in the positions, which is slow to export.
-            inputs |= {f"{side}position_ids": positions, f"{side}attention_mask": torch.ones_like(ids)}
+            mask = torch.ones(ids.shape, dtype=ids.dtype, device=ids.device)
+            inputs |= {f"{side}position_ids": positions, f"{side}attention_mask": mask}
         if source is not None:
             inputs[self.model.main_input_name] = source
         return self.model(**inputs, use_cache=False, return_dict=True).logits
