@@ -15,7 +15,7 @@ from intarsia.errors import InputError
 from intarsia.graph.copies import borrow
 from intarsia.graph.reach import preserved
 from intarsia.graph.signature import Call, Signature
-from intarsia.hf.conventions import TRANSFORMERS, usual_shapes
+from intarsia.hf.conventions import TRANSFORMERS, usual_shapes, with_decoder_start
 from intarsia.hf.hosts import Host
 from intarsia.hf.models import is_transformers_model
 from intarsia.hf.processor import Processor
@@ -32,7 +32,8 @@ _MOST_SAMPLES = 48
 def job_from_call(model: nn.Module, args: Any, kwargs: Any, samples: Any, dynamic_shapes: Any) -> Job:
     check_model(model)
     calls = name_calls(model, args, kwargs, samples)
-    return Job(model, calls, name_shapes(model, calls[0], dynamic_shapes), conventions=TRANSFORMERS)
+    shapes = name_shapes(model, calls[0], dynamic_shapes)
+    return Job(model, *with_decoder_start(model, calls, shapes), conventions=TRANSFORMERS)
 
 
 def job_from_source(source: Source, items: Sequence[Item]) -> Job:
@@ -102,6 +103,7 @@ def _with_usual_shapes(
     model: nn.Module, calls: Sequence[Call], processor: Processor | None, notes: Sequence[str]
 ) -> Job:
     any_picture = processor is not None and processor.keeps_proportions
+    calls, _ = with_decoder_start(model, calls, None)
     return Job(
         model,
         calls,

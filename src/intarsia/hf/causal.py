@@ -1,7 +1,7 @@
 """A model that generates as functions of tensors, since a graph can't hold a cache object.
 
-For `Prefill` and `Decode` the cache is one fp32 tensor, [keys and values of each layer, batch, head, position,
-channel].
+For `Prefill` and `Decode` the cache is one fp32 tensor, [keys and values of each layer, batch, head,
+position, channel].
 """
 
 import inspect
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from intarsia.errors import CaptureError
 from intarsia.generate.stepper import CausalModel
 from intarsia.hf.models import is_transformers_model, position_limit
+from intarsia.hf.rotary import stretches
 from intarsia.placement.conventions import TextModel
 
 
@@ -24,6 +25,10 @@ def is_causal_lm(model: Any) -> bool:
         and not model.config.is_encoder_decoder
         and model.main_input_name == "input_ids"
     )
+
+
+def is_whisper(config: Any) -> bool:
+    return config.model_type == "whisper" and config.is_encoder_decoder
 
 
 def rope_switch(config: Any) -> int | None:
@@ -39,17 +44,41 @@ def text_model(model: Any) -> TextModel:
     avoided = [token for token in _as_list(settings.pad_token_id) if token not in stops]
     if not config.is_encoder_decoder:
         limit = causal_model(model).most_tokens
-        return TextModel(WholeText(model), limit, rope_switch(config), stops=stops, avoided=avoided)
+        # A rotary embedding that stretches does so only past the limit, which a step never reaches.
+        switch = limit if stretches(config) else rope_switch(config)
+        return TextModel(WholeText(model), limit, switch, stops=stops, avoided=avoided)
+    if not _has_usual_loop(model):
+        raise CaptureError("it generates in a way of its own")
+    if is_whisper(config):
+        # It then writes its own prompt: the language that it hears, this task, and times or none.
+        task = getattr(settings, "task_to_id", {}).get(getattr(settings, "task", None) or "transcribe")
+        no_speech = (
+            [settings.no_timestamps_token_id - 1] if hasattr(settings, "no_timestamps_token_id") else []
+        )
+        avoided += [token for token in (*_as_list(settings.suppress_tokens), *no_speech) if token != task]
     decoder = config.get_text_config(decoder=True)
     return TextModel(
         WholeText(model),
         getattr(decoder, "max_target_positions", None) or position_limit(decoder),
         source=model.main_input_name,
         most_source_tokens=position_limit(config),
-        start=_as_list(settings.decoder_start_token_id)[:1] or _as_list(settings.bos_token_id) or [0],
+        start=[decoder_start(model) or 0],
         stops=stops,
         avoided=avoided,
     )
+
+
+def decoder_start(model: Any) -> int | None:
+    """The token that the decoder of an encoder-decoder starts from."""
+    if not getattr(model.config, "is_encoder_decoder", False):
+        return None
+    settings = getattr(model, "generation_config", None)
+    places = [
+        (settings, "decoder_start_token_id"),
+        (model.config, "decoder_start_token_id"),
+        (settings, "bos_token_id"),
+    ]
+    return next((token for place in places for token in _as_list(getattr(*place, None))), None)
 
 
 def _as_list(tokens: int | list[int] | None) -> list[int]:
@@ -58,6 +87,8 @@ def _as_list(tokens: int | list[int] | None) -> list[int]:
 
 def causal_model(model: Any) -> CausalModel:
     """Raises `CaptureError` unless the steps can stand in for the model's own generation."""
+    if model.config.is_encoder_decoder:
+        raise CaptureError("only native runs the steps of an encoder-decoder, on one CPU")
     if not is_causal_lm(model):
         raise CaptureError("this is no causal language model")
     if not _has_usual_loop(model):
@@ -71,14 +102,17 @@ def causal_model(model: Any) -> CausalModel:
 
 
 def _has_usual_loop(model: Any) -> bool:
-    from transformers import GenerationMixin
+    import transformers
 
+    usual = (
+        transformers.WhisperForConditionalGeneration
+        if is_whisper(model.config)
+        else transformers.GenerationMixin
+    )
     hooks = ["generate"]
     if rope_switch(model.config) is None:
         hooks.append("prepare_inputs_for_generation")
-    return all(
-        getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name) for name in hooks
-    )
+    return all(getattr(getattr(model, name), "__func__", None) is getattr(usual, name) for name in hooks)
 
 
 def cache_keyword(function: Callable[..., Any]) -> str:

@@ -1,5 +1,6 @@
 """How transformers models are called, and what they are expected to have."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,13 +9,21 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from intarsia.errors import InputError
 from intarsia.generate.stepper import CausalModel
-from intarsia.graph.reference import is_filled_with
+from intarsia.graph.reference import is_filled_with, run_model
 from intarsia.graph.signature import USUAL_FILLS, Call, Signature
-from intarsia.hf.causal import Decode, Prefill, causal_model, text_model
+from intarsia.hf.causal import Decode, Prefill, causal_model, decoder_start, text_model
 from intarsia.hf.diffusion import PROVENANCE
-from intarsia.hf.models import drop_cache, group_experts, is_transformers_model, position_limit
+from intarsia.hf.models import (
+    drop_cache,
+    group_experts,
+    is_transformers_model,
+    position_limit,
+    sharing_weights,
+)
 from intarsia.hf.module import PretrainedModule, with_settings, without_neutral_options
+from intarsia.hf.rotary import stretch_without_branches
 from intarsia.hf.towers import TOWERS, Tower, has_towers
 from intarsia.placement.conventions import Conventions, Shapes, TextModel
 from intarsia.runtime.entrypoint import BaseEntryPoint, Tally
@@ -40,6 +49,7 @@ class _Transformers(Conventions):
 
     def prepare(self, model: Any) -> list[str]:
         group_experts(model)
+        stretch_without_branches(model)
         had_cache = drop_cache(model)
         if not is_transformers_model(model):
             return super().prepare(model)
@@ -106,6 +116,26 @@ class _Transformers(Conventions):
 
 
 TRANSFORMERS = _Transformers()
+
+
+def with_decoder_start(model: Any, calls: Sequence[Call], shapes: Shapes) -> tuple[Sequence[Call], Shapes]:
+    """What `generate` takes has nothing for the decoder, which most encoder-decoders need in a plain call."""
+    start = decoder_start(model) if is_transformers_model(model) else None
+    if start is None or "decoder_input_ids" in calls[0]:
+        return calls, shapes
+    name = model.main_input_name
+    if not all(isinstance(call.get(name), torch.Tensor) for call in calls):
+        return calls, shapes
+    with contextlib.suppress(InputError), torch.no_grad():
+        run_model(sharing_weights(model), Signature.of(model), calls[0])
+        return calls, shapes
+    calls = [
+        {**call, "decoder_input_ids": torch.full((len(call[name]), 1), start, device=call[name].device)}
+        for call in calls
+    ]
+    dims = shapes and shapes.get(name)
+    batch = dims.get(0) if isinstance(dims, Mapping) else dims and dims[0]
+    return calls, shapes and {"decoder_input_ids": {0: batch} if batch else None, **shapes}
 
 
 def usual_shapes(model: Any, tensors: Mapping[str, torch.Tensor], any_picture: bool) -> dict[str, Any]:

@@ -14,23 +14,22 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.generation import GenerationMode
 
 from intarsia.errors import NotCoveredError
+from intarsia.generate.beams import Beams, search
 from intarsia.generate.drafts import Drafter
-from intarsia.generate.engine import Answer, Engine, Request, Rule
-from intarsia.generate.sampling import Sampling
+from intarsia.generate.engine import Answer, Engine, Request
+from intarsia.hf.logits_rules import has_warper, rules_of, sampling_of
 
-_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.ASSISTED_GENERATION)
+_MODES = (
+    GenerationMode.GREEDY_SEARCH,
+    GenerationMode.SAMPLE,
+    GenerationMode.BEAM_SEARCH,
+    GenerationMode.ASSISTED_GENERATION,
+)
 _NEED_THEIR_LOOP = ("cache", "past_key_values", "position_ids", "custom_generate")
-# The field of `Sampling` that each of these sets, from which of its attributes.
-_SETTINGS = {
-    transformers.RepetitionPenaltyLogitsProcessor: ("repetition_penalty", "penalty"),
-    transformers.TemperatureLogitsWarper: ("temperature", "temperature"),
-    transformers.TopKLogitsWarper: ("top_k", "top_k"),
-    transformers.TopPLogitsWarper: ("top_p", "top_p"),
-    transformers.MinPLogitsWarper: ("min_p", "min_p"),
-}
 
 
 class EngineLoop:
@@ -43,7 +42,10 @@ class EngineLoop:
         self._streamer: Any = None
 
     def run(self, generate: Callable[[dict[str, Any]], Any], given: dict[str, Any]) -> Tensor | None:
-        if given.get("logits_processor") or any(given.get(name) is not None for name in _NEED_THEIR_LOOP):
+        if any(given.get(name) is not None for name in _NEED_THEIR_LOOP):
+            return None
+        # The engine's order of warpers is fixed.
+        if has_warper(given.get("logits_processor") or ()):
             return None
         self._streamer = given.get("streamer")
         return generate(given | {"streamer": None, "assistant_model": None, "custom_generate": self._decode})
@@ -57,30 +59,50 @@ class EngineLoop:
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Tensor | None:
-        settings, mask = generation_config, model_kwargs.get("attention_mask")
+        settings, mask = generation_config, model_kwargs.get(model.mask_name)
         mask = torch.ones_like(input_ids) if mask is None else mask
-        read = _read_processors(logits_processor, input_ids.shape[1], bool(settings.do_sample))
         stops, others = _read_criteria(stopping_criteria, settings.max_length)
-        if read is None or settings.get_generation_mode() not in _MODES or settings.return_dict_in_generate:
+        if settings.get_generation_mode() not in _MODES or settings.return_dict_in_generate:
             return None
-        sampling, rules = read
-        # transformers penalizes the padding too, and pads a row that has ended only if there is a stop.
-        is_particular = (sampling.repetition_penalty != 1 and not mask.all()) or (others and not stops)
-        if is_particular or mask.shape != input_ids.shape or not mask[:, -1:].any(1).all():
+        if mask.shape != input_ids.shape or not (mask if model.counts_padding else mask[:, -1:]).all():
             return None
-        noise = _Noise(len(input_ids), self._engine.decoder.vocabulary)
-        request = Request(
-            (), settings.max_length - input_ids.shape[1], sampling, stops, rules, drafter=self._drafter
+        # transformers pads a row that has ended only if there is a stop.
+        if (others and not stops) or (settings.num_beams > 1 and (others or self._streamer is not None)):
+            return None
+        sampling = sampling_of(logits_processor, bool(settings.do_sample))
+        sources, requests = model.sources_in(model_kwargs), []
+        most_tokens = settings.max_length - input_ids.shape[1]
+        for row in range(0, len(input_ids), settings.num_beams):
+            rules = rules_of(logits_processor, input_ids[row].tolist(), row, self._engine.decoder.vocabulary)
+            if rules is None:
+                return None
+            prompt, source = input_ids[row][mask[row] != 0].tolist(), sources[row] if sources else None
+            requests.append(Request(prompt, most_tokens, sampling, stops, rules, source, self._drafter))
+        if settings.num_beams > 1:
+            return self._search(requests, input_ids, settings)
+        return self._sample(requests, input_ids, settings, others)
+
+    def _search(self, requests: Sequence[Request], input_ids: Tensor, settings: Any) -> Tensor:
+        beams = Beams(settings.num_beams, settings.length_penalty, settings.early_stopping)
+        found, wanted = (
+            search(self._engine.decoder, requests, beams, self._count_step),
+            settings.num_return_sequences,
         )
-        requests = [
-            replace(
-                request,
-                prompt=ids[real != 0].tolist(),
-                noise=partial(noise.row, n) if settings.do_sample else None,
-            )
-            for n, (ids, real) in enumerate(zip(input_ids, mask, strict=True))
-        ]
-        padding = next((token for token in (settings.pad_token_id, *stops) if token is not None), 0)
+        rows = [torch.tensor(best[min(n, len(best) - 1)].new) for best in found for n in range(wanted)]
+        # transformers takes a padding token of 0 for none here.
+        padding = next(iter(filter(None, [settings.pad_token_id, *requests[0].stops])), 0)
+        new = pad_sequence(rows, batch_first=True, padding_value=padding).to(input_ids.device)
+        return torch.cat([input_ids[:: beams.width].repeat_interleave(wanted, 0), new], 1)
+
+    def _sample(
+        self, requests: Sequence[Request], input_ids: Tensor, settings: Any, others: Sequence[Any]
+    ) -> Tensor:
+        noise = _Noise(len(input_ids), self._engine.decoder.vocabulary)
+        if settings.do_sample:
+            requests = [replace(each, noise=partial(noise.row, n)) for n, each in enumerate(requests)]
+        padding = next(
+            (token for token in (settings.pad_token_id, *requests[0].stops) if token is not None), 0
+        )
         answers: list[Answer] = []
         try:
             answers.extend(map(self._engine.submit, requests))
@@ -124,7 +146,7 @@ class EngineLoop:
 
 
 class _Noise:
-    """The draws of `torch.multinomial`, in its order, so that a seed gives the text that transformers gives."""
+    """The draws of `torch.multinomial`, in its order, so that a seed gives transformers' text."""
 
     def __init__(self, rows: int, vocabulary: int) -> None:
         self._shape, self._count, self._drawn = (rows, vocabulary), 0, dict[int, np.ndarray]()
@@ -137,29 +159,6 @@ class _Noise:
 
     def forget(self, step: int) -> None:
         self._drawn.pop(step, None)
-
-
-def _read_processors(
-    processors: Sequence[Any], width: int, samples: bool
-) -> tuple[Sampling, list[Rule]] | None:
-    settings: dict[str, Any] = {"temperature": float(samples)}
-    rules: list[Rule] = []
-    for each in processors:
-        if type(each) in _SETTINGS:
-            field, attribute = _SETTINGS[type(each)]
-            settings[field] = getattr(each, attribute)
-        elif type(each) is transformers.MinLengthLogitsProcessor:
-            rules.append(partial(_rule_out, each.eos_token_id.tolist(), each.min_length - width))
-        elif type(each) is transformers.MinNewTokensLengthLogitsProcessor:
-            rules.append(partial(_rule_out, each.eos_token_id.tolist(), each.min_new_tokens))
-        else:
-            return None
-    return Sampling(**settings), rules
-
-
-def _rule_out(tokens: list[int], until: int, new: Sequence[int], logits: np.ndarray) -> None:
-    if len(new) < until:
-        logits[[token for token in tokens if token < len(logits)]] = -np.inf
 
 
 def _read_criteria(criteria: Sequence[Any], most: int) -> tuple[list[int], list[Any]]:

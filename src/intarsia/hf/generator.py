@@ -1,6 +1,7 @@
-"""`generate` on transformers' own loop, for all that the engine's doesn't do."""
+"""`generate` on the plan's steps: on the engine's loop, or else on transformers' own."""
 
 import copy
+import functools
 import inspect
 import json
 from collections.abc import Callable, Sequence
@@ -14,53 +15,21 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from intarsia.errors import NotCoveredError
 from intarsia.generate.cache import RowCache
-from intarsia.generate.stepper import positions
+from intarsia.generate.decoder import Context
+from intarsia.generate.rows import PagedCache
+from intarsia.generate.stepper import DenseCache, DenseDecoder, positions
 from intarsia.hf.causal import cache_keyword, rope_switch
+from intarsia.hf.engine_loop import EngineLoop
+from intarsia.hf.rotary import stretches
 
 _CACHE = cache_keyword(GenerationMixin.prepare_inputs_for_generation)
-_CACHE_FIELD = next(f.name for f in fields(CausalLMOutputWithPast) if f.name in ("cache", "past_key_values"))
-_INPUTS = ("inputs", "input_ids", "attention_mask", "position_ids")
+CACHE_FIELD = next(f.name for f in fields(CausalLMOutputWithPast) if f.name in ("cache", "past_key_values"))
 _CACHES = ("cache", "past_key_values")
 _FOR_THE_LOOP = ("tokenizer", "assistant_tokenizer", "trust_remote_code", "logits_to_keep")
-# Settings that ask for the model's inner values, or say how its layers are to be run.
-_NEED_THE_MODEL = (
-    *("output_attentions", "output_hidden_states", "prefill_chunk_size", "cache_config", "max_cache_len"),
-    *("compile_config", "continuous_batching_config", "assistant_early_exit", "use_mtp", "dola_layers"),
-)
 # Caches that a model may come with, and that differ only in how they lay out the same keys and values.
 _SAME_VALUES = ("static", "hybrid", "hybrid_chunked", "sliding_window")
-_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
-
-
-def by_name(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-
-
-def check_covered(given: dict[str, Any], defaults: Any, saved_json: str) -> None:
-    """Before the loop starts, while the original model can still take the whole call.
-
-    `defaults` is the module's generation config now, and `saved_json` the one that came with the model.
-    """
-    passed = vars(given.get("generation_config") or defaults)
-    settings = vars(defaults) | {name: value for name, value in passed.items() if value is not None} | given
-    extras = [name for name in _NEED_THE_MODEL if settings.get(name)]
-    known = {*_INPUTS, *_CACHES, *_POSITIONAL, *_FOR_THE_LOOP, *vars(defaults), *passed}
-    if callable(loop := given.get("custom_generate")):
-        known |= inspect.signature(loop).parameters.keys()
-    extras += [name for name, value in given.items() if name not in known and value is not None]
-    if extras:
-        raise NotCoveredError(f"generate was given {extras[0]}, which the plan's steps don't take")
-    kind = settings.get("cache_implementation")
-    came_with_model = (
-        kind == json.loads(saved_json).get("cache_implementation") and "cache_implementation" not in given
-    )
-    if kind not in (None, "dynamic") and not (came_with_model and kind in _SAME_VALUES):
-        raise NotCoveredError(f"cache_implementation is {kind!r}, and the plan has only 'dynamic'")
-    for name in _CACHES:
-        if not isinstance(given.get(name), RowCache | None):
-            raise NotCoveredError(
-                f"{name} is a {type(given[name]).__name__}, and not one that generate returned"
-            )
+# transformers' limit for new tokens, if no setting gives one.
+_USUAL_NEW_TOKENS = 20
 
 
 def without_own_cache(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -69,22 +38,85 @@ def without_own_cache(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class Generator(nn.Module, GenerationMixin):  # type: ignore[misc]
+    """Stands in for a causal model during one call. Raises `NotCoveredError` unless the plan generates."""
+
     main_input_name = "input_ids"
     input_modalities = output_modalities = ("text",)
+    inputs: tuple[str, ...] = ("inputs", "input_ids", "attention_mask", "position_ids")
+    # Settings that ask for the model's inner values, or say how its layers are to be run.
+    uncovered: tuple[str, ...] = (
+        *("output_attentions", "output_hidden_states", "prefill_chunk_size", "cache_config", "max_cache_len"),
+        *("compile_config", "continuous_batching_config", "assistant_early_exit", "use_mtp", "dola_layers"),
+    )
+    mask_name = "attention_mask"
+    counts_padding = False
+    """Whether padding takes up positions."""
     _is_stateful = False
 
-    def __init__(
-        self,
-        config: Any,
-        device: torch.device,
-        dtype: torch.dtype,
-        new_cache: Callable[[], RowCache],
-        count_step: Callable[[], object],
-    ) -> None:
+    def __init__(self, module: Any) -> None:
         super().__init__()
-        self.config, self.device, self.dtype = config, device, dtype
-        self._new_cache, self._count_step = new_cache, count_step
+        self.config, self.device, self.dtype = module.config, module.device, module.dtype
+        self.generation_config = _with_no_cache_kind(module.generation_config)
+        self._defaults, self._saved_json = module.generation_config, module._identity.generation_json
+        self._engine, self._drafter_for = module._engine, module._drafter
+        # The entry points of a dense cache count their own calls.
+        count = functools.partial(module._tally.count, "optimized_calls")
+        self._count_step = count if self._engine.decoder.is_paged else lambda: None
         self.eval()
+
+    @classmethod
+    def by_name(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(_parameters(cls.generate), args, strict=False)) | kwargs
+
+    def check_covered(self, given: dict[str, Any]) -> None:
+        """Before the loop starts, while the original model can still take the whole call."""
+        defaults = vars(self._defaults)
+        passed = vars(given.get("generation_config") or self._defaults)
+        settings = defaults | {name: value for name, value in passed.items() if value is not None} | given
+        extras = [name for name in self.uncovered if settings.get(name)]
+        known = {self.main_input_name, *self.inputs, *_CACHES, *_FOR_THE_LOOP, *defaults, *passed}
+        known.update(_parameters(GenerationMixin.generate), _parameters(type(self).generate))
+        if callable(loop := given.get("custom_generate")):
+            known |= inspect.signature(loop).parameters.keys()
+        extras += [name for name, value in given.items() if name not in known and value is not None]
+        if extras:
+            raise NotCoveredError(f"generate was given {extras[0]}, which the plan's steps don't take")
+        _check_cache(given, settings.get("cache_implementation"), self._saved_json)
+        if (
+            stretches(self.config)
+            and _most_tokens(settings) > (limit := self._engine.decoder.most_tokens) + 1
+        ):
+            raise NotCoveredError(f"the text may pass {limit:,} tokens, where its rotary embedding stretches")
+
+    def run(self, given: dict[str, Any]) -> Any:
+        """`generate`, with a cache of ours in the place of any that the settings name."""
+        given = {name: value for name, value in given.items() if name != "cache_implementation"}
+        if given.get("generation_config") is not None:
+            given["generation_config"] = _with_no_cache_kind(given["generation_config"])
+        return self.generate(**given)
+
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self, inputs: Tensor | None = None, **given: Any) -> Any:
+        generate = functools.partial(self._through_transformers, inputs)
+        drafter = self._engine.decoder.is_paged and self._drafter_for(given.get("assistant_model"))
+        result = EngineLoop(self._engine, drafter, self._count_step).run(generate, given) if drafter else None
+        return generate(given) if result is None else result
+
+    def _through_transformers(self, inputs: Tensor | None, given: dict[str, Any]) -> Any:
+        passed = given.get("generation_config")
+        settings = (given.get("use_cache"), passed and passed.use_cache, self._defaults.use_cache, True)
+        if next(each for each in settings if each is not None) and not any(map(given.get, _CACHES)):
+            given = {name: value for name, value in given.items() if name not in _CACHES}
+            given[_CACHE] = self._new_cache()
+        return GenerationMixin.generate(self, inputs, **given)
+
+    def _new_cache(self) -> RowCache:
+        decoder = self._engine.decoder
+        return DenseCache(decoder.stepper) if isinstance(decoder, DenseDecoder) else PagedCache(decoder)
+
+    def sources_in(self, model_kwargs: dict[str, Any]) -> list[Context]:
+        """What each row's encoder gave, if there is one."""
+        return []
 
     def forward(
         self,
@@ -106,7 +138,7 @@ class Generator(nn.Module, GenerationMixin):  # type: ignore[misc]
         with torch.no_grad():
             logits = cache.step(ids, mask, position_ids, min(logits_to_keep or ids.shape[1], ids.shape[1]))
         self._count_step()
-        return CausalLMOutputWithPast(logits=logits, **{_CACHE_FIELD: cache if use_cache else None})
+        return CausalLMOutputWithPast(logits=logits, **{CACHE_FIELD: cache if use_cache else None})
 
     # The loop reads this signature at each step.
     forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
@@ -117,19 +149,6 @@ class Generator(nn.Module, GenerationMixin):  # type: ignore[misc]
             kwargs |= {_CACHE: self._new_cache(), "next_sequence_length": None}
         return super().prepare_inputs_for_generation(input_ids, **kwargs)
 
-    def run(self, given: dict[str, Any], defaults: Any) -> Any:
-        """`generate`, with a cache of ours in the place of any that the settings name."""
-        self.generation_config, passed = _with_no_cache_kind(defaults), given.get("generation_config")
-        given = {name: value for name, value in given.items() if name != "cache_implementation"}
-        if passed is not None:
-            given["generation_config"] = _with_no_cache_kind(passed)
-        settings = (given.get("use_cache"), passed and passed.use_cache, defaults.use_cache, True)
-        if next(each for each in settings if each is not None) and not any(map(given.get, _CACHES)):
-            given = {name: value for name, value in given.items() if name not in _CACHES} | {
-                _CACHE: self._new_cache()
-            }
-        return GenerationMixin.generate(self, **given)
-
     @classmethod
     def is_remote_code(cls) -> bool:
         return False
@@ -139,3 +158,32 @@ def _with_no_cache_kind(settings: Any) -> Any:
     settings = copy.copy(settings)
     settings.cache_implementation = None
     return settings
+
+
+@functools.cache
+def _parameters(generate: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(generate).parameters)[1:]
+
+
+def _check_cache(given: dict[str, Any], kind: str | None, saved_json: str) -> None:
+    """`saved_json` is the generation config that came with the model."""
+    came_with_model = (
+        kind in _SAME_VALUES
+        and kind == json.loads(saved_json).get("cache_implementation")
+        and "cache_implementation" not in given
+    )
+    if kind not in (None, "dynamic") and not came_with_model:
+        raise NotCoveredError(f"cache_implementation is {kind!r}, and the plan has only 'dynamic'")
+    for name in _CACHES:
+        if not isinstance(given.get(name), RowCache | None):
+            raise NotCoveredError(
+                f"{name} is a {type(given[name]).__name__}, and not one that generate returned"
+            )
+
+
+def _most_tokens(settings: dict[str, Any]) -> int:
+    ids = next((settings[name] for name in ("inputs", "input_ids") if settings.get(name) is not None), None)
+    width = 1 if ids is None else ids.shape[-1]
+    if settings.get("max_new_tokens") is None and settings.get("max_length"):
+        return settings["max_length"]
+    return width + (settings.get("max_new_tokens") or _USUAL_NEW_TOKENS)

@@ -1,5 +1,6 @@
 """Objects that hold a model and feed it: a model of sentence-transformers, or a pipeline."""
 
+import contextlib
 import copy
 import functools
 import sys
@@ -7,11 +8,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from intarsia.errors import InputError, summarize
 from intarsia.hf import diffusion
-from intarsia.hf.causal import is_causal_lm
+from intarsia.hf.causal import decoder_start, is_causal_lm, is_whisper
 from intarsia.hf.models import is_transformers_model
 from intarsia.hf.pickling import Deferred
 from intarsia.hf.processor import Processor, modality_of
@@ -109,9 +111,13 @@ def find_host(owner: Any, options: Mapping[str, Any] | None = None) -> Host | No
     )
     if pipelines and isinstance(owner, pipelines.Pipeline):
         if getattr(owner, "_pipeline_calls_generate", False) and owner.model.can_generate():
+            if owner.model.config.is_encoder_decoder:
+                feed = functools.partial(_feed_source, options or {})
+                return Host(owner, owner.model, feed, (modality_of(owner.model),))
             if not is_causal_lm(owner.model):
                 raise InputError(
-                    f"This {owner.task} pipeline generates, and not with a causal language model."
+                    f"This {owner.task} pipeline generates, but with neither a causal language model nor an "
+                    "encoder-decoder."
                 )
             return Host(owner, owner.model, _feed_prompt, ("text",))
         is_zero_shot = (owner.task or "").startswith("zero-shot")
@@ -179,6 +185,28 @@ def _feed_pipeline(options: Mapping[str, Any], pipeline: Any, item: Any) -> obje
 def _feed_prompt(pipeline: Any, prompt: str) -> object:
     inputs = pipeline.tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     return pipeline.model(**inputs.to(pipeline.model.device))
+
+
+class _FedError(Exception):
+    """Ends a pipeline's call."""
+
+
+def _feed_source(options: Mapping[str, Any], pipeline: Any, item: Any) -> None:
+    """A plain call on what the pipeline would have the model generate from."""
+    model, name = pipeline.model, pipeline.model.main_input_name
+
+    def generate(*args: Any, **kwargs: Any) -> None:
+        source = args[0] if args else kwargs[name]
+        if is_whisper(model.config):
+            source = source[..., : pipeline.feature_extractor.nb_max_frames]
+        start = torch.full((len(source), 1), decoder_start(model) or 0, device=source.device)
+        model(**{name: source}, decoder_input_ids=start)
+        raise _FedError
+
+    model.generate = generate
+    with contextlib.suppress(_FedError):
+        # The pipeline takes a dict apart.
+        pipeline(dict(item) if isinstance(item, dict) else item, **options)
 
 
 def _class_around(base: type, fast: Any) -> type:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,14 +14,16 @@ from intarsia.errors import NotCoveredError
 from intarsia.generate.drafts import Drafter, Ngrams, SmallerModel
 from intarsia.generate.engine import Engine
 from intarsia.generate.pages import PagedDecoder
-from intarsia.generate.rows import PagedCache
-from intarsia.generate.stepper import DenseCache, DenseDecoder
-from intarsia.hf.causal import rope_switch
+from intarsia.generate.stepper import DenseDecoder
+from intarsia.hf.causal import is_whisper, rope_switch
 from intarsia.hf.towers import TOWERS
 from intarsia.runtime.entrypoint import EntryPoint, settled
 from intarsia.runtime.identity import Identity
 from intarsia.runtime.module import OptimizedModule, with_signature
 from intarsia.runtime.plan import DECODE, PREFILL
+
+if TYPE_CHECKING:
+    from intarsia.hf.generator import Generator
 
 # Options of a call that default to the config's value.
 _OPTIONS = ("return_dict", "use_cache", "output_attentions", "output_hidden_states")
@@ -114,38 +116,30 @@ class PretrainedModule(OptimizedModule):
         """As in transformers, on the plan's steps."""
         if not self._identity.generation_json:
             return super().generate(*args, **kwargs)
-        from intarsia.hf.engine_loop import EngineLoop
-        from intarsia.hf.generator import Generator, by_name, check_covered, without_own_cache
+        from intarsia.hf.generator import without_own_cache
 
-        given = by_name(args, kwargs)
         try:
-            decoder = self._engine.decoder
-            if self.config.is_encoder_decoder:
-                raise NotCoveredError("generation was not optimized for this model")
-            check_covered(given, self.generation_config, self._identity.generation_json)
+            generator = self._generator()
+            generator.check_covered(given := generator.by_name(args, kwargs))
         except NotCoveredError as error:
             if self._model is None:
                 raise NotCoveredError(
-                    f"This artifact can't generate: {error}. Use intarsia.load(path, model=model)."
+                    f"This artifact can't generate: {str(error).rstrip('.')}. "
+                    "Use intarsia.load(path, model=model)."
                 ) from None
-            self._tally.fall_back(str(error))
+            self._tally.fall_back(str(error).rstrip("."))
             self._model.generation_config = self.generation_config
             return self._model.generate(*args, **without_own_cache(kwargs))
-        if isinstance(decoder, DenseDecoder):
-            # Its entry points count their own calls.
-            dense = functools.partial(DenseCache, decoder.stepper)
-            return Generator(self.config, self.device, self.dtype, dense, lambda: None).run(
-                given, self.generation_config
-            )
-        assert isinstance(decoder, PagedDecoder)
-        count = functools.partial(self._tally.count, "optimized_calls")
-        generator = Generator(
-            self.config, self.device, self.dtype, functools.partial(PagedCache, decoder), count
-        )
-        run = functools.partial(generator.run, defaults=self.generation_config)
-        drafter = self._drafter(given.get("assistant_model"))
-        result = drafter and EngineLoop(self._engine, drafter, count).run(run, given)
-        return run(given) if result is None else result
+        return generator.run(given)
+
+    def _generator(self) -> "Generator":
+        from intarsia.hf.generator import Generator
+
+        if not self.config.is_encoder_decoder:
+            return Generator(self)
+        from intarsia.hf.source_generators import SourceGenerator, WhisperGenerator
+
+        return WhisperGenerator(self) if is_whisper(self.config) else SourceGenerator(self)
 
     def _drafter(self, assistant: Any) -> Callable[[], Drafter] | None:
         """Nothing if the engine can't run the assistant, or it has other tokens."""
@@ -173,6 +167,8 @@ class PretrainedModule(OptimizedModule):
     def __getattr__(self, name: str) -> Any:
         if name in _PLAIN_ATTRIBUTES and name in self._identity.attributes:
             return self._identity.attributes[name]
+        if name == "detect_language" and is_whisper(self.config) and self.can_generate():
+            return getattr(self._generator() if self.plan.generation else self._model, name)
         if name in TOWERS.values() and name in self._entry_points:
             point = self._entry_points[name]
             call = functools.partial(self._with_options, point)

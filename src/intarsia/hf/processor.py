@@ -16,6 +16,7 @@ import torch
 from intarsia.errors import ArtifactError, InputError, summarize
 from intarsia.hf import timm_models
 from intarsia.hf.base_processor import SETTINGS_FILE, BaseProcessor, check_has_tokens
+from intarsia.hf.causal import decoder_start
 from intarsia.hf.models import from_pretrained, position_limit, sharing_weights
 from intarsia.hf.towers import scoring_of
 from intarsia.inputs.arrays import Arrays, to_array, to_tensor
@@ -46,12 +47,9 @@ class Processor(BaseProcessor):
 
     @classmethod
     def for_model(cls, model: Any, encoder: Any, tokenizer: Any) -> "Processor":
-        settings, config = _settings_for(model, tokenizer), model.config
-        if (
-            getattr(config, "is_encoder_decoder", False)
-            and getattr(config, "decoder_start_token_id", None) is not None
-        ):
-            settings["decoder_start"] = config.decoder_start_token_id
+        settings = _settings_for(model, tokenizer)
+        if (start := decoder_start(model)) is not None:
+            settings["decoder_start"] = start
         if hasattr(encoder, "data_config"):
             # transformers doesn't save its processor for a model of timm.
             encoder = timm_models.Transform(encoder.data_config, model.main_input_name)

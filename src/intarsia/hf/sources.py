@@ -129,7 +129,8 @@ def _from_transformers(name: str, config: Any) -> Source:
         )
         processor = Processor.for_towers(model, tokenizer, pictures)
     elif has_parts or config.model_type == "timm_wrapper":
-        has_tokenizer = modality == "audio" and _find(name, "tokenizer_config.json") is not None
+        writes = modality == "audio" or config.is_encoder_decoder
+        has_tokenizer = writes and _find(name, "tokenizer_config.json") is not None
         processor = Processor.for_model(model, *load_parts(name, modality, has_tokenizer))
     remove_missing(model, report["missing_keys"], name, partial(_try_out, processor))
     return Source(model, processor)

@@ -27,7 +27,7 @@ LIBRARY_FILES = (
     *("matmul.c", "attention.c", "rows.c", "decoding.c", "selftest.c"),
     *("experts.c", "recurrent.c", "bags.c", "fourier.c", "sorting.c"),
 )
-GENERATION_FILES = ("narrow.c", "pages.c", "sampling.c", "narrow_packing.c")
+GENERATION_FILES = ("narrow.c", "pages.c", "sampling.c", "beams.c", "narrow_packing.c")
 
 
 def compiler(openmp: bool = False) -> list[str]:
