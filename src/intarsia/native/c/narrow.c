@@ -7,12 +7,7 @@
 #define SWEEP_ROWS (44 * TILE_ROWS)
 #define SUMS_ROW 64
 #define TASK_BYTES (16 * 1024)
-#ifndef AHEAD_BYTES
 #define AHEAD_BYTES 4096
-#endif
-#ifndef AHEAD_HINT
-#define AHEAD_HINT 3
-#endif
 
 // Arm multiplies only signed bytes.
 #if defined PRODUCTS_SDOT || defined PRODUCTS_SMMLA
@@ -120,7 +115,7 @@ INLINE void narrow_tile(const Slab *s, i64 row, i64 column, const int rows, cons
     }
     const int at_once = streamed ? 8 : 2, stored = streamed ? unit_rows(bits) : 2;
     for (const int32_t *end = x + s->depth * 8 / unit_values(bits); x < end; x += at_once, w += stored * STRIP) {
-        UNROLLED for (int line = 0; line < streamed * stored * STRIP * 4; line += 64) __builtin_prefetch((const char *)w + AHEAD_BYTES + line, 0, AHEAD_HINT);
+        UNROLLED for (int line = 0; line < streamed * stored * STRIP * 4; line += 64) __builtin_prefetch((const char *)w + AHEAD_BYTES + line, 0, 3);
         UNROLLED for (int k = 0; k < at_once; k++) {
             ints words[4];
             UNROLLED for (int j = 0; j < vectors; j++) words[j] = unpacked(VECTOR(w, j), k, streamed ? bits : 8) ^ (SIGNED_CODES && bits == 8 ? (int32_t)0x80808080 : 0);
@@ -146,17 +141,23 @@ INLINE void narrow_tile(const Slab *s, i64 row, i64 column, const int rows, cons
 #undef VECTOR
 }
 
-#define EACH_WIDTH(bits, statement) \
-    do { EACH_CONSTANT(extra, 0, 4, { const int bits = 4 + extra; statement; }); EACH_CONSTANT(extra, 0, 1, { const int bits = 12 + 4 * extra; statement; }); } while (0)
-
 INLINE void stream_rows(const Slab *s, i64 row, const int rows, const int bits) {
     const int vectors = least(STRIP / LANES, rows <= 2 ? 4 : 2);
     for (i64 column = 0; column < STRIP; column += vectors * LANES) narrow_tile(s, row, column, rows, vectors, bits, 1);
 }
 
-OUTLINED void stream_strip(const Slab *s, i64 rows, i64 weight_bits) {
-    for (i64 row = 0; row < rows; row += STREAMED_ROWS)
-        EACH_WIDTH(bits, if (bits == weight_bits) EACH_CONSTANT(more, 0, STREAMED_ROWS - 1, if (more + 1 == least(STREAMED_ROWS, rows - row)) stream_rows(s, row, more + 1, bits)));
+// A function for each case, since the compiler's time grows with the square of a function's size.
+#define EACH_COUNT(f, bits) f(bits, 1) f(bits, 2) f(bits, 3) f(bits, 4) f(bits, 5) f(bits, 6) f(bits, 7) f(bits, 8)
+#define EACH_CASE(f) EACH_COUNT(f, 4) EACH_COUNT(f, 5) EACH_COUNT(f, 6) EACH_COUNT(f, 7) EACH_COUNT(f, 8) EACH_COUNT(f, 12) EACH_COUNT(f, 16)
+#define DEFINE(bits, rows) OUTLINED void stream_##bits##_##rows(const Slab *s, i64 row) { if (rows <= STREAMED_ROWS) stream_rows(s, row, rows, bits); }
+#define ENTER(bits, rows) [bits][rows - 1] = stream_##bits##_##rows,
+EACH_CASE(DEFINE)
+static void (*const STREAMERS[17][8])(const Slab *, i64) = {EACH_CASE(ENTER)};
+#undef DEFINE
+#undef ENTER
+
+INLINE void stream_strip(const Slab *s, i64 rows, i64 bits) {
+    for (i64 row = 0; row < rows; row += STREAMED_ROWS) STREAMERS[bits][least(STREAMED_ROWS, rows - row) - 1](s, row);
 }
 
 // A block of one strip, as `arithmetic` wants it. The low half of a step of 12 bits is the factor that gives int16.
@@ -215,7 +216,8 @@ OUTLINED void multiply_band(const NarrowLinear *s, Band band, i64 column, int st
         if (!streamed && weight_bits != 8 && weight_bits != 16) {
             for (int half = 0; half < 2; half++) {
                 if (arithmetic == 16) unpack_block(stored + half * strip, slab.depth, plain[half], 12, 16);
-                else EACH_WIDTH(bits, if (bits == weight_bits && bits % 8) unpack_block(stored + half * strip, slab.depth, plain[half], bits, bits));
+                else if (arithmetic == 12) unpack_block(stored + half * strip, slab.depth, plain[half], 12, 12);
+                else EACH_CONSTANT(bits, 4, 7, if (bits == weight_bits) unpack_block(stored + half * strip, slab.depth, plain[half], bits, 8));
             }
             slab.w = plain[0], slab.strip = plain[1] - plain[0];
         }
