@@ -1,4 +1,4 @@
-"""The cases of latency.py, encode.py and generation.py, in turns against another checkout of Intarsia.
+"""The cases of latency.py and encode.py, and text generation, in turns against another checkout of Intarsia.
 
     python benchmarks/regression.py CHECKOUT [CASE ...] [--backends eager,native] [--json]
 
@@ -11,14 +11,16 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import workloads  # isort: skip
 import encode
-import generation
 import latency
+import torch
 from arena import Arena
 
 import intarsia
@@ -27,6 +29,7 @@ from intarsia.timing import Estimate
 
 ROOT = Path(__file__).resolve().parents[1]
 TOLERANCE = 1e-3
+CONTEXTS, NEW_TOKENS = (32, 1024), 32
 TURN_S = dict.fromkeys(workloads.CASES, latency.TURN_S) | {"encode": 0, "generation": None}
 
 
@@ -49,7 +52,37 @@ def prepare(case: str, source: Path, folder: Path, options: argparse.Namespace) 
     command = ["-m", "intarsia", "optimize", settings.model, "-o", settings.artifact]
     command += ["--backends", options.backends, "--budget", str(2 * options.budget)]
     subprocess.run([sys.executable, *command], env=os.environ | {"PYTHONPATH": str(source)}, check=True)
-    return generation.prepare(generation.OURS, settings)
+    return prepare_generation(intarsia.load(settings.artifact))
+
+
+def prepare_generation(fast: Any) -> tuple[Any, dict[str, Any]]:
+    """Fresh random prompts keep prefixes from helping, and a penalty does that for drafts."""
+    import transformers
+
+    generate = partial(fast.generate, do_sample=False, eos_token_id=-1, repetition_penalty=2.0)
+
+    def turn() -> dict[str, float]:
+        times = {}
+        for context in CONTEXTS:
+            prompt, stamps = torch.randint(fast.config.vocab_size, (1, context)), []
+            clock = SimpleNamespace(put=lambda _, to=stamps: to.append(time.perf_counter()), end=list)
+            began = time.perf_counter()
+            generate(
+                prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS, streamer=clock
+            )
+            # The first stamp is the prompt's.
+            times[f"first {context}"] = 1e3 * (stamps[1] - began)
+            times[f"next {context}"] = 1e3 * (stamps[-1] - stamps[1]) / (NEW_TOKENS - 1)
+        return times
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workloads.SMOLLM)
+    inputs = tokenizer(" ".join(workloads.sentences()[:2]), return_tensors="pt")
+    result = generate(**inputs, max_new_tokens=NEW_TOKENS, return_dict_in_generate=True, output_logits=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(workloads.SMOLLM, dtype=torch.float32)
+    pair = torch.cat(result.logits), model(result.sequences[:, :-1]).logits[0, -NEW_TOKENS:]
+    got, want = (logits.double() - logits.mean(-1, keepdim=True) for logits in pair)
+    turn()
+    return turn, {"error": float((got - want).norm() / want.norm())}
 
 
 def measure(case: str, options: argparse.Namespace) -> dict[str, dict[str, float]]:
