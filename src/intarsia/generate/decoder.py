@@ -12,7 +12,7 @@ import numpy as np
 class Context:
     """What a model remembers of one sequence, in `memory` that is freed with it.
 
-    Shortening `length` forgets the last tokens. It `is_long` if all its text lies past the model's `rope_switch`.
+    Shortening `length` forgets the last tokens. It `is_long` if its text passes the model's `rope_switch`.
     """
 
     length: int = 0
@@ -22,7 +22,7 @@ class Context:
 
 
 class Run(NamedTuple):
-    """New tokens of one sequence, of whose last the logits are `wanted`. Positions default to their places."""
+    """New tokens of one sequence. The logits of the last are `wanted`. Positions default to their places."""
 
     context: Context
     tokens: Sequence[int]
@@ -40,7 +40,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def step(self, runs: Sequence[Run]) -> np.ndarray:
-        """Adds the tokens to their contexts, and gives all the wanted logits as rows, which are the caller's."""
+        """Adds the tokens to their contexts, and gives the wanted logits as rows of a new array."""
 
     @abstractmethod
     def fork(self, context: Context, length: int) -> Context:

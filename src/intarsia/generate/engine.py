@@ -1,5 +1,6 @@
 """The scheduler. Each step takes a token of every sequence that is answering, and a chunk of the prompts."""
 
+import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +27,10 @@ Rule: TypeAlias = Callable[[Sequence[int], np.ndarray], None]
 
 @dataclass(frozen=True)
 class Request:
-    """`source` is what `encode` gave. `noise` gives the draws for a new token, by its number, to sample with."""
+    """`source` is what `encode` gave. `noise` gives the draws to sample a new token with, by its number.
+
+    Its answer pauses once it is `most_ahead` tokens past those that anyone has waited for.
+    """
 
     prompt: Sequence[int]
     most_tokens: int
@@ -36,13 +40,14 @@ class Request:
     source: Context | None = None
     drafter: Callable[[], Drafter] | None = Ngrams
     noise: Callable[[int], np.ndarray] | None = None
+    most_ahead: float = math.inf
 
 
 class Answer:
-    """A request's `new` tokens so far, a stop among them. It `reused` so many of its prompt's from the cache."""
+    """A request's `new` tokens so far, with any stop. Its prompt `reused` so many from the cache."""
 
     def __init__(self, request: Request, decoder: Decoder) -> None:
-        self.request, self.new, self.reused = request, list[int](), 0
+        self.request, self.new, self.reused, self.awaited = request, list[int](), 0, 0
         self.ending: Literal["", "stop", "length", "cancelled", "error"] = ""
         self.error: Exception | None = None
         self.tokens, self.prompt = list(request.prompt), np.array(request.prompt)
@@ -57,6 +62,10 @@ class Answer:
     @property
     def unread(self) -> int:
         return len(self.tokens) - self.context.length
+
+    @property
+    def is_paused(self) -> bool:
+        return len(self.new) >= self.awaited + self.request.most_ahead
 
     def pick(self, logits: np.ndarray) -> int:
         request = self.request
@@ -91,7 +100,8 @@ class Engine:
             raise InputError("A request needs a prompt of at least one token, and room for a new one.")
         if decoder.most_tokens and len(prompt) > decoder.most_tokens:
             raise InputError(
-                f"The prompt has {len(prompt):,} tokens, and the model takes {decoder.most_tokens:,}. Shorten it."
+                f"The prompt has {len(prompt):,} tokens, and the model takes {decoder.most_tokens:,}. "
+                "Shorten it."
             )
         # Checked here, since it would fail the step of all the others.
         if not 0 <= min(prompt) <= max(prompt) < decoder.vocabulary:
@@ -102,6 +112,7 @@ class Engine:
 
     def wait(self, answer: Answer, count: int) -> bool:
         """Until it has so many new tokens or has ended. Returns whether it has them."""
+        answer.awaited = max(answer.awaited, count)
         while len(answer.new) < count and not answer.ending:
             with self._stepping:
                 if len(answer.new) < count and not answer.ending:
@@ -167,7 +178,7 @@ class Engine:
 
     def _schedule(self) -> list[tuple[Answer, Run]]:
         """If the cache is short of room, kept prefixes go first, and then the newest sequences start over."""
-        answers = self._answers[:_MOST_SEQUENCES]
+        answers = [answer for answer in self._answers if not answer.is_paused][:_MOST_SEQUENCES]
         while True:
             scheduled = self._runs_for(answers)
             while not (fits := self.decoder.has_room_for([run for _, run in scheduled])):
@@ -204,7 +215,7 @@ class Engine:
         return drafted if all(token < self.decoder.vocabulary for token in drafted) else []
 
     def _starts(self, answer: Answer, answers: Sequence[Answer]) -> bool:
-        """From the longest prefix in the cache, unless an earlier sequence is about to put a longer one there."""
+        """From the longest prefix in the cache, unless an earlier sequence is about to add a longer one."""
         if not self.decoder.is_paged or answer.context.source:
             return True
         running, start = [(other.prompt, other.context) for other in answers], answer.prompt[:-1]

@@ -16,7 +16,7 @@ from intarsia.graph.entry import Entry
 from intarsia.graph.paged import PAGE
 from intarsia.graph.sizes import evaluate
 from intarsia.hardware.memory import available_bytes
-from intarsia.native.memory import allocate
+from intarsia.native.memory import reserve
 from intarsia.runtime.plan import ENCODE, STEP
 from intarsia.units import format_bytes
 
@@ -52,8 +52,9 @@ class PagedDecoder(Decoder):
         self.vocabulary = evaluate(graph.types[graph.outputs[0]].shape[-1], {})
         self.page_bytes = 4 * next(node["page_words"] for node in graph.nodes if node.kind == paged.ATTEND)
         cache_bytes = cache_bytes or int(_SHARE_OF_MEMORY * (available_bytes() or _UNKNOWN_MEMORY))
-        self._page_count = min(max(cache_bytes // self.page_bytes, 1), _MOST_PAGES)
-        self._cache = allocate(self._page_count * self.page_bytes).view(torch.int32)
+        memory = reserve(min(cache_bytes, _MOST_PAGES * self.page_bytes), self.page_bytes)
+        self._page_count = len(memory) // self.page_bytes
+        self._cache = memory[: self._page_count * self.page_bytes].view(torch.int32)
         self._pages = self._cache.view(self._page_count, -1).numpy()
         # The page that was freed last is taken first, since it is in memory already.
         self._free = list(reversed(range(self._page_count)))

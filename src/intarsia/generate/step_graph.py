@@ -1,4 +1,4 @@
-"""From a model's graph over one whole text to its step: any new tokens of any sequences, over a cache in pages.
+"""From a model's graph over one text to its step: any new tokens of any sequences, over a cache in pages.
 
 Only attention lets tokens meet, so all else already works on tokens side by side. Each attention becomes a
 store into the cache and a read of it, and positions become an input. No architecture is known here, and so

@@ -1,8 +1,8 @@
 """The two operators of a key-value cache in pages. Only `native` has kernels for them.
 
 The cache is int32, and each page of it holds 64 tokens of one sequence, for all layers. A layer's part begins
-at the word `start` of each page. `runs` has a row for each run of consecutive tokens in the step: how many they
-are, how many keys the last of them sees, and the numbers of the pages that hold those.
+at the word `start` of each page. `runs` has a row for each run of consecutive tokens in the step: their
+count, how many keys the last of them sees, and the numbers of the pages that hold those.
 
 `store_keys` is the one operator that writes to an input. Its result is empty, and only orders what follows.
 """

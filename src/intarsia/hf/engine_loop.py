@@ -99,7 +99,10 @@ class EngineLoop:
     ) -> Tensor:
         noise = _Noise(len(input_ids), self._engine.decoder.vocabulary)
         if settings.do_sample:
-            requests = [replace(each, noise=partial(noise.row, n)) for n, each in enumerate(requests)]
+            # A step's draws are kept until its last row has used them.
+            requests = [
+                replace(each, noise=partial(noise.row, n), most_ahead=16) for n, each in enumerate(requests)
+            ]
         padding = next(
             (token for token in (settings.pad_token_id, *requests[0].stops) if token is not None), 0
         )

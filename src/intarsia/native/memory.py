@@ -1,10 +1,13 @@
 """Memory for kernels."""
 
+import contextlib
 import mmap
+import sys
 
 import torch
 
 _HUGE_PAGE = 2 * 2**20
+_LINUX_NO_RESERVE = 0x4000
 CACHE_LINE = 64
 
 
@@ -19,6 +22,23 @@ def allocate(nbytes: int) -> torch.Tensor:
         return torch.frombuffer(memory, dtype=torch.uint8)[:nbytes]  # This kernel has no huge pages.
     whole = torch.frombuffer(memory, dtype=torch.uint8)
     return whole[-whole.data_ptr() % _HUGE_PAGE :][:nbytes]
+
+
+def reserve(most_bytes: int, least_bytes: int) -> torch.Tensor:
+    """Zeroed bytes that take memory only once they are written: as many as the address space has room for."""
+    # Unless it is left out of Linux's accounts, a large one would make a fork fail.
+    flags = mmap.MAP_PRIVATE | (_LINUX_NO_RESERVE if sys.platform == "linux" else 0)
+    while True:
+        try:
+            memory = mmap.mmap(-1, max(most_bytes, least_bytes), flags=flags)
+            break
+        except OSError:
+            if most_bytes <= least_bytes:
+                raise MemoryError(f"There is no room for {least_bytes:,} bytes") from None
+            most_bytes //= 4
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def round_up(size: int, multiple: int) -> int:

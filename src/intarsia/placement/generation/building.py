@@ -22,7 +22,7 @@ _MAY_ROUND = operators.CONVOLUTIONS | {"aten.scaled_dot_product_attention", "ate
 
 
 def compiled(entry: Entry, rounds: bool = False) -> Executable:
-    """With `rounds`, attention over a whole source and convolutions run in int16. Eager gets what is refused."""
+    """With `rounds`, an encoder's attention and convolutions run in int16. Eager gets what is refused."""
     graph, native = graph_to_run(entry), backends.find(NATIVE)
 
     def choice(node: Node) -> Choice:

@@ -20,7 +20,7 @@ from intarsia.placement.generation.texts import Text
 
 # A few tokens, such as a text's first, have inputs a thousand times as large as the others'.
 _MOST_ROW_ENERGY = 16
-# The share of its mean that is added to a covariance's diagonal, and more of it for each channel per row seen.
+# A covariance's diagonal gains this share of its mean, and more as its channels outnumber the rows seen.
 _DAMPING, _DAMPING_IF_FEW = 0.01, 0.7
 # Rounding the inputs would want 1/4 here, and rounding the weights with feedback less.
 _INPUTS_POWER = 0.15

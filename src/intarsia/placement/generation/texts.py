@@ -167,7 +167,7 @@ class Exam:
 
 
 def _compared(expected: Tensor, actual: Tensor) -> Tensor:
-    """For each row, the squares of the centred error and logits, the KL divergence, and whether the best agree."""
+    """By row: the squares of the centred error and logits, the KL divergence, and whether the best agree."""
     agree, chances = expected.argmax(-1) == actual.argmax(-1), expected.softmax(-1)
     difference = actual - expected
     if expected.min() == -math.inf:

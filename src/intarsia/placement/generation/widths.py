@@ -1,4 +1,4 @@
-"""Choosing the bits of each matrix, of the cache and of the embeddings, for the least cost within a budget."""
+"""Choosing the bits of each matrix, the cache and the embeddings, for the least cost within a budget."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -23,7 +23,7 @@ from intarsia.placement.generation.texts import Text
 # The variance of a rounding error, as a share of the values' own. Up to 8 bits the values are nearly normal.
 _WEIGHT_NOISE = {4: 1.0e-2, 5: 2.7e-3, 6: 7.0e-4, 7: 1.8e-4, 8: 4.5e-5, 12: 0.0, 16: 1e-8}
 _BYTE_NOISE, _INT16_NOISE = 4.7e-5, 1e-8
-# Costs are in bits that a step reads. A weight's arithmetic in bytes counts as this many, for the prompt's sake.
+# Costs are in bits that a step reads. For the prompt's sake, a weight's product in bytes counts as so many.
 _ARITHMETIC = 1.25
 # An encoder's weight meets many rows, so only its arithmetic counts. An embedding only makes the file larger.
 _ENCODER_ARITHMETIC, _STORED_ONLY = 5.0, 0.05
