@@ -1,5 +1,6 @@
 """`intarsia export`."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -66,6 +67,14 @@ def export(
             help="Write nothing above this error. [default: 0.001, 0.05 with --int8, or an artifact's own]",
         ),
     ] = None,
+    max_kl: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="For a library that generates, in place of --tolerance: the mean KL divergence allowed, "
+            "in nats a token.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as a standalone library, or for ExecuTorch or ONNX Runtime, and check it there."""
@@ -74,16 +83,20 @@ def export(
     if not standalone and (is_artifact or target is not None or name is not None):
         what = f"The artifact {model}" if is_artifact else "--name" if target is None else "--target"
         raise InputError(f"{what} can only go with --standalone. Add that, and name a folder with -o.")
-    if is_artifact and (samples or columns or int8):
-        flag = "--samples" if samples else "--column" if columns else "--int8"
+    if max_kl is not None and not standalone:
+        raise InputError("--max-kl can only go with --standalone. Add that, and name a folder with -o.")
+    if max_kl is not None and (int8 or tolerance is not None):
+        raise InputError("--max-kl takes the place of --tolerance and --int8. Give only one of them.")
+    if is_artifact and (samples or columns or int8 or max_kl is not None):
+        flag = "--samples" if samples else "--column" if columns else "--int8" if int8 else "--max-kl"
         raise InputError(
             f"{model} has its plan already, so {flag} can't change it. "
             "Leave that out, or export the model that it was made from."
         )
-    if tolerance is None and not is_artifact:
+    if tolerance is None and max_kl is None and not is_artifact:
         tolerance = _INT8_TOLERANCE if int8 else _TOLERANCE
     if standalone:
-        _export_library(model, output, target, name, samples, columns, int8, tolerance, as_json)
+        _export_library(model, output, target, name, samples, columns, int8, tolerance, max_kl, as_json)
     else:
         assert tolerance is not None
         _export_file(model, output, samples, columns, int8, tolerance, as_json)
@@ -124,6 +137,7 @@ def _export_library(
     columns: list[str] | None,
     int8: bool,
     tolerance: float | None,
+    max_kl: float | None,
     as_json: bool,
 ) -> None:
     with working():
@@ -137,15 +151,16 @@ def _export_library(
         if _is_artifact(Path(model)):
             result = export_module(load_for_export(Path(model)), output, platform, name, tolerance)
         else:
-            assert tolerance is not None
-            result = export_job(_job(model, samples, columns), output, platform, name, tolerance)
-    if int8 and "int8" not in result.precisions:
+            result = export_job(_job(model, samples, columns), output, platform, name, tolerance, max_kl)
+    if int8 and not any(re.match(r"int8|w[4-8]a", precision) for precision in result.precisions):
         result.notes.append("No layer is in int8, since that was no faster within the tolerance.")
     tested = f"; the self-test passed on {', '.join(result.self_test)}" if result.self_test else ""
     sizes = f"{format_bytes(result.library_bytes)} of code, {format_bytes(result.weights_bytes)} of weights"
+    error = f"{result.error:.1e} (tolerance {result.tolerance:g})"
+    methods = [*result.methods, *(["generate"] if result.generates else [])]
     lines = [
-        f"Error    {result.error:.1e} (tolerance {result.tolerance:g}){tested}",
-        *([f"Methods  {', '.join(result.methods)}"] if len(result.methods) > 1 else []),
+        f"Error    {error if result.kl is None else f'KL {result.kl:.2g} nats a token'}{tested}",
+        *([f"Methods  {', '.join(methods)}"] if len(methods) > 1 else []),
         *_interface(result),
         f"\nWrote {output} for {result.target} ({sizes}, {' and '.join(result.precisions) or 'fp32'}).",
     ]

@@ -20,6 +20,7 @@ from intarsia.inputs import builtin
 from intarsia.inputs.arrays import Arrays, to_array
 from intarsia.inputs.items import Item
 from intarsia.standalone import model_text
+from intarsia.standalone.model_chat import Chat
 from intarsia.standalone.model_text import HEAD_FILE, SETTINGS_FILE, TOKENIZER_FILE, Text
 
 # A tokenizer that has its own of these does in Python what its file doesn't say.
@@ -34,11 +35,15 @@ _ODD_TEXTS = (
 
 
 class TextFiles(NamedTuple):
-    """The `refusal` says why they give no `encode`. With `is_whole`, they do all that the processor does."""
+    """The `refusal` says why they give no `encode`. With `is_whole`, they do all that the processor does.
+
+    The `chat_refusal` says why they lack a chat template that the model has.
+    """
 
     files: dict[str, bytes]
     refusal: str
     is_whole: bool
+    chat_refusal: str
 
 
 class _Refusal(Exception):
@@ -46,12 +51,17 @@ class _Refusal(Exception):
 
 
 def text_files(
-    processor: Processor, entry: Entry, batching: Mapping[str, Any], class_name: str, config: Any
+    processor: Processor,
+    entry: Entry,
+    batching: Mapping[str, Any],
+    class_name: str,
+    config: Any,
+    generates: bool = False,
 ) -> TextFiles:
     """`batching` is the entry's. `class_name` and `config` are the optimized model's."""
     embedder = processor.embedder
     described = processor.settings.get("sentences", processor.settings)
-    settings = {
+    settings: dict[str, Any] = {
         "tokenizer": None,
         "head": None,
         "refusal": "",
@@ -68,6 +78,8 @@ def text_files(
             raise _Refusal(f"it was optimized without the tokenizer's {', '.join(sorted(lacking))}")
         trials = _check_ids(_reopened(processor, files, settings | {"tokenizer": tokenizer}), processor)
         settings["tokenizer"] = tokenizer | {"trials": trials}
+        if generates:
+            settings["chat"] = _chat(processor.tokenizer, files, settings)
         head, weights = (
             _head(embedder, entry) if embedder else _mean_of_tokens(processor, entry, class_name, config)
         )
@@ -79,7 +91,10 @@ def text_files(
     except _Refusal as refusal:
         settings["refusal"] = str(refusal)
     files[SETTINGS_FILE] = json.dumps(settings, indent=1).encode()
-    return TextFiles(files, settings["refusal"], bool(settings["head" if embedder else "tokenizer"]))
+    chat, is_whole = settings.get("chat", {}), bool(settings["head" if embedder else "tokenizer"])
+    return TextFiles(
+        files, settings["refusal"], is_whole, chat["refusal"] if chat.get("has_template") else ""
+    )
 
 
 def _is_of_tokenizer(name: str) -> bool:
@@ -126,6 +141,32 @@ def _tokenizer(processor: Processor) -> tuple[bytes, dict[str, Any]]:
         "joins_punctuation": bool(tokenizer.clean_up_tokenization_spaces)
         and type(backend.model).__name__ != "BPE",
     }
+
+
+def _chat(tokenizer: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What `standalone.model_chat` reads. It keeps the template only if that gives transformers' ids."""
+    templates = tokenizer.chat_template
+    template = templates.get("default") if isinstance(templates, dict) else templates
+    chat = {"has_template": bool(template), "template": None, "refusal": "its model has no chat template"}
+    if not template:
+        return chat
+    working = chat | {"template": template, "refusal": "", "special_tokens": tokenizer.special_tokens_map}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, TOKENIZER_FILE).write_bytes(files[TOKENIZER_FILE])
+        plain = Chat(Path(folder), {**settings, "chat": working})
+
+    def ours(messages: Any) -> Arrays:
+        return {"": np.array(plain.ids_of(messages, raw=False))}
+
+    def theirs(messages: Any) -> Arrays:
+        found = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
+        return {"": np.array(found["input_ids"])}
+
+    for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]):
+        messages: Any = [{"role": role, "content": _ODD_TEXTS[n % 2]} for n, role in enumerate(roles)]
+        if not _agree(_attempt(ours, messages), _attempt(theirs, messages), np.array_equal):
+            return chat | {"refusal": "its chat template gives other ids outside transformers"}
+    return working
 
 
 def _options_of_embedder(embedder: Any, known: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 
@@ -19,6 +20,9 @@ from intarsia.native.targets import Target
 from intarsia.standalone.description import Portable, Variant
 from intarsia.standalone.project import Platform
 from intarsia.standalone.weights import WeightsFile, span_of
+
+Places: TypeAlias = dict[tuple[int, int], int]
+"""In the weights file, by a tensor's address and bytes."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,13 @@ class Build:
     target: Target
     serves: Sequence[Target]
     images: Sequence[Linked]
+    generates: bool
 
     @property
     def kernels(self) -> list[Function]:
-        return [function for function in self._functions() if not function.source]
+        """`c/generation.c` calls the first itself."""
+        own = [Function("pick_token")] if self.generates else []
+        return [*own, *(function for function in self._functions() if not function.source)]
 
     @property
     def formulas(self) -> list[Function]:
@@ -52,12 +59,12 @@ class Build:
 
 
 def build_all(portable: Portable, platform: Platform, file: WeightsFile) -> list[Build]:
-    # Attention and recurrent steps run in int16 within an int8 piece.
+    # Attention and recurrent steps run in int16 within an int8 piece. So do many rows on 12-bit weights.
     bits = {16, 8} if INT8.name in portable.precisions else {16} if portable.rounds else set()
     # What this machine runs in fp32, though the plan allows less, has never been verified in integers.
     here = host_target()
     bits &= set(here.integer_bits)
-    builds, waiting = [], []
+    builds, waiting, of_narrow = [], [], _add_narrow_weights(portable, file)
     for each in platform.sets:
         waiting.append(each.target)
         if each.only_for and bits.isdisjoint(each.only_for):
@@ -66,9 +73,20 @@ def build_all(portable: Portable, platform: Platform, file: WeightsFile) -> list
         tuned = _with_the_best_tile(each.target, portable.rounds)
         tuned = replace(tuned, rounds_attention=tuned.rounds_attention and here.rounds_attention)
         target = replace(tuned, integer_bits=tuple(n for n in _sound_bits(tuned) if n in bits))
-        builds.append(Build(target, waiting, _link(portable.variants, target, tuned, file)))
+        images = _link(portable.variants, target, tuned, file, of_narrow)
+        builds.append(Build(target, waiting, images, bool(portable.generation)))
         waiting = []
     return builds
+
+
+def _add_narrow_weights(portable: Portable, file: WeightsFile) -> Places:
+    """They serve every graph and instruction set, and lie in the order in which a step reads them."""
+    places: Places = {}
+    for variant in reversed(portable.variants):
+        for node in variant.narrow_products:
+            if (key := _memory_of(tensor := variant.graph.weights[node["weights"].name])) not in places:
+                places[key] = file.add(tensor, is_read_whole=True)
+    return places
 
 
 def _with_the_best_tile(target: Target, rounds: bool) -> Target:
@@ -86,7 +104,9 @@ def _sound_bits(target: Target) -> tuple[int, ...]:
     return tuple(bits for bits in target.integer_bits if bits != 8 or not is_coarser)
 
 
-def _link(variants: Sequence[Variant], target: Target, packs_as: Target, file: WeightsFile) -> list[Linked]:
+def _link(
+    variants: Sequence[Variant], target: Target, packs_as: Target, file: WeightsFile, of_narrow: Places
+) -> list[Linked]:
     try:
         lowered = [lower(variant.graph, variant.precisions, target) for variant in variants]
     except UnsupportedError as error:
@@ -104,7 +124,9 @@ def _link(variants: Sequence[Variant], target: Target, packs_as: Target, file: W
     # Files are mapped in pages of up to 2 MB, so what every call reads must lie apart from what few do:
     # the panels in their order of use, then biases and the like, and last the originals and large tables.
     constants = [link for image in images for link in image.links if isinstance(link, torch.Tensor)]
-    places = {_memory_of(each.panels): file.add(each.panels, is_read_whole=True) for each in packed.values()}
+    places = of_narrow | {
+        _memory_of(x.panels): file.add(x.panels, is_read_whole=True) for x in packed.values()
+    }
     for tensor in sorted(constants, key=lambda x: x.nbytes):
         if (key := _memory_of(tensor)) not in places:
             places[key] = file.add(tensor)

@@ -21,7 +21,8 @@ from intarsia.native.memory import CACHE_LINE
 from intarsia.native.program import Program
 from intarsia.runtime import spot_checks
 from intarsia.runtime.padding import shows_padding
-from intarsia.standalone.description import Method, Portable, Variant
+from intarsia.standalone.description import Generation, Method, Portable, Variant
+from intarsia.standalone.step_trial import StepTrial
 
 FILE = "checks.npz"
 # A graph's first call is always kept, and its others while they take less than this.
@@ -30,8 +31,12 @@ _MOST_BYTES = 8 * 2**20
 _LEAST_LIMIT = 1e-5
 # A tolerance above this is in the units of a metric, and a test against it could hardly fail.
 _MOST_LIMIT = 0.25
+# Twice this error would pass any answer.
+_FAULT = 0.5
 # Other tiles round differently, which changes an error by up to these factors: of many values, and of few.
 _ROOM, _ROOM_FOR_FEW, _FEW = 1.25, 4, 256
+# Where values are rounded to 8 bits, the least difference grows until it is another draw of the same noise.
+_ROOM_FOR_NOISE = 2
 # Made-up ids stay under the first of each pair, and floats are about as large as the second.
 _MAGNITUDES = ((64, 1.0), (8, 1 / 8), (1, 1 / 64), (0, 1.0))
 _ZIP_HEADER_BYTES, _ZIP_PADDING = 30, 0xD935
@@ -43,9 +48,13 @@ Call = tuple[list[torch.Tensor], dict[str, int]]
 
 @dataclass(frozen=True)
 class Check:
-    """`error` is the plan's on this machine. Each answer's error is relative to its scale."""
+    """`error` is the plan's on this machine. Each answer's error is relative to its scale.
+
+    The `names` are those of its inputs and answers in the file.
+    """
 
     method: int
+    names: Sequence[str]
     inputs: Sequence[torch.Tensor]
     answers: Sequence[torch.Tensor]
     scales: Sequence[float]
@@ -74,19 +83,19 @@ def make_checks(portable: Portable) -> list[Check]:
             checks += held or found
     if not checks:
         raise InputError("The model refuses all made-up inputs, so a library of it could not be tested.")
+    if portable.generation:
+        checks.append(_check_of_step(len(portable.methods), portable.generation, limit))
     return checks
 
 
-def store(checks: Sequence[Check], portable: Portable, path: Path) -> Stored:
+def store(checks: Sequence[Check], path: Path) -> Stored:
     """As numpy's `savez` would, but with each array at a multiple of 64, so that C can use it in place."""
     places = []
     with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
         for number, check in enumerate(checks):
-            method, starts = portable.methods[check.method], []
-            names = [f"inputs/{port.name}" for port in method.inputs]
-            names += [f"outputs/{port.name}" for port in method.outputs]
-            for name, tensor in zip(names, (*check.inputs, *check.answers), strict=True):
-                member, content = zipfile.ZipInfo(f"{number}/{method.name}/{name}.npy"), io.BytesIO()
+            starts = []
+            for name, tensor in zip(check.names, (*check.inputs, *check.answers), strict=True):
+                member, content = zipfile.ZipInfo(f"{number}/{name}.npy"), io.BytesIO()
                 gap = -(file.tell() + _ZIP_HEADER_BYTES + len(member.filename.encode()) + 4) % CACHE_LINE
                 member.extra = struct.pack("<HH", _ZIP_PADDING, gap) + bytes(gap)
                 np.save(content, tensor.contiguous().numpy(force=True))
@@ -96,12 +105,30 @@ def store(checks: Sequence[Check], portable: Portable, path: Path) -> Stored:
     return Stored(checks, places, path.stat().st_size)
 
 
+def _check_of_step(number: int, generation: Generation, limit: float) -> Check:
+    trial = StepTrial.of(generation)
+    expected = trial.pytorchs_logits()
+    judge = Judge([[expected]], [0])
+    if not (error := judge.score([expected], [trial.native_logits()]).error) < _FAULT:
+        raise ToleranceError(
+            f"On a made-up text, the step's logits are off by {error:.1e}. So its library can't be verified, "
+            "and nothing was written."
+        )
+    inputs = {"ids": trial.ids} | ({} if trial.source is None else {"source": trial.source})
+    names = [*(f"generate/inputs/{name}" for name in inputs), "generate/outputs/logits"]
+    measures = [judge.scale(0, expected)], [judge.is_centred(0, expected)]
+    return Check(
+        number, names, [*inputs.values()], [expected], *measures, error, max(limit, _ROOM_FOR_NOISE * error)
+    )
+
+
 def _best_checks(number: int, method: Method, variant: Variant, rounds: bool, limit: float) -> list[Check]:
     """Those that hold the limit and reach the rounded products, which rows outside the envelopes bypass."""
+    has_envelopes = variant.rounds and not variant.narrow_products
 
     def merit(checks: Sequence[Check]) -> tuple[bool, bool, bool]:
         held = [check.error for check in checks if check.limit == limit]
-        return bool(checks), bool(held), not variant.rounds or max(held, default=0) > _LEAST_LIMIT
+        return bool(checks), bool(held), not has_envelopes or max(held, default=0) > _LEAST_LIMIT
 
     best: list[Check] = []
     for patterns in _patterns(variant, method):
@@ -143,13 +170,17 @@ def _checks_of(
         return []
     logits = [index for index, port in enumerate(method.outputs) if port.name.endswith("logits")]
     judge, program = Judge(answers, logits), Program(variant.graph, variant.precisions, host_target(rounds))
-    checks = []
+    names = [f"{method.name}/inputs/{port.name}" for port in method.inputs]
+    names += [f"{method.name}/outputs/{port.name}" for port in method.outputs]
+    checks, usual_room = [], _ROOM_FOR_NOISE if variant.narrow_products else _ROOM
     for (inputs, sizes), expected in zip(calls, answers, strict=True):
         error = judge.score(expected, program(inputs, sizes)[:count]).error
-        room = _ROOM if min(answer.numel() for answer in expected) >= _FEW else _ROOM_FOR_FEW
+        room = usual_room if min(answer.numel() for answer in expected) >= _FEW else _ROOM_FOR_FEW
         scales = [judge.scale(index, answer) for index, answer in enumerate(expected)]
         centred = [judge.is_centred(index, answer) for index, answer in enumerate(expected)]
-        checks.append(Check(number, inputs, expected, scales, centred, error, max(limit, room * error)))
+        checks.append(
+            Check(number, names, inputs, expected, scales, centred, error, max(limit, room * error))
+        )
     return checks
 
 

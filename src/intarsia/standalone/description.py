@@ -3,20 +3,25 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from intarsia import backends
 from intarsia.contracts.faults import Fault, find_faults
 from intarsia.errors import BackendError, InputError
+from intarsia.graph import narrow, paged
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node, Ref, TensorType
 from intarsia.graph.precisions import FP32, named
+from intarsia.graph.sizes import Size, evaluate
 from intarsia.grouping import grouped
+from intarsia.runtime import plan
 from intarsia.runtime.executable import Cover, graph_to_run
 from intarsia.runtime.plan import DECODE, ENCODE, PREFILL, STEP, WHOLE, Refusal
 from intarsia.standalone.alarms import ASSERTION, with_alarms
+from intarsia.standalone.generation_settings import Settings
 
 NATIVE = "native"
 # As `intarsia_type` and INTARSIA_MAX_RANK in the header.
@@ -65,6 +70,11 @@ class Variant:
     def rounds(self) -> bool:
         return any(named(precision).rounds for precision in self.precisions.values())
 
+    @property
+    def narrow_products(self) -> list[Node]:
+        """Their weights are rounded for good, and they never fall back on the originals."""
+        return [node for node in self.graph.nodes if node.kind == narrow.LINEAR]
+
 
 @dataclass(frozen=True)
 class Method:
@@ -77,14 +87,60 @@ class Method:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """The methods that only the library's own `generate` calls. Each has one variant."""
+
+    step: Method
+    encode: Method | None
+    most_tokens: int | None
+    rope_switch: int | None
+    settings: Settings
+
+    @property
+    def methods(self) -> list[Method]:
+        return [self.step, self.encode] if self.encode else [self.step]
+
+    @property
+    def vocabulary(self) -> int:
+        return evaluate(self.step.outputs[0].kind.shape[-1], {})
+
+    @property
+    def page_words(self) -> int:
+        return int(_first(self.step, paged.ATTEND)["page_words"])
+
+    @property
+    def source(self) -> Port | None:
+        return next(port for port in self.encode.inputs if port.name == "source") if self.encode else None
+
+    @property
+    def source_length(self) -> Size:
+        """The keys that the encoder makes: a number, or one of the source's sizes."""
+        if not self.encode:
+            return 0
+        return self.encode.variants[0].graph.types[_first(self.encode, paged.STORE)["key"].name].shape[2]
+
+    def source_keys(self, source: torch.Tensor | None) -> int:
+        if isinstance(length := self.source_length, int):
+            return length
+        assert source is not None
+        assert self.source
+        return source.shape[self.source.kind.shape.index(length)]
+
+
+@dataclass(frozen=True)
 class Portable:
     methods: Sequence[Method]
     tolerance: float
     notes: Sequence[str]
+    generation: Generation | None = None
+
+    @property
+    def all_methods(self) -> list[Method]:
+        return [*self.methods, *(self.generation.methods if self.generation else ())]
 
     @property
     def variants(self) -> list[Variant]:
-        return [variant for method in self.methods for variant in method.variants]
+        return [variant for method in self.all_methods for variant in method.variants]
 
     @property
     def precisions(self) -> list[str]:
@@ -112,9 +168,7 @@ def describe(
 
     Raises if native can't run all of a graph, and names the operators.
     """
-    notes, methods = [], []
-    if PREFILL in entries or STEP in entries:
-        notes.append("The library has the model's forward pass, and not the steps of generate().")
+    notes, methods = list[str](), list[Method]()
     names = [name for name in entries if name not in (PREFILL, DECODE, STEP, ENCODE)]
     by_method = grouped(names, lambda name: name.partition("#")[0])
     for method in sorted(by_method, key=lambda name: name != WHOLE):
@@ -130,6 +184,35 @@ def describe(
             "Optimizing with native as the only backend may give a faster library."
         )
     return Portable(methods, tolerance, list(dict.fromkeys([*notes, *_notes_on_ports(methods)])))
+
+
+def describe_generation(
+    entries: Mapping[str, tuple[Entry, Cover]], limits: plan.Generation, config: Mapping[str, Any]
+) -> Generation:
+    """`config` is transformers' generation config. Raises a `BackendError` whose text is only the cause."""
+    if STEP not in entries:
+        raise BackendError("its plan has no step over a cache in pages")
+    names = [name for name in (STEP, ENCODE) if name in entries]
+    for entry, cover in map(entries.__getitem__, names):
+        for node, choice in zip(graph_to_run(entry).nodes, cover, strict=True):
+            if choice.backend != NATIVE and node.kind != ASSERTION:
+                raise BackendError(f"native can't run {node.kind} in its step")
+    step, *encode = (_method(name, [_variant(*entries[name], ())]) for name in names)
+    switch = limits.rope_switch if "horizon" in step.variants[0].graph.inputs else None
+    found = Generation(
+        step, next(iter(encode), None), limits.most_tokens, switch, Settings.of(config, bool(encode))
+    )
+    if (
+        found.source
+        and not isinstance(keys := found.source_length, int)
+        and keys not in found.source.kind.shape
+    ):
+        raise BackendError("its encoder changes the length of a source that varies")
+    return found
+
+
+def _first(method: Method, kind: str) -> Node:
+    return next(node for node in method.variants[0].graph.nodes if node.kind == kind)
 
 
 def _variant(entry: Entry, cover: Cover, refusals: Sequence[Refusal]) -> Variant:

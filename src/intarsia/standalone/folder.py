@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,7 @@ def write(
         stored = checks.Stored()
         if not bare:
             progress.say("Getting PyTorch's answers for the self-test")
-            stored = checks.store(checks.make_checks(portable), portable, new / checks.FILE)
+            stored = checks.store(checks.make_checks(portable), new / checks.FILE)
         contents = _write_weights(portable, platform, stored, new / weights)
         sources = write_sources(contents, platform, name)
         progress.say(f"Compiling for {platform.name}")
@@ -87,6 +87,7 @@ def write(
         texts = {} if bare else {**sources.texts, **platform.files(project)}
         if "model.py" in texts and model_text.SETTINGS_FILE in (extra or {}):
             texts["model_text.py"] = _model_text()
+            texts |= {"model_chat.py": package_text("model_chat.py")} if portable.generation else {}
         for path, content in {
             **{path: text.encode() for path, text in texts.items()},
             **(extra or {}),
@@ -124,7 +125,7 @@ def _write_weights(portable: Portable, platform: Platform, stored: checks.Stored
         builds = build_all(portable, platform, file)
         states = [
             {port.name: file.add(port.state.contiguous()) for port in method.inputs if port.state is not None}
-            for method in portable.methods
+            for method in portable.all_methods
         ]
         return Contents(portable, builds, states, *file.finish(), stored)
 
@@ -178,6 +179,18 @@ def _write_manifest(folder: Path, about: Mapping[str, str], portable: Portable) 
         }
         for each in portable.methods
     ]
-    manifest = {"format": destination.FORMAT, "version": _VERSION, **about, "methods": methods}
+    manifest: dict[str, Any] = {
+        "format": destination.FORMAT,
+        "version": _VERSION,
+        **about,
+        "methods": methods,
+    }
+    if generation := portable.generation:
+        manifest["generation"] = {
+            "vocabulary": generation.vocabulary,
+            "most_tokens": generation.most_tokens,
+            "source": generation.source and port_data(generation.source),
+            **asdict(generation.settings),
+        }
     text = json.dumps(manifest | {"files": destination.listing(folder)}, indent=1)
     (folder / destination.MANIFEST).write_text(text + "\n", encoding="utf-8")

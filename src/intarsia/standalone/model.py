@@ -2,6 +2,7 @@
 
     from model import Model
     outputs = Model()(**arrays)
+    answer = Model().generate("Why is the sky blue?")  # If it is a language model.
 
 `python model.py` describes it and runs its self-test.
 """
@@ -11,7 +12,10 @@ import ctypes
 import enum
 import functools
 import importlib.util
+import itertools
 import json
+import math
+import numbers
 import os
 import struct
 import sys
@@ -30,6 +34,7 @@ _TENSOR = struct.Struct(f"PNii{_MAX_RANK}q")
 _Pointer, _Size, _Int, _Text = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_char_p
 _MESSAGE = ("message", ctypes.c_char * _MESSAGE_BYTES)
 _SHAPES_KEPT = 4096
+_AT_MOST_NEW_TOKENS = 2
 
 
 class Status(enum.IntEnum):
@@ -77,6 +82,26 @@ class _Check(ctypes.Structure):
     )
 
 
+class _Sampling(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_double) for name in ("temperature", "top_p", "min_p", "repetition_penalty")),
+        *(("seed", ctypes.c_uint64), ("top_k", _Int)),
+    )
+
+
+class _Session(ctypes.Structure):
+    _fields_ = (("memory", _Pointer), ("memory_bytes", _Size), ("internal", ctypes.c_int64 * 16))
+
+
+class _Request(ctypes.Structure):
+    _fields_ = (
+        *(("sampling", _Sampling), ("prompt", _Pointer), ("stops", _Pointer), ("source", _Text)),
+        *((name, _Pointer) for name in ("new_tokens", "on_token", "context")),
+        *((name, _Int) for name in ("prompt_count", "stop_count", "most_new_tokens", "new_count")),
+        *(("reused_count", _Int), ("ending", _Int), _MESSAGE),
+    )
+
+
 class Port(NamedTuple):
     """An input that has a `fill` may be left out, and then holds that number in the first input's shape."""
 
@@ -106,10 +131,22 @@ class _Library:
         open_model, self.prepare, self.run, self.check, close = (
             library[f"{about['name']}_{n}"] for n in names
         )
+        if "generation" in about:
+            self.generate, self.close_session = (
+                library[f"{about['name']}_{n}"] for n in ("generate", "close_session")
+            )
         self.model = _Model()
         self.handle = ctypes.byref(self.model)
         _raise_if(open_model(self.handle, ctypes.byref(options)), self.model)
         weakref.finalize(self, close, self.handle).atexit = False
+
+
+class _Cache:
+    """A session of the library's."""
+
+    def __init__(self, library: _Library) -> None:
+        self.handle = ctypes.byref(_Session())
+        weakref.finalize(self, library.close_session, self.handle).atexit = False
 
 
 class Model:
@@ -148,6 +185,8 @@ class Model:
         forward = self._methods["forward"]
         self.inputs = [port.name for port in forward.inputs if not port.is_state]
         self.outputs = [port.name for port in forward.outputs]
+        self.generation: dict[str, Any] | None = about.get("generation")
+        self._idle_caches: list[_Cache] = []
 
     def __call__(self, /, *args: Any, **arrays: Any) -> dict[str, Any]:
         """The outputs of `forward` by name, from its inputs in order or by name."""
@@ -197,6 +236,60 @@ class Model:
         with _as_model_errors():
             return self._text.tokenize(self, texts)
 
+    def generate(self, prompt: Any, max_new_tokens: int | None = 256, **options: Any) -> Any:
+        """The answer: a list of the new ids for ids, and a text for a text or for messages. See `stream`."""
+        pieces = self.stream(prompt, max_new_tokens, **options)
+        return "".join(pieces) if _is_text(prompt) else list(pieces)
+
+    def stream(
+        self,
+        prompt: Any,
+        max_new_tokens: int | None = 256,
+        *,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        stop_tokens: Sequence[int] | None = None,
+        raw: bool = False,
+        decoder_prompt: Sequence[int] | None = None,
+    ) -> Iterator[Any]:
+        """Each new id as it comes, a stop token too, or each piece of text.
+
+        Settings default to the model's. What the prompt shares with the last text is not read again.
+        A text goes through any chat template, unless it is `raw`. With an encoder, the prompt is what that reads.
+        """
+        if (about := self.generation) is None:
+            raise ModelError("This export doesn't generate. If its model does, the export's notes said why.")
+        if max_new_tokens is not None and not (_is_whole(max_new_tokens) and max_new_tokens > 0):
+            raise ModelError(
+                f"max_new_tokens must be a whole number above 0, or None, not {max_new_tokens!r}."
+            )
+        if decoder_prompt is not None and not about["source"]:
+            raise ModelError("This model has no encoder, so it takes no decoder_prompt.")
+        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        sampling = _sampling(about, do_sample, seed, given | {"repetition_penalty": repetition_penalty})
+        stops = _as_ids("stop_tokens", about["stops"] if stop_tokens is None else stop_tokens)
+        request = _Request(sampling, stop_count=len(stops), most_new_tokens=1)
+        if is_text := _is_text(prompt):
+            with _as_model_errors():
+                prompt = self._chat.ids_of(prompt, raw)
+        source = None
+        if about["source"]:
+            port, start = (
+                Port(**about["source"]),
+                about["start"] if decoder_prompt is None else decoder_prompt,
+            )
+            source, prompt = _as_array(port, prompt), start
+            source = source[None] if source.ndim == port.text.count(",") else source
+        tokens = self._tokens(request, _as_ids("The prompt", prompt), stops, source, max_new_tokens)
+        if not is_text:
+            return tokens
+        return iter(self._chat.pieces_of(token for token in tokens if token not in stops))
+
     def self_test(self) -> float:
         """Compare with PyTorch's stored answers, and return the error. Raises if it is over the limit."""
         try:
@@ -210,6 +303,7 @@ class Model:
     def close(self) -> None:
         """Let go of the weights and the memory now, or when the calls that are running end."""
         self._library = None
+        self._idle_caches.clear()
 
     def __enter__(self) -> "Model":
         return self
@@ -234,13 +328,46 @@ class Model:
             raise ModelError(
                 f"This model was exported with no tokenizer. Give it arrays: {', '.join(self.inputs)}."
             )
+        return self._module("model_text").Text(self.folder)
+
+    @functools.cached_property
+    def _chat(self) -> Any:
+        settings = self._text.settings
+        return self._module("model_chat").Chat(self.folder, settings)
+
+    def _module(self, name: str) -> Any:
         # By its path, since this folder may not be where Python looks, or may be one of several.
-        beside = Path(__file__).with_name("model_text.py")
-        path = beside if beside.exists() else self.folder / beside.name
-        spec = importlib.util.spec_from_file_location("model_text", path)
+        beside = Path(__file__).with_name(f"{name}.py")
+        spec = importlib.util.spec_from_file_location(
+            name, beside if beside.exists() else self.folder / beside.name
+        )
         assert spec and spec.loader
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        return module.Text(self.folder)
+        return module
+
+    def _tokens(
+        self, request: _Request, text: Any, stops: Any, source: Any, most: int | None
+    ) -> Iterator[int]:
+        """One call for each token, so that Python may stop between them. The cache has all but the last."""
+        library, new = self._opened(), ctypes.c_int32()
+        try:
+            cache = self._idle_caches.pop()
+        except IndexError:
+            cache = _Cache(library)
+        request.stops, request.new_tokens = stops.ctypes.data, ctypes.addressof(new)
+        if source is not None:
+            request.source = _tensor(Port("source", source.dtype.name, ""), source)
+        try:
+            for _ in itertools.count() if most is None else range(most):
+                request.prompt, request.prompt_count = text.ctypes.data, len(text)
+                _raise_if(library.generate(library.handle, cache.handle, ctypes.byref(request)), request)
+                yield new.value
+                if request.ending != _AT_MOST_NEW_TOKENS:
+                    return
+                request.source, text = None, np.append(text, np.int32(new.value))
+        finally:
+            if self._library is library:
+                self._idle_caches.append(cache)
 
     def _opened(self) -> _Library:
         if (library := self._library) is None:
@@ -331,6 +458,50 @@ def _as_array(port: Port, value: Any) -> Any:
     if array.ndim > _MAX_RANK:
         raise ModelError(f"{port.name} has rank {array.ndim}, but must be {port.text}.", Status.BAD_SHAPE)
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_text(prompt: Any) -> bool:
+    """Or messages."""
+    is_list = isinstance(prompt, list | tuple)
+    return isinstance(prompt, str) or (is_list and any(isinstance(item, Mapping) for item in prompt))
+
+
+def _as_ids(name: str, value: Any) -> Any:
+    ids = _as_array(Port(name, "int32", "one sequence of token ids"), value)
+    if ids.ndim > 2 or (ids.ndim == 2 and len(ids) != 1):
+        raise ModelError(
+            f"{name} has the shape {list(ids.shape)}, but must be one sequence of token ids.",
+            Status.BAD_SHAPE,
+        )
+    return ids.flatten()
+
+
+def _sampling(
+    about: Mapping[str, Any], do_sample: bool | None, seed: Any, given: Mapping[str, Any]
+) -> _Sampling:
+    """Giving a temperature or a filter turns sampling on. The library checks the ranges."""
+    given = {name: value for name, value in given.items() if value is not None}
+    for name, value in (given | {"seed": seed or 0}).items():
+        if not (_is_whole(value) if name in ("top_k", "seed") else isinstance(value, numbers.Real)):
+            raise ModelError(
+                f"{name} must be a {'whole ' * (name in ('top_k', 'seed'))}number, not {value!r}."
+            )
+    settings = about["sampling"] | given
+    if do_sample is None:
+        do_sample = about["samples"] or bool(given.keys() - {"repetition_penalty"})
+    # For the library, a zero turns a setting off.
+    return _Sampling(
+        temperature=settings["temperature"] if do_sample else 0,
+        top_p=settings["top_p"] or sys.float_info.min,
+        min_p=settings["min_p"],
+        repetition_penalty=settings["repetition_penalty"] or math.nan,
+        seed=int.from_bytes(os.urandom(8), "little") if seed is None else int(seed) % 2**63,
+        top_k=max(min(settings["top_k"], about["vocabulary"]), -1),
+    )
 
 
 def _tensor(port: Port, array: Any) -> bytes:

@@ -72,6 +72,7 @@ PLATFORMS = {
             flags=_CORTEX_M4,
             link=freestanding.link,
             files=freestanding.files,
+            generates=False,
         ),
     )
 }

@@ -13,6 +13,12 @@ from intarsia.native.ir.steps import arithmetic_for
 from intarsia.native.targets import Target
 from intarsia.standalone.description import Portable
 
+_GENERATE_EXAMPLE = """\
+  add_executable(generate_example generate.c)
+  target_compile_definitions(generate_example PRIVATE FOLDER="${{CMAKE_CURRENT_SOURCE_DIR}}")
+  target_link_libraries(generate_example PRIVATE {})
+"""
+
 
 @dataclass(frozen=True)
 class InstructionSet:
@@ -59,7 +65,9 @@ def usual_files(project: Project) -> dict[str, str]:
         for path, flags in project.units.items()
         if flags
     )
+    generates = bool(project.portable.generation)
     return {
+        **({"generate.c": package_text("templates/generate.c", name=project.name)} if generates else {}),
         "model.py": package_text("model.py"),
         "main.c": package_text("templates/main.c", name=project.name),
         "self_test.c": package_text("templates/self_test.c", name=project.name),
@@ -69,6 +77,7 @@ def usual_files(project: Project) -> dict[str, str]:
             sources="\n  ".join(["", *project.units]),
             flags=toolchain.FLAGS,
             file_flags="\n".join(file_flags),
+            generate_example=_GENERATE_EXAMPLE.format(project.name) if generates else "",
         ),
     }
 
@@ -99,6 +108,7 @@ class Platform:
     program_flags: tuple[str, ...] = ("-Wl,-rpath,$ORIGIN",)
     link: Callable[[Project, Sequence[Path], Path], None] = link_shared
     files: Callable[[Project], Mapping[str, str]] = usual_files
+    generates: bool = True
 
     @property
     def runs_here(self) -> bool:

@@ -3,18 +3,19 @@
 import math
 import re
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
 from intarsia import files
+from intarsia.graph.paged import PAGE
 from intarsia.native import toolchain
 from intarsia.native.image import encode_sizes
 from intarsia.native.ir.steps import Function
 from intarsia.native.program import GENERATED_HEADERS, PARALLEL_WORK
 from intarsia.standalone.builds import Build
 from intarsia.standalone.checks import Stored
-from intarsia.standalone.description import Method, Port, Portable, Variant
+from intarsia.standalone.description import Generation, Method, Port, Portable, Variant
 from intarsia.standalone.project import Platform, package_text
 from intarsia.standalone.shapes import shapes_of
 
@@ -57,10 +58,11 @@ class Sources:
 
 
 def write_sources(contents: Contents, platform: Platform, name: str) -> Sources:
+    generation = package_text("templates/generation.h", name=name) if contents.portable.generation else ""
     files_of_kernels = (*toolchain.LIBRARY_FILES, *toolchain.GENERATION_FILES)
     kernels = [file for file in files_of_kernels if file not in ("selftest.c", "narrow_packing.c")]
     texts = {
-        f"{name}.h": package_text("templates/model.h", name=name),
+        f"{name}.h": package_text("templates/model.h", name=name, generation=generation),
         "src/kernels.inc": _internal(toolchain.c_source(*kernels)),
         "src/formulas.inc": _internal(toolchain.c_source(*GENERATED_HEADERS)),
     }
@@ -96,6 +98,7 @@ def _runtime(contents: Contents, platform: Platform, name: str, tables: str) -> 
     folder = resources.files("intarsia.standalone") / "c"
     own = [file for file in platform.runtime_files if (folder / file).is_file()]
     shared = [file for file in platform.runtime_files if file not in own]
+    generation = ["generation.c"] if contents.portable.generation else []
 
     def section(file: str) -> str:
         return f"\n// ======== {file}\n{package_text(f'c/{file}', name=name)}"
@@ -108,7 +111,7 @@ def _runtime(contents: Contents, platform: Platform, name: str, tables: str) -> 
             f'\n{_EXPORTING}#include "../{name}.h"\n',
             section("tables.h"),
             f"\n// ======== The model\n{tables}",
-            *map(section, ("system.h", *own, "runtime.c", "self_check.c")),
+            *map(section, ("system.h", *own, "runtime.c", *generation, "self_check.c")),
         ]
     )
 
@@ -122,7 +125,7 @@ class _Tables:
         self._most = dict.fromkeys(("SIZES", "SHAPE_SIZES", "SYMBOLS", "LINKS", "TENSORS", "DIMENSIONS"), 1)
 
     def text(self) -> str:
-        contents, methods = self._contents, self._contents.portable.methods
+        contents, methods = self._contents, self._contents.portable.all_methods
         sets = [(target, build) for build in contents.builds for target in build.serves]
         graphs = (self._graph(n, method, v) for n, method in enumerate(methods) for v in method.variants)
         states = (
@@ -144,7 +147,9 @@ class _Tables:
             "CHECKS_BYTES": contents.checks.nbytes,
             "SET_LIST": _string(", ".join(target.name for target, _ in sets)),
         }
-        description = _struct(len(methods), len(sets), "METHODS", "SET_NAMES", contents.weights_bytes, "ID")
+        public = len(contents.portable.methods)
+        description = _struct(public, len(sets), "METHODS", "SET_NAMES", contents.weights_bytes, "ID")
+        generation = list(self._generation(contents.portable.generation, public))
         lines = [
             *(f"#define {name} {value}" for name, value in values.items()),
             *(
@@ -157,8 +162,39 @@ class _Tables:
             ),
             *(f"static const {name}[] = {{\n{_lines(items, 1)}\n}};" for name, items in tables.items()),
             f"static const intarsia_description DESCRIPTION = {description};",
+            *generation,
         ]
         return "\n".join(lines) + "\n"
+
+    def _generation(self, generation: Generation | None, first_method: int) -> Iterator[str]:
+        """What `c/generation.c` reads."""
+        if generation is None:
+            return
+        source, keys, settings = generation.source, generation.source_length, generation.settings
+        axis = source.kind.shape.index(keys) if source and not isinstance(keys, int) else None
+        values = {
+            "STEP_METHOD": first_method,
+            "ENCODE_METHOD": first_method + bool(source),
+            "VOCABULARY": generation.vocabulary,
+            "PAGE_TOKENS": PAGE,
+            "PAGE_BYTES": f"{4 * generation.page_words}LL",
+            "ROPE_SWITCH": generation.rope_switch or 0,
+            "SOURCE_KEYS(shape)": keys if axis is None else f"(shape)[{axis}]",
+        }
+        yield from (f"#define {name} {value}" for name, value in values.items())
+        sampling = {**settings.sampling} | ({} if settings.samples else {"temperature": 0.0})
+        fields = _struct(
+            *(
+                generation.vocabulary,
+                min(generation.most_tokens or 0, 2**30),
+                len(settings.stops),
+                len(settings.start),
+            ),
+            *(self._array("int32_t", tokens) for tokens in (settings.stops, settings.start)),
+            self._array("intarsia_port", [_port(source, _usual(generation.methods[-1]))] if source else []),
+            _struct(*(f".{name} = {_number(value)}" for name, value in sampling.items())),
+        )
+        yield f"static const intarsia_generation GENERATION = {fields};"
 
     def _array(self, c_type: str, items: Iterable[object]) -> str:
         """Its name, or a null pointer if it is empty."""
@@ -173,8 +209,7 @@ class _Tables:
         return [f"{self._name}_{kind}_{build.target.name}" for kind in ("kernels", "formulas")]
 
     def _method(self, method: Method) -> str:
-        usual = method.variants[0].graph.typical_sizes
-        ends = method.inputs, method.outputs
+        usual, ends = _usual(method), (method.inputs, method.outputs)
         ports = (self._array("intarsia_port", (_port(port, usual) for port in end)) for end in ends)
         return _struct(_string(method.name), *map(len, ends), *ports)
 
@@ -231,6 +266,10 @@ class _Tables:
             )
             found.append(_struct(check.method, self._array("Array", arrays), check.limit))
         return found
+
+
+def _usual(method: Method) -> Mapping[str, int]:
+    return method.variants[0].graph.typical_sizes
 
 
 def _port(port: Port, usual: Mapping[str, int]) -> str:

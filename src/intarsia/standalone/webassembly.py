@@ -12,6 +12,7 @@ from intarsia.standalone import freestanding
 from intarsia.standalone.project import Project, package_text
 
 _FUNCTIONS = ("describe", "open", "prepare", "run", "check", "close")
+_OF_GENERATION = ("describe_generation", "generate", "prepare_session", "close_session")
 _STACK_BYTES = 2**20
 
 
@@ -25,7 +26,8 @@ def files(project: Project) -> dict[str, str]:
 
 def link(project: Project, objects: Sequence[Path], path: Path) -> None:
     """The stack comes first in memory, as zig puts it too, so it traps if it overflows."""
-    triple, exports = project.platform.triple, [f"--export={project.name}_{name}" for name in _FUNCTIONS]
+    names = (*_FUNCTIONS, *(_OF_GENERATION if project.portable.generation else ()))
+    triple, exports = project.platform.triple, [f"--export={project.name}_{name}" for name in names]
     options = [*exports, "-z", f"stack-size={_STACK_BYTES}"]
     source = WASM_SIMD.defines + toolchain.c_source(*GENERATED_HEADERS) + package_text("c/wasm_helpers.c")
     helpers = toolchain.compile_object(source, triple, *WASM_SIMD.flags.split())

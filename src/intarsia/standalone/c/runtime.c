@@ -6,6 +6,8 @@ _Static_assert(sizeof(Model) <= sizeof((intarsia_model *)0)->internal, "The mode
 
 // ---- Messages.
 
+#define SMALL_SESSION "The session's memory is too small for this text. ${name}_prepare_session says how much it needs"
+
 static char *append(char *to, const char *end, const char *text) {
     while (*text && to < end) *to++ = *text++;
     return to;
@@ -46,6 +48,8 @@ static intarsia_status failure_of_program(char *message, i64 status) {
 // ---- Opening.
 
 static int is_aligned(const void *memory, size_t alignment) { return (uintptr_t)memory % alignment == 0; }
+
+static size_t in_lines(size_t bytes) { return ceil_div(bytes, INTARSIA_ALIGNMENT) * INTARSIA_ALIGNMENT; }
 
 static int are_equal(const char *a, const char *b) {
     while (*a && *a == *b) a++, b++;
@@ -168,15 +172,15 @@ static i64 bytes_of(const intarsia_port *port, int rank, const i64 *shape) {
 
 static int starts_afresh(const intarsia_port *port, const intarsia_tensor *input) { return port->is_state && !input->data; }
 
-// Gives all the dimensions of the inputs.
-static intarsia_status read_call(const Model *model, intarsia_call *call, i64 *dimensions) {
+// Gives all the dimensions of the inputs. Only so many `methods` may be called: the rest are the library's own.
+static intarsia_status read_call(const Model *model, intarsia_call *call, int methods, i64 *dimensions) {
     char *message = call->message;
     *message = 0;
     if (!model) return fail(message, INTARSIA_BAD_ARGUMENT, "The model is not open, or is another library's");
     if (stack_left() < INTARSIA_STACK_BYTES || stack_left() < 2 * sizeof(Preamble))
         return fail(message, INTARSIA_NO_MEMORY, "This thread has only %d bytes of stack left. Start it with 1 MB", (i64)stack_left());
-    if (call->method < 0 || call->method >= COUNT(METHODS))
-        return fail(message, INTARSIA_BAD_ARGUMENT, "The method is %d, but the model has only %d", (i64)call->method, (i64)COUNT(METHODS));
+    if (call->method < 0 || call->method >= methods)
+        return fail(message, INTARSIA_BAD_ARGUMENT, "The method is %d, but the model has only %d", (i64)call->method, (i64)methods);
     const intarsia_method *method = METHODS + call->method;
     if (!call->inputs || !call->outputs || call->input_count != method->input_count || call->output_count != method->output_count)
         return fail(message, INTARSIA_BAD_ARGUMENT, "A call of %s needs %d inputs and %d outputs, with their counts", method->name,
@@ -230,7 +234,7 @@ static intarsia_status bind_image(const Model *model, intarsia_call *call, const
     for (int i = 0; i < fit->graph->symbol_count; i++) symbols[i] = size_in(fit, fit->graph->symbols[i]);
     i64 status = bind_program((const Program *)image_of(model, fit)->program, symbols, threads, binding);
     if (!status && binding->scratch_bytes > PTRDIFF_MAX - (i64)sizeof(Preamble) - INTARSIA_ALIGNMENT) status = BAD_SIZE;
-    if (!status) *bytes = sizeof(Preamble) + ceil_div(binding->scratch_bytes, INTARSIA_ALIGNMENT) * INTARSIA_ALIGNMENT;
+    if (!status) *bytes = sizeof(Preamble) + in_lines(binding->scratch_bytes);
     return failure_of_program(call->message, status);
 }
 
@@ -240,13 +244,11 @@ OUTLINED intarsia_status measure(const Model *model, intarsia_call *call, const 
     return bind_image(model, call, fit, (Binding *)binding, bytes);
 }
 
-intarsia_status ${name}_prepare(intarsia_model *handle, intarsia_call *call, size_t *memory_bytes) {
-    if (!call) return INTARSIA_BAD_ARGUMENT;
-    const Model *model = opened(handle);
+static intarsia_status prepare_call(const Model *model, intarsia_call *call, int methods, size_t *memory_bytes) {
     i64 dimensions[MOST_DIMENSIONS];
     Fit fit = {0};
     size_t needed = 0, bytes = 0;
-    intarsia_status status = read_call(model, call, dimensions);
+    intarsia_status status = read_call(model, call, methods, dimensions);
     if (!status) status = next_fit(call, dimensions, &fit);
     for (int i = 0; !status && i < call->output_count; i++) status = shape_output(call, &fit, i, &call->outputs[i].bytes);
     // The mask is not read here, so there must be room for whichever graph it leads to.
@@ -258,6 +260,10 @@ intarsia_status ${name}_prepare(intarsia_model *handle, intarsia_call *call, siz
     if (memory_bytes) *memory_bytes = needed;
     *call->message = 0;
     return INTARSIA_OK;
+}
+
+intarsia_status ${name}_prepare(intarsia_model *handle, intarsia_call *call, size_t *memory_bytes) {
+    return call ? prepare_call(opened(handle), call, DESCRIPTION.method_count, memory_bytes) : INTARSIA_BAD_ARGUMENT;
 }
 
 // ---- Running.
@@ -328,6 +334,7 @@ static intarsia_status run_in(const Model *model, intarsia_call *call, const Fit
     size_t needed = sizeof *memory;
     intarsia_status status = bytes < needed ? INTARSIA_OK : bind_image(model, call, fit, (Binding *)memory->binding, &needed);
     if (status) return status;
+    if (bytes < needed && call->method >= DESCRIPTION.method_count) return fail(call->message, INTARSIA_NO_MEMORY, SMALL_SESSION);
     if (bytes < needed) return fail(call->message, INTARSIA_NO_MEMORY, "The memory has %d bytes, which is too little. ${name}_prepare says how much", (i64)bytes);
 
     const InstructionSet *set = model->set;
@@ -349,13 +356,11 @@ static intarsia_status run_in(const Model *model, intarsia_call *call, const Fit
     return failure_of_program(call->message, outcome);
 }
 
-intarsia_status ${name}_run(intarsia_model *handle, intarsia_call *call) {
-    if (!call) return INTARSIA_BAD_ARGUMENT;
-    Model *model = opened(handle);
+static intarsia_status run_call(Model *model, intarsia_call *call, int methods) {
     i64 dimensions[MOST_DIMENSIONS];
     Extent extents[MOST_TENSORS];
     Fit fit = {0};
-    intarsia_status status = read_call(model, call, dimensions);
+    intarsia_status status = read_call(model, call, methods, dimensions);
     if (!status) status = next_fit(call, dimensions, &fit);
     if (!status) status = locate_inputs(model, call, extents);
     while (!status && shows_padding(call, fit.graph))
@@ -371,4 +376,8 @@ intarsia_status ${name}_run(intarsia_model *handle, intarsia_call *call) {
     status = run_in(model, call, &fit, extents, memory, bytes);
     give_back_memory(&model->idle, memory);
     return status;
+}
+
+intarsia_status ${name}_run(intarsia_model *handle, intarsia_call *call) {
+    return call ? run_call(opened(handle), call, DESCRIPTION.method_count) : INTARSIA_BAD_ARGUMENT;
 }

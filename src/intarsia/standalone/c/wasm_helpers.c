@@ -11,6 +11,7 @@ __attribute__((optnone, noinline)) unsigned __int128 __multi3(unsigned __int128 
 // WebAssembly's own minimum and maximum pass NaN on, which these must not.
 float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 float fminf(float a, float b) { return a < b || b != b ? a : b; }
+double fmin(double a, double b) { return a < b || b != b ? a : b; }
 
 float logf(float x) { return wide_log(x); }
 float sinf(float x) { return wide_sin(x); }

@@ -154,7 +154,7 @@ INTARSIA_PUBLIC intarsia_status ${name}_check(intarsia_model *model, intarsia_ch
 
 // No call may be running. Closing twice is harmless.
 INTARSIA_PUBLIC void ${name}_close(intarsia_model *model);
-
+${generation}
 #ifdef __cplusplus
 }
 #endif

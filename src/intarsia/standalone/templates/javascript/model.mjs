@@ -25,6 +25,14 @@ const MODEL = { message: 8, size: 360 };
 const TENSOR = { data: 0, bytes: 4, type: 8, rank: 12, shape: 16, size: 80 };
 const CALL = { inputs: 0, outputs: 4, inputCount: 8, outputCount: 12, method: 16, ignoresPadding: 20, memory: 24, memoryBytes: 28, message: 32, size: 288 };
 const CHECK = { checks: 0, checksBytes: 4, memory: 8, memoryBytes: 12, memoryNeeded: 16, error: 24, message: 40, size: 296 };
+const GENERATION = { source: 24 };
+const SESSION = { memory: 0, memoryBytes: 4, size: 136 };
+const SAMPLING = { temperature: 0, topP: 8, minP: 16, repetitionPenalty: 24 };
+const REQUEST = {
+  seed: 32, topK: 40, prompt: 48, stops: 52, source: 56, newTokens: 60, promptCount: 72, stopCount: 76, mostNewTokens: 80, ending: 92,
+  message: 96, size: 352,
+};
+const AT_MOST_NEW_TOKENS = 2, LEAST_SESSION_TOKENS = 1024;
 const PAGE_BYTES = 65536, ADDRESSES = 2 ** 32;
 
 /** `code` is the name of the library's status, such as "BAD_SHAPE". */
@@ -37,7 +45,7 @@ export class ModelError extends Error {
 }
 
 export class Model {
-  #library; #methods; #read;
+  #library; #methods; #read; #generation;
 
   /**
    * `folder` is the URL of the export, or in Node its path, and is by default this file's.
@@ -61,6 +69,7 @@ export class Model {
     if (!(library instanceof Library)) throw new ModelError("Open a model with: await Model.open()");
     this.#library = library;
     this.#read = read;
+    this.#generation = about.generation;
     this.#methods = new Map(about.methods.map((method, number) => [method.name, {
       number,
       inputs: method.inputs.map((port, index) => ({ ...port, ...library.shapesOf(number, index) })),
@@ -86,6 +95,31 @@ export class Model {
     const outputs = this.#opened().run(chosen, tensorsFor(chosen, inputs), ignoresPadding);
     for (const { name, is_state } of chosen.inputs) if (is_state) chosen.state.set(name, structuredClone(outputs[`new_${name}`]));
     return outputs;
+  }
+
+  /** The new ids that follow the prompt's, as an array. The options are those of `stream`. */
+  generate(prompt, options) { return [...this.stream(prompt, options)]; }
+
+  /**
+   * Yields each new id, a stop token too. What the prompt shares with the last text is not read again.
+   * The options are `maxNewTokens`, `stopTokens`, `doSample`, `temperature`, `topK`, `topP`, `minP`, `repetitionPenalty` and `seed`.
+   * They default to the model's. With an encoder, the prompt is what that reads, and there is `decoderPrompt` too.
+   */
+  *stream(prompt, options = {}) {
+    const about = this.#generation;
+    if (!about) throw new ModelError("This export doesn't generate. If its model does, the export's notes said why.");
+    const { maxNewTokens = 256, stopTokens = about.stops, decoderPrompt = about.start, ...settings } = options;
+    if (!(Number.isSafeInteger(maxNewTokens) && maxNewTokens > 0)) throw new ModelError(`maxNewTokens must be a whole number above 0, not ${maxNewTokens}.`);
+    const request = {
+      ...samplingFor(about, settings),
+      text: idsIn("The prompt", about.source ? decoderPrompt : prompt),
+      stops: idsIn("stopTokens", stopTokens),
+      source: about.source && { dtype: about.source.dtype, ...asTensor({ ...about.source, shape: this.#opened().sourceShape() }, prompt) },
+    };
+    for (let count = 0, goesOn = true; goesOn && count < maxNewTokens; count++) {
+      goesOn = this.#opened().addToken(request);
+      yield request.text.at(-1);
+    }
   }
 
   /** Compares with PyTorch's stored answers, and gives the error. Throws if that is over the limit. */
@@ -131,7 +165,8 @@ class Library {
     this.model = this.struct(MODEL, {});
     const options = this.struct(OPTIONS, { weights, weightsBytes: Math.min(bytes, ADDRESSES - 1), skipsChecksum: !checksum });
     this.throwIf(this.function("open")(this.model, options), this.model + MODEL.message);
-    this.firstFree = this.top;
+    this.session = this.struct(SESSION, {});
+    this.firstFree = this.sessionMemory = this.take(0);
   }
 
   shapesOf(method, input) {
@@ -152,6 +187,50 @@ class Library {
     this.write(call, CALL, { memory: this.take(this.word(call + CALL.memoryBytes)) });
     this.throwIf(this.function("run")(this.model, call), call + CALL.message);
     return Object.fromEntries(method.outputs.map((port, index) => [port.name, this.getTensor(places[index], port.dtype)]));
+  }
+
+  sourceShape() {
+    const port = this.word(this.function("describe_generation")() + GENERATION.source);
+    return this.shape(port + PORT.shape, this.word(port + PORT.rank));
+  }
+
+  // Appends a token to the request's text, and returns whether more may follow.
+  addToken(request) {
+    if (request.text.length > (this.sessionTokens ?? 0) || request.source && request !== this.lastRequest) this.enlargeSession(request);
+    const call = this.putRequest(request), newTokens = this.zeros(4);
+    this.write(call, REQUEST, { newTokens, mostNewTokens: 1 });
+    this.lastRequest = undefined;
+    this.throwIf(this.function("generate")(this.model, this.session, call), call + REQUEST.message);
+    this.lastRequest = request;
+    request.seed = this.view.getBigUint64(call + REQUEST.seed, true);
+    request.text.push(this.word(newTokens));
+    return this.word(call + REQUEST.ending) === AT_MOST_NEW_TOKENS;
+  }
+
+  // Its memory lies between the weights and each call's. With more of it, the session reads its text again.
+  enlargeSession(request) {
+    this.lastRequest = undefined;
+    const tokens = Math.max(2 * request.text.length, LEAST_SESSION_TOKENS), call = this.putRequest(request), bytes = this.zeros(4);
+    this.write(call, REQUEST, { mostNewTokens: tokens });
+    this.throwIf(this.function("prepare_session")(this.model, call, bytes), call + REQUEST.message);
+    const memoryBytes = this.word(bytes);
+    this.top = this.sessionMemory;
+    this.write(this.session, SESSION, { memory: this.take(memoryBytes), memoryBytes });
+    [this.firstFree, this.sessionTokens] = [this.top, tokens];
+  }
+
+  putRequest(request) {
+    this.top = this.firstFree;
+    const { text, stops, source, topK } = request, [prompt, stopsAt] = [text, stops].map((ids) => this.put(asBytes(Int32Array.from(ids))));
+    const call = this.struct(REQUEST, { prompt, promptCount: text.length, stops: stopsAt, stopCount: stops.length, topK });
+    if (source && request !== this.lastRequest) {
+      const tensor = this.zeros(TENSOR.size);
+      this.putTensor(tensor, source, source.dtype);
+      this.write(call, REQUEST, { source: tensor });
+    }
+    for (const [name, offset] of Object.entries(SAMPLING)) this.view.setFloat64(call + offset, request[name], true);
+    this.view.setBigUint64(call + REQUEST.seed, request.seed, true);
+    return call;
   }
 
   check(file) {
@@ -252,6 +331,30 @@ function asTensor(port, value) {
   const needed = countOf(sizes) * numbersPerElement(port);
   if (data.length !== needed) throw new ModelError(`${port.name} has ${data.length} values, but the shape [${sizes}] needs ${needed}.`, "BAD_SHAPE");
   return { data, shape: sizes };
+}
+
+function idsIn(name, value) {
+  if (typeof value === "string") throw new ModelError(`${name} is a text, and must be token ids. model.mjs has no tokenizer.`);
+  const port = { name, dtype: "int32", text: "one sequence of token ids", shape: [-1] }, { data, shape } = asTensor(port, value);
+  if (shape.length > 2 || (shape.length === 2 && shape[0] !== 1)) throw new ModelError(`${name} has the shape [${shape}], but must be ${port.text}.`, "BAD_SHAPE");
+  return Array.from(data);
+}
+
+// Giving a temperature or a filter turns sampling on. The library checks the ranges, and takes a zero to turn a setting off.
+function samplingFor({ samples, sampling, vocabulary }, { doSample, seed = Math.floor(Math.random() * 2 ** 53), ...options }) {
+  const { temperature, top_k: topK, top_p: topP, min_p: minP, repetition_penalty: repetitionPenalty } = sampling;
+  const settings = { temperature, topK, topP, minP, repetitionPenalty, seed };
+  for (const [name, value] of Object.entries({ ...options, seed }).filter(([, value]) => value !== undefined)) {
+    const isWhole = name === "topK" || name === "seed";
+    if (!(name in settings)) throw new ModelError(`There is no option ${name}. For sampling there are: doSample, ${Object.keys(settings).join(", ")}.`);
+    if (isWhole ? !Number.isSafeInteger(value) : typeof value !== "number") throw new ModelError(`${name} must be a ${isWhole ? "whole " : ""}number, not ${value}.`);
+    settings[name] = value;
+    samples ||= name !== "seed" && name !== "repetitionPenalty";
+  }
+  return {
+    temperature: doSample ?? samples ? settings.temperature : 0, topK: Math.max(Math.min(settings.topK, vocabulary), -1), minP: settings.minP,
+    topP: settings.topP === 0 ? Number.MIN_VALUE : settings.topP, repetitionPenalty: settings.repetitionPenalty || NaN, seed: BigInt.asUintN(63, BigInt(seed)),
+  };
 }
 
 function nestingOf(value) {
