@@ -149,7 +149,7 @@ INLINE void stream_rows(const Slab *s, i64 row, const int rows, const int bits) 
 // A function for each case, since the compiler's time grows with the square of a function's size.
 #define EACH_COUNT(f, bits) f(bits, 1) f(bits, 2) f(bits, 3) f(bits, 4) f(bits, 5) f(bits, 6) f(bits, 7) f(bits, 8)
 #define EACH_CASE(f) EACH_COUNT(f, 4) EACH_COUNT(f, 5) EACH_COUNT(f, 6) EACH_COUNT(f, 7) EACH_COUNT(f, 8) EACH_COUNT(f, 12) EACH_COUNT(f, 16)
-#define DEFINE(bits, rows) OUTLINED void stream_##bits##_##rows(const Slab *s, i64 row) { if (rows <= STREAMED_ROWS) stream_rows(s, row, rows, bits); }
+#define DEFINE(bits, rows) OUTLINED void stream_##bits##_##rows(const Slab *s, i64 row) { if (HAS_WIDTH(bits) && rows <= STREAMED_ROWS) stream_rows(s, row, rows, bits); }
 #define ENTER(bits, rows) [bits][rows - 1] = stream_##bits##_##rows,
 EACH_CASE(DEFINE)
 static void (*const STREAMERS[17][8])(const Slab *, i64) = {EACH_CASE(ENTER)};
@@ -190,10 +190,10 @@ INLINE void sweep_rows(const Slab *s, i64 rows, const int32_t *upcoming, i64 str
 }
 
 OUTLINED void sweep_block(const Slab *s, i64 rows, const int32_t *upcoming, i64 strip, i64 words, int bits) {
-    if (bits == 12) sweep_rows(s, rows, upcoming, strip, words, 12);
-    else if (bits == 16) sweep_rows(s, rows, upcoming, strip, words, 16);
-    else if (bits == 8 && (BYTE_PAIRS_SATURATE || SIGNED_CODES)) sweep_rows(s, rows, upcoming, strip, words, 8);
-    else sweep_rows(s, rows, upcoming, strip, words, 7);
+    if (HAS_WIDTH(12) && bits == 12) sweep_rows(s, rows, upcoming, strip, words, 12);
+    else if ((HAS_WIDTH(12) || HAS_WIDTH(16)) && bits == 16) sweep_rows(s, rows, upcoming, strip, words, 16);
+    else if (HAS_WIDTH(8) && bits == 8 && (BYTE_PAIRS_SATURATE || SIGNED_CODES)) sweep_rows(s, rows, upcoming, strip, words, 8);
+    else if (WEIGHT_WIDTHS & 0x1f0) sweep_rows(s, rows, upcoming, strip, words, 7);
 }
 
 // Some of one expert's rows. Those past the last end have the number of experts as theirs.

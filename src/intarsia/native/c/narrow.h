@@ -8,6 +8,13 @@
 // Up to so many rows, a step waits on memory and not on arithmetic.
 #define FEW_ROWS 16
 
+// An exported library compiles only the widths that its model has. Each is one bit of these masks.
+#ifndef WEIGHT_WIDTHS
+#define WEIGHT_WIDTHS -1LL
+#define CACHE_WIDTHS -1LL
+#endif
+#define HAS_WIDTH(bits) (WEIGHT_WIDTHS >> (bits) & 1)
+
 // A tile of sums that stays in registers, beside operands that are unpacked on the way.
 #if ROWS * VECTORS >= 16
 #define TILE_ROWS 6

@@ -80,7 +80,7 @@ INLINE void store_head(const Pages *p, const float *key, const float *value, int
     }
 }
 
-#define WITH_BITS(p, statement) EACH_CONSTANT(doublings, 0, 2, { const int bits = 8 << doublings; if ((p)->bits == bits) statement; })
+#define WITH_BITS(p, statement) EACH_CONSTANT(doublings, 0, 2, { const int bits = 8 << doublings; if (CACHE_WIDTHS >> bits & 1) if ((p)->bits == bits) statement; })
 
 void store_keys(const StoreKeys *s, Team *team) {
     const Pages *p = &s->pages;
