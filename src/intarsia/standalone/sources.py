@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import resources
 
 from intarsia import files
-from intarsia.graph.paged import PAGE
+from intarsia.graph import narrow, paged
 from intarsia.native import toolchain
 from intarsia.native.image import encode_sizes
 from intarsia.native.ir.steps import Function
@@ -63,7 +63,7 @@ def write_sources(contents: Contents, platform: Platform, name: str) -> Sources:
     kernels = [file for file in files_of_kernels if file not in ("selftest.c", "narrow_packing.c")]
     texts = {
         f"{name}.h": package_text("templates/model.h", name=name, generation=generation),
-        "src/kernels.inc": _internal(toolchain.c_source(*kernels)),
+        "src/kernels.inc": _widths(contents.portable) + _internal(toolchain.c_source(*kernels)),
         "src/formulas.inc": _internal(toolchain.c_source(*GENERATED_HEADERS)),
     }
     units: dict[str, list[str]] = {"src/runtime.c": []}
@@ -75,6 +75,16 @@ def write_sources(contents: Contents, platform: Platform, name: str) -> Sources:
     identity = files.digest(tables, texts)
     texts["src/runtime.c"] = _runtime(contents, platform, name, f'#define ID "{identity}"\n{tables}')
     return Sources(texts, units, identity)
+
+
+def _widths(portable: Portable) -> str:
+    """The masks of `narrow.h`."""
+    nodes = [node for variant in portable.variants for node in variant.graph.nodes]
+    widths = {
+        "WEIGHT_WIDTHS": {node["weight_bits"] for node in nodes if node.kind == narrow.LINEAR},
+        "CACHE_WIDTHS": {node["bits"] for node in nodes if node.kind == paged.ATTEND},
+    }
+    return "".join(f"#define {name} {sum(1 << n for n in bits):#x}LL\n" for name, bits in widths.items())
 
 
 def _internal(source: str) -> str:
@@ -176,7 +186,7 @@ class _Tables:
             "STEP_METHOD": first_method,
             "ENCODE_METHOD": first_method + bool(source),
             "VOCABULARY": generation.vocabulary,
-            "PAGE_TOKENS": PAGE,
+            "PAGE_TOKENS": paged.PAGE,
             "PAGE_BYTES": f"{4 * generation.page_words}LL",
             "ROPE_SWITCH": generation.rope_switch or 0,
             "SOURCE_KEYS(shape)": keys if axis is None else f"(shape)[{axis}]",
