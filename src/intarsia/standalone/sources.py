@@ -60,7 +60,7 @@ class Sources:
 def write_sources(contents: Contents, platform: Platform, name: str) -> Sources:
     generation = package_text("templates/generation.h", name=name) if contents.portable.generation else ""
     files_of_kernels = (*toolchain.LIBRARY_FILES, *toolchain.GENERATION_FILES)
-    kernels = [file for file in files_of_kernels if file not in ("selftest.c", "narrow_packing.c")]
+    kernels = [file for file in files_of_kernels if file not in ("selftest.c", "narrow_packing.c", "beams.c")]
     texts = {
         f"{name}.h": package_text("templates/model.h", name=name, generation=generation),
         "src/kernels.inc": _widths(contents.portable) + _internal(toolchain.c_source(*kernels)),
