@@ -260,7 +260,7 @@ class Model:
         """Each new id as it comes, a stop token too, or each piece of text.
 
         Settings default to the model's. What the prompt shares with the last text is not read again.
-        A text goes through any chat template, unless it is `raw`. With an encoder, the prompt is what that reads.
+        A text goes through any chat template, unless it is `raw`. With an encoder, the prompt is its source.
         """
         if (about := self.generation) is None:
             raise ModelError("This export doesn't generate. If its model does, the export's notes said why.")
