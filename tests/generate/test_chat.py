@@ -1,22 +1,30 @@
 """`run` and `chat` on a language model, against transformers' own answers."""
 
+import io
 import json
 import logging
+import os
+import pty
 import random
 import re
+import select
+import subprocess
+import sys
+import threading
 from dataclasses import replace
 
 import jsonschema
 import pytest
 import tokenizers
+import torch
 import transformers
-from helpers import in_process
-from talkers import Talker, byte_tokenizer
+from helpers import in_process, mlp, optimize
+from talkers import TEMPLATE, Talker, byte_tokenizer
 
 import intarsia
 from intarsia import cli
 from intarsia.generate.engine import Engine
-from intarsia.generate.replies import TextStream
+from intarsia.runtime.text_stream import TextStream
 
 SHORT = "--max-new-tokens", 9
 PERSON = {
@@ -68,12 +76,16 @@ def engines(monkeypatch):
     return made
 
 
-def printed(capsys, *arguments):
-    capsys.readouterr()
+def invoke(*arguments):
     try:
         cli.app(list(map(str, arguments)), standalone_mode=False)
     finally:
         logging.disable(logging.NOTSET)
+
+
+def printed(capsys, *arguments):
+    capsys.readouterr()
+    invoke(*arguments)
     return capsys.readouterr()
 
 
@@ -204,6 +216,138 @@ def test_json_that_is_cut_short_is_a_failure(talker, tmp_path, schema):
 def test_a_bad_schema_is_refused_before_the_model_is_read(tmp_path, schema, message):
     with pytest.raises(intarsia.IntarsiaError, match=f"schema.json .*{message}"):
         texts(tmp_path / "missing.intarsia", "Why?", "--json-schema", schema_file(tmp_path, schema))
+
+
+@pytest.fixture
+def piped(monkeypatch):
+    return lambda data: monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_chat_takes_a_turn_from_each_line_of_a_pipe(talker, piped, encoding):
+    piped("Why?\r\n\r\nAnd the café?\r\n/clear\r\nHow?\r\n/exit\r\nUnread".encode(encoding))
+    results = in_process("chat", talker.artifact, *SHORT, "--system", "Be brief.")["results"]
+    first = talker.answer("S: Be brief.\nQ: Why?\nA:")
+    second = talker.answer(f"S: Be brief.\nQ: Why?\nA: {first}\nQ: And the café?\nA:")
+    assert [each["text"] for each in results] == [first, second, talker.answer("S: Be brief.\nQ: How?\nA:")]
+
+
+def test_chat_answers_a_pipe_before_it_reads_on(talker, monkeypatch):
+    (heard, said), (read, written), answers = os.pipe(), os.pipe(), []
+
+    def converse():
+        with os.fdopen(said, "wb", 0) as messages:
+            for message in ("船?\n", "Why?\n"):
+                messages.write(message.encode())
+                answers.append(read_until(read, b"\n", seconds=60))
+
+    (other := threading.Thread(target=converse)).start()
+    with os.fdopen(heard) as stdin, os.fdopen(written, "w") as stdout, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdin", stdin)
+        patch.setattr(sys, "stdout", stdout)
+        invoke("chat", talker.artifact, *SHORT)
+    other.join()
+    os.close(read)
+    assert (len(answers), answers[0]) == (2, shown(talker.answer("Q: 船?\nA:")) + "\n")
+
+
+def test_the_oldest_turns_go_and_a_message_that_is_too_long_costs_none(talker, piped, capsys):
+    messages = [f"{n}" * 30 for n in range(7)]
+    piped("\n".join([*messages[:2], "?" * 300, *messages[2:]]).encode())
+    with pytest.raises(intarsia.IntarsiaError, match=r"1 of 8 messages failed.*no room"):
+        printed(capsys, "chat", talker.artifact, *SHORT, "--system", "Hi", "--json")
+    out, err = capsys.readouterr()
+    results, turns = [each for each in json.loads(out)["results"] if "text" in each], []
+    for result in results:
+        turns = [*turns[result["dropped_turns"] :], f"Q: {result['input']}\nA:"]
+        assert result["text"] == talker.answer("S: Hi\n" + "".join(turns))
+        turns[-1] += f" {result['text']}\n"
+    assert [each["dropped_turns"] for each in results[:3]] == [0, 0, 0]
+    assert 1 < len(turns) < 7
+    assert "forgets its oldest" in err
+
+
+def test_chat_with_other_templates_or_none(talker, variant, piped, capsys):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = None
+    piped(b"Once\nThen")
+    done = printed(capsys, "chat", variant(tokenizer), *SHORT)
+    first = talker.answer("Once")
+    assert done.out == shown("\n".join([first, talker.answer(f"Once{first}\nThen"), ""]))
+    assert "no chat template" in done.err
+    refusing = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    for tokenizer.chat_template in (refusing + TEMPLATE, "{{ messages[-1].content }}"):
+        piped(b"Why?")
+        with pytest.raises(intarsia.IntarsiaError, match=r"chat template.*Leave out --system"):
+            in_process("chat", variant(tokenizer), "--system", "Be brief.")
+
+
+def test_chat_refuses_a_model_that_does_not_generate(tmp_path, piped):
+    optimize(mlp(), (torch.ones(1, 16),), on="eager").save(tmp_path / "mlp.intarsia")
+    piped(b"Why?")
+    with pytest.raises(intarsia.IntarsiaError, match=r"Sequential.*`intarsia run`"):
+        in_process("chat", tmp_path / "mlp.intarsia")
+
+
+def read_until(descriptor, ending, seconds=180):
+    """The limit is there only so that a failure doesn't hang."""
+    data = b""
+    while not data.endswith(ending):
+        assert select.select([descriptor], [], [], seconds)[0], data
+        data += os.read(descriptor, 1)
+    return data.decode()
+
+
+# A small model would be done before any key, so its first answer waits for Ctrl-C after two tokens.
+ON_A_TERMINAL = """
+import fcntl, signal, sys, termios, time
+from intarsia import cli
+from intarsia.generate.replies import Reply
+
+def wait(self, wait=Reply.wait):
+    if len(self.tokens) == 2:
+        Reply.wait, pressed, handle = wait, [], signal.getsignal(signal.SIGINT)
+        signal.signal(signal.SIGINT, lambda *given: pressed.append(handle(*given)))
+        print("(held)", end="", file=sys.stderr, flush=True)
+        while not pressed:
+            time.sleep(0.01)
+    wait(self)
+
+fcntl.ioctl(0, termios.TIOCSCTTY)
+Reply.wait = wait
+try:
+    cli.main()
+finally:
+    print("Large:", sys.modules.keys() & {"torch._dynamo", "transformers.generation.utils"}, ".")
+"""
+
+
+def test_chat_on_a_terminal(talker):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-c", ON_A_TERMINAL, "chat", talker.artifact, *map(str, SHORT)]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    process = subprocess.Popen(command, **streams, start_new_session=True, env=os.environ | {"TERM": "dumb"})
+    os.close(theirs)
+
+    def after(keys, ending=b"\n> "):
+        os.write(ours, keys)
+        return read_until(ours, ending).replace("\r\n", "\n")
+
+    try:
+        assert "/exit" in after(b"")
+        # The left arrow goes back over the question mark.
+        after(b"Wh?\x1b[Dy\r", b"(held)")
+        after(b"\x03")
+        cut = talker.answer("Q: Why?\nA:", 3)
+        assert shown(talker.answer(f"Q: Why?\nA: {cut}\nQ: How?\nA:")) in after(b"How?\r")
+        assert "no command /help" in after(b"/help\r")
+        assert "starts again" in after(b"/clear\r")
+        assert shown(talker.answer("Q: How?\nA:")) in after(b"How?\r")
+        assert "Large: set() ." in after(b"\x04", b" .")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(ours)
 
 
 def test_a_pipeline_generates_with_a_loaded_module(talker):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import typer
 
 from intarsia.cli import (
+    chat,
     check,
     compare,
     control,
@@ -45,6 +46,7 @@ app = typer.Typer(
 for command in (
     optimize.optimize,
     run.run,
+    chat.chat,
     show.show,
     export.export,
     compare.compare,

@@ -29,11 +29,14 @@ def decode_lines(stream: IO[bytes], longest: int = -1) -> Iterator[str]:
     marked, _ = charset_normalizer.utils.identify_sig_or_bom(raw.peek())
     encoding = marked if marked in ("utf_16", "utf_32") else "utf_8_sig"
     with io.TextIOWrapper(raw, encoding, "surrogateescape") as text:
-        # Nothing is known, and nothing has to be, until the first line that isn't ASCII.
-        while (line := text.readline(longest)) and line.isascii():
+        # Nothing has to be known until a line isn't UTF-8, so a pipe's lines go out as they come.
+        sample = io.StringIO()
+        while (line := text.readline(longest)) and (line.isascii() or not _SURROGATE.search(line)):
+            if not line.isascii() and sample.tell() < _SAMPLE_BYTES:
+                sample.write(line)
             yield line
         ahead = [line, *text.readlines(_SAMPLE_BYTES)] if line else []
-        is_windows = not marked and _is_windows_1252("".join(ahead))
+        is_windows = not marked and _is_windows_1252(sample.getvalue() + "".join(ahead))
         for line in itertools.chain(ahead, iter(lambda: text.readline(longest), "")):
             if is_windows and _SURROGATE.search(line):
                 yield line.encode(errors="surrogateescape").decode("cp1252", "surrogateescape")

@@ -4,55 +4,11 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from intarsia.errors import InputError
 from intarsia.generate.engine import Engine, Request
+from intarsia.runtime.text_stream import Decode, TextStream
 from intarsia.units import plural
-
-Decode: TypeAlias = Callable[[Sequence[int]], str]
-# A character has at most 4 bytes, so more tokens than this in a row that end in none are no text.
-_MOST_HELD = 16
-_UNFINISHED = "\ufffd"
-
-
-class TextStream:
-    """Each token's text, from decoding only the last few. Part of a character waits for the rest.
-
-    tokenizers' own stream takes only its own tokenizers, and can't be flushed.
-    """
-
-    def __init__(self, decode: Decode) -> None:
-        self._decode = decode
-        # How a token is written depends on the one before it, so the last that were given out stay.
-        self._given, self._given_text, self._held = list[int](), "", list[int]()
-
-    def add(self, token: int) -> str:
-        self._held.append(token)
-        text = self._decode(self._given + self._held)
-        if not text.endswith(_UNFINISHED):
-            return self._give(text)
-        if len(self._held) < _MOST_HELD:
-            return ""
-        # Tokens may straddle characters for long. Only the last character waits then.
-        piece = text[len(self._given_text) : -1]
-        self._given, self._held = self._held[-4:], []
-        self._given_text = self._decode(self._given)[:-1]
-        return piece
-
-    def flush(self) -> str:
-        return self._give(self._decode(self._given + self._held))
-
-    def _give(self, text: str) -> str:
-        held, self._held = self._held, []
-        # A stray byte makes some decoders give up on the whole run of bytes before it.
-        piece = text[len(self._given_text) :] if text.startswith(self._given_text) else self._decode(held)
-        if piece:
-            self._given, self._given_text = held, self._decode(held)
-        elif not self._given:
-            # A decoder drops the space that starts a text, but only that one.
-            self._given = held if self._decode(held * 2) else []
-        return piece
 
 
 @dataclass(frozen=True)

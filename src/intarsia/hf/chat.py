@@ -30,7 +30,7 @@ class Chat:
     def __init__(self, module: OptimizedModule, processor: BaseProcessor | None) -> None:
         if processor is None or processor.tokenizer is None:
             raise InputError(
-                "This artifact has no tokenizer. Write it with `intarsia optimize`, or give a tensor file."
+                "This artifact has no tokenizer. Write it with `intarsia optimize`, or run a tensor file."
             )
         assert isinstance(module, PretrainedModule)
         self.module, self.tokenizer, self.engine = module, processor.tokenizer, module._engine
