@@ -20,6 +20,7 @@ import os
 import struct
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -34,7 +35,7 @@ _TENSOR = struct.Struct(f"PNii{_MAX_RANK}q")
 _Pointer, _Size, _Int, _Text = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_char_p
 _MESSAGE = ("message", ctypes.c_char * _MESSAGE_BYTES)
 _SHAPES_KEPT = 4096
-_AT_MOST_NEW_TOKENS = 2
+_AT_MOST_NEW_TOKENS, _AT_MODELS_LIMIT = 2, 3
 
 
 class Status(enum.IntEnum):
@@ -358,11 +359,15 @@ class Model:
         if source is not None:
             request.source = _tensor(Port("source", source.dtype.name, ""), source)
         try:
-            for _ in itertools.count() if most is None else range(most):
+            for count in itertools.count(1):
                 request.prompt, request.prompt_count = text.ctypes.data, len(text)
                 _raise_if(library.generate(library.handle, cache.handle, ctypes.byref(request)), request)
                 yield new.value
-                if request.ending != _AT_MOST_NEW_TOKENS:
+                if request.ending == _AT_MODELS_LIMIT and count != most:
+                    warnings.warn(
+                        f"The answer stops at the model's limit of {len(text)} tokens.", stacklevel=2
+                    )
+                if request.ending != _AT_MOST_NEW_TOKENS or count == most:
                     return
                 request.source, text = None, np.append(text, np.int32(new.value))
         finally:
