@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -172,9 +172,11 @@ class Engine:
     def _retire(self) -> None:
         for answer in [answer for answer in self._answers if answer.ending]:
             self._answers.remove(answer)
-            if self.decoder.is_paged and not answer.context.source and answer.context.length >= _LEAST_REUSED:
-                self._prefixes.keep(answer.tokens, answer.context)
-            answer.context = Context()
+            context, answer.context, answer.drafter = answer.context, Context(), None
+            if self.decoder.is_paged and not context.source and context.length >= _LEAST_REUSED:
+                self._prefixes.keep(answer.tokens, replace(context, memory=list(context.memory)))
+            # The traceback of any answer's error may still hold the context.
+            context.memory.clear()
 
     def _schedule(self) -> list[tuple[Answer, Run]]:
         """If the cache is short of room, kept prefixes go first, and then the newest sequences start over."""
@@ -211,7 +213,11 @@ class Engine:
     def _draft(self, answer: Answer, most: int) -> list[int]:
         length, switch = len(answer.tokens), self.decoder.rope_switch or 0
         most = min(most, answer.end - length - 1, switch - length if length <= switch else most)
-        drafted = answer.drafter.draft(answer.tokens, most) if answer.drafter and most > 0 else []
+        try:
+            drafted = answer.drafter.draft(answer.tokens, most) if answer.drafter and most > 0 else []
+        except IntarsiaError as error:
+            answer.fail(error)
+            return []
         return drafted if all(token < self.decoder.vocabulary for token in drafted) else []
 
     def _starts(self, answer: Answer, answers: Sequence[Answer]) -> bool:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import numbers
 import secrets
 import struct
 from collections.abc import Sequence
@@ -27,9 +28,10 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        is_whole = isinstance(self.top_k, numbers.Integral)
         limits = {
             "temperature": (0 <= self.temperature < math.inf, "a number of at least 0, such as 0.7"),
-            "top_k": (0 <= self.top_k < 2**63, "a whole number of at least 0, such as 50"),
+            "top_k": (is_whole and 0 <= self.top_k < 2**63, "a whole number of at least 0, such as 50"),
             "top_p": (0 <= self.top_p <= 1, "from 0 to 1"),
             "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
             "repetition_penalty": (0 < self.repetition_penalty < math.inf, "a number above 0, such as 1.1"),
