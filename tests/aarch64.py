@@ -43,9 +43,9 @@ def _built(source, target, *flags):
 
 
 @functools.cache
-def _runner_and_kernels(target):
+def _runner_and_kernels(target, sources=toolchain.LIBRARY_FILES):
     runner = _built(toolchain.c_source("program.c") + _RUNNER, TARGETS["portable"], "-ldl")
-    return runner, _built(toolchain.c_source(*toolchain.LIBRARY_FILES), target, "-shared")
+    return runner, _built(toolchain.c_source(*sources), target, "-shared")
 
 
 def self_test(target, core):
@@ -55,14 +55,16 @@ def self_test(target, core):
 class EmulatedProgram:
     """As `Program`, on the least core that has the target. Its weights are packed on this machine."""
 
-    def __init__(self, region, precisions, target):
-        self.lowered, self._target = lower(region, precisions, target), target
+    def __init__(self, region, precisions, target, sources=toolchain.LIBRARY_FILES):
+        self.lowered, self._target, self._sources = lower(region, precisions, target), target, sources
         weights = [a for step in self.lowered.steps for a in step.arguments if isinstance(a, Weights)]
-        packed = packed_weights.pack(weights, packed_weights.packing_library(target), target)
+        packed = (
+            packed_weights.pack(weights, packed_weights.packing_library(target), target) if weights else {}
+        )
         self._image = encode(self.lowered, packed, region.typical_sizes)
 
     def __call__(self, inputs, sizes):
-        image, (runner, kernels) = self._image, _runner_and_kernels(self._target)
+        image, (runner, kernels) = self._image, _runner_and_kernels(self._target, self._sources)
         generated = kernels
         if sources := {link.source for link in image.links if isinstance(link, Function)} - {""}:
             source = toolchain.c_source(*GENERATED_HEADERS) + "".join(sorted(sources))
