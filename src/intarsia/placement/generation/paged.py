@@ -12,6 +12,7 @@ from intarsia.errors import CaptureError, ToleranceError
 from intarsia.generate.decoder import Context, Run
 from intarsia.generate.pages import PagedDecoder
 from intarsia.generate.step_graph import StepGraphs, as_entry
+from intarsia.graph import operators
 from intarsia.graph.capture import Capture, trace
 from intarsia.graph.copies import identity
 from intarsia.graph.entry import Entry
@@ -23,7 +24,7 @@ from intarsia.placement.conventions import TextModel
 from intarsia.placement.generation import building
 from intarsia.placement.generation.rounding import Rounder, rounded_table
 from intarsia.placement.generation.texts import Exam, Quality, Text, Writer, hard_texts, sample_texts
-from intarsia.placement.generation.widths import EXACT, Choice, Menu, fastest_faithful
+from intarsia.placement.generation.widths import EXACT, Choice, Menu, faithful
 from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.runtime.executable import Executable, graph_to_run
 from intarsia.runtime.plan import CHOSEN, ENCODE, STEP, Generation, Piece, Trial
@@ -121,31 +122,33 @@ class PagedSteps:
         self._chosen_trial = 0
 
     def place(self, goal: Goal) -> PagedPlan:
-        accuracy = goal.accuracy.for_a_step()
+        accuracy, rounder = goal.accuracy.for_a_step(), self._rounder
+        # Any rounding can make a router choose another expert, which only a mean divergence allows for.
+        is_routed = any(node.kind == operators.EXPERTS for node in self._graph.nodes) and not accuracy.max_kl
         rounds = accuracy.may_err_by(LEAST_REDUCED_ERROR)
-        is_coarse = accuracy.may_err_by(_LEAST_COARSE_ERROR)
-        weights = sum(matrix.stack.numel() for matrix in self._rounder.matrices.values())
+        is_coarse = accuracy.may_err_by(_LEAST_COARSE_ERROR) and not is_routed
+        plain = faithful(rounder, keeps_inputs=is_routed) if rounds else EXACT
+        weights = sum(matrix.stack.numel() for matrix in rounder.matrices.values())
+        built: Built | None = self._build(plain)
+        assert built is not None
         lengths = _Lengths.within(goal.budget_s, weights or 1, is_coarse)
-        first = self._build(fastest_faithful(self._rounder) if rounds else EXACT)
-        studied, choosing, held_out = self._texts(first, lengths)
-        if (
-            is_coarse
-            and (error := Exam(choosing.texts[:2], self._reference).quality_of(first.decoder).error) > _FAULT
-        ):
+        studied, choosing, held_out = self._texts(built, lengths)
+        if (error := choosing.first(2).quality_of(built.decoder).error) > _FAULT:
             raise CaptureError(f"over a cache in pages, its logits are off by {error:.1e}")
-        if not rounds:
-            found = self._confirmed(first, self._try(first, choosing, accuracy), held_out, accuracy)
-        else:
-            del first
+        if rounds and not is_routed:
+            # A large model has no room for its weights twice.
+            built = None
             progress.say(f"Studying {sum(len(text.ids) for text in studied):,} tokens")
-            self._rounder.study(studied, is_coarse)
-            found = None
-            if not is_coarse:
-                built = self._build(fastest_faithful(self._rounder))
-                found = self._confirmed(built, self._try(built, choosing, accuracy), held_out, accuracy)
-                del built
-            found = found or self._search(choosing, held_out, accuracy, is_coarse, goal)
-        if found is None:
+            rounder.study(studied, is_coarse)
+            built = None if is_coarse else self._build(plain)
+        found = built and self._confirmed(built, self._try(built, choosing, accuracy), held_out, accuracy)
+        del built
+        if not found and rounds and not is_routed:
+            found = self._search(choosing, held_out, accuracy, is_coarse, goal)
+        if not found and rounds:
+            built = self._build(EXACT)
+            found = self._confirmed(built, self._try(built, choosing, accuracy), held_out, accuracy)
+        if not found:
             raise ToleranceError(f"even in fp32, its step is off by {self._trials[-1].error:.1e}")
         return self._described(*found)
 
@@ -168,32 +171,30 @@ class PagedSteps:
         progress.say("Weighing each layer")
         texts = [replace(text, ids=text.ids[:128]) for text in choosing.texts[:6]]
         menu = Menu(self._graph, self._graphs, self._rounder, texts, accuracy.max_kl is not None, is_coarse)
-        limit, scale = accuracy.harm_limit, 1.0
+        limit, scale, least_cost = accuracy.harm_limit, 1.0, math.inf
         best: tuple[Built, Quality] | None = None
         tried: list[Choice] = []
-        for attempt in range(_MOST_ATTEMPTS):
-            is_last = attempt == _MOST_ATTEMPTS - 1
-            choice, estimate = (EXACT, 0.0) if is_last and not best else menu.within(_AIM * limit / scale)
+        for attempt in range(1, _MOST_ATTEMPTS + 1):
+            choice, cost, estimate = menu.within(_AIM * limit / scale)
+            if cost >= least_cost:
+                break
             if choice in tried:
-                if best:
-                    break
                 scale *= 2
                 continue
             tried.append(choice)
             built = self._build(choice)
             quality = self._try(built, choosing, accuracy)
             harm = accuracy.harm(quality.error, quality.kl)
-            scale = min(max(harm / estimate, scale / 30), scale * 30) if estimate else scale
-            if harm <= limit and (not best or built.weights_read < best[0].weights_read):
-                if found := self._confirmed(built, quality, held_out, accuracy):
-                    best = found
-                else:
-                    limit = harm * _NEAR_ENOUGH
-            del built
-            if best and (_NEAR_ENOUGH * limit <= harm <= limit or goal.deadline.left_s < 0):
+            if found := self._confirmed(built, quality, held_out, accuracy):
+                best, least_cost = found, cost
+            elif harm <= limit:
+                limit = _NEAR_ENOUGH * harm
+            del built, found
+            if best and (_NEAR_ENOUGH * limit <= harm <= limit or not is_coarse or goal.deadline.left_s < 0):
                 break
-            if not best and attempt > 0:
-                scale *= 1.1**attempt
+            scale = min(max(harm / estimate, scale / 30), scale * 30) if estimate else scale
+            # Measurements scatter, so each miss aims lower.
+            scale *= 1 if best else 1.2 ** (attempt - 1) * (1 if is_coarse else 1.5)
         return best
 
     def _build(self, choice: Choice) -> Built:

@@ -22,8 +22,8 @@ from intarsia.placement.generation.texts import Text
 _MOST_ROW_ENERGY = 16
 # A covariance's diagonal gains this share of its mean, and more as its channels outnumber the rows seen.
 _DAMPING, _DAMPING_IF_FEW = 0.01, 0.7
-# Rounding the inputs would want 1/4 here, and rounding the weights with feedback less.
-_INPUTS_POWER = 0.15
+# A balance of the power 1/4 gives the least error where both sides are simply rounded. Feedback wants less.
+_PLAIN_POWER, _FEEDBACK_POWER = 0.25, 0.15
 # 12 bits have 15 binades, of which the balance may take this many either way.
 _MOST_BINADES = 3
 _COVARIANCE_BYTES, _COVARIANCE_SHARE = 2**30, 0.25
@@ -80,24 +80,23 @@ class Input:
             channels = part.T.contiguous()
             covariance += times_transposed(channels, channels)
 
-    @cached_property
-    def _evening(self) -> Tensor:
+    def _evening(self, power: float) -> Tensor:
         """The factors that even out the channels of the inputs against those of the weights."""
-        ratio = _floored(self._weight_squares) ** 0.25 / _floored(self._squares) ** _INPUTS_POWER
+        ratio = _floored(self._weight_squares) ** _PLAIN_POWER / _floored(self._squares) ** power
         return ratio / ratio.median() if self._rows else torch.ones_like(ratio)
 
     @cached_property
     def exact_balance(self) -> Tensor:
         """Powers of two, which change no weight's bits."""
-        return self._evening.log2().round().clamp(-_MOST_BINADES, _MOST_BINADES).exp2()
+        return self._evening(_PLAIN_POWER).log2().round().clamp(-_MOST_BINADES, _MOST_BINADES).exp2()
 
     @cached_property
     def rotating_balance(self) -> Tensor:
         """With random signs, or else the rotation would gather a mean into one channel."""
         signs = torch.randint(
-            2, self._evening.shape, generator=torch.Generator().manual_seed(0), device="cpu"
+            2, self._squares.shape, generator=torch.Generator().manual_seed(0), device="cpu"
         )
-        return self._evening * (2 * signs - 1)
+        return self._evening(_FEEDBACK_POWER) * (2 * signs - 1)
 
     def balance_for(self, width: Width) -> Tensor:
         return self.rotating_balance if width.rotates else self.exact_balance

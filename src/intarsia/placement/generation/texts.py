@@ -1,5 +1,6 @@
 """The texts that a step is rounded with and judged on: the samples, continued by the model itself."""
 
+import copy
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -136,6 +137,11 @@ class Exam:
     @property
     def tokens(self) -> int:
         return sum(len(text.ids) for text in self.texts)
+
+    def first(self, count: int) -> "Exam":
+        fewer = copy.copy(self)
+        fewer.texts = self.texts[:count]
+        return fewer
 
     def quality_of(self, decoder: PagedDecoder) -> Quality:
         """Each text is read as a prompt. Its last tokens are decoded beside those of the text before it."""

@@ -51,10 +51,14 @@ class Choice:
 EXACT = Choice({}, 32)
 
 
-def fastest_faithful(rounder: Rounder) -> Choice:
-    """16-bit arithmetic where the processor gains from it, on 12 bits wherever those hold the weights."""
-    found = {key: [w for w in _offered(matrix, False) if w] for key, matrix in rounder.matrices.items()}
-    return Choice({key: widths[0] for key, widths in found.items() if widths}, 16)
+def faithful(rounder: Rounder, keeps_inputs: bool = False) -> Choice:
+    """12 bits wherever those hold the weights, and 16 for all else unless it `keeps_inputs` in fp32."""
+    widths = {}
+    for key, matrix in rounder.matrices.items():
+        offered = [w for w in _offered(matrix, False) if w and (w.input_bits == 32 or not keeps_inputs)]
+        if offered:
+            widths[key] = offered[0]
+    return Choice(widths, 32 if keeps_inputs else 16)
 
 
 def cheapest(items: Sequence[Sequence[Option]], budget: float) -> list[Option]:
@@ -142,15 +146,16 @@ class Menu:
             ]
         self._matrices, self._tables = list(exposures), [("table", key) for key in tables]
 
-    def within(self, budget: float) -> tuple[Choice, float]:
-        """The cheapest choice, and its estimated harm."""
+    def within(self, budget: float) -> tuple[Choice, float, float]:
+        """The cheapest choice, its cost, and its estimated harm."""
         items = [
             [option for option in options if math.isfinite(option.harm)] for options in self._items.values()
         ]
         chosen = dict(zip(self._items, cheapest(items, budget), strict=True))
         widths = {key: chosen[key].value for key in self._matrices if chosen[key].value}
         tables = frozenset(chosen[key].value for key in self._tables) - {None}
-        return Choice(widths, chosen[_CACHE].value, tables), sum(option.harm for option in chosen.values())
+        _, costs, harms = zip(*chosen.values(), strict=True)
+        return Choice(widths, chosen[_CACHE].value, tables), sum(costs), sum(harms)
 
 
 class _Exposure:
