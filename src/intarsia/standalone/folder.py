@@ -1,5 +1,6 @@
 """Writing a model's folder for one platform. One for this machine is tested before it gets its name."""
 
+import importlib
 import inspect
 import json
 import os
@@ -17,7 +18,6 @@ import torch
 from intarsia import progress
 from intarsia.errors import BackendError, InputError, ToleranceError
 from intarsia.native import toolchain
-from intarsia.runtime import row_groups
 from intarsia.standalone import checks, destination, model_text
 from intarsia.standalone.builds import build_all
 from intarsia.standalone.description import Port, Portable
@@ -86,8 +86,8 @@ def write(
         platform.link(project, _compile(sources, platform), new / library)
         texts = {} if bare else {**sources.texts, **platform.files(project)}
         if "model.py" in texts and model_text.SETTINGS_FILE in (extra or {}):
-            texts["model_text.py"] = _model_text()
-            texts |= {"model_chat.py": package_text("model_chat.py")} if portable.generation else {}
+            scripts = ("model_text.py", *(["model_chat.py"] if portable.generation else []))
+            texts |= {path: _self_contained(path) for path in scripts}
         for path, content in {
             **{path: text.encode() for path, text in texts.items()},
             **(extra or {}),
@@ -110,12 +110,12 @@ def write(
     return Written(folder / library, folder / weights, sets, stored.checks, errors)
 
 
-def _model_text() -> str:
-    """With the one module of Intarsia's that it imports, in the place of that import."""
+def _self_contained(path: str) -> str:
+    """With each module of Intarsia's that it imports, in the place of that import."""
     return re.sub(
-        rf"from {row_groups.__name__} import .*\n",
-        lambda _: inspect.getsource(row_groups),
-        package_text("model_text.py"),
+        r"from (intarsia\.\S+) import .*\n",
+        lambda found: inspect.getsource(importlib.import_module(found[1])),
+        package_text(path),
     )
 
 

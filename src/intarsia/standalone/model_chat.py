@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-_INCOMPLETE = "\ufffd"
+from intarsia.runtime.text_stream import TextStream
 
 
 class Chat:
@@ -39,21 +39,9 @@ class Chat:
         return [int(x) for x in self._tokenizer.encode(text, add_special_tokens=is_plain, **options).ids]
 
     def pieces_of(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Each waits for whole characters, and is decoded after the last, which decides its first space."""
-        window, known, before, text = list[int](), 0, "", ""
-        for token in tokens:
-            window.append(token)
-            text = self._decoded(window)
-            if len(text) > len(before) and not text.endswith(_INCOMPLETE):
-                yield text[len(before) :]
-                window = window[known:]
-                known, before = len(window), self._decoded(window)
-                text = before
-        if len(text) > len(before):
-            yield text[len(before) :]
-
-    def _decoded(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        stream = TextStream(lambda ids: self._tokenizer.decode(ids, skip_special_tokens=True))
+        yield from filter(None, map(stream.add, tokens))
+        yield from filter(None, [stream.flush()])
 
     def _rendered(self, messages: Sequence[Mapping[str, Any]]) -> str:
         if self._settings["template"] is None:
