@@ -337,7 +337,8 @@ typedef struct { i64 weight_bits, input_bits, rows, depth; WIDE const float *x; 
 void stage_narrow(const NarrowInput *, Team *);
 
 // With `ends`, each expert's rows end there, and meet its own matrix. The bias is padded as the columns are.
-typedef struct { NarrowInput input; WIDE const int32_t *weights, *ends; i64 experts, columns; WIDE const float *bias; WIDE float *out; Formula epilogue; } NarrowLinear;
+// Weights that outgrow the caches should not flush them, and so it `bypasses` those.
+typedef struct { NarrowInput input; WIDE const int32_t *weights, *ends; i64 experts, columns, bypasses; WIDE const float *bias; WIDE float *out; Formula epilogue; } NarrowLinear;
 void narrow_linear(const NarrowLinear *, Team *);
 
 // One layer's keys and values, which lie from `start` on in each page. `graph/paged.py` describes the runs.

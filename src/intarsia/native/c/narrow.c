@@ -98,7 +98,7 @@ INLINE ints unpacked(const int32_t *unit, const int k, const int bits) {
 }
 
 // One block of weights, whose strips lie `strip` words apart, and one plane of inputs. `largest` is the largest code.
-typedef struct { const int32_t *x, *w; const Scale *scales; i64 strip, depth, largest; float *sums; } Slab;
+typedef struct { const int32_t *x, *w; const Scale *scales; i64 strip, depth, largest, bypasses; float *sums; } Slab;
 
 // sums += x * w. Weights that are not `streamed` have been unpacked.
 INLINE void narrow_tile(const Slab *s, i64 row, i64 column, const int rows, const int vectors, const int bits, const int streamed) {
@@ -115,7 +115,9 @@ INLINE void narrow_tile(const Slab *s, i64 row, i64 column, const int rows, cons
     }
     const int at_once = streamed ? 8 : 2, stored = streamed ? unit_rows(bits) : 2;
     for (const int32_t *end = x + s->depth * 8 / unit_values(bits); x < end; x += at_once, w += stored * STRIP) {
-        UNROLLED for (int line = 0; line < streamed * stored * STRIP * 4; line += 64) __builtin_prefetch((const char *)w + AHEAD_BYTES + line, 0, 3);
+        const char *ahead = (const char *)w + AHEAD_BYTES;
+        if (streamed && s->bypasses) UNROLLED for (int line = 0; line < stored * STRIP * 4; line += 64) __builtin_prefetch(ahead + line, 0, 0);
+        else if (streamed) UNROLLED for (int line = 0; line < stored * STRIP * 4; line += 64) __builtin_prefetch(ahead + line, 0, 3);
         UNROLLED for (int k = 0; k < at_once; k++) {
             ints words[4];
             UNROLLED for (int j = 0; j < vectors; j++) words[j] = unpacked(VECTOR(w, j), k, streamed ? bits : 8) ^ (SIGNED_CODES && bits == 8 ? (int32_t)0x80808080 : 0);
@@ -212,7 +214,7 @@ OUTLINED void multiply_band(const NarrowLinear *s, Band band, i64 column, int st
         for (i64 i = 0; i < width; i += LANES) store(sums + row * SUMS_ROW + i, s->bias ? load(s->bias + column + i) : (floats){0});
     for (i64 block = 0; block < b.count && band.expert < s->experts; block++) {
         const int32_t *stored = weights + block_start(b, block, weight_bits);
-        Slab slab = {.w = stored, .strip = strip, .depth = block_depth(b, block), .largest = (1 << weight_bits) - 1, .sums = sums};
+        Slab slab = {.w = stored, .strip = strip, .depth = block_depth(b, block), .largest = (1 << weight_bits) - 1, .bypasses = s->bypasses, .sums = sums};
         if (!streamed && weight_bits != 8 && weight_bits != 16) {
             for (int half = 0; half < 2; half++) {
                 if (arithmetic == 16) unpack_block(stored + half * strip, slab.depth, plain[half], 12, 16);

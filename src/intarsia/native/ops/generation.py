@@ -16,6 +16,8 @@ from intarsia.native.ops.products import strided
 
 # As `FEW_ROWS` and `CHUNK` in the kernels.
 _FEW_ROWS, _PAGES_IN_A_CHUNK = 16, 4
+# More weights than this come from memory at every step.
+_CACHED_BYTES = 2**26
 
 
 def _dense_constant(c: Context, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -51,6 +53,15 @@ def _narrow_input(c: Context, width: narrow.Width, depth: int) -> list[Argument]
     return abi.struct("NarrowInput", **builder.shared[key] | width._asdict())
 
 
+def _narrow_bytes(c: Context) -> int:
+    if narrow.LINEAR not in c.builder.shared:
+        names = {node["weights"].name for node in c.region.nodes if node.kind == narrow.LINEAR}
+        c.builder.shared[narrow.LINEAR] = sum(
+            c.region.weights[n].nbytes for n in names & c.region.weights.keys()
+        )
+    return c.builder.shared[narrow.LINEAR]
+
+
 def _narrow_linear(c: Context) -> Value:
     builder, x, columns, ends = c.builder, c.floats("input"), c["columns"], c["ends"]
     width, depth = narrow.Width(c["weight_bits"], c["input_bits"]), x.shape[-1]
@@ -73,6 +84,7 @@ def _narrow_linear(c: Context) -> Value:
         ends=builder.rows(ends).pointer if ends else 0,
         experts=experts,
         columns=columns,
+        bypasses=int(_narrow_bytes(c) > _CACHED_BYTES),
         bias=bias,
         out=Pointer(out),
         epilogue=0,
