@@ -9,13 +9,14 @@ import numpy as np
 import orjson
 
 from intarsia import files
+from intarsia.api import subtitles
 from intarsia.api.predictions import Outcome
 from intarsia.errors import InputError
 from intarsia.inputs import tensor_files
 from intarsia.inputs.arrays import widened
 from intarsia.inputs.items import Failure, files_among, is_piped_in
 
-_SUFFIXES = (".jsonl", ".png", *tensor_files.SUFFIXES)
+_SUFFIXES = (".jsonl", ".png", *subtitles.SUFFIXES, *tensor_files.SUFFIXES)
 
 Writer = Callable[[Path, Iterable[Outcome]], Path]
 """Returns the file that it wrote."""
@@ -38,6 +39,8 @@ def writer_for(path: Path, arguments: Sequence[str], columns: Sequence[str]) -> 
 
         drawings.check_spares(path, inputs)
         return drawings.write_drawings
+    if path.suffix in subtitles.SUFFIXES:
+        return subtitles.write_subtitles
     return write_lines if path.suffix == ".jsonl" else _write_tensors
 
 

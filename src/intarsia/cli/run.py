@@ -21,13 +21,17 @@ from intarsia.cli.options import Artifact, Columns, check_finite
 from intarsia.cli.output import Json, ReportedError, warn, working
 from intarsia.cli.readings import lines_for
 from intarsia.errors import InputError
+from intarsia.generate.options import Options
 
 if TYPE_CHECKING:
+    from intarsia.api.answering import Answerer
     from intarsia.api.predictions import Outcome
+    from intarsia.api.runner import Runner
 
 # Of the results that go to a file, a terminal shows so many.
 _SHOWN_RESULTS = 20
 _NEW_TOKENS, _NEW_TOKENS_OF_JSON = 128, 1024
+_MOST_BEAMS = 64
 
 
 def run(
@@ -45,8 +49,8 @@ def run(
             "--output",
             "-o",
             metavar="FILE",
-            help="Write each result to .jsonl, draw it on its picture in .png, or write the tensors to .npy, "
-            ".npz, .safetensors or .pt.",
+            help="Write each result to .jsonl, subtitles to .srt or .vtt, a drawing to .png, or the tensors to "
+            ".npy, .npz, .safetensors or .pt.",
         ),
     ] = None,
     columns: Columns = None,
@@ -63,7 +67,21 @@ def run(
     max_new_tokens: Annotated[
         int | None,
         typer.Option(
-            min=1, metavar="N", help="The most tokens to generate. [default: 128; 1024 with a schema]"
+            min=1,
+            metavar="N",
+            help="The most tokens to generate. [default: 128; 1024 with a schema; a whole transcript or translation]",
+        ),
+    ] = None,
+    beams: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=_MOST_BEAMS, metavar="N", help="Search for the likeliest text with so many beams."
+        ),
+    ] = None,
+    language: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="What a recording is in, such as German or de. [default: detected]"
         ),
     ] = None,
     temperature: Temperature = None,
@@ -88,7 +106,8 @@ def run(
     """Run an artifact on inputs, through the model's own tokenizer or processor.
 
     Files of any length are streamed, in batches. An input that fails is reported, and the rest still run.
-    A causal language model streams its continuation of each text, unless -o names a file.
+    A causal language model streams its continuation of each text, unless -o names a file. Whisper
+    transcribes a recording of any length, and another encoder-decoder writes its text for each input.
     """
     stdout, tally = sys.stdout, _Tally()
     check_finite("--threshold", threshold)
@@ -97,7 +116,7 @@ def run(
     most_tokens = max_new_tokens or (_NEW_TOKENS_OF_JSON if json_schema else _NEW_TOKENS)
     options = read_options(most_tokens, temperature, seed, json_schema, draft)
     with working(), tempfile.TemporaryFile("w+") if as_json else contextlib.nullcontext() as listed:
-        from intarsia.api import results
+        from intarsia.api import results, subtitles
         from intarsia.api.answering import answer_each
         from intarsia.api.combinations import predict_together
         from intarsia.api.quick_start import open_runner
@@ -113,16 +132,18 @@ def run(
         if not runner.is_spread:
             progress.say(f"Running on {runner.device}")
         to_lines = write is results.write_lines
-        generates = runner.generates and not pair
-        streams = generates and not (output or as_json)
-        if generates and (to_lines or not output):
-            from intarsia.api.continuations import Continuations
-            from intarsia.api.module_runner import ModuleRunner
-
-            assert isinstance(runner, ModuleRunner)
-            answerer = Continuations(runner, options, draft, raw, only_text=streams)
-            show = partial(show_text, stdout) if streams else None
-            outcomes = answer_each(runner, items_of(arguments), answerer, show)
+        to_subtitles = write is subtitles.write_subtitles
+        generates = runner.generates and not pair and (to_lines or to_subtitles or not output)
+        if (to_subtitles or language is not None) and not (generates and _transcribes(runner)):
+            what = output if to_subtitles else "--language"
+            raise InputError(f"{what} is for a transcript by Whisper, and this run makes none. Leave it out.")
+        if generates:
+            streams, items = not (output or as_json), items_of(arguments)
+            answerer = _answerer(
+                runner, options, max_new_tokens, beams, draft, raw, language, to_subtitles, streams
+            )
+            given = subtitles.one_recording(items, output) if output and to_subtitles else items
+            outcomes = answer_each(runner, given, answerer, partial(show_text, stdout) if streams else None)
         else:
             if json_schema:
                 raise InputError(
@@ -132,6 +153,8 @@ def run(
                 warn("--temperature and --raw have no effect, since this run generates no text.")
             if draft or seed is not None:
                 warn("--seed and --draft have no effect, since this run generates no text.")
+            if beams:
+                warn("--beams has no effect, since this run generates no text.")
             outcomes = predict_together(runner, arguments, truncate, pair, threshold)
         outcomes = tally.counted(outcomes)
         if not to_lines:
@@ -150,6 +173,42 @@ def run(
             print(f"Wrote {output}.", file=stdout)
     if error:
         raise ReportedError(error)
+
+
+def _transcribes(runner: "Runner") -> bool:
+    return runner.settings.get("modality") == "audio" and runner.config.model_type == "whisper"
+
+
+def _answerer(
+    runner: "Runner",
+    options: Options,
+    max_new_tokens: int | None,
+    beams: int | None,
+    draft: Path | None,
+    raw: bool,
+    language: str | None,
+    timed: bool,
+    streams: bool,
+) -> "Answerer":
+    from intarsia.api import whole_answers
+    from intarsia.api.continuations import Continuations
+    from intarsia.api.module_runner import ModuleRunner
+    from intarsia.hf.chat import continues_texts
+
+    assert isinstance(runner, ModuleRunner)
+    is_causal = continues_texts(runner.module)
+    if is_causal and beams in (None, 1):
+        return Continuations(runner, options, draft, raw, only_text=streams)
+    if options.schema or draft:
+        flag = "--draft" if draft else "--json-schema"
+        raise InputError(f"{flag} is for a causal language model, without --beams. Leave it out.")
+    most_tokens = options.most_tokens if is_causal else max_new_tokens
+    wishes = whole_answers.Wishes(most_tokens, beams, options.settings["temperature"], options.seed)
+    if is_causal:
+        return whole_answers.SearchedContinuations(runner, wishes, raw)
+    if _transcribes(runner):
+        return whole_answers.Transcripts(runner, wishes, language, timed)
+    return whole_answers.Rewritings(runner, wishes)
 
 
 @dataclass

@@ -18,6 +18,9 @@ def samples_for(processor: Processor, items: Sequence[Item]) -> tuple[list[Item]
     if processor.pictures:
         return _with_both_kinds(items)
     given = list(items) or (builtin.pairs() if processor.takes_pairs else builtin.samples(processor.modality))
+    if not items and processor.modality == "image" and "decoder_start" in processor.settings:
+        # It writes text for a picture, and may well be one that reads.
+        given = [*builtin.lines_of_print(), *given[::2]]
     notes = [] if items else [built_in_note(len(given), processor.modality)]
     if processor.takes_pairs:
         given = [_paired(item, given[number - 1]) for number, item in enumerate(given)]

@@ -95,6 +95,10 @@ def samples(modality: Modality) -> list[Item]:
     ]
 
 
+def lines_of_print() -> list[Item]:
+    return [Item(f"built-in line {n}", "image", _line(np.random.default_rng(n))) for n in range(12)]
+
+
 def pairs() -> list[Item]:
     """Questions, each with a text. A few answer themselves, since a good match scores unlike the rest."""
     texts = (*_TEXTS, *_HARD_TEXTS)
@@ -173,6 +177,20 @@ def _page(random: np.random.Generator, size: int = 320) -> Any:
         (24, 24), "\n".join(lines), "black", font_size=random.uniform(10, 28)
     )
     return image
+
+
+def _line(random: np.random.Generator) -> Any:
+    """A few printed words, cut close, as a model that reads text gets them."""
+    from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+    words = random.choice(_TEXTS[2:]).split()
+    text = " ".join(words[random.integers(len(words) - 8) :][: random.integers(1, 9)])
+    font, margin = ImageFont.load_default(random.uniform(14, 48)), random.integers(2, 10)
+    left, top, right, bottom = map(int, font.getbbox(text))
+    paper, ink = (tuple(random.integers(*span, 3)) for span in ((215, 256), (0, 70)))
+    image = Image.new("RGB", (right - left + 2 * margin, bottom - top + 2 * margin), paper)
+    ImageDraw.Draw(image).text((margin - left, margin - top), text, ink, font)
+    return image.filter(ImageFilter.GaussianBlur(random.uniform(0, 1)))
 
 
 def _voice(

@@ -1,5 +1,6 @@
 """The items that an argument names: a text, a file, a folder or the pipe."""
 
+import contextlib
 import io
 import itertools
 import os
@@ -7,6 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -287,10 +289,14 @@ def _read_pipe(columns: Sequence[str]) -> Iterator[Item | Failure]:
     suffix = next((suffix for mark, suffix in _STARTS.items() if re.match(mark, start, re.DOTALL)), None)
     if suffix is None:
         return _some(_caught(_read_texts(pipe, source, "", columns), source, "text"), source)
-    with pipe, tempfile.NamedTemporaryFile(suffix=suffix) as file:
+    with pipe, contextlib.ExitStack() as stack:
+        file = stack.enter_context(tempfile.NamedTemporaryFile(suffix=suffix))
         shutil.copyfileobj(pipe, file)
         file.flush()
         (item,) = _read_file(Path(file.name), columns)
+        if isinstance(item, Item) and item.modality == "audio":
+            # A long sound is read from its file later.
+            weakref.finalize(item.content, stack.pop_all().close)
     if isinstance(item, Failure):
         return iter([Failure(source, item.message.replace(file.name, source))])
     return iter([Item(source, item.modality, item.content)])
