@@ -1,8 +1,10 @@
 """Tiny encoder-decoders, with weights large enough that their texts depend on the source."""
 
+import string
+
+import tokenizers
 import torch
 import transformers
-from tokenizers import pre_tokenizers
 
 SIZES = {"d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 48}
 ENCODER = {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
@@ -38,7 +40,7 @@ def reader():
 def whisper():
     """With its tokenizer and its feature extractor. A window is two seconds."""
     torch.manual_seed(0)
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     names = (
         "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps"
     )
@@ -70,3 +72,10 @@ def whisper():
         begin_suppress_tokens=[end],
     )
     return model, tokenizer, transformers.WhisperFeatureExtractor(chunk_length=2)
+
+
+def letter_tokenizer():
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokens = [*special.values(), *string.ascii_lowercase, *string.digits, " "]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate(tokens)}, []))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)

@@ -1,16 +1,30 @@
-"""`generate` of encoder-decoders, and beams, against transformers' own."""
+"""`generate` and `run` of encoder-decoders, and beams, against transformers' own."""
 
 import functools
+import html
+import io
+import logging
+from dataclasses import replace
 
+import av
 import numpy as np
 import pytest
 import seq2seq_models
+import soundfile
 import torch
 import transformers
-from helpers import optimize, reloaded, tiny_lm
+from helpers import in_process, optimize, reloaded, tiny_lm
 from torch.export import Dim
 
 import intarsia
+from intarsia import cli
+from intarsia.api.predictions import Prediction
+from intarsia.api.subtitles import write_subtitles
+from intarsia.errors import InputError
+from intarsia.hf.processor import Processor
+from intarsia.hf.spectrogram import Spectrogram
+from intarsia.inputs import builtin
+from intarsia.inputs.sounds import Sound
 
 SOURCES = {
     "input_ids": torch.tensor([[5, 9, 33, 2, 0, 0, 0], [7, 5, 21, 7, 7, 12, 2], [2, 0, 0, 0, 0, 0, 0]]),
@@ -40,7 +54,8 @@ ON_THEIR_LOOP = [
 def pair(family):
     model = seq2seq_models.text_model(family)
     example = {name: rows[1:2] for name, rows in SOURCES.items()}
-    return model, optimize(model, example, tolerance=2e-5)
+    shapes = {name: {0: Dim("batch")} for name in example} if family == "t5" else None
+    return model, optimize(model, example, dynamic_shapes=shapes, tolerance=2e-5)
 
 
 @functools.cache
@@ -120,16 +135,6 @@ def test_what_is_not_covered_runs_on_the_model_or_is_refused(tmp_path):
         reloaded(fast, tmp_path).generate(**encoded, max_new_tokens=5)
 
 
-def test_a_picture_is_read_within_a_budget_of_kl():
-    model, pictures = seq2seq_models.reader(), torch.randn(3, 3, 32, 32)
-    shapes = {"pixel_values": {0: Dim("batch")}}
-    fast = optimize(model, {"pixel_values": pictures}, dynamic_shapes=shapes, max_kl=1e-5, budget_s=1)
-    assert fast.plan.kl <= 1e-5
-    assert_generates_alike(fast, model, pictures[:2], max_new_tokens=6, num_beams=2)
-    assert fast(pictures[:2], decoder_input_ids=torch.full((2, 1), 2)).logits.shape == (2, 1, 40)
-    assert fast.stats["fallbacks"] == 0
-
-
 def features(*seconds):
     padding = {"padding": "longest", "truncation": False} if max(seconds) > 2 else {}
     return whisper()[0].feature_extractor(
@@ -188,3 +193,116 @@ def test_a_causal_model_with_beams_and_a_rotary_embedding_that_stretches(monkeyp
     assert fast.stats["fallbacks"] == 0
     with pytest.warns(intarsia.FallbackWarning, match="may pass 24 tokens"):
         assert_generates_alike(fast, model, **prompts, max_new_tokens=30)
+
+
+@pytest.fixture(scope="module")
+def artifact(tmp_path_factory):
+    whisper()[1].save(path := tmp_path_factory.mktemp("whisper") / "whisper.intarsia")
+    return path
+
+
+def recorded(folder, seconds):
+    soundfile.write(path := folder / f"{seconds}.wav", sound(seconds), 16_000, subtype="FLOAT")
+    return path
+
+
+def transcript(seconds, **options):
+    owner = whisper()[0]
+    result = owner.model.generate(**features(seconds), **options, return_segments=True)
+    return owner.tokenizer.decode(result["sequences"][0], skip_special_tokens=True).strip(), result[
+        "segments"
+    ][0]
+
+
+@pytest.mark.parametrize("seconds", [0.001, 1.3, 2, 2.004, 9.0101])
+def test_streamed_features_are_the_extractors(seconds):
+    spectrogram = Spectrogram(Sound(sound(seconds), 16_000), whisper()[0].feature_extractor, io.BytesIO())
+    expected = features(seconds).input_features
+    actual = torch.cat([spectrogram.window(start) for start in range(0, spectrogram.frames, 200)], -1)
+    torch.testing.assert_close(actual[..., : spectrogram.frames], expected, atol=1e-4, rtol=0)
+    assert not actual[..., spectrogram.frames :].any()
+
+
+def test_run_transcribes_recordings_of_any_length(artifact, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("intarsia.inputs.sounds._MOST_HELD_SAMPLES", 40_000)
+    short, long = in_process("run", artifact, recorded(tmp_path, 1), recorded(tmp_path, 7))["results"]
+    text, segments = transcript(7)
+    assert (short["text"], long["text"]) == (transcript(1)[0], text)
+    assert len(text) > 10
+    starts = [min(float(each["start"]), 7) for each in segments]
+    assert [each["start"] for each in long["segments"]] == pytest.approx(starts)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(recorded(tmp_path, 5).read_bytes())))
+    cli.app(["run", str(artifact), "-", "--language", "German", "--beams", "2"], standalone_mode=False)
+    logging.disable(logging.NOTSET)
+    assert capsys.readouterr().out == transcript(5, language="de", num_beams=2)[0] + "\n"
+
+
+@pytest.mark.parametrize("suffix", [".srt", ".vtt"])
+def test_subtitles_are_read_back_as_they_were_meant(artifact, suffix, tmp_path):
+    def cues(path):
+        with av.open(path) as container:
+            packets = [packet for packet in container.demux() if packet.size]
+            return [(x.pts, x.pts + x.duration, html.unescape(bytes(x).decode())) for x in packets]
+
+    in_process(
+        "run", artifact, recorded(tmp_path, 2), "-o", path := tmp_path / f"a{suffix}", "--language", "en"
+    )
+    expected = transcript(2, language="en", return_timestamps=True)[0]
+    assert "".join(text for *_, text in cues(path)).replace("\u2060", "") == expected
+    said = [(0, 1.5, "a <b>\n\n1\n00:00:09,000 --> 00:00:10,000 ü"), (2, 2, " "), (3599.9996, 3599.9996, "z")]
+    reading = {"segments": [dict(zip(("start", "end", "text"), each, strict=True)) for each in said]}
+    write_subtitles(path, [Prediction(None, {}, reading, False)])
+    first, last = cues(path)
+    assert b"<b>" not in path.read_bytes()
+    assert first[2].replace("\u2060", "") == "a <b> 1 00:00:09,000 --> 00:00:10,000 ü"
+    assert (first[:2], last) == ((0, 1500), (3_600_000, 3_600_001, "z"))
+
+
+def test_run_refuses_what_makes_no_transcript(artifact, tmp_path):
+    path = recorded(tmp_path, 1)
+    for arguments, message in [
+        ([path, "--language", "germna"], "Did you mean 'german'"),
+        ([path, path, "-o", tmp_path / "a.srt"], "one recording"),
+        ([path, "--language", "de", "-o", tmp_path / "a.npz"], "--language is for a transcript"),
+        (["hello"], "takes sounds"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            in_process("run", artifact, *arguments)
+    in_process("run", artifact, path, "-o", tmp_path / "a.npz")
+    assert np.load(tmp_path / "a.npz")["logits"].shape[:2] == (1, 1)
+
+
+def with_processor(fast, model, encoder, tokenizer, folder):
+    """The artifact that the command would have written, without optimizing again."""
+    files = Processor.for_model(model, encoder, tokenizer).to_files()
+    fast._identity = replace(fast._identity, processor_files=files)
+    fast.save(folder / "model.intarsia")
+    return folder / "model.intarsia"
+
+
+def test_run_translates_several_texts_at_once(tmp_path):
+    (model, fast), tokenizer = pair("bart"), seq2seq_models.letter_tokenizer()
+    path, texts = (
+        with_processor(fast, model, tokenizer, tokenizer, tmp_path),
+        ["ferry", "a", "the tide waits"],
+    )
+    for beams in (1, 3):
+        results = in_process("run", path, *texts, "--beams", beams)["results"]
+        inputs = (tokenizer(text, return_tensors="pt") for text in texts)
+        ids = [model.generate(**each, num_beams=beams, max_new_tokens=63)[0] for each in inputs]
+        assert [each["text"] for each in results] == tokenizer.batch_decode(ids, skip_special_tokens=True)
+
+
+def test_the_commands_read_a_picture_within_a_budget_of_kl(tmp_path):
+    model, tokenizer = seq2seq_models.reader(), seq2seq_models.letter_tokenizer()
+    pictures = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    for part in (model, tokenizer, pictures):
+        part.save_pretrained(tmp_path)
+    plan = in_process("optimize", tmp_path, "-o", tmp_path / "a.intarsia", "--max-kl", 1e-5, "--budget", 1)
+    assert plan["kl"] <= 1e-5
+    (picture := builtin.samples("image")[1].content).save(tmp_path / "a.png")
+    (result,) = in_process("run", tmp_path / "a.intarsia", tmp_path / "a.png", "--max-new-tokens", 9)[
+        "results"
+    ]
+    ids = model.generate(**pictures(picture, return_tensors="pt"), max_new_tokens=9)
+    assert result["text"] == tokenizer.decode(ids[0], skip_special_tokens=True) != ""

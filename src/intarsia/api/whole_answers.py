@@ -192,7 +192,7 @@ class Rewritings(_FromGenerate):
 
 
 class SearchedContinuations(_FromGenerate):
-    """A causal model's, with beams. One with a chat template gets a user's message, unless it is to be `raw`."""
+    """A causal model's, with beams. A chat template is used unless the prompt is to be `raw`."""
 
     def __init__(self, runner: ModuleRunner, wishes: Wishes, raw: bool) -> None:
         super().__init__(runner, wishes)

@@ -49,7 +49,7 @@ def run(
             "--output",
             "-o",
             metavar="FILE",
-            help="Write each result to .jsonl, subtitles to .srt or .vtt, a drawing to .png, or the tensors to "
+            help="Write each result to .jsonl, subtitles to .srt or .vtt, a drawing to .png, or tensors to "
             ".npy, .npz, .safetensors or .pt.",
         ),
     ] = None,
@@ -69,7 +69,8 @@ def run(
         typer.Option(
             min=1,
             metavar="N",
-            help="The most tokens to generate. [default: 128; 1024 with a schema; a whole transcript or translation]",
+            help="The most tokens to generate. [default: 128; 1024 with a schema; all of a "
+            "transcript or a translation]",
         ),
     ] = None,
     beams: Annotated[

@@ -63,8 +63,9 @@ class Transcriber:
             if timed or spectrogram.frames > width:
                 if not self._can_time:
                     raise InputError(
-                        "Subtitles and long recordings need timestamps, and the model's generation config has no "
-                        "no_timestamps_token_id. Give it the generation_config.json of the Whisper that it came from."
+                        "Subtitles and long recordings need timestamps, and the model's generation config "
+                        "has no no_timestamps_token_id. Give it the generation_config.json of the Whisper "
+                        "that it came from."
                     )
                 settings["return_timestamps"] = True
             frame_s = self._extractor.hop_length / self._extractor.sampling_rate

@@ -161,7 +161,7 @@ class PagedSteps:
         studied, choosing, held_out = (
             writer.write(*pair, lengths.text) for pair in zip(shares, counts, strict=True)
         )
-        hard = hard_texts(choosing, lengths.long, self._model.most_tokens) if lengths.long else []
+        hard = hard_texts(choosing, lengths.long, self._model) if lengths.long else []
         return studied, Exam([*choosing, *hard], self._reference), Exam(held_out, self._reference)
 
     def _search(

@@ -5,7 +5,6 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from intarsia.errors import CaptureError
 from intarsia.generate.decoder import Context, Run
 from intarsia.generate.engine import Engine, Request
 from intarsia.generate.pages import PagedDecoder
+from intarsia.generate.rules import ruling_out
 from intarsia.generate.sampling import Sampling
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import widen
@@ -24,13 +24,18 @@ from intarsia.placement.conventions import TextModel
 
 # The last tokens of a text run one at a time. The first are judged apart, since a short prompt is only those.
 _DECODED, _OPENING = 2, 20
-_ROWS_AT_ONCE, _SOURCES_AT_ONCE = 8, 16
+_ROWS_AT_ONCE, _SOURCES_AT_ONCE, _MOST_RECORDINGS = 8, 16, 12
 
 
 @dataclass(frozen=True, eq=False)
 class Text:
     ids: list[int]
     source: Tensor | None = None
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether its source is a sound or a picture."""
+        return self.source is not None and self.source.is_floating_point()
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -81,13 +86,24 @@ class Writer:
         count = math.ceil(tokens / length)
         if not self._model.source:
             return self._continued(list(self._openings(samples, count, length)), length)
-        # An answer may be short, but each costs a pass through the encoder.
-        chosen = self._random.sample(list(samples), min(len(samples), 2 * count))
-        chosen *= math.ceil(count / len(chosen))
-        batches = (
-            chosen[first : first + _SOURCES_AT_ONCE] for first in range(0, len(chosen), _SOURCES_AT_ONCE)
+        # Each costs a pass through the encoder, which for a sound or a picture is most of the work.
+        count = min(2 * count, _MOST_RECORDINGS) if samples[0].is_recorded else 2 * count
+        chosen, texts = (self._random.sample(list(samples), len(samples)) * count)[:count], list[Text]()
+        while batch := chosen[len(texts) :][: min(len(samples), _SOURCES_AT_ONCE)]:
+            is_new = len(texts) < len(samples) or samples[0].is_recorded
+            texts += self._continued(
+                batch if is_new else [self._spliced(x, texts) for x in batch], length, len(texts)
+            )
+        return texts
+
+    def _spliced(self, sample: Text, earlier: Sequence[Text]) -> Text:
+        """The start of a sample and an earlier answer, less tokens that the encoder may lack."""
+        assert sample.source is not None
+        ids, answer = sample.source[0].tolist(), self._random.choice(earlier[::2]).ids[1:]
+        ids[self._random.randrange(len(ids)) : -1] = [token for token in answer if token <= max(ids)]
+        return replace(
+            sample, source=torch.tensor([ids[-(self._model.most_source_tokens or 0) :]], device="cpu")
         )
-        return [text for batch in batches for text in self._continued(batch, length)]
 
     def _openings(self, samples: Sequence[Text], count: int, length: int) -> Iterator[Text]:
         """Once the samples are used up, a random token after the first one leads to other subjects."""
@@ -98,8 +114,10 @@ class Writer:
             is_new = number < len(pieces) and (len(piece) >= length // 2 or number % 3 < 2)
             yield Text(piece if is_new else [piece[0], self._random.randrange(self._decoder.vocabulary)])
 
-    def _continued(self, texts: Sequence[Text], length: int) -> list[Text]:
+    def _continued(self, texts: Sequence[Text], length: int, first: int = 0) -> list[Text]:
+        """An answer may be only a word, so every other one, counted from `first`, may not stop."""
         model, unfinished = self._model, [text for text in texts if len(text.ids) < length]
+        vocabulary = self._decoder.vocabulary
         requests = [
             Request(
                 text.ids,
@@ -107,22 +125,29 @@ class Writer:
                 Sampling(temperature=1, min_p=1e-4, seed=self._random.getrandbits(32)),
                 stops=model.stops if model.source else (),
                 rules=[
-                    partial(_avoid, [token for token in model.avoided if token < self._decoder.vocabulary])
+                    ruling_out(token for token in model.avoided if token < vocabulary),
+                    ruling_out(x for x in model.stops if model.source and number % 2 == 0 and x < vocabulary),
                 ],
                 source=None if text.source is None else self._decoder.encode(text.source),
                 drafter=None,
             )
-            for text in unfinished
+            for number, text in enumerate(unfinished, first)
         ]
         answers = dict(zip(unfinished, Engine(self._decoder).complete(requests), strict=True))
         return [replace(text, ids=answers[text].tokens) if text in answers else text for text in texts]
 
 
-def hard_texts(texts: Sequence[Text], length: int, most_tokens: int | None) -> list[Text]:
-    """A long one that repeats itself, and one token many times."""
-    first, length = texts[0], min(length, most_tokens or length)
-    if first.source is not None:
+def hard_texts(texts: Sequence[Text], length: int, model: TextModel) -> list[Text]:
+    """A long one that repeats itself, and one token many times. Or a long source, and one of a token."""
+    first, length = texts[0], min(length, model.most_tokens or length)
+    if first.is_recorded:
         return []
+    if first.source is not None:
+        long = torch.cat([text.source for text in texts if text.source is not None] * length, 1)
+        return [
+            replace(first, source=long[:, -size:])
+            for size in (min(length, model.most_source_tokens or length), 1)
+        ]
     return [Text((first.ids * length)[:length]), Text((first.ids[-1:] * _OPENING)[:length])]
 
 
@@ -183,7 +208,3 @@ def _compared(expected: Tensor, actual: Tensor) -> Tensor:
     difference -= torch.linalg.vecdot(chances, difference)[:, None]
     divergence = torch.linalg.vecdot(chances, difference.clamp(max=80).expm1_().sub_(difference)).log1p()
     return torch.stack([*squares, divergence.clamp(min=0), agree], 1)
-
-
-def _avoid(tokens: list[int], _: Sequence[int], logits: np.ndarray) -> None:
-    logits[tokens] = -np.inf
