@@ -48,7 +48,7 @@ from intarsia.placement.tradeoffs import sweep
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs
 from intarsia.runtime.executable import EAGER, Executable, graph_to_run, safe_executable
 from intarsia.runtime.module import OptimizedModule
-from intarsia.runtime.plan import WHOLE, Plan, graph_name
+from intarsia.runtime.plan import ENCODE, WHOLE, Plan, graph_name
 
 _MAKE_ROOM = (
     "Optimizing needs room for a second copy of the weights, and for the example in fp32. Use a half model, "
@@ -202,6 +202,9 @@ def _place_all(
     shares = goal.accuracy.max_kl or (is_large(4 * weights, job.device) and not sweeps)
     found = _place_on_steps_weights(job, graphs, paged, goal) if shares else None
     job = replace(job, generates=False)
+    if ENCODE in paged.built.steps and not sweeps:
+        # Few ever make a plain call of an encoder-decoder.
+        goal = goal.share(1 / 4)
     placed, plan = found or _place_whole(job, graphs, goal, team, search, sweeps, is_borrowed)
     for name, (entry, run) in paged.built.steps.items():
         placed[name] = Placed(entry, run, plan, goal.accuracy)
