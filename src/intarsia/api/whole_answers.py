@@ -89,7 +89,8 @@ class _Piecewise(Task):
 
 class _FromGenerate(Answerer):
     def __init__(self, runner: ModuleRunner, wishes: Wishes) -> None:
-        self._runner, self._module, self._wishes = runner, runner.module, wishes
+        self._runner, self._wishes = runner, wishes
+        self._module: Any = runner.module
 
     @property
     def _processor(self) -> Processor:

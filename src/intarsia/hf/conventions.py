@@ -133,7 +133,7 @@ def with_decoder_start(model: Any, calls: Sequence[Call], shapes: Shapes) -> tup
         {**call, "decoder_input_ids": torch.full((len(call[name]), 1), start, device=call[name].device)}
         for call in calls
     ]
-    dims = shapes and shapes.get(name)
+    dims: Any = shapes and shapes.get(name)
     batch = dims.get(0) if isinstance(dims, Mapping) else dims and dims[0]
     return calls, shapes and {"decoder_input_ids": {0: batch} if batch else None, **shapes}
 

@@ -25,7 +25,8 @@ def has_warper(processors: Iterable[Any]) -> bool:
 
 def sampling_of(processors: Iterable[Any], samples: bool) -> Sampling:
     fields = {name: getattr(each, name) for each in processors if (name := _WARPERS.get(type(each)))}
-    return Sampling(**{"temperature": float(samples)} | fields)
+    fields.setdefault("temperature", float(samples))
+    return Sampling(**fields)
 
 
 def rules_of(processors: Iterable[Any], ids: Sequence[int], row: int, vocabulary: int) -> list[Rule] | None:
