@@ -1,5 +1,6 @@
 """`run` and `chat` on a language model, against transformers' own answers."""
 
+import inspect
 import io
 import json
 import logging
@@ -24,6 +25,7 @@ from talkers import TEMPLATE, Talker, byte_tokenizer
 import intarsia
 from intarsia import cli
 from intarsia.generate.engine import Engine
+from intarsia.hf.plain_tokenizer import PLAIN_CLASSES, PlainTokenizer, processor_for_chat
 from intarsia.runtime.text_stream import TextStream
 
 SHORT = "--max-new-tokens", 9
@@ -356,6 +358,39 @@ def test_a_pipeline_generates_with_a_loaded_module(talker):
     (answer,) = pipeline("Once upon", max_new_tokens=9, do_sample=False, return_full_text=False)
     assert answer["generated_text"] == talker.answer("Once upon")
     assert loaded.stats == {"optimized_calls": 9, "fallbacks": 0}
+
+
+@pytest.mark.parametrize("name", PLAIN_CLASSES)
+def test_a_plain_tokenizer_gives_what_transformers_does(name, tmp_path):
+    kind, base = getattr(transformers, name), transformers.PreTrainedTokenizerFast
+    assert kind is base or {key for key, x in vars(kind).items() if inspect.isfunction(x)} == {"__init__"}
+    model = json.loads(byte_tokenizer().backend_tokenizer.to_str())["model"]
+    vocabulary = {**model["vocab"], "▁": 300, "<unk>": 301}
+    parts = {"vocab": vocabulary, "merges": list(map(tuple, model["merges"])), "bos_token": "<s>"}
+    theirs = byte_tokenizer() if kind is base else kind(**parts, add_bos_token=True)
+    theirs.chat_template = "{{ bos_token }}" + TEMPLATE + "{{ eos_token }}"
+    theirs.save_pretrained(tmp_path)
+    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()} | {"intarsia.json": b"{}"}
+    ours, theirs = processor_for_chat(files).tokenizer, transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert isinstance(ours, PlainTokenizer)
+    assert (ours.get_added_vocab(), ours.eos_token_id) == (theirs.get_added_vocab(), theirs.eos_token_id)
+    for text in (" It waits . <s>\n\t船", "Why"):
+        assert (ids := ours(text)["input_ids"]) == theirs(text)["input_ids"]
+        assert ours.decode(ids, True) == theirs.decode(ids, skip_special_tokens=True)
+        messages = [{"role": "user", "content": text}]
+        assert (
+            ours.apply_chat_template(messages)["input_ids"]
+            == theirs.apply_chat_template(messages)["input_ids"]
+        )
+
+
+def test_a_tokenizer_with_steps_in_python_is_transformers_own(talker, variant):
+    tokenizer = byte_tokenizer()
+    tokenizer.init_kwargs["split_special_tokens"] = tokenizer.split_special_tokens = True
+    ids = tokenizer("Q: </s>\nA:", return_tensors="pt")["input_ids"]
+    expected = talker.model.generate(ids, max_new_tokens=9)[0, ids.shape[1] :]
+    assert 2 not in ids
+    assert texts(variant(tokenizer), "</s>", *SHORT) == [tokenizer.decode(expected, skip_special_tokens=True)]
 
 
 def pieces_of(decode, tokens):

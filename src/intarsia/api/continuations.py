@@ -18,6 +18,7 @@ from intarsia.generate.options import Options
 from intarsia.generate.replies import Reading, Reply
 from intarsia.hf.base_processor import BaseProcessor, check_has_tokens
 from intarsia.hf.chat import Chat
+from intarsia.hf.plain_tokenizer import processor_for_chat
 from intarsia.hf.readout import read_out
 from intarsia.inputs.items import Item
 
@@ -26,7 +27,7 @@ _MOST_AT_ONCE = 32
 
 
 def open_chat(runner: ModuleRunner, draft: Path | None) -> Chat:
-    chat = Chat(runner.module, runner.processor)
+    chat = Chat(runner.module, processor_for_chat(runner.module._identity.processor_files))
     if draft:
         chat.draft_with(load(draft), str(draft))
     return chat
@@ -64,24 +65,12 @@ class Continuations(Answerer):
         if chat.has_template and not self._raw:
             prompt = chat.prompt_of_messages([{"role": "user", "content": text}])
         check_has_tokens(item, np.array(prompt))
-        assert self._runner.processor is not None
-        return _Continuation(
-            item, chat, self._runner.processor, self._options, prompt, [] if self._only_text else plain
-        )
+        return _Continuation(item, chat, self._options, prompt, [] if self._only_text else plain)
 
 
 class _Continuation(Task):
-    def __init__(
-        self,
-        item: Item,
-        chat: Chat,
-        processor: BaseProcessor,
-        options: Options,
-        prompt: list[int],
-        plain: list[int],
-    ) -> None:
-        self._item, self._processor, self._options = item, processor, options
-        self._next = _NextTokens(processor)
+    def __init__(self, item: Item, chat: Chat, options: Options, prompt: list[int], plain: list[int]) -> None:
+        self._item, self._options, self._next = item, options, _NextTokens(chat.processor)
         self._shapes = {"logits": (1, len(plain), chat.engine.decoder.vocabulary)}
         self._replies = [chat.reply(prompt, options, [self._next] if prompt == plain else [])]
         if plain and prompt != plain and len(plain) <= chat.limit:

@@ -14,7 +14,7 @@ from intarsia.generate.replies import Reading, Reply
 from intarsia.hf.base_processor import BaseProcessor
 from intarsia.hf.decoding import Decoding
 from intarsia.hf.module import PretrainedModule
-from intarsia.hf.processor import Processor
+from intarsia.hf.plain_tokenizer import processor_for_chat
 from intarsia.runtime.module import OptimizedModule
 from intarsia.runtime.plan import ENCODE
 
@@ -34,6 +34,7 @@ class Chat:
             )
         assert isinstance(module, PretrainedModule)
         self.module, self.tokenizer, self.engine = module, processor.tokenizer, module._engine
+        self.processor = processor
         limits = processor.settings["max_length"], self.engine.decoder.most_tokens
         self.limit: float = min(filter(None, limits), default=math.inf)
         self._added: dict[str, int] = self.tokenizer.get_added_vocab()
@@ -48,12 +49,12 @@ class Chat:
 
     def prompt_of_messages(self, messages: Sequence[Message]) -> list[int]:
         try:
-            text = self.tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False
+            inputs = self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=True
             )
         except Exception as error:
             raise InputError(f"The model's chat template refuses the messages: {summarize(error)}") from error
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return inputs["input_ids"]
 
     def reply(self, prompt: Sequence[int], options: Options, watchers: Sequence[Rule] = ()) -> Reply:
         """It joins the engine's other sequences. The `watchers` see the logits as the model gave them."""
@@ -102,11 +103,11 @@ class Chat:
     def _shares_tokens_with(self, other: PretrainedModule) -> bool:
         """Models of one family may differ in the tokens that were added."""
         ours, theirs = self.module._identity.processor_files, other._identity.processor_files
-        if not theirs:
-            return other._engine.decoder.vocabulary == self.engine.decoder.vocabulary
         if "tokenizer.json" in ours and ours["tokenizer.json"] == theirs.get("tokenizer.json"):
             return True
-        tokenizer = Processor.from_files(theirs).tokenizer
+        if (processor := processor_for_chat(theirs)) is None:
+            return other._engine.decoder.vocabulary == self.engine.decoder.vocabulary
+        tokenizer = processor.tokenizer
         added = {*self._added.values(), *tokenizer.get_added_vocab().values()}
         differences = self.tokenizer.get_vocab().items() ^ tokenizer.get_vocab().items()
         return all(token in added for _, token in differences)
