@@ -9,6 +9,7 @@ import typer
 from intarsia.cli.options import Artifact, Columns, Report, Samples, check_report
 from intarsia.cli.output import Json, emit, working
 from intarsia.errors import InputError
+from intarsia.runtime.plan import ENCODE
 from intarsia.units import format_bytes, format_ms, format_table, printable
 
 
@@ -66,7 +67,7 @@ def _profile_text(measured: dict[str, Any]) -> str:
                 format_ms(row["latency_ms"]),
                 f"{row['latency_ms'] / total:.1%}",
                 f"{row['flops'] / row['latency_ms'] / 1e6:.0f}",
-                f"{row['error']:.1e}",
+                "" if row["error"] is None else f"{row['error']:.1e}",
             )
             for row in rows
         ]
@@ -75,4 +76,6 @@ def _profile_text(measured: dict[str, Any]) -> str:
             "",
             *format_table([header, *table, ("all, called one by one", "", format_ms(total), "", "", "")]),
         ]
+        if entry != ENCODE and any(row["error"] is None for row in rows):
+            lines.append("  The errors are unknown, since a compact artifact has only the rounded weights.")
     return printable("\n".join(lines))

@@ -63,13 +63,23 @@ def _figures(plan: Plan) -> kit.Figures:
         items.append(("as fast as eager", f"{plan.baselines_ms['eager'] / plan.latency_ms:.2f}x"))
     if plan.throughput_per_s:
         items.append(("calls a second", f"{plan.throughput_per_s:,.1f}"))
-    if plan.samples:
+    if plan.max_kl:
+        items.append(
+            (f"KL in nats a token, on held-out text; the budget is {plan.max_kl:g}", f"{plan.kl:.2g}")
+        )
+    elif plan.samples:
         label = f"worst error of {plural(plan.samples, 'input')}; the tolerance is {plan.tolerance:g}"
         items.append((label, f"{plan.error:.1e}"))
     if plan.top1_agreement is not None:
         items.append(("top-1 agreement", f"{plan.top1_agreement:.1%}"))
-    if plan.generation:
-        items.append(("tokens a second", f"{1e3 / plan.generation.next_token_ms:.0f}"))
+    if steps := plan.generation:
+        items.append(("tokens a second", f"{1e3 / steps.next_token_ms:.0f}"))
+        if steps.kl is not None and not plan.max_kl:
+            items.append(("KL in nats a token, when it generates", f"{steps.kl:.2g}"))
+        if steps.top1_agreement is not None and not plan.max_kl:
+            items.append(("top-1 agreement when it generates", f"{steps.top1_agreement:.1%}"))
+        if steps.bits_per_weight is not None:
+            items.append((f"bits a weight; the cache has {steps.cache_bits}", f"{steps.bits_per_weight:.1f}"))
     return kit.Figures(items)
 
 
@@ -148,7 +158,8 @@ def _profile(rows: Sequence[dict[str, Any]]) -> Iterator[kit.Section]:
             kit.Lane(
                 row["modules"] or _TOP_LEVEL,
                 [kit.Span(0, row["latency_ms"], f"{row['backend']} {row['precision']}")],
-                f"{format_ms(row['latency_ms'])}, error {row['error']:.1e}",
+                format_ms(row["latency_ms"])
+                + ("" if row["error"] is None else f", error {row['error']:.1e}"),
             )
             for row in group
         ]
