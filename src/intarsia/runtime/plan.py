@@ -160,9 +160,12 @@ class Plan:
     def _generation(self) -> str:
         if (steps := self.generation) is None:
             return ""
+        # With a budget of KL, the line of the error has these.
+        has_kl = steps.kl is not None and steps.top1_agreement is not None and not self.max_kl
+        quality = f", KL {steps.kl:.2g}, top-1 agreement {steps.top1_agreement:.1%}" if has_kl else ""
         return (
             f"{format_ms(steps.first_token_ms)} for a prompt of {plural(steps.prompt_tokens, 'token')}, then "
-            f"{1e3 / steps.next_token_ms:.0f} tokens a second; error {steps.error:.1e}"
+            f"{1e3 / steps.next_token_ms:.0f} tokens a second; error {steps.error:.1e}{quality}"
         )
 
     def _weights(self) -> str:

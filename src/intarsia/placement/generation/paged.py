@@ -203,7 +203,10 @@ class PagedSteps:
         tables = {key: rounded_table(originals[key]) for key in choice.tables}  # type: ignore[index]
         steps = {}
         for name, graph in self._graphs.graphs(choice.cache_bits).items():
-            entry = as_entry(narrowed(graph, matrices, tables))
+            graph = narrowed(graph, matrices, tables)
+            # With the model's own module names, and not its wrapper's.
+            nodes = tuple(replace(node, module=node.module.partition(".")[2]) for node in graph.nodes)
+            entry = as_entry(replace(graph, nodes=nodes))
             steps[name] = entry, building.compiled(entry, rounds=name == ENCODE and choice.cache_bits < 32)
         decoder = PagedDecoder(steps, self._model.most_tokens, self._model.rope_switch)
         return Built(choice, matrices, tables, steps, decoder)
