@@ -198,6 +198,17 @@ def test_answers_are_valid_under_the_schema(talker, variant, tmp_path, capsys):
     assert json.loads(printed(capsys, "run", artifact, "0", *flags).out) == json.loads(answers[0])
 
 
+def test_neither_digits_nor_whitespace_run_away(talker, variant, tmp_path):
+    tokens = talker.tokenizer.convert_tokens_to_ids(["Ġ", "Ċ", "7"])
+    artifact = variant(
+        sequence_bias=[[[token], bias] for token, bias in zip(tokens, (99.0, 99.0, 50.0), strict=True)]
+    )
+    parts = [{"const": '"'}, {"type": "string", "pattern": "^7{1,25}$"}, {"type": "integer"}]
+    schema = {"type": "array", "prefixItems": parts, "minItems": 3, "maxItems": 3}
+    (text,) = texts(artifact, "Why?", "--json-schema", schema_file(tmp_path, schema))
+    assert text == json.dumps(['"', "7" * 25, int("7" * 20)])
+
+
 @pytest.mark.parametrize("schema", [PERSON, {"type": "integer", "minimum": 100}])
 def test_json_that_is_cut_short_is_a_failure(talker, tmp_path, schema):
     flags = "--json-schema", schema_file(tmp_path, schema), "--max-new-tokens", 3

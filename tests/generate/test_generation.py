@@ -34,6 +34,11 @@ def pair(family="llama", **settings):
     return model, optimize(model, (PROMPT,), tolerance=1e-5)
 
 
+@pytest.fixture(autouse=True)
+def brief_profiles(monkeypatch):
+    monkeypatch.setattr("intarsia.api.profile._TIMING_S", 0.01)
+
+
 def seeded(model, *args, **kwargs):
     torch.manual_seed(1)
     return model.generate(*args, **kwargs)
@@ -80,6 +85,14 @@ def test_decoding_in_int16_rounds_and_stays_within_the_tolerance(tmp_path):
         decoded, expected = torch.stack(result.logits[1:], 1), model(result.sequences[:, :-1]).logits[:, -19:]
         assert 2e-5 < relative_error(decoded, expected) < 2.9e-3
         assert module.stats["fallbacks"] == 0
+    page, steps = tmp_path / "plan.html", fast.plan.generation
+    rows = in_process("show", tmp_path / "model.intarsia", "--profile", "--report", page)["profile"]
+    errors = [row["error"] for row in rows if (row["entry"], row["precision"]) == ("step", "w16a16")]
+    assert len(errors) > 1
+    assert all(2e-6 < error < 2.9e-3 for error in errors)
+    for text in (str(fast.plan), page.read_text()):
+        for figure in (f"{steps.kl:.2g}", f"{steps.top1_agreement:.1%}", f"{steps.bits_per_weight:.1f}"):
+            assert figure in text
 
 
 def test_a_prompt_of_one_token():

@@ -1,5 +1,6 @@
 """Holding a sequence to a JSON schema, through llguidance."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from intarsia.generate.sampling import allow_only
 # One line, with at most a space after a comma or a colon, so that whitespace can't go on for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# Small models repeat a digit for ever. No 64-bit number has more in a row.
+_MOST_DIGITS = 20
 
 
 class Schema:
@@ -46,6 +49,12 @@ class Vocabulary:
             ) from error
         self.size = size
 
+    @functools.cached_property
+    def digits(self) -> list[int]:
+        """The tokens that start with one."""
+        tokens = range(min(self.size, self.tokenizer.vocab_size))
+        return [token for token in tokens if self.tokenizer.decode_bytes([token])[:1].isdigit()]
+
 
 class Constraint:
     """The `Rule` of one sequence. It allows one of its `stops` only where the value may end."""
@@ -55,6 +64,7 @@ class Constraint:
         self.stops = sorted(token for token in {*stops, *tokenizer.eos_tokens} if 0 <= token < size)
         self._matcher = llguidance.LLMatcher(tokenizer, schema.grammar, log_level=0, limits=_LIMITS)
         self._bits, self._consumed = np.zeros(max(size, tokenizer.vocab_size) // 32 + 1, np.int32), 0
+        self._vocabulary, self._digits, self._is_quoted, self._is_escaped = vocabulary, 0, False, False
 
     def __call__(self, new: Sequence[int], logits: np.ndarray) -> None:
         self._consume(new)
@@ -64,6 +74,8 @@ class Constraint:
         self._bits[: len(allowed)] = allowed
         allow_only(logits, self._bits)
         logits[self.stops] = of_stops if may_end else -np.inf
+        if self._digits >= _MOST_DIGITS and np.delete(logits, self._vocabulary.digits).max() > -np.inf:
+            logits[self._vocabulary.digits] = -np.inf
 
     def is_whole(self, new: Sequence[int]) -> bool:
         """With no stop after it, a value is whole only if nothing could follow, as a digit could a number."""
@@ -74,8 +86,17 @@ class Constraint:
     def _consume(self, new: Sequence[int]) -> None:
         if added := list(new[self._consumed :]):
             self._matcher.consume_tokens(added)
+            self._check()
             self._consumed = len(new)
+            self._count_digits(self._vocabulary.tokenizer.decode_bytes(added))
         self._check()
+
+    def _count_digits(self, text: bytes) -> None:
+        """Those in a row at the end, unless they are in a string."""
+        for character in map(chr, text):
+            self._is_quoted ^= character == '"' and not self._is_escaped
+            self._is_escaped = character == "\\" and not self._is_escaped
+            self._digits = self._digits + 1 if "0" <= character <= "9" and not self._is_quoted else 0
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -53,7 +53,8 @@ class Decoding:
         self._sampling = Sampling(repetition_penalty=config["repetition_penalty"])
         if config.get("do_sample"):
             self._sampling = Sampling(**{name: config[name] for name in _DEFAULTS})
-        self._asks_for_more = not config.keys() <= _UNDERSTOOD
+        idle = {name for name in ("min_length", "min_new_tokens") if not config.get(name)}
+        self._asks_for_more = not config.keys() <= _UNDERSTOOD | idle
         self.stops: list[int] = _as_list(config.get("eos_token_id"))
         self.stop_strings: list[str] = _as_list(config.get("stop_strings"))
         self.seconds: float = config.get("max_time", math.inf)
