@@ -3,13 +3,10 @@
 import contextlib
 import functools
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
@@ -20,22 +17,25 @@ from intarsia.graph.assumptions import Watch
 from intarsia.graph.codec import decode_dtype, decode_entry
 from intarsia.graph.copies import named_tensors, snapshot, widen
 from intarsia.graph.entry import SpotCheck
-from intarsia.graph.scratch import Scratch, no_room
+from intarsia.graph.residence import as_bytes, release
+from intarsia.graph.scratch import Scratch
 from intarsia.hardware import find_devices
 from intarsia.hardware.accelerators import choose_device, explaining_out_of_memory
-from intarsia.hardware.memory import collector_paused
+from intarsia.hardware.memory import collector_paused, trim
 from intarsia.hf.conventions import TRANSFORMERS
 from intarsia.hf.hosts import find_host
 from intarsia.hf.models import output_base
 from intarsia.native.packed_weights import sharing
-from intarsia.runtime import archive
+from intarsia.runtime import archive, shards
 from intarsia.runtime.entrypoint import BaseEntryPoint, EntryPoint, Tally, join_graphs
 from intarsia.runtime.identity import Identity, restore_merges
-from intarsia.runtime.narrow_weights import read_narrow_weights, stored_origins
+from intarsia.runtime.narrow_weights import half_tables, narrow_names, read_narrow_weights, stored_origins
 from intarsia.runtime.plan import ENCODE, STEP, WHOLE, Plan, is_whole
-from intarsia.runtime.rebuild import rebuild
+from intarsia.runtime.rebuild import Deferred, rebuild
 
 _ON_LOADING = "On loading: "
+# More originals than this stay in the artifact, where only saving it again reads them.
+_MOST_COPIED_BYTES = 2**30
 
 
 # Loading makes many objects that live on, and each scan of them also walks all of torch's.
@@ -91,12 +91,19 @@ def load(
             if name in (STEP, ENCODE) and where.type != "cpu":
                 where = torch.device("cpu")
                 changes.append("it generates on the CPU")
-            dtypes = {n: decode_dtype(data["types"][n][0]) for n in (*data["weights"], *data["state"])}
-            widened = dtypes if where.type == "cpu" else {}
+            dtypes = {n: decode_dtype(data["types"][n][0]) for n in data["state"]}
+            widened = _computed_in(data) if where.type == "cpu" else {}
             weights = {n: placed(key, where, widened.get(n)) for n, key in data["weights"].items()}
             weights |= {n: packed.to(where) for n, packed in narrow_weights[name].items()}
             state = {n: placed(key, where, dtypes[n]) for n, key in data["state"].items()}
-            entry = decode_entry(data, weights, state, where, output_base)
+            # Most who load a model that generates never make a plain call.
+            can_wait = (
+                is_whole(name)
+                and STEP in manifest["entries"]
+                and bool(narrow_weights[name])
+                and where.type == "cpu"
+            )
+            entry = decode_entry(data, weights, state, where, output_base, defers_imports=can_wait)
             balances = {n: placed(key, where, None) for n, key in data.get("balances", {}).items()}
             check = data.get("spot_check") and _read_check(data["spot_check"], tensors)
             graph = replace(entry.graph, balances=balances, origins=stored_origins(data, tensors))
@@ -105,7 +112,7 @@ def load(
             if spread and (pipeline := resume_pipeline(entry, spread, devices, changes)):
                 entry_points[name] = SpreadEntryPoint(entry, pipeline, original, tally)
             else:
-                executable = rebuild(plan, name, entry, changes)
+                executable = Deferred(plan, name, entry) if can_wait else rebuild(plan, name, entry, changes)
                 watch = None
                 if plan.needs_model and original is not None:
                     watch = Watch(original, entry.assumes, entry.state, TRANSFORMERS.provenance)
@@ -116,6 +123,7 @@ def load(
         notes = [note for note in plan.notes if not note.startswith(_ON_LOADING)]
         plan = replace(plan, notes=[*notes, *(f"{_ON_LOADING}{change}." for change in changes)])
         module = TRANSFORMERS.module(plan, identity, entry_points, model, tally)
+    trim()
     if changes:
         warn_of_fallback(
             f"{path} doesn't run here as planned: {'; '.join(changes)}. It may be slower. "
@@ -147,18 +155,29 @@ def _device_for(
 
 
 def _read_tensors(opened: archive.Archive, widens: bool) -> dict[str, torch.Tensor]:
-    """Into scratch files, a shard at a time. With `widens`, in the dtypes that the graphs compute in."""
+    """Into scratch files, but for those that are only packed. With `widens`, as the graphs compute."""
+    entries = opened.manifest["entries"].values()
     dtypes = {
-        key: decode_dtype(data["types"][name][0])
-        for data in opened.manifest["entries"].values()
-        for name, key in data["weights"].items()
-        if widens
+        data["weights"][n]: dtype for data in entries if widens for n, dtype in _computed_in(data).items()
     }
+    left = {data["weights"].get(name) for data in entries for name in narrow_names(data)}
+    mapped = [as_bytes(*place) for place in opened.mapped("weights")]
+    if sum(map(len, mapped)) > _MOST_COPIED_BYTES:
+        originals = {key for data in entries for _, key, _ in data.get("origins", {}).values()}
+        left |= originals.difference(*(data["weights"].values() for data in entries))
     tensors: dict[str, torch.Tensor] = {}
     with Scratch() as scratch:
-        for _, member in opened.members("weights"):
-            tensors |= {key: scratch.copy(x, dtypes.get(key)) for key, x in _mapped(member).items()}
+        for shard in mapped:
+            tensors |= {
+                key: x if key in left else scratch.copy(x, dtypes.get(key)) for key, x in shards.decode(shard)
+            }
+            release(shard, whole_file=True)
     return tensors
+
+
+def _computed_in(data: Mapping[str, Any]) -> dict[str, torch.dtype]:
+    """The dtypes that an entry's weights need on the CPU."""
+    return {name: decode_dtype(data["types"][name][0]) for name in data["weights"].keys() - half_tables(data)}
 
 
 def _read_check(data: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> SpotCheck:
@@ -167,17 +186,6 @@ def _read_check(data: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
 
     inputs, answers = list(map(read, data["inputs"])), read(data["answers"])
     return SpotCheck(data["sizes"], inputs, answers, float(data["limit"]), data["machine"])
-
-
-def _mapped(member: IO[bytes]) -> dict[str, torch.Tensor]:
-    """safetensors maps only whole files. From bytes, it would hold the shard in memory twice."""
-    try:
-        with tempfile.NamedTemporaryFile(dir=files.cache_folder("scratch")) as shard:
-            shutil.copyfileobj(member, shard, 2**20)
-            shard.flush()
-            return safetensors.torch.load_file(shard.name)
-    except OSError as error:
-        raise no_room(error) from error
 
 
 def _with_saved_weights(

@@ -164,7 +164,7 @@ def optimize(
             job = job.on(chosen)
         # Processor time counts the imports and the loading, but not the wait for a download.
         goal = replace(goal, deadline=Deadline(budget - time.process_time() - _CLOSING_S))
-        job = replace(job, notes=[*job.notes, *missing])
+        job = replace(job, notes=[*job.notes, *missing], owns_model=True)
         with assemble(job, goal, team, sweep) as fast:
             if is_named:
                 fast.save(output, compact=compact)

@@ -24,7 +24,8 @@ from intarsia.distributed.wire import Line
 from intarsia.distributed.wiring import Wiring
 from intarsia.errors import InputError, summarize
 from intarsia.graph.codec import decode_graph
-from intarsia.graph.scratch import Scratch, release
+from intarsia.graph.residence import release
+from intarsia.graph.scratch import Scratch
 from intarsia.hardware import cpu, find_devices, memory
 from intarsia.hardware.accelerators import device_key, fp32_products
 from intarsia.hardware.sites import Site

@@ -9,7 +9,7 @@ from torch import nn
 
 from intarsia.errors import CaptureError, IntarsiaError, NotCoveredError, summarize
 from intarsia.graph.cleanup import tidy
-from intarsia.graph.copies import borrow, widen
+from intarsia.graph.copies import borrow, copy_model, identity, named_tensors, widen
 from intarsia.graph.dimensions import Axis, Dimension, close_ranges, find_dimensions, resize
 from intarsia.graph.entry import Entry
 from intarsia.graph.half_weights import absorb_widening, widened
@@ -22,7 +22,6 @@ from intarsia.graph.signature import USUAL_FILLS, Call, Signature
 from intarsia.graph.size_tensors import SizeTensors
 from intarsia.graph.structure import Tree, flatten, leaves_like
 from intarsia.graph.substitutes import PoolingOfAnyLength, free_sizes, imitate_nested_tensors
-from intarsia.graph.translate import translate
 
 
 @dataclass(frozen=True)
@@ -100,6 +99,22 @@ def retrace(
     return _export(first.model, signature, example, answer, samples, dimensions)
 
 
+def with_fp32_weights(captures: Sequence[Capture], model: nn.Module) -> list[Capture]:
+    """Captures of this model that were made `staying_half`, as they would have been without."""
+    wide, half = copy_model(model, widen, widen), captures[0].reference.model
+    by_name = named_tensors(wide)
+    copies = {identity(tensor): by_name[name].detach() for name, tensor in named_tensors(half).items()}
+
+    def converted(capture: Capture) -> Capture:
+        graph = capture.entry.graph
+        weights = {name: copies.get(identity(weight), weight) for name, weight in graph.weights.items()}
+        weights = {name: weight.to(graph.types[name].dtype) for name, weight in weights.items()}
+        entry = replace(capture.entry, graph=replace(graph, weights=weights))
+        return replace(capture, entry=entry, reference=replace(capture.reference, model=wide, entry=entry))
+
+    return list(map(converted, captures))
+
+
 def _export(
     wide: nn.Module,
     signature: Signature,
@@ -108,6 +123,9 @@ def _export(
     samples: Sequence[Tensors],
     dimensions: Mapping[Axis, Dimension],
 ) -> Trace:
+    # It imports sympy, whose 30 MB a module that is only loaded never needs.
+    from intarsia.graph.translate import translate
+
     traced = _Flat(borrow(wide), signature, dimensions)
     imitate_nested_tensors(traced.model)
     try:

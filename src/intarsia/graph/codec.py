@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import keyword
 import math
 import sys
@@ -106,8 +107,9 @@ def decode_entry(
     state: Mapping[str, torch.Tensor],
     device: torch.device,
     output_base: OutputBase,
+    defers_imports: bool = False,
 ) -> Entry:
-    """Raises as `decode_graph` does."""
+    """Raises as `decode_graph` does. With `defers_imports`, the first call finds the result's class."""
     graph = decode_graph(data, weights, device)
     _check_types(graph, state)
     signature = Signature(
@@ -122,7 +124,7 @@ def decode_entry(
         signature=signature,
         padding_mask=data.get("padding_mask"),
         unpadded=(unpadded[0], unpadded[1]) if (unpadded := data.get("unpadded")) else None,
-        result=_decode_tree(data["result"], output_base),
+        result=_decode_tree(data["result"], output_base, defers_imports),
         input_dtypes=tuple(map(decode_dtype, data["input_dtypes"])),
         result_dtypes=tuple(map(decode_dtype, data["result_dtypes"])),
         guards=tuple(Guard(_parse_size(a), sign, _parse_size(b)) for a, sign, b in data["guards"]),
@@ -235,12 +237,23 @@ def _encode_tree(tree: Tree) -> Json:
     return data | {"constant": _encode(tree.constant)}
 
 
-def _decode_tree(data: Json, output_base: OutputBase) -> Tree:
+def _decode_tree(data: Json, output_base: OutputBase, defers_imports: bool = False) -> Tree:
     kind, keys, container = data["kind"], tuple(_decode(data["keys"])), None
     if "class" in data:
-        container = _find_class(kind, data["class"][0], data["class"][1], keys, output_base)
+        find = functools.partial(_find_class, kind, data["class"][0], data["class"][1], keys, output_base)
+        container = _FoundLater(find, *data["class"]) if defers_imports and kind == "model_output" else find()
     children = tuple(_decode_tree(child, output_base) for child in data["children"])
     return Tree(kind, children, keys, _decode(data["constant"]), container)
+
+
+class _FoundLater:
+    """It stands in for a class in the making of instances, and in being saved."""
+
+    def __init__(self, find: Callable[[], Any], module: str, qualified_name: str) -> None:
+        self._find, self.__module__, self.__qualname__ = functools.cache(find), module, qualified_name
+
+    def __call__(self, **fields: Any) -> Any:
+        return self._find()(**fields)
 
 
 def _find_class(

@@ -1,5 +1,8 @@
-"""A half model that computes in fp32. On an accelerator its weights stay half until they are read."""
+"""A half model that computes in fp32. On an accelerator, or if asked, each weight stays half until read."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +13,37 @@ from torch.utils._pytree import tree_map_only
 
 from intarsia.graph.copies import HALF, copy_model, is_written, widen
 from intarsia.graph.ir import Graph, with_names
+from intarsia.graph.lazy_fp32 import lazily_widened
+from intarsia.graph.residence import release_weights
+
+_stays_half = ContextVar("weights stay half", default=False)
+
+
+@contextlib.contextmanager
+def staying_half() -> Iterator[None]:
+    """For captures on the CPU whose matrices will be rounded, and so are never needed whole in fp32."""
+    token = _stays_half.set(True)
+    try:
+        yield
+    finally:
+        _stays_half.reset(token)
+
+
+def is_staying_half(model: nn.Module) -> bool:
+    """Whether `widened` made this model, or a part of it, in such a block."""
+    hooked = (module for module in model.modules() if _start_widening in module._forward_pre_hooks.values())
+    return any(weight.is_cpu for module in hooked for weight in module.parameters())
 
 
 def widened(model: nn.Module) -> nn.Module:
     narrow = [weight for weight in model.parameters() if weight.dtype in HALF]
+    on_cpu = any(weight.is_cpu for weight in narrow)
+    if is_staying_half(model):
+        return copy_model(model, lambda weight: weight, widen)
     # A write would go to the widened copy, and be lost.
-    if not narrow or any(weight.is_cpu or is_written(weight) for weight in narrow):
+    if not narrow or (on_cpu and not _stays_half.get()) or any(map(is_written, narrow)):
         return copy_model(model, widen, widen)
+    release_weights(model)
     wide = copy_model(model, lambda weight: weight, widen)
     wide.register_forward_pre_hook(_start_widening, prepend=True)
     wide.register_forward_hook(_stop_widening, always_call=True)
@@ -29,7 +56,7 @@ def absorb_widening(graph: Graph) -> Graph:
     for name, weight in graph.weights.items():
         readers = graph.readers.get(name, ())
         is_widened = all(node.kind == "aten._to_copy" and node["dtype"] == torch.float32 for node in readers)
-        if weight.dtype in HALF and not weight.is_cpu and is_widened and name not in graph.outputs:
+        if weight.dtype in HALF and is_widened and name not in graph.outputs:
             types[name] = replace(types[name], dtype=torch.float32)
             renamed |= {node.outputs[0]: name for node in readers}
 
@@ -52,7 +79,8 @@ class _Widening(TorchFunctionMode):
     """Even a parameter's `dtype` is then fp32, so the model's code takes the paths of a widened model."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(nn.Parameter, widen, (args, kwargs or {}))
+        convert = widen if torch.compiler.is_exporting() else lazily_widened
+        args, kwargs = tree_map_only(nn.Parameter, convert, (args, kwargs or {}))
         return func(*args, **kwargs or {})
 
 

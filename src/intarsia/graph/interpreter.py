@@ -8,6 +8,7 @@ import torch
 
 from intarsia.graph import operators
 from intarsia.graph.ir import Graph, Node, Ref, leaves
+from intarsia.graph.lazy_fp32 import computed, lazily_widened
 from intarsia.graph.sizes import Expr, evaluate
 from intarsia.hardware.accelerators import fp32_products
 
@@ -35,7 +36,7 @@ class Interpreter:
             step(values, sizes)
             for name in expired:
                 del values[name]
-        return [read(values, sizes) for read in self._outputs if read]
+        return [computed(read(values, sizes)) for read in self._outputs if read]
 
     def watch(self, inputs: Sequence[Any], sizes: Sizes, observe: Callable[[str, Any], None]) -> None:
         """Run the graph, and show each value to `observe` once it is no longer needed."""
@@ -71,11 +72,22 @@ def fold_constants(graph: Graph) -> Graph:
         else:
             with fp32_products(graph.device):
                 _prepare(node, narrow)(values, {})
+            values |= {name: computed(values[name]) for name in node.outputs}
     needed = {name for node in remaining for name in node.inputs}.union(graph.outputs)
     # Only an accelerator's backends read a weight that is stored more narrowly than its type.
-    to_widen = narrow if graph.device.type == "cpu" else narrow.intersection(graph.outputs)
+    to_widen = narrow.intersection(graph.outputs)
+    if graph.device.type == "cpu":
+        to_widen |= narrow - _tables_for_native(remaining)
     weights = {name: x.float() if name in to_widen else x for name, x in values.items() if name in needed}
     return replace(graph, nodes=tuple(remaining), weights=weights)
+
+
+def _tables_for_native(nodes: Sequence[Node]) -> set[str]:
+    """What is only looked up, in a graph that is made for `native`, which widens the rows that it reads."""
+    if not any(node.kind in operators.OWN for node in nodes):
+        return set()
+    read = {name for node in nodes if node.kind != "aten.embedding" for name in node.inputs}
+    return {node["weight"].name for node in nodes if node.kind == "aten.embedding"} - read
 
 
 def _narrow_weights(graph: Graph) -> set[str]:
@@ -113,7 +125,7 @@ def _prepare(node: Node, narrow: Container[str]) -> Callable[[Values, Sizes], No
 def _reader(argument: Any, narrow: Container[str]) -> Callable[[Values, Sizes], Any] | None:
     """How to get the argument's value during a call, or None if it never changes."""
     if isinstance(argument, Ref) and argument.name in narrow:
-        return lambda values, sizes: values[argument.name].float()
+        return lambda values, sizes: lazily_widened(values[argument.name])
     if isinstance(argument, Ref):
         return lambda values, sizes: values[argument.name]
     if isinstance(argument, Expr):

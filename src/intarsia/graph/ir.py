@@ -105,7 +105,7 @@ class Graph:
     """A whole model, or a region of one.
 
     A value is missing from `types` when it is a Python number, or when its shape depends on data.
-    On an accelerator, a weight of the type fp32 may be stored in a half dtype that holds it exactly.
+    A weight of the type fp32 may be stored in a half dtype that holds it exactly.
     `balances`, `envelopes` and `bounds` are for backends that round: see the modules of those names.
     `rounded` lists the outputs that the caller rounds to a half dtype, and which may come in that already.
     `origins` has the weights that `graph.narrowing` replaced, by the names of those that took their place.

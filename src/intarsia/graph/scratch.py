@@ -2,20 +2,21 @@
 
 import mmap
 import tempfile
-import weakref
 from typing import IO
 
 import torch
 
 from intarsia import files
 from intarsia.errors import IntarsiaError
+from intarsia.graph.reach import is_plain_tensor
+from intarsia.graph.residence import as_bytes, parts_of, release
+from intarsia.hardware.memory import trim
 
 _LEAST_BYTES = 2**16
 # Each mapping holds a file descriptor, so tensors share them.
 _FILE_BYTES = 2**28
 _ALIGNMENT = 64
 _BYTES_AT_ONCE = 2**19
-_mappings: "weakref.WeakValueDictionary[int, mmap.mmap]" = weakref.WeakValueDictionary()
 
 
 class Scratch:
@@ -44,16 +45,16 @@ class Scratch:
             file, mapping = self._room_for(nbytes)
             # Written and not stored through the mapping, where a full disk would end the process.
             file.seek(self._used)
-            for part in tensor.reshape(-1).split(_BYTES_AT_ONCE // dtype.itemsize):
+            for part in parts_of(tensor.reshape(-1), _BYTES_AT_ONCE // dtype.itemsize):
                 converted = self._buffer[: len(part) * dtype.itemsize]
                 converted.view(dtype).copy_(part)
                 file.write(converted.numpy().data)
             file.flush()
+            release(tensor)
         except OSError as error:
             raise no_room(error) from error
-        copy = torch.frombuffer(mapping, dtype=dtype, count=tensor.numel(), offset=self._used)
+        copy = as_bytes(mapping, self._used, nbytes).view(dtype)
         self._used += nbytes + -nbytes % _ALIGNMENT
-        _mappings[copy.data_ptr()] = mapping
         return copy.view(tensor.shape)
 
     def _room_for(self, nbytes: int) -> tuple[IO[bytes], mmap.mmap]:
@@ -65,12 +66,15 @@ class Scratch:
         return self._file, self._mapping
 
 
+def move_to_scratch(model: torch.nn.Module) -> None:
+    """Those of its weights that are in ordinary memory. The model itself is changed."""
+    with Scratch() as scratch:
+        for weight in model.parameters():
+            if is_plain_tensor(weight) and weight.is_cpu and weight.untyped_storage().resizable():
+                weight.data = scratch.copy(weight.data)
+    trim()
+
+
 def no_room(error: OSError) -> IntarsiaError:
     what = f"Can't keep a copy of the weights in {files.cache_root()}"
     return files.disk_error(what, error, " Free some space, or set INTARSIA_CACHE_DIR.")
-
-
-def release(tensor: torch.Tensor) -> None:
-    """Give back the memory that reading a spilled tensor, or its neighbours, took. The values stay."""
-    if (mapping := _mappings.get(tensor.untyped_storage().data_ptr())) is not None:
-        mapping.madvise(mmap.MADV_DONTNEED)

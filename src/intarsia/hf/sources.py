@@ -13,6 +13,7 @@ from torch import nn
 
 from intarsia.errors import InputError, IntarsiaError, summarize
 from intarsia.files.functions import FUNCTION, load_function, users_code
+from intarsia.graph.residence import ReleasingJoined
 from intarsia.hf import timm_models
 from intarsia.hf.missing_weights import never_loaded, remove_missing
 from intarsia.hf.models import from_pretrained
@@ -115,7 +116,8 @@ def _from_transformers(name: str, config: Any) -> Source:
         )
     if _needs_timm(config):
         timm_models.import_timm()
-    model, report = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+    with ReleasingJoined():
+        model, report = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
     modality, processor = modality_of(model.eval()), None
     needed = (
         ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")

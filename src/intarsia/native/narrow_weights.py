@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from intarsia.graph import narrow
-from intarsia.graph.scratch import release
+from intarsia.graph.residence import parts_of
 from intarsia.native import toolchain
 from intarsia.native.host_target import host_target
 from intarsia.native.memory import allocate
@@ -80,12 +80,11 @@ def _chunks(stack: Tensor, balance: Tensor, bits: int, packed: Tensor) -> Iterat
         raise ValueError(f"a matrix of the shape {list(stack.shape)} doesn't match its narrow weights")
     at_once, inverse = narrow.padded(_CHUNK // depth + 1), 1 / balance
     for expert in range(experts):
-        for first in range(0, columns, at_once):
-            values = stack[expert, first : first + at_once].to("cpu", torch.float32)
+        for first, part in zip(range(0, columns, at_once), parts_of(stack[expert], at_once), strict=True):
+            values = part.to("cpu", torch.float32)
             if len(values) % narrow.STRIP or depth % narrow.ROTATED:
                 values = functional.pad(values, (0, -depth % narrow.ROTATED, 0, -len(values) % narrow.STRIP))
             yield (values * inverse).contiguous(), packed[expert, first // narrow.STRIP :]
-        release(stack)
 
 
 def _call(function: str, *arguments: Tensor | int) -> None:

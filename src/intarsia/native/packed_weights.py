@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from intarsia.graph.copies import identity
-from intarsia.graph.scratch import release
+from intarsia.graph.residence import release
 from intarsia.hardware import cpu
 from intarsia.native import abi, toolchain
 from intarsia.native.ir.steps import Argument, Format, Pointer, Weights

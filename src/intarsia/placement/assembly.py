@@ -22,10 +22,13 @@ from intarsia.errors import (
     summarize,
     warn_of_fallback,
 )
-from intarsia.graph.capture import Capture
+from intarsia.graph.capture import Capture, with_fp32_weights
 from intarsia.graph.copies import borrow, copy_model, identity, named_tensors, snapshot
 from intarsia.graph.entry import Entry, solve_sizes
-from intarsia.graph.scratch import Scratch
+from intarsia.graph.half_weights import is_staying_half, staying_half
+from intarsia.graph.precisions import LEAST_REDUCED_ERROR
+from intarsia.graph.residence import release_weights
+from intarsia.graph.scratch import Scratch, move_to_scratch
 from intarsia.hardware.accelerators import explaining_out_of_memory
 from intarsia.hardware.sites import are_cpus
 from intarsia.native.packed_weights import sharing
@@ -33,7 +36,7 @@ from intarsia.placement.contest.task import Goal, Placed, Search, joined
 from intarsia.placement.generation import building
 from intarsia.placement.generation.dense import DenseSteps
 from intarsia.placement.generation.paged import PagedPlan, PagedSteps
-from intarsia.placement.generation.sharing import place_on_steps_weights
+from intarsia.placement.generation.sharing import Baseline, place_on_steps_weights
 from intarsia.placement.job import Job, capture_for_devices, capture_graphs, settle
 from intarsia.placement.methods import place_methods
 from intarsia.placement.original import working_copy
@@ -66,6 +69,11 @@ def assemble(job: Job, goal: Goal, team: Team | None = None, sweeps: bool = Fals
         raise InputError(_NO_KL.format(refusal))
     weight_bytes = sum(parameter.nbytes for parameter in job.model.parameters())
     large = is_large(weight_bytes, torch.device("cpu") if team else job.device)
+    job = replace(job, shares_weights=_shares_weights(job, goal, team, sweeps))
+    if large and job.shares_weights:
+        release_weights(job.model)
+        if job.owns_model:
+            move_to_scratch(job.model)
     make_copy: Callable[[nn.Module], nn.Module] = snapshot
     if large:
         # The weights are copied only after a search in this process, whose contenders need the memory.
@@ -103,6 +111,13 @@ def _max_kl_refusal(job: Job, goal: Goal, team: Team | None, sweeps: bool) -> st
         return str(error)
 
 
+def _shares_weights(job: Job, goal: Goal, team: Team | None, sweeps: bool) -> bool:
+    """Whether a plain call is to run on the weights of the step, if the model turns out to have one."""
+    weights = sum(parameter.numel() for parameter in job.model.parameters())
+    is_wanted = goal.accuracy.max_kl or job.shares_weights or is_large(4 * weights, torch.device("cpu"))
+    return bool(is_wanted) and not _max_kl_refusal(job, goal, team, sweeps)
+
+
 def _assemble(
     job: Job,
     original: nn.Module,
@@ -119,7 +134,9 @@ def _assemble(
     roomy = with_room_to_skip(job) if minds_padding else job
     try:
         bounded = goal.needs_bounded_sizes
-        whole, *others = [capture_for_devices(roomy)] if team else capture_graphs(roomy, bounded)
+        rounds = job.shares_weights and goal.accuracy.for_a_step().may_err_by(LEAST_REDUCED_ERROR)
+        with staying_half() if rounds else contextlib.nullcontext():
+            whole, *others = [capture_for_devices(roomy)] if team else capture_graphs(roomy, bounded)
     except CaptureError as error:
         if team:
             raise
@@ -135,7 +152,7 @@ def _assemble(
         mask = find_padding_mask(whole, goal.accuracy)
         whole = replace(whole, entry=replace(whole.entry, padding_mask=mask))
     placed, plan = _place_all(job, [whole, *others], goal, team, search, sweeps, is_borrowed)
-    if is_borrowed:
+    if is_borrowed and not job.owns_model:
         model, runs = _on_copied_weights(model, placed)
     else:
         runs = {name: (found.entry, found.run) for name, found in placed.items()}
@@ -193,14 +210,14 @@ def _place_all(
     is_borrowed: bool,
 ) -> tuple[dict[str, Placed], Plan]:
     """A step over pages comes first, since a plain call may then run on its weights."""
-    paged, refusal = None, ""
+    paged, baselines, refusal = None, list[Baseline](), ""
     if job.generates and not team and job.device.type == "cpu" and building.NATIVE in goal.backends:
-        paged, refusal = _place_paged(job, graphs[0], goal)
+        paged, baselines, refusal = _place_paged(job, graphs, goal)
+    found = _place_on_steps_weights(job, baselines, paged, goal) if paged and baselines else None
+    if not found and is_staying_half(graphs[0].reference.model):
+        graphs = with_fp32_weights(graphs, job.model)
     if paged is None:
         return _place_whole(job, graphs, goal, team, search, sweeps, is_borrowed, refusal)
-    weights = sum(parameter.numel() for parameter in job.model.parameters())
-    shares = goal.accuracy.max_kl or (is_large(4 * weights, job.device) and not sweeps)
-    found = _place_on_steps_weights(job, graphs, paged, goal) if shares else None
     job = replace(job, generates=False)
     if ENCODE in paged.built.steps and not sweeps:
         # Few ever make a plain call of an encoder-decoder.
@@ -212,24 +229,29 @@ def _place_all(
     return placed, replace(plan, pieces=pieces, trials=trials, generation=paged.summary)
 
 
-def _place_paged(job: Job, whole: Capture, goal: Goal) -> tuple[PagedPlan | None, str]:
-    """The plan, or else why there is none."""
+def _place_paged(
+    job: Job, graphs: Sequence[Capture], goal: Goal
+) -> tuple[PagedPlan | None, list[Baseline], str]:
+    """The plan, with a baseline for each graph that is to share its weights. Or else why there is none."""
     try:
-        model = job.conventions.text_model(whole.reference.model)
-        return PagedSteps(model, whole).place(goal) if model else None, ""
+        if not (model := job.conventions.text_model(graphs[0].reference.model)):
+            return None, [], ""
+        steps = PagedSteps(model, graphs[0])
+        baselines = [Baseline(graph, job.model, goal.accuracy) for graph in graphs if job.shares_weights]
+        return steps.place(goal), baselines, ""
     except (CaptureError, InputError, BackendError, ToleranceError, IndexRangeError) as error:
         refusal = str(error).rstrip(".")
         if goal.accuracy.max_kl:
             raise InputError(_NO_KL.format(refusal)) from error
-        return None, refusal
+        return None, [], refusal
 
 
 def _place_on_steps_weights(
-    job: Job, graphs: Sequence[Capture], paged: PagedPlan, goal: Goal
+    job: Job, baselines: Sequence[Baseline], paged: PagedPlan, goal: Goal
 ) -> tuple[dict[str, Placed], Plan] | None:
-    placed = {}
-    for number, graph in enumerate(graphs, 1):
-        found = place_on_steps_weights(graph_name(number), graph, job.model, paged, goal.accuracy)
+    placed, graphs = {}, [baseline.capture for baseline in baselines]
+    for number, baseline in enumerate(baselines, 1):
+        found = place_on_steps_weights(graph_name(number), baseline, paged, goal.accuracy)
         if found is None:
             return None
         placed[graph_name(number)] = found

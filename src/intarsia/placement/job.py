@@ -40,6 +40,7 @@ class Job:
     Such shapes get one graph, unless `covers_samples` allows more for the samples that it doesn't take.
     What `is_part` of another model has one entry point there, so its padded calls get no plan of their own.
     With `shares_weights`, even a small model that generates runs a plain call on its step's weights.
+    With `owns_model`, as a command does, nobody else will use the model, so its weights need no copy.
     """
 
     model: nn.Module
@@ -54,6 +55,7 @@ class Job:
     has_parts: bool = True
     is_part: bool = False
     shares_weights: bool = False
+    owns_model: bool = False
 
     @property
     def device(self) -> torch.device:

@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import json
+import mmap
+import struct
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,18 +20,54 @@ _MANIFEST = "manifest.json"
 # The zip comment, and so the file's last bytes: this, then the SHA-256 of all that comes before the digits.
 _SEAL = b"intarsia sha256 "
 _DIGITS = 64
+_ALIGNMENT = 64
+# A member's own header ends with the lengths of its name and its extra fields, which follow.
+_HEADER = struct.Struct("<26xHH")
+# The extra field that Android pads with, and the length of the one for sizes over 4 GB.
+_PADDING, _ZIP64_BYTES = 0xD935, 20
+Content = bytes | Iterable[bytes | memoryview]
 
 
-def write(path: Path, manifest: dict[str, Any], members: Iterable[tuple[str, bytes]]) -> None:
+def write(path: Path, manifest: dict[str, Any], members: Iterable[tuple[str, Content]]) -> None:
+    """A member that comes in parts is aligned, so that it can be mapped."""
     with files.atomic_path(path) as scratch:
-        with zipfile.ZipFile(scratch, "w") as archive:
+        with scratch.open("wb") as output, zipfile.ZipFile(output, "w") as archive:
             text = json.dumps({"format": FORMAT, "version": VERSION, **manifest}, separators=(",", ":"))
             archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
             for name, content in members:
-                archive.writestr(zipfile.ZipInfo(name), content)
+                if isinstance(content, bytes):
+                    archive.writestr(zipfile.ZipInfo(name), content)
+                    continue
+                with archive.open(_aligned(name, output.tell()), "w", force_zip64=True) as member:
+                    member.writelines(content)
             archive.comment = _SEAL + b"0" * _DIGITS
         with scratch.open("rb+") as file:
             file.write(_checksum(file))
+
+
+def _aligned(name: str, place: int) -> zipfile.ZipInfo:
+    info, field = zipfile.ZipInfo(name), struct.Struct("<HHH")
+    padding = -(place + _HEADER.size + len(name.encode()) + field.size + _ZIP64_BYTES) % _ALIGNMENT
+    info.extra = field.pack(_PADDING, 2 + padding, _ALIGNMENT) + bytes(padding)
+    return info
+
+
+class Mapped(mmap.mmap):
+    """An artifact's bytes. They outlast its name, but not a write to the file itself."""
+
+    path: Path
+    checksum: bytes
+
+    def confirm_unchanged(self) -> None:
+        digest, end = hashlib.sha256(), len(self) - _DIGITS
+        for start in range(0, end if self.size() == len(self) else 0, 2**22):
+            digest.update(self[start : min(start + 2**22, end)])
+            self.madvise(mmap.MADV_DONTNEED, start, 2**22)
+        if digest.hexdigest().encode() != self.checksum:
+            raise ArtifactError(
+                f"{self.path} was overwritten after it was loaded, and the original weights were only there. "
+                "Save with compact=True, or load a copy of the earlier file."
+            )
 
 
 class Archive:
@@ -49,6 +87,16 @@ class Archive:
             if name.startswith(f"{folder}/"):
                 with _open(self._zipped, name) as member:
                     yield name.removeprefix(f"{folder}/"), member
+
+    def mapped(self, folder: str) -> Iterator[tuple[Mapped, int, int]]:
+        """Where each member starts, and its length."""
+        assert self._zipped.fp is not None
+        whole = Mapped(self._zipped.fp.fileno(), 0, access=mmap.ACCESS_READ)
+        whole.path, whole.checksum = Path(self._zipped.fp.name), whole[-_DIGITS:]
+        for name, _ in self.members(folder):
+            info = self._zipped.getinfo(f"{folder}/{name}")
+            lengths = _HEADER.unpack_from(whole, info.header_offset)
+            yield whole, info.header_offset + _HEADER.size + sum(lengths), info.file_size
 
 
 @contextlib.contextmanager

@@ -1,11 +1,14 @@
 """Compiling a stored plan for this machine, and checking it if that is not where it was made."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import torch
 
 from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION, Compiled
 from intarsia.backends.casting import CastingBackend
-from intarsia.errors import BackendError
+from intarsia.errors import BackendError, warn_of_fallback
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node
 from intarsia.runtime import spot_checks
@@ -36,6 +39,31 @@ def rebuild(plan: Plan, name: str, entry: Entry, changes: list[str]) -> Executab
         changes.append(f"it runs with no captured graph, because {refusal}")
         return executable
     return executable.captured()
+
+
+class Deferred(Executable):
+    """For the CPU. It is rebuilt, with the same checks and warnings, when it is first needed."""
+
+    def __init__(self, plan: Plan, name: str, entry: Entry) -> None:
+        self._recipe, self._captured = (plan, name, entry), None
+
+    @property
+    def cover(self) -> Cover:  # type: ignore[override]
+        return self._rebuilt.cover
+
+    def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
+        return self._rebuilt(inputs, sizes)
+
+    @cached_property
+    def _rebuilt(self) -> Executable:
+        changes: list[str] = []
+        with torch.inference_mode(False), torch.no_grad():
+            executable = rebuild(*self._recipe, changes)
+        if changes:
+            warn_of_fallback(
+                f"A plain call doesn't run here as planned: {'; '.join(dict.fromkeys(changes))}."
+            )
+        return executable
 
 
 def _as_offered(graph: Graph, cover: Cover, changes: list[str]) -> Cover:

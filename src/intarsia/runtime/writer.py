@@ -7,7 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
@@ -17,13 +16,12 @@ from intarsia.graph.codec import encode_entry
 from intarsia.graph.copies import HALF, identity, named_tensors
 from intarsia.graph.entry import SpotCheck
 from intarsia.graph.ir import Graph, Origin
-from intarsia.graph.scratch import release
-from intarsia.runtime import archive
+from intarsia.graph.residence import mapping_of
+from intarsia.runtime import archive, shards
 from intarsia.runtime.entrypoint import BaseEntryPoint
 from intarsia.runtime.identity import Identity, merges_of
 from intarsia.runtime.plan import WHOLE, Plan
 
-# A shard is held in memory while it is written or read.
 _SHARD_BYTES = 64 * 2**20
 
 
@@ -76,7 +74,7 @@ def save(
         },
     }
     processor = ((f"processor/{name}", content) for name, content in model_identity.processor_files.items())
-    archive.write(path, manifest, itertools.chain(store.shards(), processor))
+    archive.write(path, manifest, itertools.chain(store.members(), processor))
 
 
 def _is_compact(graphs: Sequence[Graph]) -> bool:
@@ -126,7 +124,10 @@ class _Store:
             self._tensors.setdefault(key, tensor)
         return keys
 
-    def shards(self) -> Iterator[tuple[str, bytes]]:
+    def members(self) -> Iterator[tuple[str, archive.Content]]:
+        for mapping in set(map(mapping_of, self._tensors.values())):
+            if isinstance(mapping, archive.Mapped):
+                mapping.confirm_unchanged()
         groups: list[list[str]] = []
         room = 0
         for key, tensor in self._tensors.items():
@@ -138,15 +139,14 @@ class _Store:
         for number, keys in enumerate(groups):
             yield (
                 f"weights/{number}.safetensors",
-                safetensors.torch.save({key: self._stored(key) for key in keys}),
+                shards.encode({key: self._stored(key) for key in keys}),
             )
 
-    def _stored(self, key: str) -> torch.Tensor:
-        # A copy, since safetensors refuses views that overlap.
-        tensor = self._tensors[key].detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        release(self._tensors[key])
-        # The graph of a half-precision model holds its weights widened to fp32.
-        if self._model_dtype in HALF and tensor.dtype == torch.float32:
-            narrowed = tensor.to(self._model_dtype)
-            return narrowed if torch.equal(narrowed.float(), tensor) else tensor
-        return tensor
+    def _stored(self, key: str) -> shards.Stored:
+        tensor, half = self._tensors[key], self._model_dtype
+        # The graph of a half-precision model may hold its weights widened to fp32.
+        may_narrow = half in HALF and tensor.dtype == torch.float32
+        fits = may_narrow and all(
+            torch.equal(part.to(half).float(), part) for part in shards.in_parts(tensor)
+        )
+        return shards.Stored(tensor, half if fits else tensor.dtype)

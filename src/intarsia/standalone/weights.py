@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from intarsia.graph.scratch import release
+from intarsia.graph.residence import release
 from intarsia.native import toolchain
 from intarsia.native.memory import CACHE_LINE
 from intarsia.native.targets import TARGETS

@@ -1,21 +1,25 @@
 """Operators that read a table at computed indices, each of which is checked."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
+from intarsia.graph.copies import HALF
 from intarsia.graph.sizes import product
 from intarsia.native.codegen.builder import Builder
 from intarsia.native.ir.values import (
     BOOL,
     INTEGERS,
+    Buffer,
     Lookup,
     Read,
     Value,
     broadcast_shape,
+    dense,
     with_item,
 )
-from intarsia.native.ops.context import Context, named, require
+from intarsia.native.ops.context import Context, constant, named, require
 from intarsia.native.ops.pointwise import as_result
 
 MASKS = (BOOL, torch.uint8)
@@ -80,6 +84,26 @@ def _in_result_shape(c: Context, found: Value) -> Value:
     return Value(c.result.shape, found.arrange(range(len(c.result.shape))).term)
 
 
+def _embedding(c: Context) -> Value:
+    b, table = c.builder, constant(c["weight"])
+    if table is None or table.dtype not in HALF:
+        return _in_result_shape(c, _look_up(b, c["weight"], 0, [c["indices"]], wraps=False))
+    # No kernel computes in a half dtype, so its bits pick their value from a table of them all.
+    bits = _look_up(b, _as_value(table.contiguous().view(torch.int16)), 0, [c["indices"]], wraps=False)
+    return _in_result_shape(
+        c, _look_up(b, _as_value(_all_values(table.dtype)), 0, [b.store(bits)], wraps=True)
+    )
+
+
+@functools.cache
+def _all_values(dtype: torch.dtype) -> torch.Tensor:
+    return torch.arange(2**16, device="cpu").to(torch.int16).view(dtype).float()
+
+
+def _as_value(tensor: torch.Tensor) -> Value:
+    return dense(Buffer(tensor.dtype, tensor.numel(), tensor.view(-1)), tuple(tensor.shape))
+
+
 def _index_select(c: Context) -> Value:
     table = with_dimensions(c["self"])
     return _in_result_shape(c, selected(c.builder, table, c.axis("dim", len(table.shape)), c["index"]))
@@ -98,9 +122,7 @@ def _take(c: Context) -> Value:
 
 RULES = named(
     {
-        "embedding": lambda c: _in_result_shape(
-            c, _look_up(c.builder, c["weight"], 0, [c["indices"]], wraps=False)
-        ),
+        "embedding": _embedding,
         "index": lambda c: _in_result_shape(c, indexed(c.builder, c["self"], c["indices"])),
         "take": _take,
         "index_select": _index_select,

@@ -15,7 +15,7 @@ from intarsia.graph.entry import solve_sizes
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph, Node, Ref
 from intarsia.graph.narrowing import Product, without_unused
-from intarsia.graph.scratch import release
+from intarsia.graph.residence import release
 from intarsia.placement.generation.texts import Text
 
 # Half weights are widened this many at a time.

@@ -11,7 +11,7 @@ from intarsia.graph import narrow
 from intarsia.graph.ir import Graph
 from intarsia.graph.narrow import Width
 from intarsia.graph.narrowing import NarrowMatrix, NarrowTable, Product
-from intarsia.graph.scratch import release
+from intarsia.graph.residence import release
 from intarsia.grouping import grouped
 from intarsia.native import narrow_weights
 from intarsia.native.narrow_weights import Feedback

@@ -1,5 +1,6 @@
 """A plain call on the step's own weights, so that a large or a rounded model holds them once."""
 
+import statistics
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,8 +10,14 @@ from torch import nn
 from intarsia import progress
 from intarsia.contracts.judge import Score
 from intarsia.graph.capture import Capture
+from intarsia.graph.entry import solve_sizes
 from intarsia.graph.narrow import Width
 from intarsia.graph.narrowing import NarrowMatrix, narrowed
+from intarsia.graph.reference import Tensors
+from intarsia.graph.residence import release, release_weights
+from intarsia.graph.scratch import Scratch
+from intarsia.graph.sizes import evaluate
+from intarsia.hardware.memory import trim
 from intarsia.placement.contest.contender import ORIGINAL
 from intarsia.placement.contest.field import sizes_of
 from intarsia.placement.contest.task import Placed
@@ -19,23 +26,42 @@ from intarsia.placement.generation.paged import PagedPlan
 from intarsia.placement.planner import with_inputs
 from intarsia.placement.search.description import machine
 from intarsia.placement.verification.accuracy import Accuracy
-from intarsia.placement.verification.evidence import Evidence
+from intarsia.placement.verification.evidence import Evidence, spread
 from intarsia.placement.verification.user_model import UserModel
 from intarsia.runtime.executable import EAGER
 from intarsia.runtime.plan import Plan
 from intarsia.timing import race
 
 _TIMING_S = 0.5
+_MOST_FLOPS, _FEWEST_SAMPLES = 6e13, 4
 # Beside a budget of KL, a plan's tolerance only serves later checks, such as an exported library's.
 _ROOM_OVER_ERROR = 2
 
 
+class Baseline:
+    """The model's answers and its time. They come first, since memory may not hold it beside the step."""
+
+    def __init__(self, capture: Capture, model: nn.Module, accuracy: Accuracy) -> None:
+        progress.say("Running the model on the samples")
+        self.capture = capture
+        with Scratch() as scratch:
+            fewer = replace(capture, samples=_affordable(capture), range_ends=())
+            self.evidence = Evidence(fewer, accuracy, scratch)
+            answers = [answer for case in self.evidence.cases for answer in case.expected]
+        for answer in answers:
+            release(answer)
+        trim()
+        call = UserModel(model, capture, self.evidence).call_on(self.evidence.example)
+        self.original_ms = race({ORIGINAL: call}, _TIMING_S / 2).latency_ms(ORIGINAL).median
+        release_weights(model)
+
+
 def place_on_steps_weights(
-    name: str, capture: Capture, model: nn.Module, steps: PagedPlan, accuracy: Accuracy
+    name: str, baseline: Baseline, steps: PagedPlan, accuracy: Accuracy
 ) -> Placed | None:
     """Nothing if that misses the tolerance. A budget of KL has been confirmed on these weights already."""
     progress.say(f"Checking {name} on the step's weights")
-    evidence, built = Evidence(replace(capture, range_ends=()), accuracy), steps.built
+    capture, evidence, built = baseline.capture, baseline.evidence, steps.built
     for matrices in (built.matrices, _with_exact_inputs(built.matrices)):
         entry = replace(capture.entry, graph=narrowed(capture.entry.graph, matrices, built.tables))
         run = building.compiled(entry)
@@ -49,14 +75,13 @@ def place_on_steps_weights(
     else:
         return None
     example = evidence.example
-    calls = {name: partial(run, example.inputs, example.sizes)}
-    times = race(calls | {ORIGINAL: UserModel(model, capture, evidence).call_on(example)}, _TIMING_S)
+    times = race({name: partial(run, example.inputs, example.sizes)}, _TIMING_S / 2)
     plan = Plan(
         pieces=list(building.pieces(name, entry, run)),
         tolerance=accuracy.tolerance,
         error=score.error,
         latency_ms=times.latency_ms(name).median,
-        baselines_ms={EAGER.backend: times.latency_ms(ORIGINAL).median},
+        baselines_ms={EAGER.backend: baseline.original_ms},
         samples=len(evidence.cases),
         held_out_samples=len(evidence.held_out),
         machine=machine(),
@@ -67,6 +92,14 @@ def place_on_steps_weights(
         kl=steps.quality.kl if accuracy.max_kl else None,
     )
     return Placed(entry, run, with_inputs(plan, entry), accuracy)
+
+
+def _affordable(capture: Capture) -> list[Tensors]:
+    """The example, and as many samples as a large model answers in some minutes."""
+    (example, *others), entry = capture.samples, capture.entry
+    flops = sum(map(entry.graph.flops, entry.graph.nodes))
+    mean = statistics.fmean(evaluate(flops, solve_sizes(entry.input_types, each)) for each in capture.samples)
+    return [example, *spread(others, max(int(_MOST_FLOPS / (mean or 1)), _FEWEST_SAMPLES))]
 
 
 def _with_exact_inputs(matrices: Mapping[Hashable, NarrowMatrix]) -> dict[Hashable, NarrowMatrix]:

@@ -19,7 +19,8 @@ from intarsia.generate.sampling import Sampling
 from intarsia.graph.capture import Capture
 from intarsia.graph.copies import widen
 from intarsia.graph.reference import Reference
-from intarsia.graph.scratch import Scratch, release
+from intarsia.graph.residence import release
+from intarsia.graph.scratch import Scratch
 from intarsia.placement.conventions import TextModel
 
 # The last tokens of a text run one at a time. The first are judged apart, since a short prompt is only those.

@@ -16,6 +16,8 @@ from intarsia.graph.capture import Capture
 from intarsia.graph.copies import widen
 from intarsia.graph.entry import solve_sizes
 from intarsia.graph.reference import Tensors, repeatable
+from intarsia.graph.residence import release
+from intarsia.graph.scratch import Scratch
 from intarsia.graph.structure import Tree, unflatten
 from intarsia.placement.verification.accuracy import USUAL_ERROR, Accuracy, Metric
 from intarsia.placement.verification.hard_inputs import find_mask, hard_variants, without_padding
@@ -46,9 +48,11 @@ class Evidence:
     """Plans are chosen on the `real` cases, their hard variants and the ends of the ranges.
 
     The real ones are the example and half the samples. The other half is `held_out`, to confirm.
+    With a `scratch`, the answers are kept there.
     """
 
-    def __init__(self, capture: Capture, accuracy: Accuracy) -> None:
+    def __init__(self, capture: Capture, accuracy: Accuracy, scratch: Scratch | None = None) -> None:
+        self._scratch = scratch
         self._capture, self._answering_s, entry, case = capture, 0.0, capture.entry, self._case
         self.example, *samples = map(case, capture.samples)
         self.range_ends = list(map(case, capture.range_ends))
@@ -118,6 +122,8 @@ class Evidence:
                 pairs = zip(expected, actual, strict=True)
                 actual = [y if y.dtype == x.dtype else widen(y) for x, y in pairs]
             score = self.judge.score(expected, actual)
+            for answer in expected:
+                release(answer, whole_file=True)
             # Made cases repeat their tokens, which makes the next one too easy to agree on.
             is_real = case in self.real or case in self.held_out
             scores.append(replace(score, sampled=(score.error,)) if is_real else Score(score.error))
@@ -150,7 +156,7 @@ class Evidence:
             started = time.monotonic()
             outputs = self._capture.reference.outputs(tensors)
             self._answering_s += time.monotonic() - started
-            return outputs
+            return list(map(self._scratch.copy, outputs)) if self._scratch else outputs
 
         entry = self._capture.entry
         return Case([*tensors, *entry.state.values()], solve_sizes(entry.input_types, tensors), answer)
