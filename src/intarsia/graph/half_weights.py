@@ -1,7 +1,8 @@
 """A half model that computes in fp32. On an accelerator, or if asked, each weight stays half until read."""
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -11,12 +12,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from intarsia.graph.copies import HALF, copy_model, is_written, widen
+from intarsia.graph.copies import HALF, copy_model, identity, is_written, widen
 from intarsia.graph.ir import Graph, with_names
 from intarsia.graph.lazy_fp32 import lazily_widened
 from intarsia.graph.residence import release_weights
+from intarsia.graph.scratch import Scratch
 
 _stays_half = ContextVar("weights stay half", default=False)
+_widened: ContextVar[MutableMapping[object, torch.Tensor]] = ContextVar("widened weights")
 
 
 @contextlib.contextmanager
@@ -27,6 +30,29 @@ def staying_half() -> Iterator[None]:
         yield
     finally:
         _stays_half.reset(token)
+
+
+@contextlib.contextmanager
+def widening_once() -> Iterator[None]:
+    """Graphs that are folded in this block share their widened weights. No weight may change during it."""
+    token = _widened.set(weakref.WeakValueDictionary())
+    try:
+        yield
+    finally:
+        _widened.reset(token)
+
+
+def widened_weights(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those on the CPU go to scratch files, since a backend will pack them."""
+    known, found = _widened.get({}), {}
+    with Scratch() as scratch:
+        for name, half in weights.items():
+            if (wide := known.get(identity(half))) is None:
+                wide = known[identity(half)] = scratch.copy(half, torch.float32)
+                # While it lives, no other weight can have its address.
+                vars(wide)["_intarsia_half"] = half
+            found[name] = wide
+    return found
 
 
 def is_staying_half(model: nn.Module) -> bool:

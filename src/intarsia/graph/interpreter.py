@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from intarsia.graph import operators
+from intarsia.graph.half_weights import widened_weights
 from intarsia.graph.ir import Graph, Node, Ref, leaves
 from intarsia.graph.lazy_fp32 import computed, lazily_widened
 from intarsia.graph.sizes import Expr, evaluate
@@ -78,7 +79,8 @@ def fold_constants(graph: Graph) -> Graph:
     to_widen = narrow.intersection(graph.outputs)
     if graph.device.type == "cpu":
         to_widen |= narrow - _tables_for_native(remaining)
-    weights = {name: x.float() if name in to_widen else x for name, x in values.items() if name in needed}
+    weights = {name: x for name, x in values.items() if name in needed}
+    weights |= widened_weights({name: x for name, x in weights.items() if name in to_widen})
     return replace(graph, nodes=tuple(remaining), weights=weights)
 
 

@@ -25,7 +25,7 @@ from intarsia.errors import (
 from intarsia.graph.capture import Capture, with_fp32_weights
 from intarsia.graph.copies import borrow, copy_model, identity, named_tensors, snapshot
 from intarsia.graph.entry import Entry, solve_sizes
-from intarsia.graph.half_weights import is_staying_half, staying_half
+from intarsia.graph.half_weights import is_staying_half, staying_half, widening_once
 from intarsia.graph.precisions import LEAST_REDUCED_ERROR
 from intarsia.graph.residence import release_weights
 from intarsia.graph.scratch import Scratch, move_to_scratch
@@ -64,6 +64,7 @@ _NO_KL = "max_kl can't be used, because {}. Leave it out, or give a tolerance."
 @torch.inference_mode(False)
 @torch.no_grad()
 @sharing()
+@widening_once()
 def assemble(job: Job, goal: Goal, team: Team | None = None, sweeps: bool = False) -> OptimizedModule:
     if goal.accuracy.max_kl and (refusal := _max_kl_refusal(job, goal, team, sweeps)):
         raise InputError(_NO_KL.format(refusal))

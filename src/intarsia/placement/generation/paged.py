@@ -172,7 +172,8 @@ class PagedSteps:
         texts = [replace(text, ids=text.ids[:128]) for text in choosing.texts[:6]]
         menu = Menu(self._graph, self._graphs, self._rounder, texts, accuracy.max_kl is not None, is_coarse)
         limit, scale, least_cost = accuracy.harm_limit, 1.0, math.inf
-        best: tuple[Built, Quality] | None = None
+        best: tuple[Choice, Quality] | None = None
+        built: Built | None = None
         tried: list[Choice] = []
         for attempt in range(1, _MOST_ATTEMPTS + 1):
             choice, cost, estimate = menu.within(_AIM * limit / scale)
@@ -182,20 +183,25 @@ class PagedSteps:
                 scale *= 2
                 continue
             tried.append(choice)
+            # Memory holds one at a time, so the best is built again unless it came last.
+            built = None
             built = self._build(choice)
             quality = self._try(built, choosing, accuracy)
             harm = accuracy.harm(quality.error, quality.kl)
             if found := self._confirmed(built, quality, held_out, accuracy):
-                best, least_cost = found, cost
+                best, least_cost = (choice, found[1]), cost
             elif harm <= limit:
                 limit = _NEAR_ENOUGH * harm
-            del built, found
+            del found
             if best and (_NEAR_ENOUGH * limit <= harm <= limit or not is_coarse or goal.deadline.left_s < 0):
                 break
             scale = min(max(harm / estimate, scale / 30), scale * 30) if estimate else scale
             # Measurements scatter, so each miss aims lower.
             scale *= 1 if best else 1.2 ** (attempt - 1) * (1 if is_coarse else 1.5)
-        return best
+        if best is None:
+            return None
+        built = built if tried[-1] == best[0] else None
+        return built or self._build(best[0]), best[1]
 
     def _build(self, choice: Choice) -> Built:
         matrices = self._rounder.round(choice.widths)

@@ -1,7 +1,8 @@
 """Rounding a model's matrices with the help of what they multiply."""
 
+import contextlib
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -12,7 +13,9 @@ from intarsia.graph.ir import Graph
 from intarsia.graph.narrow import Width
 from intarsia.graph.narrowing import NarrowMatrix, NarrowTable, Product
 from intarsia.graph.residence import release
+from intarsia.graph.scratch import Scratch
 from intarsia.grouping import grouped
+from intarsia.hardware.memory import trim
 from intarsia.native import narrow_weights
 from intarsia.native.narrow_weights import Feedback
 from intarsia.placement.generation.observation import times_transposed, watch_inputs
@@ -67,6 +70,7 @@ class Input:
             [int(part.sum()) for part in torch.tensor(sizes).tensor_split(runs)] if widest_run else []
         )
         self._covariances = [self._squares.new_zeros(size, size) for size in self._runs]
+        self._feedback: list[Feedback] = []
 
     def add(self, rows: Tensor) -> None:
         rows = narrow.to_padded_depth(rows).nan_to_num(0, 0, 0)
@@ -101,10 +105,8 @@ class Input:
     def balance_for(self, width: Width) -> Tensor:
         return self.rotating_balance if width.rotates else self.exact_balance
 
-    @cached_property
-    def feedback(self) -> list[Feedback]:
+    def find_feedback(self, scratch: Scratch) -> None:
         """Each takes the place of its covariance."""
-        found = []
         for balance in self.rotating_balance.split(self._runs):
             covariance = self._covariances.pop(0).mul_(balance).mul_(balance[:, None])
             covariance = narrow.rotated(narrow.rotated(covariance).T)
@@ -116,16 +118,20 @@ class Input:
             shares = torch.linalg.solve_triangular(
                 upper / upper.diagonal(), unit, upper=True, unitriangular=True
             )
-            found.append(Feedback(shares, upper.diagonal().square()))
-        return found
+            self._feedback.append(Feedback(scratch.copy(shares), upper.diagonal().square()))
+
+    @contextlib.contextmanager
+    def feedback(self) -> Iterator[list[Feedback]]:
+        yield self._feedback
+        for each in self._feedback:
+            release(each.shares)
 
     def exposure(self, rows: Tensor) -> Tensor:
         """For each row, what the squares of the weights' rounding errors are multiplied by."""
         parts = narrow.rotated(narrow.to_padded_depth(rows) * self.rotating_balance).split(self._runs, 1)
-        pairs = zip(parts, self.feedback, strict=True)
-        return torch.stack([times_transposed(part, each.shares).square().sum(1) for part, each in pairs]).sum(
-            0
-        )
+        with self.feedback() as feedback:
+            runs = [times_transposed(part, each.shares) for part, each in zip(parts, feedback, strict=True)]
+        return torch.cat(runs, 1).square_().sum(1)
 
 
 class Rounder:
@@ -147,10 +153,14 @@ class Rounder:
                 self.inputs[name].add(rows)
 
         watch_inputs(self._graph, self._products, texts, watch)
+        with Scratch() as scratch:
+            for known in self.inputs.values() if for_feedback else ():
+                known.find_feedback(scratch)
 
     def round(self, widths: Mapping[Hashable, Width]) -> dict[Hashable, NarrowMatrix]:
-        """What took long to round the last time is copied."""
-        earlier, self._rounded, found = self._rounded, {}, {}
+        """What took long to round is kept in scratch files, and copied the next time."""
+        trim()
+        found = {}
         shapes = [
             narrow.packed_shape(self.matrices[key].stack.shape, w.weight_bits) for key, w in widths.items()
         ]
@@ -161,11 +171,16 @@ class Rounder:
             if not width.rotates:
                 narrow_weights.pack_nearest(matrix.stack, balance, bits, packed)
                 continue
-            if (key, bits) in earlier:
-                packed.copy_(earlier[key, bits])
+            if (key, bits) in self._rounded:
+                packed.copy_(self._rounded[key, bits])
+                release(self._rounded[key, bits])
             else:
-                narrow_weights.pack_with_feedback(matrix.stack, balance, bits, known.feedback, packed)
-            self._rounded[key, bits] = packed
+                with known.feedback() as feedback:
+                    narrow_weights.pack_with_feedback(matrix.stack, balance, bits, feedback, packed)
+        with Scratch() as scratch:
+            for key, each in found.items():
+                if each.width.rotates and (key, each.width.weight_bits) not in self._rounded:
+                    self._rounded[key, each.width.weight_bits] = scratch.copy(each.packed)
         return found
 
     def _new_inputs(self, widest_run: int) -> dict[str, Input]:
