@@ -195,7 +195,7 @@ def test_a_library_that_cannot_generate_says_why(phi):
         assert portable.generation is None
         return portable.notes[0]
 
-    assert "no library for freestanding" in note(platforms.find_platform("freestanding"))
+    assert "the target freestanding" in note(platforms.find_platform("freestanding"))
     points = {"decode" if name == "step" else name: x for name, x in phi.live._entry_points.items()}
     with mock.patch.object(phi.live, "_entry_points", points):
         assert "no step over a cache in pages" in note(platforms.this_machine())

@@ -49,6 +49,7 @@ sys.modules.update(dict.fromkeys(sys.argv.pop(1).split()))
 sys.argv.pop(0)
 (runpy.run_path if sys.argv[0].endswith(".py") else runpy.run_module)(sys.argv[0], run_name="__main__")
 """
+LABELS = ["né", "yes", "LABEL_2"]
 HEAVY = "torch transformers sentence_transformers"
 
 
@@ -70,6 +71,13 @@ def native(folder, kind, dtype=torch.float32, **settings):
 def bert(tmp_path_factory):
     """The word "query" lies beyond its table."""
     return native(tmp_path_factory.mktemp("bert"), "BertModel", vocab_size=8)
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("classifier")
+    return native(folder, "BertForSequenceClassification", torch.bfloat16, id2label=dict(enumerate(LABELS)))
 
 
 def encoder_of(folder, *after, transformer=None, **options):
@@ -150,10 +158,9 @@ def test_an_exported_folder_encodes_with_only_numpy_and_tokenizers(artifact, tmp
     assert_close(others(folder=tmp_path / "out").encode(TEXTS), artifact[1].encode(TEXTS))
 
 
-def test_a_classifiers_folder_has_its_labels_and_names_a_damaged_tokenizer(tmp_path):
-    _, fast = native(tmp_path / "bare", "BertForSequenceClassification", id2label={0: "né", 1: "yes"})
-    export_module(fast, out := tmp_path / "out", this_machine(), "model")
-    assert json.loads((out / "labels.json").read_bytes()) == {"0": "né", "1": "yes"}
+def test_a_classifiers_folder_has_its_labels_and_names_a_damaged_tokenizer(classifier, tmp_path):
+    export_module(classifier[1], out := tmp_path / "out", this_machine(), "model")
+    assert json.loads((out / "labels.json").read_bytes()) == dict(zip("012", LABELS, strict=True))
     (out / "tokenizer.json").write_text("{")
     with pytest.raises(ModelError, match=r"tokenizer\.json"):
         Model(folder=out).tokenize("one")
@@ -373,8 +380,8 @@ def test_tensor_files_still_run(artifact, built, tmp_path):
     assert_alike(ordinary_or_first(*arguments, is_ordinary=False)[1], ordinary_or_first(*arguments)[1])
 
 
-def test_classifiers_and_rerankers(tmp_path):
-    folder, fast = native(tmp_path / "bare", "BertForSequenceClassification", torch.bfloat16, num_labels=3)
+def test_classifiers_and_rerankers(classifier, tmp_path):
+    folder, fast = classifier
     fast.save(tmp_path / "classifier")
     saved(
         fast,

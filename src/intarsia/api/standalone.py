@@ -198,7 +198,7 @@ def _with_generation(
     assert plan.generation
     try:
         if not platform.generates:
-            raise BackendError(f"no library for {platform.name} does")
+            raise BackendError(f"the target {platform.name} has no cache in pages")
         if portable.tolerance < min(plan.tolerance, plan.generation.error):
             raise BackendError(f"its step errs by {plan.generation.error:.1e}, which is over the tolerance")
         generation = describe_generation(entries, plan.generation, config)

@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     int vocabulary;
-    int most_tokens;  // Of a prompt and its answer together, or 0 for no limit.
+    int most_tokens;  // That the model reads of a prompt and its answer, or 0 for no limit.
     int stop_count, start_count;
     const int32_t *stops;         // The tokens that end an answer.
     const int32_t *start;         // With an encoder, the usual prompt.
