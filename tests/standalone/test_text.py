@@ -13,6 +13,7 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -87,7 +88,9 @@ def encoder_of(folder, *after, transformer=None, **options):
 
 def saved(fast, encoder, path):
     """Models that share a transformer share its plan."""
-    fast._save(path, replace(fast._identity, processor_files=Processor.for_encoder(encoder).to_files()))
+    identity = replace(fast._identity, processor_files=Processor.for_encoder(encoder).to_files())
+    with mock.patch.object(fast, "_saved_identity", return_value=identity):
+        fast.save(path)
     return path
 
 
