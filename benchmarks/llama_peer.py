@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import types
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -94,10 +95,8 @@ class Context:
         settings.n_threads = settings.n_threads_batch = model.threads
         self._handle = self._api.llama_init_from_model(model.handle, settings)
         self._batch = self._api.llama_batch_init(tokens * sequences, 0, 1)
-
-    def __del__(self) -> None:
-        self._api.llama_batch_free(self._batch)
-        self._api.llama_free(self._handle)
+        weakref.finalize(self, self._api.llama_batch_free, self._batch)
+        weakref.finalize(self, self._api.llama_free, self._handle)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
         self._forget_from(0)

@@ -1,6 +1,7 @@
 """Products with narrow weights and attention over pages, against float64."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -14,9 +15,11 @@ from hypothesis import strategies as st
 
 from intarsia.errors import IndexRangeError
 from intarsia.graph import narrow, paged
+from intarsia.graph.ir import TensorType
 from intarsia.graph.narrow import WIDTHS
 from intarsia.native import program, toolchain
 from intarsia.native.host_target import host_target
+from intarsia.native.ir.values import UnsupportedError
 from intarsia.native.narrow_weights import Feedback
 from intarsia.native.targets import TARGETS, runnable_targets
 
@@ -130,6 +133,14 @@ def test_ends_that_are_out_of_order_are_an_error(ends):
     product = Product(WIDTHS[0], torch.randn(2, 5, 9))
     with pytest.raises(IndexRangeError):
         run(*product.graph(torch.randn(5, 9), torch.tensor(ends).int()))
+
+
+@pytest.mark.parametrize("depth", [65, 2**26])
+def test_a_depth_that_the_weights_do_not_have_is_refused(depth):
+    graph, inputs = Product(WIDTHS[0], torch.randn(1, 5, 9)).graph(torch.randn(2, 9))
+    types = {**graph.types, "x": TensorType(torch.float32, (2, depth))}
+    with pytest.raises(UnsupportedError, match="its balance must be"):
+        run(replace(graph, types=types), inputs)
 
 
 @widths

@@ -70,11 +70,12 @@ def _narrow_linear(c: Context) -> Value:
     depth = builder.typical(depth)
     experts = c["weights"].shape[0] if ends else 1
     require(not ends or (ends.shape, ends.dtype) == ((experts,), torch.int32), "it needs each expert's end")
-    shape = narrow.packed_shape((experts, columns, depth), width.weight_bits)
     bias: Argument = 0
     if c["bias"]:
         bias = builder.constant(narrow.to_padded_depth(_dense_constant(c, "bias", FLOAT, (columns,))))
+    # That checks the depth against the balance, before anything counts its blocks.
     staged = _narrow_input(c, width, depth)
+    shape = narrow.packed_shape((experts, columns, depth), width.weight_bits)
     out, result = builder.new((builder.rows(x).shape[0], columns))
     step = builder.call(
         "narrow_linear",
