@@ -124,7 +124,7 @@ def original(name: str, folder: Path) -> Writer:
     def transcribe(case: str) -> list[str]:
         whole = {"truncation": False, "padding": "longest"} if size_of(case) == "long" else {}
         inputs = processor(sounds[case], sampling_rate=RATE, return_tensors="pt", **whole)
-        ids = model.generate(**inputs, language="en", num_beams=CASES[case])
+        ids = model.generate(**inputs, language="en", num_beams=CASES[case], return_timestamps=bool(whole))
         return processor.batch_decode(ids, skip_special_tokens=True)
 
     return transcribe
