@@ -93,12 +93,14 @@ class ReleasingJoined(TorchFunctionMode):
 
 
 def parts_of(tensor: torch.Tensor, rows: int) -> Iterator[torch.Tensor]:
-    """So many rows at a time, each released once the next is asked for."""
-    for part in tensor.split(rows):
+    """So many rows at a time, released as the later ones are asked for."""
+    first = 0
+    for number, part in enumerate(tensor.split(rows), 1):
         yield part
         # The rows of a transposed matrix all lie on the same pages.
-        if part.is_contiguous():
-            release(part)
+        if part.is_contiguous() and (read := tensor[first : number * rows]).nbytes >= 2 * _NEIGHBOURHOOD:
+            release(read)
+            first = number * rows
     release(tensor)
 
 

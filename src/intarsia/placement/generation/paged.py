@@ -158,9 +158,7 @@ class PagedSteps:
         samples, writer = self._samples, Writer(first.decoder, self._model)
         shares = [samples[0::2], samples[1::4] or samples, samples[3::4] or samples[-1:]]
         counts = lengths.studied, lengths.exam, lengths.exam
-        studied, choosing, held_out = (
-            writer.write(*pair, lengths.text) for pair in zip(shares, counts, strict=True)
-        )
+        studied, choosing, held_out = writer.write(zip(shares, counts, strict=True), lengths.text)
         hard = hard_texts(choosing, lengths.long, self._model) if lengths.long else []
         return studied, Exam([*choosing, *hard], self._reference), Exam(held_out, self._reference)
 

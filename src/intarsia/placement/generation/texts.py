@@ -1,9 +1,10 @@
 """The texts that a step is rounded with and judged on: the samples, continued by the model itself."""
 
 import copy
+import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -81,12 +82,18 @@ class Writer:
     def __init__(self, decoder: PagedDecoder, model: TextModel) -> None:
         self._decoder, self._model, self._random = decoder, model, random.Random(0)
 
-    def write(self, samples: Sequence[Text], tokens: int, length: int) -> list[Text]:
-        """About so many tokens, in texts of this length, or in as many whole answers as hold them."""
+    def write(self, sets: Iterable[tuple[Sequence[Text], int]], length: int) -> list[list[Text]]:
+        """From each set's samples, about so many tokens: in texts of this length, or in whole answers."""
         length = min(length, self._model.most_tokens or length)
-        count = math.ceil(tokens / length)
-        if not self._model.source:
-            return self._continued(list(self._openings(samples, count, length)), length)
+        counted = [(samples, math.ceil(tokens / length)) for samples, tokens in sets]
+        if self._model.source:
+            return [self._answers(samples, count, length) for samples, count in counted]
+        # All at once, since each step reads all the weights.
+        openings = [text for samples, count in counted for text in self._openings(samples, count, length)]
+        texts = iter(self._continued(openings, length))
+        return [list(itertools.islice(texts, count)) for _, count in counted]
+
+    def _answers(self, samples: Sequence[Text], count: int, length: int) -> list[Text]:
         # Each costs a pass through the encoder, which for a sound or a picture is most of the work.
         count = min(2 * count, _MOST_RECORDINGS) if samples[0].is_recorded else 2 * count
         chosen, texts = (self._random.sample(list(samples), len(samples)) * count)[:count], list[Text]()
