@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from intarsia.graph import narrow
 from intarsia.graph.residence import parts_of
 from intarsia.native import toolchain
 from intarsia.native.host_target import host_target
-from intarsia.native.memory import allocate
+from intarsia.native.memory import allocate, round_up
 
 # Weights are read this many at a time, so that few of the originals are in memory at once.
 _CHUNK = 2**20
@@ -79,12 +78,13 @@ def _chunks(stack: Tensor, balance: Tensor, bits: int, packed: Tensor) -> Iterat
     if packed.shape != narrow.packed_shape(stack.shape, bits) or balance.dtype != torch.float32:
         raise ValueError(f"a matrix of the shape {list(stack.shape)} doesn't match its narrow weights")
     at_once, inverse = narrow.padded(_CHUNK // depth + 1), 1 / balance
+    # One for all the chunks, since a new one for each would fragment the heap.
+    buffer = inverse.new_zeros(min(at_once, narrow.padded(columns)), narrow.padded(depth))
     for expert in range(experts):
         for first, part in zip(range(0, columns, at_once), parts_of(stack[expert], at_once), strict=True):
-            values = part.to("cpu", torch.float32)
-            if len(values) % narrow.STRIP or depth % narrow.ROTATED:
-                values = functional.pad(values, (0, -depth % narrow.ROTATED, 0, -len(values) % narrow.STRIP))
-            yield (values * inverse).contiguous(), packed[expert, first // narrow.STRIP :]
+            values = buffer[: round_up(len(part), narrow.STRIP)]
+            values[: len(part), :depth], values[len(part) :] = part, 0
+            yield values.mul_(inverse), packed[expert, first // narrow.STRIP :]
 
 
 def _call(function: str, *arguments: Tensor | int) -> None:
