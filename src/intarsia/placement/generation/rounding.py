@@ -156,6 +156,7 @@ class Rounder:
         with Scratch() as scratch:
             for known in self.inputs.values() if for_feedback else ():
                 known.find_feedback(scratch)
+        trim()
 
     def round(self, widths: Mapping[Hashable, Width]) -> dict[Hashable, NarrowMatrix]:
         """What took long to round is kept in scratch files, and copied the next time."""
