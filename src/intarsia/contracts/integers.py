@@ -28,7 +28,8 @@ def is_narrow(dtype: torch.dtype) -> bool:
 
 
 def is_small(values: Tensor) -> bool:
-    return bool((values.float().abs() < SMALL).all())
+    # A table of bytes may be too large to widen.
+    return (is_integer(values.dtype) and values.itemsize <= 2) or bool((values.float().abs() < SMALL).all())
 
 
 def indices_of(node: Node) -> set[str]:

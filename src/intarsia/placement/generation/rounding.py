@@ -12,7 +12,7 @@ from intarsia.graph import narrow
 from intarsia.graph.ir import Graph
 from intarsia.graph.narrow import Width
 from intarsia.graph.narrowing import NarrowMatrix, NarrowTable, Product
-from intarsia.graph.residence import release
+from intarsia.graph.residence import parts_of, release
 from intarsia.graph.scratch import Scratch
 from intarsia.grouping import grouped
 from intarsia.hardware.memory import trim
@@ -42,18 +42,18 @@ class Matrix:
         for part in self._parts():
             self.is_bf16 = self.is_bf16 and torch.equal(part.bfloat16().float(), part)
             self.squares += part.square().sum(0) / (self.stack.numel() // len(self.squares))
-        release(self.stack)
 
     def column_squares(self, balance: Tensor) -> Tensor:
         """The mean square of each column's balanced weights, over all the experts."""
         factors = balance[: len(self.squares)] ** -2 / len(balance)
         squares = torch.cat([part.square() @ factors for part in self._parts()])
-        release(self.stack)
         return squares.view(len(self.stack), -1).mean(0)
 
     def _parts(self) -> "itertools.chain[Tensor]":
         at_once = _CHUNK // self.stack.shape[2] + 1
-        return itertools.chain.from_iterable(map(Tensor.float, each.split(at_once)) for each in self.stack)
+        return itertools.chain.from_iterable(
+            map(Tensor.float, parts_of(each, at_once)) for each in self.stack
+        )
 
 
 class Input:
@@ -203,11 +203,11 @@ def rounded_table(table: Tensor) -> NarrowTable:
         torch.empty_like(table, dtype=torch.int8),
         table.new_empty(len(table), 1, dtype=torch.float32),
     )
-    for first in range(0, len(table), at_once := _CHUNK // table.shape[1] + 1):
-        rows, part = slice(first, first + at_once), table[first : first + at_once].float()
+    at_once = _CHUNK // table.shape[1] + 1
+    for first, part in zip(itertools.count(0, at_once), map(Tensor.float, parts_of(table, at_once))):
+        rows = slice(first, first + at_once)
         steps[rows] = part.abs().amax(1, keepdim=True) / 127
         codes[rows] = (part / steps[rows]).nan_to_num(0).round()
-    release(table)
     return NarrowTable(codes, steps)
 
 
