@@ -14,6 +14,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
+from caches import SHARED, with_shared_kernels
 from hypothesis import HealthCheck, settings
 
 # With torch and transformers loaded, a full collection takes about a second.
@@ -58,7 +59,9 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     folder = tempfile.TemporaryDirectory(prefix="intarsia-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
-    os.environ["INTARSIA_CACHE_DIR"] = f"{folder.name}/cache"
+    os.environ.setdefault(SHARED, f"{folder.name}/shared")
+    os.environ["INTARSIA_CACHE_DIR"] = with_shared_kernels(f"{folder.name}/cache")
+    _add_to_childrens_path(Path(__file__).parent / "startup")
     os.environ["INTARSIA_DATA_DIR"] = f"{folder.name}/data"
     os.environ.pop("INTARSIA_CACHE_SIZE", None)
     # What zig builds once for a target is shared by all the workers, and by tests with a cache of their own.
@@ -70,7 +73,11 @@ def _ensure_an_accelerator():
 
     stand_in.enable()
     if stand_in.is_active():
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PLUGIN)]))
+        _add_to_childrens_path(PLUGIN)
+
+
+def _add_to_childrens_path(folder):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from random import Random
 
 import pytest
 import torch
+from caches import with_shared_kernels
 from evolving import EXAMPLES, SMALL, example, problem, search
 from helpers import Function, assert_same, command, eventually, graph_of, nodes_on, optimize, reloaded
 
@@ -50,7 +51,7 @@ int kernel(const float *in_x, float *out0, char *scratch) {
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     """Winners' schedules go to the cache, where other searches would find them."""
-    monkeypatch.setenv("INTARSIA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("INTARSIA_CACHE_DIR", with_shared_kernels(tmp_path / "cache"))
 
 
 @pytest.mark.parametrize("name", POLICIES)
