@@ -1,4 +1,4 @@
-"""Each Python that a test starts collects garbage as the command does, which saves it a third of its start."""
+"""Each Python that a test starts collects garbage as the command does, which saves up to two seconds."""
 
 import atexit
 import gc
