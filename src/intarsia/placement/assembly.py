@@ -250,14 +250,15 @@ def _place_paged(
 def _place_on_steps_weights(
     job: Job, baselines: Sequence[Baseline], paged: PagedPlan, goal: Goal
 ) -> tuple[dict[str, Placed], Plan] | None:
-    placed, graphs = {}, [baseline.capture for baseline in baselines]
+    placed, graphs = dict[str, Placed](), [baseline.capture for baseline in baselines]
     for number, baseline in enumerate(baselines, 1):
-        found = place_on_steps_weights(graph_name(number), baseline, paged, goal.accuracy)
-        if found is None:
+        found = place_on_steps_weights(graph_name(number), baseline, paged, goal.accuracy, len(graphs) == 1)
+        if not found:
             return None
-        placed[graph_name(number)] = found
+        placed |= found
     plan, *others = (each.plan for each in placed.values())
-    for other, graph in zip(others, graphs[1:], strict=True):
+    plan = replace(plan, error=max(each.plan.error for each in placed.values()))
+    for other, graph in zip(others, graphs[1:], strict=False):
         plan = _widened(plan, other, solve_sizes(graphs[0].entry.input_types, graph.samples[0]))
     notes = [*job.notes, *plan.notes, *padding_notes(graphs[0].entry)]
     return placed, replace(plan, **joined(placed), notes=notes)

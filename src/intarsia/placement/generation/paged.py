@@ -170,6 +170,9 @@ class PagedSteps:
         texts = [replace(text, ids=text.ids[:128]) for text in choosing.texts[:6]]
         menu = Menu(self._graph, self._graphs, self._rounder, texts, accuracy.max_kl is not None, is_coarse)
         limit, scale, least_cost = accuracy.harm_limit, 1.0, math.inf
+        if not is_coarse and (estimate := menu.within(math.inf)[2]):
+            # The cheapest choice has just been tried, and missed.
+            scale = max(min(self._trials[-1].error or 0, _FAULT) ** 2, limit / _NEAR_ENOUGH) / estimate
         best: tuple[Choice, Quality] | None = None
         built: Built | None = None
         tried: list[Choice] = []

@@ -10,7 +10,7 @@ from torch import nn
 from intarsia import progress
 from intarsia.contracts.judge import Score
 from intarsia.graph.capture import Capture
-from intarsia.graph.entry import solve_sizes
+from intarsia.graph.entry import Entry, solve_sizes
 from intarsia.graph.narrow import Width
 from intarsia.graph.narrowing import NarrowMatrix, narrowed
 from intarsia.graph.reference import Tensors
@@ -27,9 +27,10 @@ from intarsia.placement.planner import with_inputs
 from intarsia.placement.search.description import machine
 from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.placement.verification.evidence import Evidence, spread
+from intarsia.placement.verification.hard_inputs import find_mask
 from intarsia.placement.verification.user_model import UserModel
-from intarsia.runtime.executable import EAGER
-from intarsia.runtime.plan import Plan
+from intarsia.runtime.executable import EAGER, Executable
+from intarsia.runtime.plan import Plan, graph_name
 from intarsia.timing import race
 
 _TIMING_S = 0.5
@@ -57,23 +58,48 @@ class Baseline:
 
 
 def place_on_steps_weights(
-    name: str, baseline: Baseline, steps: PagedPlan, accuracy: Accuracy
-) -> Placed | None:
-    """Nothing if that misses the tolerance. A budget of KL has been confirmed on these weights already."""
+    name: str, baseline: Baseline, steps: PagedPlan, accuracy: Accuracy, is_alone: bool
+) -> dict[str, Placed]:
+    """Nothing if that misses the tolerance. A budget of KL has been confirmed on these weights already.
+
+    A graph that `is_alone` may leave calls with padding, whose outputs there err most, to a second.
+    """
     progress.say(f"Checking {name} on the step's weights")
     capture, evidence, built = baseline.capture, baseline.evidence, steps.built
-    for matrices in (built.matrices, _with_exact_inputs(built.matrices)):
+
+    def on(matrices: Mapping[Hashable, NarrowMatrix]) -> tuple[Entry, Executable]:
         entry = replace(capture.entry, graph=narrowed(capture.entry.graph, matrices, built.tables))
-        run = building.compiled(entry)
-        if accuracy.max_kl:
-            score = Score.worst(evidence.scores(run, evidence.cases))
-            accuracy = replace(accuracy, tolerance=_ROOM_OVER_ERROR * max(score.error, steps.quality.error))
-            break
-        score, holds = evidence.verify(run)
+        return entry, building.compiled(entry)
+
+    entry, run = on(built.matrices)
+    if accuracy.max_kl:
+        score = Score.worst(evidence.scores(run, evidence.cases))
+        accuracy = replace(accuracy, tolerance=_ROOM_OVER_ERROR * max(score.error, steps.quality.error))
+        return {name: _placed(name, entry, run, score, baseline, steps, accuracy)}
+    score, holds = evidence.verify(run)
+    if holds:
+        return {name: _placed(name, entry, run, score, baseline, steps, accuracy)}
+    placed = {}
+    if is_alone and (unpadded := evidence.unpadded()) and evidence.holds_at_tokens(run):
+        score, holds = unpadded.verify(run)
         if holds:
-            break
-    else:
-        return None
+            entry = replace(entry, unpadded=find_mask(capture))
+            placed, name = {name: _placed(name, entry, run, score, baseline, steps, accuracy)}, graph_name(2)
+    entry, run = on(_with_exact_inputs(built.matrices))
+    score, holds = evidence.verify(run)
+    return placed | {name: _placed(name, entry, run, score, baseline, steps, accuracy)} if holds else {}
+
+
+def _placed(
+    name: str,
+    entry: Entry,
+    run: Executable,
+    score: Score,
+    baseline: Baseline,
+    steps: PagedPlan,
+    accuracy: Accuracy,
+) -> Placed:
+    capture, evidence = baseline.capture, baseline.evidence
     example = evidence.example
     times = race({name: partial(run, example.inputs, example.sizes)}, _TIMING_S / 2)
     plan = Plan(
