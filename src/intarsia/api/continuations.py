@@ -21,6 +21,7 @@ from intarsia.hf.chat import Chat
 from intarsia.hf.plain_tokenizer import processor_for_chat
 from intarsia.hf.readout import read_out
 from intarsia.inputs.items import Item
+from intarsia.runtime.plan import STEP
 
 # More sequences in a step gain little, and each holds its cache.
 _MOST_AT_ONCE = 32
@@ -46,7 +47,7 @@ class Continuations(Answerer):
         if draft:
             # One that doesn't suit is the command's fault, and not each prompt's.
             self._chat = open_chat(runner, draft)
-        self.width = _MOST_AT_ONCE if runner.module._engine.decoder.is_paged else 1
+        self.width = _MOST_AT_ONCE if STEP in runner.module._entry_points else 1
 
     @functools.cached_property
     def _chat(self) -> Chat:

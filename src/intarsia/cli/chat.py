@@ -79,7 +79,7 @@ def chat(
             elif word:
                 session.answer(line)
     errors = [result["error"] for result in session.results if "error" in result]
-    facts = {"results": session.results, "device": runner.device}
+    facts: dict[str, Any] = {"results": session.results, "device": runner.device}
     facts |= {"inputs": len(session.results), "failed": len(errors)}
     # Whoever types has seen each error, and has had the chance to try again.
     if errors and not is_typed:

@@ -36,7 +36,7 @@ def linear(rows: Tensor, matrix: Tensor) -> Tensor:
     """In fp32, with a matrix of [column, depth] in any dtype."""
     result, at_once = rows.new_empty(len(rows), len(matrix)), max(_CHUNK // matrix.shape[1], 1)
     # On AMD's processors oneDNN is twice as fast as MKL.
-    has_onednn = torch.backends.mkldnn.is_available() and rows.is_cpu  # type: ignore[no-untyped-call]
+    has_onednn = torch.backends.mkldnn.is_available() and rows.is_cpu
     rows = rows.contiguous()
     for part, columns in zip(parts_of(matrix, at_once), result.split(at_once, 1), strict=True):
         if has_onednn and part.is_contiguous() and len(rows) > 1:

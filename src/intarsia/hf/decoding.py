@@ -49,7 +49,9 @@ class Decoding:
                 raise InputError(f"The temperature must be a number such as 0.7, not {temperature}.")
             given["do_sample"] = temperature >= _COLDEST
             given["temperature"] = float(temperature) if given["do_sample"] else 1.0
-        config = _DEFAULTS | _without_none(json.loads(module._identity.generation_json)) | given
+        config: dict[str, Any] = (
+            _DEFAULTS | _without_none(json.loads(module._identity.generation_json)) | given
+        )
         self._sampling = Sampling(repetition_penalty=config["repetition_penalty"])
         if config.get("do_sample"):
             self._sampling = Sampling(**{name: config[name] for name in _DEFAULTS})

@@ -185,7 +185,7 @@ def _line(random: np.random.Generator) -> Any:
 
     words = random.choice(_TEXTS[2:]).split()
     text = " ".join(words[random.integers(len(words) - 8) :][: random.integers(1, 9)])
-    font, margin = ImageFont.load_default(random.uniform(14, 48)), random.integers(2, 10)
+    font, margin = ImageFont.load_default(random.uniform(14, 48)), int(random.integers(2, 10))
     left, top, right, bottom = map(int, font.getbbox(text))
     paper, ink = (tuple(random.integers(*span, 3)) for span in ((215, 256), (0, 70)))
     image = Image.new("RGB", (right - left + 2 * margin, bottom - top + 2 * margin), paper)
