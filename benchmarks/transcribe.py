@@ -22,6 +22,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import workloads  # isort: skip
 import numpy as np
@@ -44,6 +45,8 @@ EXACT, ROUNDED = "intarsia", "intarsia max_kl"
 RIVALS = {EXACT: ("float32", 1.5), ROUNDED: ("int8", 1.2)}
 # CTranslate2 leaves MKL aside on AMD, and packs no weights, unless it is told to.
 PEER_SETTINGS = ({}, {"CT2_USE_MKL": "1", "CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"}, {"CT2_USE_MKL": "0"})
+# It frees its buffers after each call, and is much slower if glibc hands them back to the system.
+PEER_ALLOCATOR = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), "2000000000")
 PHRASES = (
     (
         "My brother",
@@ -223,7 +226,8 @@ def race(
     """Each has its builder, its Python and its turns."""
     with Arena(turn_s=None) as arena:
         for label, (build, python, turns) in contenders.items():
-            arena.enter(label, partial(prepare, build, turns), python)
+            with mock.patch.dict(os.environ, {} if label in RIVALS else PEER_ALLOCATOR):
+                arena.enter(label, partial(prepare, build, turns), python)
         if arena.failures:
             sys.exit(f"Contenders failed: {arena.failures}")
         return dict(arena.race(len(turns)).rounds_ms)

@@ -180,7 +180,7 @@ def test_the_speech_pipeline():
     assert fast.stats["fallbacks"] == 0
 
 
-def test_a_causal_model_with_beams_and_a_rotary_embedding_that_stretches(monkeypatch):
+def test_a_causal_model_with_beams_and_a_rotary_embedding_that_stretches(monkeypatch, tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     model = tiny_lm(rope_parameters=rope, max_position_embeddings=24, num_hidden_layers=1)
     prompts = {name: rows.flip(1) for name, rows in SOURCES.items()}
@@ -188,6 +188,11 @@ def test_a_causal_model_with_beams_and_a_rotary_embedding_that_stretches(monkeyp
     monkeypatch.setattr("intarsia.generate.rows.PagedCache.step", None)
     for options in ON_OUR_LOOP:
         assert_generates_alike(fast, model, **prompts, max_new_tokens=14, **options)
+    tokenizer = seq2seq_models.letter_tokenizer()
+    path = with_processor(fast, model, tokenizer, tokenizer, tmp_path)
+    (result,) = in_process("run", path, "tide", "--beams", 3)["results"]
+    ids = model.generate(**tokenizer("tide", return_tensors="pt"), num_beams=3, max_new_tokens=20)
+    assert result["text"] == tokenizer.decode(ids[0, 4:], skip_special_tokens=True) != ""
     long = torch.randint(3, 40, (1, 30))
     torch.testing.assert_close(fast(long).logits, model(long).logits, atol=1e-3, rtol=0)
     assert fast.stats["fallbacks"] == 0
