@@ -6,6 +6,8 @@ It needs espeak-ng, which speaks a known script. The peers' Python needs this pr
 `pip install faster-whisper`. Our default plan races their fp32, and our plan within --max-kl their int8.
 A time runs from samples or sentences in memory to the text. Words are counted against the script, or for T5
 against transformers' text. No side tries a window again at a higher temperature, or reads the one before.
+The peer's batched way cuts a recording at its pauses, and so errs otherwise even in fp32. It counts for
+speed, and the way that cuts as we do counts for errors.
 """
 
 import argparse
@@ -36,6 +38,7 @@ MODELS = {
     "whisper-base": "openai/whisper-base",
     "flan-t5-small": "google/flan-t5-small",
 }
+MAX_KL = {"whisper-tiny": 0.0005, "whisper-base": 0.0005, "flan-t5-small": 0.003}
 # Short is 11 s of speech, or 4 sentences one by one. Long is 5 minutes, or 32 sentences as a batch.
 CASES = {"short-greedy": 1, "short-beams": 5, "long-greedy": 1, "long-beams": 5}
 SECONDS, SENTENCES = {"short": 11, "long": 300}, {"short": 4, "long": 32}
@@ -243,8 +246,8 @@ def best_settings(name: str, arithmetic: str, options: argparse.Namespace) -> di
 
 def make_models(name: str, options: argparse.Namespace) -> dict[str, Path]:
     """Ours are optimized as a user would, with no samples."""
-    flags = {EXACT: [], ROUNDED: ["--max-kl", str(options.max_kl)]}
-    paths = {EXACT: f"{name}.intarsia", ROUNDED: f"{name}-{options.max_kl}.intarsia"}
+    flags = {EXACT: [], ROUNDED: ["--max-kl", str(max_kl := options.max_kl or MAX_KL[name])]}
+    paths = {EXACT: f"{name}.intarsia", ROUNDED: f"{name}-{max_kl}.intarsia"}
     artifacts = {label: options.keep / path for label, path in paths.items()}
     for label, path in artifacts.items():
         if not path.exists():
@@ -322,7 +325,7 @@ def summarize(turns: dict[str, list[Any]], expected: list[str], script: list[str
         )
         ratios = [a["seconds"] / b["seconds"] for a, b in zip(turns[rival], turns[label], strict=True)]
         row, speedup = rows[label], Estimate.of(ratios)
-        is_as_good = row["word_error_rate"] <= rows[rival]["word_error_rate"]
+        is_as_good = row["word_error_rate"] <= rows[f"peer {arithmetic}"]["word_error_rate"]
         holds = (row["equals_transformers"] if label == EXACT else is_as_good) and speedup.median >= aim
         row |= {"against": rival, "speedup": vars(speedup), "aim": aim, "holds": holds}
     return rows
@@ -338,7 +341,7 @@ def main() -> None:
         "--keep", type=Path, metavar="FOLDER", help="keep models and sounds here, and use those there"
     )
     parser.add_argument("--prepare", action="store_true", help="only fill that folder, and time nothing")
-    parser.add_argument("--max-kl", type=float, default=0.003)
+    parser.add_argument("--max-kl", type=float, help=f"by default {MAX_KL}")
     parser.add_argument("--peer-python", default=sys.executable, metavar="PATH")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--long-rounds", type=int, default=1, help="for 5 minutes of speech")
@@ -352,7 +355,7 @@ def main() -> None:
         record(options.keep)
         results = {name: measure(name, options) for name in options.models or MODELS}
     if options.json:
-        facts = {"machine": workloads.machine(), "figures": "measured", "max_kl": options.max_kl}
+        facts = {"machine": workloads.machine(), "figures": "measured", "max_kl": options.max_kl or MAX_KL}
         print(json.dumps(facts | {"models": results}, indent=2))
         return
     print(f"Measured on {workloads.machine()}. A speed-up is over the peer's fastest way.")
