@@ -9,15 +9,15 @@ import torch
 from torch.export import Dim
 
 from intarsia.contracts.judge import Judge
-from intarsia.errors import InputError
+from intarsia.errors import InputError, NotCoveredError
 from intarsia.graph.capture import Capture
 from intarsia.graph.dimensions import resize
-from intarsia.graph.entry import Entry
+from intarsia.graph.entry import Entry, solve_sizes
 from intarsia.graph.index_checks import checked_indices
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.reference import Tensors, repeatable, try_call
 from intarsia.graph.signature import Signature
-from intarsia.graph.sizes import symbols_in
+from intarsia.graph.sizes import evaluate, symbols_in
 from intarsia.graph.structure import flatten
 from intarsia.placement.job import Job
 from intarsia.placement.verification.accuracy import Accuracy
@@ -27,6 +27,7 @@ from intarsia.runtime.padding import PaddingSkipper, row_lengths
 _ROWS = 3
 _ROUNDING = 5e-5
 _MOST_SAMPLES = 2
+_MOST_FLOPS_A_ROW, _SHORTEST_CUT = 5e11, 32
 
 
 def with_room_to_skip(job: Job) -> Job:
@@ -103,6 +104,7 @@ def _has_rows(capture: Capture, mask: int) -> bool:
 def _padded(capture: Capture, mask: int) -> list[Tensors]:
     """Samples with padding, and two whose masks hide real tokens, from another place in each row."""
     entry, longest = capture.entry, max(capture.samples, key=lambda sample: sample[mask].shape[1])
+    longest = _affordable(entry, longest, mask)
     batch, length = entry.input_types[mask].shape[0], longest[mask].shape[1]
     highs = [entry.graph.ranges[symbol].high or _ROWS for symbol in symbols_in(batch)]
     rows = batch if isinstance(batch, int) else min(_ROWS, *highs)
@@ -113,6 +115,19 @@ def _padded(capture: Capture, mask: int) -> list[Tensors]:
         made[1][mask][row, row + 1 :] = 0
     given = [sample for sample in capture.samples if not sample[mask][:, -1].all()]
     return [*made, *given[:_MOST_SAMPLES]] if length > _ROWS else []
+
+
+def _affordable(entry: Entry, sample: Tensors, mask: int) -> Tensors:
+    """Only its start, if the model has billions of weights."""
+    (rows, length), graph = sample[mask].shape, entry.graph
+    flops = evaluate(sum(map(graph.flops, graph.nodes)), solve_sizes(entry.input_types, sample)) / rows
+    kept = max(int(length * _MOST_FLOPS_A_ROW / max(flops, _MOST_FLOPS_A_ROW)), _SHORTEST_CUT)
+    cut = [x[:, :kept] if x.shape[:2] == (rows, length) else x for x in sample]
+    try:
+        entry.sizes_for(entry.as_given(cut))
+    except NotCoveredError:
+        return sample
+    return cut if _is_mask(cut[mask]) else sample
 
 
 def _change_in_buckets(capture: Capture, mask: int, inputs: Tensors) -> float:
