@@ -20,6 +20,7 @@ from intarsia.api import loader
 from intarsia.graph import lazy_fp32
 from intarsia.graph.capture import capture, with_fp32_weights
 from intarsia.graph.half_weights import staying_half
+from intarsia.graph.onednn import times_transposed
 from intarsia.graph.residence import release
 from intarsia.graph.signature import Signature
 from intarsia.placement.search import field
@@ -68,6 +69,14 @@ def test_a_lazily_widened_matrix_acts_as_its_copy_in_fp32(monkeypatch, dtype, us
         actual = use(x, lazy_fp32.lazily_widened(stack))
     torch.testing.assert_close(actual, use(x, stack.float()), atol=1e-4, rtol=0)
     assert (max(event.self_cpu_memory_usage for event in profile.events()) < 2 * stack[0].nbytes) == is_lean
+
+
+@pytest.mark.parametrize("rows", [0, 1, 37, 256, 300])
+def test_a_product_with_padded_rows_is_the_plain_one(rows):
+    left, right = torch.randn(512, rows).T, torch.randn(500, 512)
+    for matrix in (right, right.T.contiguous().T):
+        expected = (left.double() @ matrix.double().T).float()
+        torch.testing.assert_close(times_transposed(left, matrix), expected, atol=1e-3, rtol=0)
 
 
 def test_a_capture_that_stayed_half_can_still_get_weights_in_fp32():

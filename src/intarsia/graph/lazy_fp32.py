@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from intarsia.graph import operators
 from intarsia.graph.copies import HALF, widen
+from intarsia.graph.onednn import times_transposed
 from intarsia.graph.residence import parts_of, release
 
 _CHUNK = 2**21
@@ -35,14 +36,9 @@ def computed(value: Any) -> Any:
 def linear(rows: Tensor, matrix: Tensor) -> Tensor:
     """In fp32, with a matrix of [column, depth] in any dtype."""
     result, at_once = rows.new_empty(len(rows), len(matrix)), max(_CHUNK // matrix.shape[1], 1)
-    # On AMD's processors oneDNN is twice as fast as MKL.
-    has_onednn = torch.backends.mkldnn.is_available() and rows.is_cpu
-    rows = rows.contiguous()
-    for part, columns in zip(parts_of(matrix, at_once), result.split(at_once, 1), strict=True):
-        if has_onednn and part.is_contiguous() and len(rows) > 1:
-            columns.copy_(torch.ops.mkldnn._linear_pointwise(rows, part.float(), None, "none", [], ""))
-        elif len(rows):
-            columns.copy_(rows @ part.float().T)
+    pairs = zip(parts_of(matrix, at_once), result.split(at_once, 1), strict=True)
+    for part, columns in pairs if len(rows) else ():
+        columns.copy_(times_transposed(rows, part.float()))
     return result
 
 

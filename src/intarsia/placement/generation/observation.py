@@ -8,19 +8,18 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from intarsia.graph import operators
 from intarsia.graph.entry import solve_sizes
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.ir import Graph, Node, Ref
 from intarsia.graph.narrowing import Product, without_unused
+from intarsia.graph.onednn import times_transposed
 from intarsia.graph.residence import release
 from intarsia.placement.generation.texts import Text
 
 # Half weights are widened this many at a time.
 _CHUNK = 2**21
-_WORTH_CONVERTING = 2**24
 
 Watcher: TypeAlias = Callable[[Tensor, Tensor], None]
 
@@ -77,13 +76,6 @@ def watch_gradients(
             direction = signs.sub_(signs.mean(-1, keepdim=True)).div_(size)
         if logits.requires_grad:
             logits.backward(direction)
-
-
-def times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`, through oneDNN if it is large, since MKL has half its speed on AMD's processors."""
-    if len(left) * right.numel() < _WORTH_CONVERTING or not torch.backends.mkldnn.is_available():
-        return left @ right.T
-    return functional.linear(left.contiguous().to_mkldnn(), right.contiguous().to_mkldnn()).to_dense()
 
 
 def _sizes(graph: Graph, text: Text) -> dict[str, int]:

@@ -12,13 +12,14 @@ from intarsia.graph import narrow
 from intarsia.graph.ir import Graph
 from intarsia.graph.narrow import Width
 from intarsia.graph.narrowing import NarrowMatrix, NarrowTable, Product
+from intarsia.graph.onednn import times_transposed
 from intarsia.graph.residence import parts_of, release
 from intarsia.graph.scratch import Scratch
 from intarsia.grouping import grouped
 from intarsia.hardware.memory import trim
 from intarsia.native import narrow_weights
 from intarsia.native.narrow_weights import Feedback
-from intarsia.placement.generation.observation import times_transposed, watch_inputs
+from intarsia.placement.generation.observation import watch_inputs
 from intarsia.placement.generation.texts import Text
 
 # A few tokens, such as a text's first, have inputs a thousand times as large as the others'.

@@ -65,6 +65,7 @@ def place_on_steps_weights(
     A graph that `is_alone` may leave calls with padding, whose outputs there err most, to a second.
     """
     progress.say(f"Checking {name} on the step's weights")
+    trim()
     capture, evidence, built = baseline.capture, baseline.evidence, steps.built
 
     def on(matrices: Mapping[Hashable, NarrowMatrix]) -> tuple[Entry, Executable]:

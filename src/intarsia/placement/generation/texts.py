@@ -22,6 +22,7 @@ from intarsia.graph.copies import widen
 from intarsia.graph.reference import Reference
 from intarsia.graph.residence import release
 from intarsia.graph.scratch import Scratch
+from intarsia.hardware.memory import trim
 from intarsia.placement.conventions import TextModel
 
 # The last tokens of a text run one at a time. The first are judged apart, since a short prompt is only those.
@@ -166,6 +167,7 @@ class Exam:
         self.texts = texts
         with Scratch() as scratch:
             self._expected = [scratch.copy(reference.outputs(text.inputs)[0][0].float()) for text in texts]
+        trim()
 
     @property
     def tokens(self) -> int:
