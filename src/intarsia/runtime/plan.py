@@ -135,7 +135,7 @@ class Plan:
             speed += f", {self.baselines_ms['eager'] / self.latency_ms:.2f}x as fast as eager"
         error = f"{self.error:.1e} (tolerance {self.tolerance:g}), worst of {plural(self.samples, 'input')}"
         error += f", {self.held_out_samples} held out"
-        if self.max_kl:
+        if self.max_kl and self.kl is not None:
             error = f"KL {self.kl:.2g} nats a token on held-out text (budget {self.max_kl:g})"
         if self.top1_agreement is not None:
             error += f"; top-1 agreement {self.top1_agreement:.1%}"
