@@ -179,6 +179,13 @@ def test_a_stop_string_ends_the_answer(talker, variant):
     assert text == talker.answer("Why?", 60, stop_strings=[stop], tokenizer=talker.tokenizer) != whole
 
 
+def test_generate_takes_stop_strings(talker, loaded):
+    stop = re.search("[ -~]{2}", talker.answer("Why?", 60)[3:])[0]
+    ids = talker.tokenizer("Why?", return_tensors="pt")["input_ids"]
+    settings = {"max_new_tokens": 60, "stop_strings": [stop], "tokenizer": talker.tokenizer}
+    assert torch.equal(loaded.generate(ids, **settings), talker.model.generate(ids, **settings))
+
+
 def test_a_draft_saves_steps_and_changes_nothing(talker, variant, engines):
     flags = "Why?", "--raw", "--max-new-tokens", 30
     assert texts(talker.artifact, *flags, "--draft", talker.artifact) == [talker.answer("Why?", 30)]

@@ -29,7 +29,8 @@ _MODES = (
     GenerationMode.BEAM_SEARCH,
     GenerationMode.ASSISTED_GENERATION,
 )
-_NEED_THEIR_LOOP = ("cache", "past_key_values", "position_ids", "custom_generate")
+# With a `custom_generate`, transformers drops the tokenizer that `stop_strings` need.
+_NEED_THEIR_LOOP = ("cache", "past_key_values", "position_ids", "custom_generate", "tokenizer")
 
 
 class EngineLoop:
