@@ -231,6 +231,8 @@ def test_json_that_is_cut_short_is_a_failure(talker, tmp_path, schema):
         ({"type": "integer", "minimum": 3, "maximum": 1}, "greater than maximum"),
         ({"$ref": "#/nowhere"}, "nowhere"),
         ([1], "no JSON schema"),
+        ({"verdict": "good", "stars": 3}, "any JSON would pass"),
+        ({"name": "person", "strict": True, "schema": PERSON}, "any JSON would pass"),
     ],
 )
 def test_a_bad_schema_is_refused_before_the_model_is_read(tmp_path, schema, message):

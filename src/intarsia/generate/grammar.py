@@ -15,6 +15,15 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separ
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # Small models repeat a digit for ever. No 64-bit number has more in a row.
 _MOST_DIGITS = 20
+# A schema that rules anything out has one of these at its top.
+_KEYWORDS = {
+    *("type", "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"),
+    *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("required", "dependentRequired", "dependentSchemas", "dependencies", "minProperties", "maxProperties"),
+    *("items", "prefixItems", "unevaluatedItems", "contains", "minItems", "maxItems", "uniqueItems"),
+    *("pattern", "format", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
 
 
 class Schema:
@@ -23,6 +32,11 @@ class Schema:
     def __init__(self, document: Any, name: str = "The schema") -> None:
         if document is not True and not isinstance(document, dict):
             raise InputError(f'{name} is no JSON schema, which is an object such as {{"type": "string"}}.')
+        if document is not True and document and _KEYWORDS.isdisjoint(document):
+            raise InputError(
+                f'{name} has no keyword such as "type" at its top, so any JSON would pass. Give the schema '
+                "itself, and not an example or a request that holds it. For any JSON, write {}."
+            )
         # Its own options for llguidance could turn checks off.
         document = ({} if document is True else document) | {"x-guidance": _LAYOUT}
         try:
