@@ -179,6 +179,12 @@ def test_a_stop_string_ends_the_answer(talker, variant):
     assert text == talker.answer("Why?", 60, stop_strings=[stop], tokenizer=talker.tokenizer) != whole
 
 
+def test_run_warns_of_a_limit_that_nobody_asked_for(variant, capsys):
+    endless = variant(min_new_tokens=200)
+    assert "1 answer reached 128 tokens" in printed(capsys, "run", endless, "Why?").err
+    assert "reached" not in printed(capsys, "run", endless, "Why?", *SHORT).err
+
+
 def test_generate_takes_stop_strings(talker, loaded):
     stop = re.search("[ -~]{2}", talker.answer("Why?", 60)[3:])[0]
     ids = talker.tokenizer("Why?", return_tensors="pt")["input_ids"]

@@ -22,6 +22,7 @@ from intarsia.cli.output import Json, ReportedError, warn, working
 from intarsia.cli.readings import lines_for
 from intarsia.errors import InputError
 from intarsia.generate.options import Options
+from intarsia.units import plural
 
 if TYPE_CHECKING:
     from intarsia.api.answering import Answerer
@@ -145,6 +146,8 @@ def run(
             )
             given = subtitles.one_recording(items, output) if output and to_subtitles else items
             outcomes = answer_each(runner, given, answerer, partial(show_text, stdout) if streams else None)
+            if not (max_new_tokens or json_schema) and _is_causal(runner):
+                outcomes = _warning_of_limit(outcomes, most_tokens)
         else:
             if json_schema:
                 raise InputError(
@@ -180,6 +183,13 @@ def _transcribes(runner: "Runner") -> bool:
     return runner.settings.get("modality") == "audio" and runner.config.model_type == "whisper"
 
 
+def _is_causal(runner: "Runner") -> bool:
+    from intarsia.api.module_runner import ModuleRunner
+    from intarsia.hf.chat import continues_texts
+
+    return isinstance(runner, ModuleRunner) and continues_texts(runner.module)
+
+
 def _answerer(
     runner: "Runner",
     options: Options,
@@ -194,10 +204,9 @@ def _answerer(
     from intarsia.api import whole_answers
     from intarsia.api.continuations import Continuations
     from intarsia.api.module_runner import ModuleRunner
-    from intarsia.hf.chat import continues_texts
 
     assert isinstance(runner, ModuleRunner)
-    is_causal = continues_texts(runner.module)
+    is_causal = _is_causal(runner)
     if is_causal and beams in (None, 1):
         return Continuations(runner, options, draft, raw, only_text=streams)
     if options.schema or draft:
@@ -210,6 +219,17 @@ def _answerer(
     if _transcribes(runner):
         return whole_answers.Transcripts(runner, wishes, language, timed)
     return whole_answers.Rewritings(runner, wishes)
+
+
+def _warning_of_limit(outcomes: Iterable["Outcome"], most_tokens: int) -> Iterator["Outcome"]:
+    from intarsia.api.predictions import Prediction
+
+    count = 0
+    for outcome in outcomes:
+        count += isinstance(outcome, Prediction) and outcome.reading.get("new_tokens") == most_tokens
+        yield outcome
+    if count:
+        warn(f"{plural(count, 'answer')} reached {most_tokens} tokens. For more, raise --max-new-tokens.")
 
 
 @dataclass
