@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 import transformers
 from clocks import Priced
-from helpers import tiny_lm
+from helpers import optimize, relative_error, reloaded, tiny_lm
 from torch.nn import functional
 
 import intarsia
@@ -24,6 +24,7 @@ from intarsia.graph.onednn import times_transposed
 from intarsia.graph.residence import release
 from intarsia.graph.signature import Signature
 from intarsia.placement.search import field
+from intarsia.placement.verification.evidence import Evidence
 from intarsia.runtime import shards
 from intarsia.timing import timed_by
 
@@ -159,3 +160,22 @@ def test_originals_that_stay_in_the_artifact_outlast_it(optimized, tmp_path, mon
         loaded.save(again)
     loaded.save(again, compact=True)
     assert "origins" not in json.loads(zipfile.ZipFile(again).read("manifest.json"))["entries"]["step"]
+
+
+def test_only_padded_calls_get_exact_inputs_if_only_they_miss_the_tolerance(monkeypatch, tmp_path):
+    verify = Evidence.verify
+
+    def strict_on_padding(evidence, run):
+        score, holds = verify(evidence, run)
+        has_padding = any(not case.inputs[1].all() for case in evidence.cases)
+        return score, holds and not (has_padding and "w12a16" in {choice.precision for choice in run.cover})
+
+    monkeypatch.setattr(Evidence, "verify", strict_on_padding)
+    monkeypatch.setattr(field, "LARGE_BYTES", 0)
+    model, ids = tiny_lm(num_hidden_layers=1).bfloat16(), torch.randint(3, 100, (1, 40))
+    fast = reloaded(optimize(model, (ids,)), tmp_path)
+    narrow = {(piece.entry, piece.precision) for piece in fast.plan.pieces if piece.precision != "fp32"}
+    assert narrow == {("forward", "w12a16"), ("forward#2", "w12a32"), ("step", "w12a16")}
+    for mask in (torch.ones_like(ids), (torch.arange(40) < 9).long()[None]):
+        assert relative_error(fast(ids, mask).logits, model.float()(ids, mask).logits) < 2**-8
+    assert fast.stats == {"optimized_calls": 2, "fallbacks": 0}

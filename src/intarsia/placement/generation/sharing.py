@@ -48,7 +48,9 @@ class Baseline:
         with Scratch() as scratch:
             fewer = replace(capture, samples=_affordable(capture), range_ends=())
             self.evidence = Evidence(fewer, accuracy, scratch)
-            answers = [answer for case in self.evidence.cases for answer in case.expected]
+            self.unpadded = None if accuracy.max_kl else self.evidence.unpadded()
+            cases = [*self.evidence.cases, *(self.unpadded.hard if self.unpadded else ())]
+            answers = [answer for case in cases for answer in case.expected]
         for answer in answers:
             release(answer)
         trim()
@@ -81,7 +83,7 @@ def place_on_steps_weights(
     if holds:
         return {name: _placed(name, entry, run, score, baseline, steps, accuracy)}
     placed = {}
-    if is_alone and (unpadded := evidence.unpadded()) and evidence.holds_at_tokens(run):
+    if is_alone and (unpadded := baseline.unpadded) and evidence.holds_at_tokens(run):
         score, holds = unpadded.verify(run)
         if holds:
             entry = replace(entry, unpadded=find_mask(capture))
