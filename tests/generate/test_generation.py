@@ -15,7 +15,7 @@ from helpers import (
     tiny_bert,
     tiny_lm,
 )
-from talkers import Talker
+from talkers import Talker, byte_tokenizer
 
 import intarsia
 
@@ -93,6 +93,14 @@ def test_decoding_in_int16_rounds_and_stays_within_the_tolerance(tmp_path):
     for text in (str(fast.plan), page.read_text()):
         for figure in (f"{steps.kl:.2g}", f"{steps.top1_agreement:.1%}", f"{steps.bits_per_weight:.1f}"):
             assert figure in text
+
+
+def test_a_stop_string_ends_the_text():
+    (model, fast), tokenizer = pair(), byte_tokenizer()
+    whole = model.generate(PROMPT, **LONG)[0]
+    options = {**LONG, "stop_strings": [tokenizer.decode(whole[10:12])], "tokenizer": tokenizer}
+    expected = model.generate(PROMPT, **options)
+    assert expected.shape[1] < len(whole) and torch.equal(fast.generate(PROMPT, **options), expected)
 
 
 def test_a_prompt_of_one_token():
