@@ -1,6 +1,8 @@
 """`generate` against transformers' own, live and after save and load."""
 
 import functools
+import os
+import signal
 import threading
 
 import pytest
@@ -18,6 +20,7 @@ from helpers import (
 from talkers import Talker, byte_tokenizer
 
 import intarsia
+from intarsia.generate.engine import Request
 
 PROMPT = torch.tensor([[1, 17, 40, 8, 93, 55, 21]])
 PADDED = {
@@ -149,6 +152,30 @@ def test_threads_generate_at_once():
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
     assert all(torch.equal(results[n], model.generate(PROMPT[:, :n], **LONG)) for n in (2, 4, 6))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_was_forked_during_a_step_generates():
+    model, fast = pair()
+    expected, stepping, forked = model.generate(PROMPT, **LONG), threading.Event(), threading.Event()
+
+    def pause(new, logits):
+        stepping.set()
+        forked.wait()
+
+    requests = [Request([1, 2], 1, rules=[pause])]
+    (thread := threading.Thread(target=fast._engine.complete, args=(requests,))).start()
+    stepping.wait()
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            os._exit(not torch.equal(fast.generate(PROMPT, **LONG), expected))
+        finally:
+            os._exit(2)
+    forked.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_what_is_not_covered_falls_back_or_raises(tmp_path):

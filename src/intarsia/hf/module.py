@@ -3,6 +3,8 @@
 import functools
 import inspect
 import json
+import os
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -35,6 +37,16 @@ _PLAIN_ATTRIBUTES = (
     "output_modalities",
     "base_model_prefix",
 )
+_with_engines: "weakref.WeakSet[PretrainedModule]" = weakref.WeakSet()
+
+
+def _forget_engines() -> None:
+    """A thread of the parent may have been in a step, which a child would wait for without end."""
+    for module in _with_engines:
+        vars(module).pop("_engine", None)
+
+
+os.register_at_fork(after_in_child=_forget_engines)
 
 
 def with_settings(identity: Identity, model: Any) -> Identity:
@@ -92,6 +104,7 @@ class PretrainedModule(OptimizedModule):
         points, steps = self._entry_points, self.plan.generation
         if steps is None:
             raise NotCoveredError("generation was not optimized for this model")
+        _with_engines.add(self)
         if DECODE in points:
             return Engine(DenseDecoder(points[PREFILL], points[DECODE], rope_switch(self.config)))
         compiled = {name: (p.entry, p.executable) for name, p in points.items() if isinstance(p, EntryPoint)}
