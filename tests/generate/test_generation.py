@@ -106,6 +106,24 @@ def test_a_stop_string_ends_the_text():
     assert expected.shape[1] < len(whole) and torch.equal(fast.generate(PROMPT, **options), expected)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "reason"),
+    [
+        ({name: rows.flip(1) for name, rows in PADDED.items()}, "ends in padding"),
+        ({"inputs": PROMPT, "pad_token_id": 21}, "ends in padding"),
+        ({"inputs": PROMPT.repeat(1, 200)}, "has 1,400 tokens"),
+    ],
+    ids=["right padding", "a mask from the ids", "too long"],
+)
+def test_a_prompt_that_pages_cannot_hold_is_the_original_models_work(inputs, reason, loaded, tmp_path):
+    model, options = pair()[0], inputs | {"max_new_tokens": 3}
+    with pytest.raises(intarsia.IntarsiaError, match=reason):
+        loaded.generate(**options)
+    with pytest.warns(intarsia.FallbackWarning, match=reason):
+        result = reloaded(loaded, tmp_path, model=model).generate(**options)
+    assert torch.equal(result, model.generate(**options))
+
+
 def test_a_prompt_of_one_token():
     model, fast = pair()
     assert torch.equal(fast.generate(PROMPT[:, :1], **LONG), model.generate(PROMPT[:, :1], **LONG))

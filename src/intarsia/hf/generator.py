@@ -87,6 +87,8 @@ class Generator(nn.Module, GenerationMixin):  # type: ignore[misc]
             and _most_tokens(settings) > (limit := self._engine.decoder.most_tokens) + 1
         ):
             raise NotCoveredError(f"the text may pass {limit:,} tokens, where its rotary embedding stretches")
+        if self._engine.decoder.is_paged and not self.config.is_encoder_decoder:
+            _check_prompts(settings, self._engine.decoder.most_tokens)
 
     def run(self, given: dict[str, Any]) -> Any:
         """`generate`, with a cache of ours in the place of any that the settings name."""
@@ -181,9 +183,33 @@ def _check_cache(given: dict[str, Any], kind: str | None, saved_json: str) -> No
             )
 
 
+def _prompts(settings: dict[str, Any]) -> Tensor | None:
+    return next((settings[name] for name in ("inputs", "input_ids") if settings.get(name) is not None), None)
+
+
+def _token_list(tokens: Any) -> list[int]:
+    return [] if tokens is None else torch.as_tensor(tokens, device="cpu").flatten().tolist()
+
+
+def _check_prompts(settings: dict[str, Any], limit: int | None) -> None:
+    """The model itself takes rows that a cache in pages doesn't."""
+    ids, mask = _prompts(settings), settings.get("attention_mask")
+    if not isinstance(ids, Tensor) or ids.dim() != 2 or not ids.numel():
+        return
+    if mask is None:
+        # As transformers makes one.
+        padding, stops = (_token_list(settings.get(name)) for name in ("pad_token_id", "eos_token_id"))
+        mask = ids != padding[0] if padding and padding[0] not in stops else torch.ones_like(ids)
+    if mask.shape != ids.shape:
+        return
+    if not mask[:, -1].all():
+        raise NotCoveredError("a row ends in padding, and the plan's steps take that only on the left")
+    if limit and (longest := int(mask.count_nonzero(1).max())) > limit:
+        raise NotCoveredError(f"a prompt has {longest:,} tokens, and the model takes {limit:,}")
+
+
 def _most_tokens(settings: dict[str, Any]) -> int:
-    ids = next((settings[name] for name in ("inputs", "input_ids") if settings.get(name) is not None), None)
-    width = 1 if ids is None else ids.shape[-1]
+    width = 1 if (ids := _prompts(settings)) is None else ids.shape[-1]
     if settings.get("max_new_tokens") is None and settings.get("max_length"):
         return settings["max_length"]
     return width + (settings.get("max_new_tokens") or _USUAL_NEW_TOKENS)
