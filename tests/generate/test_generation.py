@@ -124,6 +124,13 @@ def test_a_prompt_that_pages_cannot_hold_is_the_original_models_work(inputs, rea
     assert torch.equal(result, model.generate(**options))
 
 
+def test_an_optimized_assistant_is_left_out_of_transformers_loop():
+    model, fast = pair()
+    with pytest.warns(intarsia.FallbackWarning, match="assistant_model is not used"):
+        result = fast.generate(PROMPT, **LONG, assistant_model=fast, return_dict_in_generate=True)
+    assert torch.equal(result.sequences, model.generate(PROMPT, **LONG))
+
+
 def test_a_prompt_of_one_token():
     model, fast = pair()
     assert torch.equal(fast.generate(PROMPT[:, :1], **LONG), model.generate(PROMPT[:, :1], **LONG))

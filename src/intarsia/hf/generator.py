@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from intarsia.errors import NotCoveredError
+from intarsia.errors import NotCoveredError, warn_of_fallback
 from intarsia.generate.cache import RowCache
 from intarsia.generate.decoder import Context
 from intarsia.generate.rows import PagedCache
@@ -21,6 +21,7 @@ from intarsia.generate.stepper import DenseCache, DenseDecoder, positions
 from intarsia.hf.causal import cache_keyword, rope_switch
 from intarsia.hf.engine_loop import EngineLoop
 from intarsia.hf.rotary import stretches
+from intarsia.runtime.module import OptimizedModule
 
 _CACHE = cache_keyword(GenerationMixin.prepare_inputs_for_generation)
 CACHE_FIELD = next(f.name for f in fields(CausalLMOutputWithPast) if f.name in ("cache", "past_key_values"))
@@ -35,6 +36,17 @@ _USUAL_NEW_TOKENS = 20
 def without_own_cache(kwargs: dict[str, Any]) -> dict[str, Any]:
     """For the original model, which can do without it: the ids hold the whole text."""
     return {name: value for name, value in kwargs.items() if not isinstance(value, RowCache)}
+
+
+def without_optimized_assistant(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """For transformers' loop, which can't run one. The distribution of the text is the same without."""
+    if not isinstance(kwargs.get("assistant_model"), OptimizedModule):
+        return kwargs
+    warn_of_fallback(
+        "assistant_model is not used. An optimized one drafts only for a step over pages with the same "
+        "tokens, and not with settings that need transformers' loop."
+    )
+    return kwargs | {"assistant_model": None}
 
 
 class Generator(nn.Module, GenerationMixin):  # type: ignore[misc]
@@ -102,7 +114,7 @@ class Generator(nn.Module, GenerationMixin):  # type: ignore[misc]
         generate = functools.partial(self._through_transformers, inputs)
         drafter = self._engine.decoder.is_paged and self._drafter_for(given.get("assistant_model"))
         result = EngineLoop(self._engine, drafter, self._count_step).run(generate, given) if drafter else None
-        return generate(given) if result is None else result
+        return generate(without_optimized_assistant(given)) if result is None else result
 
     def _through_transformers(self, inputs: Tensor | None, given: dict[str, Any]) -> Any:
         passed = given.get("generation_config")

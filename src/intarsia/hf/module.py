@@ -129,7 +129,7 @@ class PretrainedModule(OptimizedModule):
         """As in transformers, on the plan's steps."""
         if not self._identity.generation_json:
             return super().generate(*args, **kwargs)
-        from intarsia.hf.generator import without_own_cache
+        from intarsia.hf.generator import without_optimized_assistant, without_own_cache
 
         try:
             generator = self._generator()
@@ -142,7 +142,7 @@ class PretrainedModule(OptimizedModule):
                 ) from None
             self._tally.fall_back(str(error).rstrip("."))
             self._model.generation_config = self.generation_config
-            return self._model.generate(*args, **without_own_cache(kwargs))
+            return self._model.generate(*args, **without_own_cache(without_optimized_assistant(kwargs)))
         return generator.run(given)
 
     def _generator(self) -> "Generator":
