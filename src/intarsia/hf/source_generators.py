@@ -66,7 +66,7 @@ class SourceGenerator(Generator):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.main_input_name = module.main_input_name
-        self._encoder = _Encoder(module._engine.decoder, self.main_input_name, self._encoder_reads_mask)
+        self._encoder = _Encoder(self._engine.decoder, self.main_input_name, self._encoder_reads_mask)
 
     def get_encoder(self) -> nn.Module:
         return self._encoder
