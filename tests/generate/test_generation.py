@@ -21,6 +21,7 @@ from talkers import Talker, byte_tokenizer
 
 import intarsia
 from intarsia.generate.engine import Request
+from intarsia.runtime.rebuild import rebuild
 
 PROMPT = torch.tensor([[1, 17, 40, 8, 93, 55, 21]])
 PADDED = {
@@ -88,6 +89,9 @@ def test_decoding_in_int16_rounds_and_stays_within_the_tolerance(tmp_path):
         decoded, expected = torch.stack(result.logits[1:], 1), model(result.sequences[:, :-1]).logits[:, -19:]
         assert 2e-5 < relative_error(decoded, expected) < 2.9e-3
         assert module.stats["fallbacks"] == 0
+    changes = ["it is on another processor"]
+    rebuild(fast.plan, "step", fast._entry_points["step"].entry, changes)
+    assert changes == ["it is on another processor"]
     page, steps = tmp_path / "plan.html", fast.plan.generation
     rows = in_process("show", tmp_path / "model.intarsia", "--profile", "--report", page)["profile"]
     errors = [row["error"] for row in rows if (row["entry"], row["precision"]) == ("step", "w16a16")]

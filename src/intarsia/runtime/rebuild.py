@@ -9,6 +9,7 @@ from intarsia import backends
 from intarsia.backends.base import FULL_PRECISION, Compiled
 from intarsia.backends.casting import CastingBackend
 from intarsia.errors import BackendError, warn_of_fallback
+from intarsia.graph import narrow
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node
 from intarsia.runtime import spot_checks
@@ -88,7 +89,9 @@ def _checked(plan: Plan, entry: Entry, graph: Graph, cover: Cover, changes: list
         if check.inputs:
             excess = spot_checks.excess(entry, check, executable)
         else:
-            rounds = any(choice.rounds for choice in executable.cover)
+            # Narrow weights are rounded in the file, and no other precision would undo that.
+            pairs = zip(graph.nodes, executable.cover, strict=True)
+            rounds = any(choice.rounds for node, choice in pairs if node.kind != narrow.LINEAR)
             excess = "made-up inputs can't show its error" if rounds else ""
         if not excess:
             break
