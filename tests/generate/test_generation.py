@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from helpers import (
+    Function,
     in_process,
     nodes_on,
     optimize,
@@ -133,6 +134,23 @@ def test_an_optimized_assistant_is_left_out_of_transformers_loop():
     with pytest.warns(intarsia.FallbackWarning, match="assistant_model is not used"):
         result = fast.generate(PROMPT, **LONG, assistant_model=fast, return_dict_in_generate=True)
     assert torch.equal(result.sequences, model.generate(PROMPT, **LONG))
+
+
+def test_a_step_leaves_what_native_lacks_to_eager(tmp_path):
+    model = tiny_lm(num_hidden_layers=1)
+    model.model.layers[0].mlp.act_fn = Function(lambda _, x: torch.special.i0e(x))
+    fast = optimize(model, (PROMPT,), tolerance=1e-4)
+    assert {piece.backend for piece in fast.plan.pieces if piece.entry == "step"} == {"native", "eager"}
+    for module in (fast, reloaded(fast, tmp_path)):
+        assert torch.equal(module.generate(**PADDED, **LONG), model.generate(**PADDED, **LONG))
+
+
+def test_heads_too_wide_for_pages_get_prefill_and_decode():
+    model = tiny_lm(num_hidden_layers=1, num_attention_heads=2, head_dim=320)
+    fast = optimize(model, (PROMPT,), tolerance=1e-4)
+    assert {piece.entry for piece in fast.plan.pieces} == {"forward", "prefill", "decode"}
+    assert "without a cache in pages" in str(fast.plan)
+    assert torch.equal(fast.generate(PROMPT, **LONG), model.generate(PROMPT, **LONG))
 
 
 def test_a_prompt_of_one_token():

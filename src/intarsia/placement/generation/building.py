@@ -37,7 +37,9 @@ def compiled(entry: Entry, rounds: bool = False) -> Executable:
         return safe_executable(graph, tuple(map(choice, graph.nodes)))
     except BackendError:
         # Asking about each node takes long, and few models need it.
-        cover = (EAGER if native.refusal(node, graph) else choice(node) for node in graph.nodes)
+        # Asked alone, it would refuse Intarsia's own operators too, and eager has no cache in pages.
+        refused = {n for n in graph.nodes if n.kind not in operators.OWN and native.refusal(n, graph)}
+        cover = (EAGER if node in refused else choice(node) for node in graph.nodes)
         return safe_executable(graph, tuple(cover))
 
 
