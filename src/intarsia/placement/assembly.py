@@ -13,10 +13,9 @@ from intarsia.distributed.crew import Crew
 from intarsia.distributed.entrypoint import SpreadEntryPoint
 from intarsia.distributed.pipeline import Pipeline
 from intarsia.errors import (
-    BackendError,
     CaptureError,
-    IndexRangeError,
     InputError,
+    IntarsiaError,
     NotCoveredError,
     ToleranceError,
     summarize,
@@ -240,8 +239,11 @@ def _place_paged(
         steps = PagedSteps(model, graphs[0])
         baselines = [Baseline(graph, job.model, goal.accuracy) for graph in graphs if job.shares_weights]
         return steps.place(goal), baselines, ""
-    except (CaptureError, InputError, BackendError, ToleranceError, IndexRangeError) as error:
-        refusal = str(error).rstrip(".")
+    except (IntarsiaError, RuntimeError, ValueError, LookupError, TypeError) as error:
+        # A graph of an unforeseen shape may fail in any way, and `prefill` and `decode` may still take it.
+        refusal = (
+            str(error) if isinstance(error, IntarsiaError) else f"its step fails with {summarize(error)}"
+        ).rstrip(".")
         if goal.accuracy.max_kl:
             raise InputError(_NO_KL.format(refusal)) from error
         return None, [], refusal
