@@ -313,7 +313,7 @@ def described(row: dict[str, Any]) -> str:
     ours, peer, part = row[OURS], row[PEER], row["part"]
     if part == "kl":
         return (
-            "{kl:.2e} at {bits_per_weight:.1f} bits a weight and {cache_bits} in the cache".format(**ours)
+            "{kl:.2e} at {bits_per_weight:.1f} bits a weight and {cache_bits:g} in the cache".format(**ours)
             + f", {'HIGHER than' if row['kl_is_higher'] else 'against'} {peer['kl']:.2e}; "
             f"top tokens agree on {ours['top1_agreement']:.1%}, against {peer['top1_agreement']:.1%}"
         )

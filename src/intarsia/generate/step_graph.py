@@ -73,40 +73,32 @@ class StepGraphs:
             raise CaptureError("it has no attention of the usual kind")
 
     @property
-    def cached_values(self) -> dict[str, bool]:
-        """The values of `whole` that the cache holds, and whether each is a key."""
-        pairs = ((each.key.name, each.value.name) for each in self._attentions)
-        return {self._in_whole(name): name == pair[0] for pair in pairs for name in pair}
+    def cached_values(self) -> list[tuple[str, str]]:
+        """For each layer of the cache, the key and the value of `whole` that it holds."""
+        return [(self._in_whole(each.key.name), self._in_whole(each.value.name)) for each in self._attentions]
 
     @cached_property
     def encoder_values(self) -> set[str]:
         return _descendants(self._whole.nodes, {"source"}) - _descendants(self._whole.nodes, {"ids"})
 
-    def cache_bits_read(self, cache_bits: int, length: int) -> int:
-        """By a token that follows so many."""
-        total = 0
-        for each in self._attentions:
-            _, heads, keys, key_size = self._shape(each.key)
-            keys = (
-                min(each.reach.window or length, length) if each.reach else evaluate(keys, {"source": length})
-            )
-            total += keys * paged.layer_words(heads, key_size, self._shape(each.value)[3], cache_bits)
-        return 32 * total // paged.PAGE
+    def bits_read(self, layer: int, bits: int, length: int) -> int:
+        """Of one layer of the cache, by a token that follows so many."""
+        attention = self._attentions[layer]
+        keys = evaluate(self._shape(attention.key)[2], {"tokens": length, "source": length})
+        keys = min(keys, attention.reach.window or keys) if attention.reach else keys
+        return 32 * keys * self._layer_words(attention, bits) // paged.PAGE
 
-    def graphs(self, cache_bits: int) -> dict[str, Graph]:
-        """`step`, and `encode` if there is a source, which only fills pages."""
-        starts, page_words = {}, 0
-        for is_own in (True, False):
-            end = 0
-            for attention in self._attentions:
-                if bool(attention.reach) == is_own:
-                    _, heads, _, key_size = self._shape(attention.key)
-                    starts[attention] = end
-                    end += paged.layer_words(heads, key_size, self._shape(attention.value)[3], cache_bits)
-            page_words = max(page_words, end)
+    def graphs(self, cache_bits: int | Sequence[int]) -> dict[str, Graph]:
+        """`step`, and `encode` if there is a source, which only fills pages. Each layer may have its bits."""
+        by_layer = [cache_bits] * len(self._attentions) if isinstance(cache_bits, int) else cache_bits
+        layouts, ends = {}, {True: 0, False: 0}
+        for attention, bits in zip(self._attentions, by_layer, strict=True):
+            # A page holds a text's own keys, or a source's.
+            layouts[attention] = {"start": ends[bool(attention.reach)], "bits": bits}
+            ends[bool(attention.reach)] += self._layer_words(attention, bits)
         replaced = {
-            attention.node: self._over_pages(attention, page_words=page_words, start=start, bits=cache_bits)
-            for attention, start in starts.items()
+            attention.node: self._over_pages(attention, page_words=max(ends.values()), **layout)
+            for attention, layout in layouts.items()
         }
         nodes = [new for node in self._whole.nodes for new in replaced.get(node, [node])]
         step = self._graph(nodes, self._whole.outputs[:1])
@@ -134,6 +126,10 @@ class StepGraphs:
         if unknown := set(graph.inputs) - {*self._whole.inputs, *_NEW_INPUTS}:
             raise CaptureError(f"its answers depend on its state {min(unknown)}")
         return graph
+
+    def _layer_words(self, attention: _Attention, bits: int) -> int:
+        _, heads, _, key_size = self._shape(attention.key)
+        return paged.layer_words(heads, key_size, self._shape(attention.value)[3], bits)
 
     def _in_whole(self, name: str) -> str:
         added = {node.name: node for nodes in self._added.values() for node in nodes}

@@ -79,7 +79,9 @@ def _figures(plan: Plan) -> kit.Figures:
         if steps.top1_agreement is not None and not plan.max_kl:
             items.append(("top-1 agreement when it generates", f"{steps.top1_agreement:.1%}"))
         if steps.bits_per_weight is not None:
-            items.append((f"bits a weight; the cache has {steps.cache_bits}", f"{steps.bits_per_weight:.1f}"))
+            items.append(
+                (f"bits a weight; the cache has {steps.cache_bits:g}", f"{steps.bits_per_weight:.1f}")
+            )
     return kit.Figures(items)
 
 

@@ -67,7 +67,7 @@ class Generation:
     kl: float | None = None
     bits_per_weight: float | None = None
     weight_bytes: int | None = None
-    cache_bits: int = 32
+    cache_bits: float = 32
     most_tokens: int | None = None
     rope_switch: int | None = None
 
@@ -173,7 +173,7 @@ class Plan:
             return ""
         return (
             f"{steps.bits_per_weight:.1f} bits each, so a token reads {format_bytes(steps.weight_bytes)}; "
-            f"the cache has {steps.cache_bits} bits"
+            f"the cache has {steps.cache_bits:g} bits"
         )
 
     def _sweep(self) -> list[str]:

@@ -23,7 +23,15 @@ from intarsia.placement.contest.task import Goal
 from intarsia.placement.conventions import TextModel
 from intarsia.placement.generation import building
 from intarsia.placement.generation.rounding import Rounder, rounded_table
-from intarsia.placement.generation.texts import Exam, Quality, Text, Writer, hard_texts, sample_texts
+from intarsia.placement.generation.texts import (
+    Exam,
+    Quality,
+    Text,
+    Writer,
+    as_given,
+    hard_texts,
+    sample_texts,
+)
 from intarsia.placement.generation.widths import EXACT, Choice, Menu, faithful
 from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.runtime.executable import Executable, graph_to_run
@@ -56,11 +64,12 @@ class _Lengths:
     @classmethod
     def within(cls, budget_s: float, weights: int, is_coarse: bool) -> "_Lengths":
         affordable = budget_s * _NOMINAL_FLOPS * torch.get_num_threads() / (2 * weights)
+        long = int(min(max(affordable / 20, 280), 1100))
         if not is_coarse:
-            return cls(48, 192, 144, int(min(max(affordable / 20, 280), 1100)))
+            return cls(48, 192, 144, long)
         # A small model has few channels to learn about.
         studied = int(max(min(affordable / 16, math.sqrt(weights), 16384), 2048))
-        return cls(256, studied, max(studied // 4, 1024), 0)
+        return cls(256, studied, max(studied // 4, 1024), long)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +87,7 @@ class Built:
         return building.weights_read(graph_to_run(self.steps[STEP][0]))
 
     def __str__(self) -> str:
-        return f"{self.weights_read[1]:.1f} bits a weight, cache in {self.choice.cache_bits}"
+        return f"{self.weights_read[1]:.1f} bits a weight, cache in {self.choice.mean_cache_bits:g}"
 
 
 @dataclass(frozen=True)
@@ -132,7 +141,7 @@ class PagedSteps:
         built: Built | None = self._build(plain)
         assert built is not None
         lengths = _Lengths.within(goal.budget_s, weights or 1, is_coarse)
-        studied, choosing, held_out = self._texts(built, lengths)
+        studied, choosing, held_out = self._texts(built, lengths, of_kl=bool(accuracy.max_kl))
         if (error := choosing.first(2).quality_of(built.decoder).error) > _FAULT:
             raise CaptureError(f"over a cache in pages, its logits are off by {error:.1e}")
         if rounds and not is_routed:
@@ -145,34 +154,47 @@ class PagedSteps:
         del built
         if not found and rounds and not is_routed:
             found = self._search(choosing, held_out, accuracy, is_coarse, goal)
-        if not found and rounds:
-            built = self._build(EXACT)
-            found = self._confirmed(built, self._try(built, choosing, accuracy), held_out, accuracy)
+        for choice in (faithful(rounder, keeps_inputs=True), EXACT):
+            if not found and choice != plain and plain != EXACT and (choice.widths or choice is EXACT):
+                built = self._build(choice)
+                found = self._confirmed(built, self._try(built, choosing, accuracy), held_out, accuracy)
+                del built
         if not found:
             raise ToleranceError(f"even in fp32, its step is off by {self._trials[-1].error:.1e}")
         return self._described(*found)
 
-    def _texts(self, first: Built, lengths: _Lengths) -> tuple[list[Text], Exam, Exam]:
+    def _texts(self, first: Built, lengths: _Lengths, of_kl: bool) -> tuple[list[Text], Exam, Exam]:
         """Samples that are held out start no other text, unless there are too few."""
         progress.say("Writing texts with the model")
         samples, writer = self._samples, Writer(first.decoder, self._model)
         shares = [samples[0::2], samples[1::4] or samples, samples[3::4] or samples[-1:]]
         counts = lengths.studied, lengths.exam, lengths.exam
         studied, choosing, held_out = writer.write(zip(shares, counts, strict=True), lengths.text)
-        hard = hard_texts(choosing, lengths.long, self._model) if lengths.long else []
-        return studied, Exam([*choosing, *hard], self._reference), Exam(held_out, self._reference)
+        if not of_kl:
+            first_text, limit, kept_back = choosing[0], self._model.most_tokens, samples[3::4]
+            hard = hard_texts(choosing, lengths.long, self._model)
+            choosing += [
+                *as_given([text for text in samples if text not in kept_back], first_text, limit),
+                *hard,
+            ]
+            held_out += as_given(kept_back, first_text, limit)
+        return studied, Exam(choosing, self._reference), Exam(held_out, self._reference)
 
     def _search(
         self, choosing: Exam, held_out: Exam, accuracy: Accuracy, is_coarse: bool, goal: Goal
     ) -> tuple[Built, Quality] | None:
         """The estimates rank the options, and each measurement corrects their scale."""
         progress.say("Weighing each layer")
-        texts = [replace(text, ids=text.ids[:128]) for text in choosing.texts[:6]]
+        errors = choosing.errors | held_out.errors
+        worst = sorted(errors, key=errors.__getitem__, reverse=True)
+        # A coarse search starts with no trial, and so takes the hard texts, which stand last.
+        some = choosing.texts[:6] if accuracy.max_kl else choosing.texts[-6:] if is_coarse else worst[:3]
+        texts = [replace(text, ids=text.ids[:128]) for text in some]
         menu = Menu(self._graph, self._graphs, self._rounder, texts, accuracy.max_kl is not None, is_coarse)
         limit, scale, least_cost = accuracy.harm_limit, 1.0, math.inf
         if not is_coarse and (estimate := menu.within(math.inf)[2]):
             # The cheapest choice has just been tried, and missed.
-            scale = max(min(self._trials[-1].error or 0, _FAULT) ** 2, limit / _NEAR_ENOUGH) / estimate
+            scale = max(min(errors[worst[0]], _FAULT) ** 2, limit / _NEAR_ENOUGH) / estimate
         best: tuple[Choice, Quality] | None = None
         built: Built | None = None
         tried: list[Choice] = []
@@ -191,8 +213,10 @@ class PagedSteps:
             harm = accuracy.harm(quality.error, quality.kl)
             if found := self._confirmed(built, quality, held_out, accuracy):
                 best, least_cost = (choice, found[1]), cost
-            elif harm <= limit:
+            elif harm <= limit and accuracy.max_kl:
                 limit = _NEAR_ENOUGH * harm
+            elif harm <= limit:
+                harm = accuracy.harm(max(held_out.errors.values()), 0)
             del found
             if best and (_NEAR_ENOUGH * limit <= harm <= limit or not is_coarse or goal.deadline.left_s < 0):
                 break
@@ -214,7 +238,10 @@ class PagedSteps:
             # With the model's own module names, and not its wrapper's.
             nodes = tuple(replace(node, module=node.module.partition(".")[2]) for node in graph.nodes)
             entry = as_entry(replace(graph, nodes=nodes))
-            steps[name] = entry, building.compiled(entry, rounds=name == ENCODE and choice.cache_bits < 32)
+            steps[name] = (
+                entry,
+                building.compiled(entry, rounds=name == ENCODE and choice.mean_cache_bits < 32),
+            )
         decoder = PagedDecoder(steps, self._model.most_tokens, self._model.rope_switch)
         return Built(choice, matrices, tables, steps, decoder)
 
@@ -267,7 +294,7 @@ class PagedSteps:
             kl=quality.kl,
             bits_per_weight=bits,
             weight_bytes=weight_bytes,
-            cache_bits=built.choice.cache_bits,
+            cache_bits=built.choice.mean_cache_bits,
             most_tokens=model.most_tokens,
             rope_switch=model.rope_switch,
         )

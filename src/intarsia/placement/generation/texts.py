@@ -24,9 +24,11 @@ from intarsia.graph.residence import release
 from intarsia.graph.scratch import Scratch
 from intarsia.hardware.memory import trim
 from intarsia.placement.conventions import TextModel
+from intarsia.placement.verification.evidence import spread
 
 # The last tokens of a text run one at a time. The first are judged apart, since a short prompt is only those.
 _DECODED, _OPENING = 2, 20
+_REPEATS, _MOST_SAMPLES, _LONGEST_SAMPLE = 40, 24, 128
 _ROWS_AT_ONCE, _SOURCES_AT_ONCE, _MOST_RECORDINGS = 8, 16, 12
 
 
@@ -147,7 +149,7 @@ class Writer:
 
 
 def hard_texts(texts: Sequence[Text], length: int, model: TextModel) -> list[Text]:
-    """A long one that repeats itself, and one token many times. Or a long source, and one of a token."""
+    """A long one that repeats itself, and single tokens many times. Or a long source, and one of a token."""
     first, length = texts[0], min(length, model.most_tokens or length)
     if first.is_recorded:
         return []
@@ -157,14 +159,25 @@ def hard_texts(texts: Sequence[Text], length: int, model: TextModel) -> list[Tex
             replace(first, source=long[:, -size:])
             for size in (min(length, model.most_source_tokens or length), 1)
         ]
-    return [Text((first.ids * length)[:length]), Text((first.ids[-1:] * _OPENING)[:length])]
+    # A model can hardly tell a text's first token from its copies, which magnifies any error.
+    tokens = dict.fromkeys(first.ids[len(first.ids) * part // 3] for part in range(3))
+    return [Text((first.ids * length)[:length]), *(Text([token] * min(_REPEATS, length)) for token in tokens)]
+
+
+def as_given(samples: Sequence[Text], answered: Text, most_tokens: int | None) -> list[Text]:
+    """The samples themselves, since the worst of them counts. A source gets the answer to another."""
+    length = min(_LONGEST_SAMPLE, most_tokens or _LONGEST_SAMPLE)
+    return [
+        Text(sample.ids[:length]) if sample.source is None else replace(answered, source=sample.source)
+        for sample in spread(samples, _MOST_RECORDINGS // 3 if answered.is_recorded else _MOST_SAMPLES)
+    ]
 
 
 class Exam:
-    """Some texts, with the logits of the model's own pass over each in fp32."""
+    """Some texts, with the logits of the model's own pass over each in fp32, and the last `errors`."""
 
     def __init__(self, texts: Sequence[Text], reference: Reference) -> None:
-        self.texts = texts
+        self.texts, self.errors = texts, dict.fromkeys(texts, 0.0)
         with Scratch() as scratch:
             self._expected = [scratch.copy(reference.outputs(text.inputs)[0][0].float()) for text in texts]
         trim()
@@ -180,16 +193,17 @@ class Exam:
 
     def quality_of(self, decoder: PagedDecoder) -> Quality:
         """Each text is read as a prompt. Its last tokens are decoded beside those of the text before it."""
-        errors, divergence, agreeing = [0.0], 0.0, 0.0
+        self.errors, divergence, agreeing = dict.fromkeys(self.texts, 0.0), 0.0, 0.0
         for number, rows, logits in self._logits(decoder):
             expected, actual = self._expected[number][rows], torch.from_numpy(logits)
             parts = map(_compared, expected.split(_ROWS_AT_ONCE), actual.split(_ROWS_AT_ONCE))
             by_row = torch.cat(list(parts)).double().nan_to_num(math.inf, math.inf)
             for sums in (part.sum(0) for part in by_row.tensor_split([_OPENING]) if len(part)):
-                errors.append(float((sums[0] / sums[1]).sqrt().nan_to_num(math.inf)) if sums[0] else 0)
+                error = float((sums[0] / sums[1]).sqrt().nan_to_num(math.inf)) if sums[0] else 0
+                self.errors[self.texts[number]] = max(self.errors[self.texts[number]], error)
                 divergence, agreeing = divergence + float(sums[2]), agreeing + float(sums[3])
             release(expected)
-        return Quality(max(errors), divergence / self.tokens, agreeing / self.tokens)
+        return Quality(max(self.errors.values()), divergence / self.tokens, agreeing / self.tokens)
 
     def _logits(self, decoder: PagedDecoder) -> Iterator[tuple[int, slice, np.ndarray]]:
         before: list[Run] = []

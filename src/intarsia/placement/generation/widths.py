@@ -1,6 +1,7 @@
 """Choosing the bits of each matrix, the cache and the embeddings, for the least cost within a budget."""
 
 import math
+import statistics
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from intarsia.graph.copies import identity
 from intarsia.graph.ir import Graph
 from intarsia.graph.narrow import WIDTHS, Width
 from intarsia.graph.narrowing import lookups
+from intarsia.graph.paged import CACHE_BITS
 from intarsia.graph.sizes import evaluate
 from intarsia.native.host_target import host_target
 from intarsia.placement.generation.observation import Watcher, watch_gradients
@@ -28,7 +30,6 @@ _ARITHMETIC = 1.25
 # An encoder's weight meets many rows, so only its arithmetic counts. An embedding only makes the file larger.
 _ENCODER_ARITHMETIC, _STORED_ONLY = 5.0, 0.05
 _TYPICAL_CONTEXT = 512
-_CACHE = "cache"
 
 
 class Option(NamedTuple):
@@ -41,11 +42,19 @@ class Option(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
-    """A matrix with no width stays in fp32. The `tables` are the embeddings that become int8."""
+    """A matrix with no width stays in fp32. `cache_bits` may go by layer. The `tables` become int8."""
 
     widths: Mapping[Hashable, Width]
-    cache_bits: int
+    cache_bits: int | tuple[int, ...]
     tables: frozenset[Hashable] = frozenset()
+
+    @property
+    def mean_cache_bits(self) -> float:
+        return (
+            self.cache_bits
+            if isinstance(self.cache_bits, int)
+            else round(statistics.fmean(self.cache_bits), 1)
+        )
 
 
 EXACT = Choice({}, 32)
@@ -100,24 +109,13 @@ class Menu:
             key: _Exposure(matrix, rounder.inputs[matrix.product.input], is_coarse)
             for key, matrix in rounder.matrices.items()
         }
-        tables = {identity(table): (node, table) for node, table in lookups(graph).items() if is_coarse}
-        peaks: dict[Hashable, float] = dict.fromkeys([_CACHE, *tables], 0.0)
-        byte_cache = [0.0]
-
-        def watcher(key: Hashable, is_rotated: bool = False) -> Watcher:
-            def watch(value: Tensor, squares: Tensor) -> None:
-                weight = squares.sum(-1)
-                by_peak = float((value.abs().amax(-1).square() * weight).sum()) / 12
-                peaks[key] += by_peak
-                if key == _CACHE:
-                    by_size = float((value.square().mean(-1) * weight).sum())
-                    byte_cache[0] += by_size * _BYTE_NOISE if is_rotated else by_peak / 127**2
-
-            return watch
-
-        values = {name: watcher(_CACHE, is_key) for name, is_key in steps.cached_values.items()}
+        tables = {identity(table): table for table in lookups(graph).values() if is_coarse}
+        keys = {key for key, _ in steps.cached_values}
+        cached = {name: _Stored(name in keys) for pair in steps.cached_values for name in pair}
+        embedded = {key: _Stored(False) for key in tables}
+        values: dict[str, Watcher] = {name: each.add for name, each in cached.items()}
         for node, table in lookups(graph).items() if is_coarse else ():
-            values[node.outputs[0]] = watcher(identity(table))
+            values[node.outputs[0]] = embedded[identity(table)].add
         watch_gradients(
             graph, {each.matrix.product: each.add for each in exposures.values()}, values, texts, of_kl
         )
@@ -134,15 +132,22 @@ class Menu:
                 )
                 for width in _offered(exposure.matrix, is_coarse)
             ]
-        harms = {32: 0.0, 16: peaks[_CACHE] / 32767**2} | ({8: byte_cache[0]} if is_coarse else {})
-        self._items[_CACHE] = [
-            Option(bits, steps.cache_bits_read(bits, _TYPICAL_CONTEXT), harm) for bits, harm in harms.items()
-        ]
-        for key, (_, table) in tables.items():
+        self._layers = [("cache", layer) for layer in range(len(steps.cached_values))]
+        for layer, pair in enumerate(steps.cached_values):
+            self._items["cache", layer] = [
+                Option(
+                    bits,
+                    steps.bits_read(layer, bits, _TYPICAL_CONTEXT),
+                    sum(cached[x].harm(bits) for x in pair),
+                )
+                for bits in CACHE_BITS
+                if bits > 8 or is_coarse
+            ]
+        for key, table in tables.items():
             size = _STORED_ONLY * table.numel()
             self._items["table", key] = [
                 Option(None, 16 * size, 0),
-                Option(key, 8 * size, peaks[key] / 127**2),
+                Option(key, 8 * size, embedded[key].harm(8)),
             ]
         self._matrices, self._tables = list(exposures), [("table", key) for key in tables]
 
@@ -155,7 +160,28 @@ class Menu:
         widths = {key: chosen[key].value for key in self._matrices if chosen[key].value}
         tables = frozenset(chosen[key].value for key in self._tables) - {None}
         _, costs, harms = zip(*chosen.values(), strict=True)
-        return Choice(widths, chosen[_CACHE].value, tables), sum(costs), sum(harms)
+        return (
+            Choice(widths, tuple(chosen[key].value for key in self._layers), tables),
+            sum(costs),
+            sum(harms),
+        )
+
+
+class _Stored:
+    """The harm of storing a value as integers, with a step for each row. Bytes of a key are rotated first."""
+
+    def __init__(self, is_key: bool) -> None:
+        self._is_key, self._by_peak, self._by_size = is_key, 0.0, 0.0
+
+    def add(self, value: Tensor, squares: Tensor) -> None:
+        weight = squares.sum(-1)
+        self._by_peak += float((value.abs().amax(-1).square() * weight).sum())
+        self._by_size += float((value.square().mean(-1) * weight).sum())
+
+    def harm(self, bits: int) -> float:
+        if bits == 8 and self._is_key:
+            return _BYTE_NOISE * self._by_size
+        return 0.0 if bits == 32 else self._by_peak / 12 / (2 ** (bits - 1) - 1) ** 2
 
 
 class _Exposure:
