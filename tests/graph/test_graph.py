@@ -91,7 +91,8 @@ def test_the_allow_list_names_only_real_operators():
 def test_none_of_pytorchs_own_operators_passes_as_custom():
     script = """
 import torch, torch._inductor.compile_fx, torch.onnx
-from intarsia.graph.operators import is_custom
-print(set(filter(is_custom, (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names()))))
+from intarsia.graph.operators import OWN, is_custom
+names = {name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names()}
+print(set(filter(is_custom, names)) - OWN)
 """
     assert python("-c", script).stdout.strip() == "set()"

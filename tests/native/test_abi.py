@@ -50,7 +50,8 @@ def test_the_compiler_lays_out_each_struct_as_python_does():
 def test_python_mirrors_agree_with_the_header():
     assert all(abi.CONSTANTS[format.name] == format for format in steps.Format)
     assert [field.name for field in fields(steps.Blocking)] == [word.name for word in abi.words("Blocking")]
-    assert all(hasattr(toolchain.library(TARGET), kernel) for kernel in abi.KERNELS)
+    libraries = toolchain.library(TARGET), toolchain.generation_library(TARGET)
+    assert all(sum(hasattr(library, kernel) for library in libraries) == 1 for kernel in abi.KERNELS)
 
 
 def test_a_struct_is_ordered_by_the_header_and_needs_all_its_fields():

@@ -206,6 +206,6 @@ def test_a_library_with_helpers_stays_loaded_and_one_without_does_not():
         source = f"""static void idle(void *data, i64 round, i64 index) {{}}
         void run(void) {{ pool_parallel_for(idle, 0, 1, {count}); }}"""
         path = toolchain.compile_library(toolchain.c_source("pool.c") + source, TARGETS["portable"])
-        return python("-S", "-c", UNLOADING, path).stdout.strip()
+        return python("-S", "-c", UNLOADING, path.resolve()).stdout.strip()
 
     assert (is_loaded_after(1), is_loaded_after(2)) == ("False", "True")
