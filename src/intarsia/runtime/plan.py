@@ -67,7 +67,7 @@ class Generation:
     kl: float | None = None
     bits_per_weight: float | None = None
     weight_bytes: int | None = None
-    cache_bits: float = 32
+    cache_bits: float = 32.0
     most_tokens: int | None = None
     rope_switch: int | None = None
 

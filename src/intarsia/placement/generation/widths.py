@@ -50,11 +50,8 @@ class Choice:
 
     @property
     def mean_cache_bits(self) -> float:
-        return (
-            self.cache_bits
-            if isinstance(self.cache_bits, int)
-            else round(statistics.fmean(self.cache_bits), 1)
-        )
+        by_layer = [self.cache_bits] if isinstance(self.cache_bits, int) else self.cache_bits
+        return round(statistics.fmean(by_layer), 1)
 
 
 EXACT = Choice({}, 32)
