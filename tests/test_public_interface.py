@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import re
 from pathlib import Path
 
 import typer.main
@@ -10,7 +9,13 @@ import typer.main
 import intarsia
 from intarsia import cli
 from intarsia.control.protocol.tools import TOOLS
+from intarsia.fleet.inputs.spec import Serve
+from intarsia.fleet.serving.gateway import Gateway
+from intarsia.fleet.serving.metrics import FleetMetrics
+from intarsia.http.limits import ServeLimits
 from intarsia.runtime.module import OptimizedModule
+from intarsia.serve.catalog import Catalog
+from intarsia.serve.server import Server
 
 PINNED = Path(__file__).parent / "data" / "interface.txt"
 PACKAGES = ("", ".backends", ".control", ".evolve", ".fleet", ".rollout", ".testing")
@@ -58,9 +63,9 @@ def interface():
         yield f"tool {name}"
         for key, field in arguments.model_fields.items():
             yield f"tool {name}({key}){' (required)' * field.is_required()}"
-    package = Path(intarsia.__file__).parent
-    gateway = (package / "fleet/serving/gateway.py").read_text()
-    yield from (f"route {verb} {path}" for verb, path in re.findall(r'web\.(get|post)\("(.*?)"', gateway))
+    gateway = Gateway(Serve(), [], {}, {}, FleetMetrics())
+    for name, front in (("route", gateway), ("serve's route", Server(Catalog({}, {}, ServeLimits()), []))):
+        yield from (f"{name} {route.method.lower()} {route.path}" for route in front.routes())
 
 
 def test_the_public_interface_is_the_pinned_one():

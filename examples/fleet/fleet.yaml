@@ -1,5 +1,5 @@
 # Serves a real model on this machine's CPU. The instances are only bookkeeping here: nothing is rented.
-#   pip install ".[serve]" "transformers[serving]"
+# The first start optimizes the model, which takes a minute or so.
 #   intarsia fleet serve examples/fleet/fleet.yaml
 #   python examples/fleet/client.py
 models:
@@ -12,4 +12,4 @@ models:
     tpot_ms: 100
 max_usd_per_hour: 3
 serve:
-  command: transformers serve {model} --host 127.0.0.1 --port {port} --device cpu --dtype float32
+  command: intarsia serve {model} --port {port} --device cpu

@@ -28,10 +28,13 @@ def one_recording(items: Iterable[Item | Failure], path: Path) -> list[Item | Fa
 
 def write_subtitles(path: Path, outcomes: Iterable[Outcome]) -> Path:
     segments = [x for each in outcomes if isinstance(each, Prediction) for x in each.reading["segments"]]
-    is_web = path.suffix == ".vtt"
     with files.atomic_path(path) as scratch:
-        scratch.write_bytes("".join(["WEBVTT\n\n" * is_web, *_cues(segments, is_web)]).encode())
+        scratch.write_bytes(subtitles_of(segments, is_web=path.suffix == ".vtt").encode())
     return path
+
+
+def subtitles_of(segments: Iterable[Mapping[str, Any]], is_web: bool) -> str:
+    return "".join(["WEBVTT\n\n" if is_web else "", *_cues(segments, is_web)])
 
 
 def _cues(segments: Iterable[Mapping[str, Any]], is_web: bool) -> Iterator[str]:

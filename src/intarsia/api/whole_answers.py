@@ -128,7 +128,7 @@ class Transcripts(_FromGenerate):
         text, segments, language = "", [], ""
         for window in windows:
             piece, language = "".join(each.text for each in window.segments), window.language
-            segments += [vars(each) | {"text": each.text.strip()} for each in window.segments]
+            segments += [{"start": x.start, "end": x.end, "text": x.text.strip()} for x in window.segments]
             yield piece if text.strip() else piece.lstrip()
             text += piece
             if self._timed and window.done < window.seconds:

@@ -28,6 +28,7 @@ from intarsia.cli import (
     ptx,
     rollout,
     run,
+    serve,
     show,
     worker,
 )
@@ -47,6 +48,7 @@ for command in (
     optimize.optimize,
     run.run,
     chat.chat,
+    serve.serve,
     show.show,
     export.export,
     compare.compare,

@@ -1,6 +1,5 @@
 """`intarsia fleet serve` and `intarsia fleet status`."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +7,8 @@ from typing import Annotated
 import typer
 
 from intarsia.cli.fleet import FleetFile
-from intarsia.cli.options import Host
+from intarsia.cli.options import Host, Port
 from intarsia.cli.output import Json, announce, emit, warn, working
-from intarsia.errors import import_extra
 from intarsia.units import printable
 
 State = Annotated[
@@ -22,7 +20,7 @@ State = Annotated[
 def serve(
     file: FleetFile,
     host: Host = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
+    port: Port = 8000,
     state: State = None,
     keep: Annotated[
         bool, typer.Option("--keep", help="Leave the replicas running at the end, for the next controller.")
@@ -38,21 +36,17 @@ def serve(
     """
     from intarsia.fleet.scenario import read_scenario
     from intarsia.fleet.serving import reports
-    from intarsia.fleet.serving.local import KEYS_VARIABLE
 
-    keys = [key.strip() for key in os.environ.get(KEYS_VARIABLE, "").split(",") if key.strip()]
     state, stdout = state or file.with_suffix(".db"), sys.stdout
     with working():
         scenario = read_scenario(file)
-        for module in ("aiohttp", "prometheus_client"):
-            import_extra(module, "serve")
         if not dry_run:
             from intarsia.fleet.serving import service
 
             def ready(url: str) -> None:
                 announce({"url": url, "state": str(state)}, f"Serving at {url}", as_json, stdout)
 
-            options = service.Options(host, port, keys, state, keep)
+            options = service.Options(host, port, state, keep)
             service.serve(scenario, options, ready, lambda text: warn(printable(text)))
             return
         data = reports.dry_run(scenario, state)

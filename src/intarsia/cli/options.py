@@ -58,6 +58,7 @@ Device = Annotated[
     ),
 ]
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")]
 Catalogs = Annotated[
     list[Path] | None, typer.Option("--catalog", metavar="FILE", help="More devices, or corrected figures.")
 ]

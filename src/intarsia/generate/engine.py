@@ -15,7 +15,7 @@ from intarsia.generate.prefixes import Prefixes, shared_length
 from intarsia.generate.sampling import Sampler, Sampling
 
 # A longer step gains no speed, and makes the sequences that are answering wait.
-_STEP_TOKENS, _MOST_SEQUENCES = 512, 64
+_STEP_TOKENS, MOST_SEQUENCES = 512, 64
 # Drafts fill a step only while it still waits on memory.
 _CHEAP_TOKENS = 12
 # Copying a page pays from this many tokens on, and waiting for another sequence to read them from that many.
@@ -85,10 +85,13 @@ class Answer:
 
 
 class Engine:
-    """It has no thread. Whichever caller waits for a token runs the next step, for all of them."""
+    """It has no thread. Whichever caller waits for a token runs the next step, for all of them.
+
+    While any sequence is answering, a step reads at most `chunk_tokens` of the prompts.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self.steps = decoder, 0
+        self.decoder, self.steps, self.chunk_tokens = decoder, 0, _STEP_TOKENS
         self._answers: list[Answer] = []
         self._prefixes = Prefixes(decoder)
         self._stepping = threading.Lock()
@@ -120,6 +123,11 @@ class Engine:
         if answer.error and len(answer.new) < count:
             raise answer.error
         return len(answer.new) >= count
+
+    def step(self) -> None:
+        """For a caller that follows all the answers. It also frees those that were cancelled."""
+        with self._stepping:
+            self._step()
 
     def stream(self, request: Request) -> Iterator[int]:
         answer, count = self.submit(request), 0
@@ -180,7 +188,7 @@ class Engine:
 
     def _schedule(self) -> list[tuple[Answer, Run]]:
         """If the cache is short of room, kept prefixes go first, and then the newest sequences start over."""
-        answers = [answer for answer in self._answers if not answer.is_paused][:_MOST_SEQUENCES]
+        answers = [answer for answer in self._answers if not answer.is_paused][:MOST_SEQUENCES]
         while True:
             scheduled = self._runs_for(answers)
             while not (fits := self.decoder.has_room_for([run for _, run in scheduled])):
@@ -196,12 +204,19 @@ class Engine:
         for answer in answers:
             if decoder.is_long(len(answer.tokens)) != answer.context.is_long:
                 answer.context = Context(source=answer.context.source, is_long=True)
+        prompts = [answer for answer in answers if answer.unread > 1]
         room = _STEP_TOKENS if decoder.is_paged else sum(answer.unread for answer in answers)
+        if decoder.is_paged and (answering := len(answers) - len(prompts)):
+            room = min(room, answering + self.chunk_tokens)
+        # Short prompts go first. The oldest keeps a share, so that they can't hold it up for ever.
+        kept = min(prompts[0].unread, self.chunk_tokens // 4) if prompts and decoder.is_paged else 0
         guesses = _CHEAP_TOKENS - sum(answer.unread for answer in answers)
-        for answer in sorted(answers, key=lambda answer: answer.unread > 1):
-            if room <= 0 or (not answer.context.length and not self._starts(answer, answers)):
+        for answer in sorted(answers, key=lambda answer: answer.unread):
+            if prompts and answer is prompts[0]:
+                kept = 0
+            if room <= kept or (not answer.context.length and not self._starts(answer, answers)):
                 continue
-            tokens = answer.tokens[answer.context.length :][:room]
+            tokens = answer.tokens[answer.context.length :][: room - kept]
             wanted = int(len(tokens) == answer.unread)
             if answer.new and wanted and guesses > 0:
                 drafted = self._draft(answer, guesses)

@@ -38,9 +38,9 @@ class Schema:
                 "itself, and not an example or a request that holds it. For any JSON, write {}."
             )
         # Its own options for llguidance could turn checks off.
-        document = ({} if document is True else document) | {"x-guidance": _LAYOUT}
+        self.document = ({} if document is True else document) | {"x-guidance": _LAYOUT}
         try:
-            self.grammar = llguidance.LLMatcher.grammar_from_json_schema(document)
+            self.grammar = llguidance.LLMatcher.grammar_from_json_schema(self.document)
             _, problems = llguidance.LLMatcher.validate_grammar_with_warnings(self.grammar, limits=_LIMITS)
         except ValueError as error:
             problems = [str(error)]
@@ -63,6 +63,9 @@ class Vocabulary:
             ) from error
         self.size = size
 
+    def bytes_of(self, token: int) -> bytes:
+        return self.tokenizer.decode_bytes([token]) if token < self.tokenizer.vocab_size else b""
+
     @functools.cached_property
     def digits(self) -> list[int]:
         """The tokens that start with one."""
@@ -73,10 +76,10 @@ class Vocabulary:
 class Constraint:
     """The `Rule` of one sequence. It allows one of its `stops` only where the value may end."""
 
-    def __init__(self, schema: Schema, vocabulary: Vocabulary, stops: Collection[int]) -> None:
+    def __init__(self, grammar: str, vocabulary: Vocabulary, stops: Collection[int]) -> None:
         tokenizer, size = vocabulary.tokenizer, vocabulary.size
         self.stops = sorted(token for token in {*stops, *tokenizer.eos_tokens} if 0 <= token < size)
-        self._matcher = llguidance.LLMatcher(tokenizer, schema.grammar, log_level=0, limits=_LIMITS)
+        self._matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         self._bits, self._consumed = np.zeros(max(size, tokenizer.vocab_size) // 32 + 1, np.int32), 0
         self._vocabulary, self._digits, self._is_quoted, self._is_escaped = vocabulary, 0, False, False
 

@@ -10,9 +10,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options:
-    """`settings` take the place of those in the model's generation config, unless they are None."""
+    """`settings` take the place of those in the model's generation config, unless they are None.
+
+    A reply that `continues` its prompt's text keeps the space that it starts with.
+    """
 
     most_tokens: int
     settings: Mapping[str, Any] = field(default_factory=dict)
     seed: int | None = None
     schema: "Schema | None" = None
+    continues: bool = False

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from intarsia.errors import InputError, summarize, warn_of_fallback
 from intarsia.generate.drafts import Drafter, Ngrams, SmallerModel
@@ -21,7 +21,7 @@ from intarsia.runtime.plan import ENCODE
 if TYPE_CHECKING:
     from intarsia.generate.grammar import Vocabulary
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 
 
 class Chat:
@@ -37,24 +37,36 @@ class Chat:
         self.processor = processor
         limits = processor.settings["max_length"], self.engine.decoder.most_tokens
         self.limit: float = min(filter(None, limits), default=math.inf)
-        self._added: dict[str, int] = self.tokenizer.get_added_vocab()
+        self.added: dict[str, int] = self.tokenizer.get_added_vocab()
         self._drafter: Callable[[], Drafter] = Ngrams
 
     @property
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
+    @functools.cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end any reply."""
+        return Decoding(self.module).stops
+
     def prompt_of_text(self, text: str) -> list[int]:
         return self.tokenizer(text, verbose=False)["input_ids"]
 
-    def prompt_of_messages(self, messages: Sequence[Message]) -> list[int]:
+    def prompt_of_messages(self, messages: Sequence[Message], **variables: Any) -> list[int]:
+        """The `variables` are the template's, such as `tools`."""
+        return self._templated(messages, add_generation_prompt=True, return_dict=True, **variables)[
+            "input_ids"
+        ]
+
+    def text_of_messages(self, messages: Sequence[Message], **variables: Any) -> str:
+        """With no start of another turn."""
+        return self._templated(messages, add_generation_prompt=False, tokenize=False, **variables)
+
+    def _templated(self, messages: Sequence[Message], **options: Any) -> Any:
         try:
-            inputs = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=True
-            )
+            return self.tokenizer.apply_chat_template(messages, **options)
         except Exception as error:
             raise InputError(f"The model's chat template refuses the messages: {summarize(error)}") from error
-        return inputs["input_ids"]
 
     def reply(self, prompt: Sequence[int], options: Options, watchers: Sequence[Rule] = ()) -> Reply:
         """It joins the engine's other sequences. The `watchers` see the logits as the model gave them."""
@@ -68,18 +80,24 @@ class Chat:
             settings |= {"min_length": 0, "min_new_tokens": 0, "stop_strings": []}
         decoding = Decoding(self.module, options.seed, **settings)
         # Such a token has no text in which to find a stop string.
-        stops = [*decoding.stops, *(self._added[x] for x in decoding.stop_strings if x in self._added)]
+        stops = [*decoding.stops, *(self.added[x] for x in decoding.stop_strings if x in self.added)]
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True)
-        reading = Reading(decode, {*stops} & {*self._added.values()}, decoding.stop_strings, decoding.seconds)
+        if options.continues:
+            decode = functools.partial(self._decode_after, self.prompt_of_text("a"), decode)
+        reading = Reading(decode, {*stops} & {*self.added.values()}, decoding.stop_strings, decoding.seconds)
         if options.schema:
             from intarsia.generate.grammar import Constraint
 
-            constraint = Constraint(options.schema, self._vocabulary, stops)
+            constraint = Constraint(options.schema.grammar, self.vocabulary, stops)
             stops, watchers = constraint.stops, [*watchers, constraint]
             exactly = functools.partial(decode, clean_up_tokenization_spaces=False)
             reading = replace(reading, decode=exactly, unspoken=stops, is_whole=constraint.is_whole)
         request = decoding.request(prompt, most_tokens, watchers)
         return Reply(self.engine, replace(request, stops=stops, drafter=self._drafter), reading)
+
+    @staticmethod
+    def _decode_after(lead: list[int], decode: Callable[..., str], ids: Sequence[int], **options: Any) -> str:
+        return decode([*lead, *ids], **options).removeprefix(decode(lead, **options))
 
     def draft_with(self, smaller: OptimizedModule, name: str) -> None:
         """Its guesses save steps, and never change the text."""
@@ -108,12 +126,12 @@ class Chat:
         if (processor := processor_for_chat(theirs)) is None:
             return other._engine.decoder.vocabulary == self.engine.decoder.vocabulary
         tokenizer = processor.tokenizer
-        added = {*self._added.values(), *tokenizer.get_added_vocab().values()}
+        added = {*self.added.values(), *tokenizer.get_added_vocab().values()}
         differences = self.tokenizer.get_vocab().items() ^ tokenizer.get_vocab().items()
         return all(token in added for _, token in differences)
 
     @functools.cached_property
-    def _vocabulary(self) -> "Vocabulary":
+    def vocabulary(self) -> "Vocabulary":
         from intarsia.generate.grammar import Vocabulary
 
         if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:

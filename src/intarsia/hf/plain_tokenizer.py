@@ -52,14 +52,21 @@ class PlainTokenizer(model_chat.Chat):
         self._settings = {"template": self.chat_template, "special_tokens": special}
 
     def __call__(self, text: str, verbose: bool = False) -> dict[str, list[int]]:
-        return {"input_ids": self.backend_tokenizer.encode(text).ids}
+        return {"input_ids": self._ids(text, add_special_tokens=True)}
 
     def apply_chat_template(
-        self, messages: Sequence[Mapping[str, Any]], **unused: Any
-    ) -> dict[str, list[int]]:
-        """With the start of the model's own turn."""
-        text = self._rendered(messages)
-        return {"input_ids": self.backend_tokenizer.encode(text, add_special_tokens=False).ids}
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tokenize: bool = True,
+        return_dict: bool = True,
+        **variables: Any,
+    ) -> Any:
+        text = self._rendered(messages, **variables)
+        return {"input_ids": self._ids(text, add_special_tokens=False)} if tokenize else text
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only a batch lets other threads run meanwhile.
+        return self.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False, **unused: Any) -> str:
         return self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)

@@ -177,6 +177,13 @@ class Embedder:
         self.processor, self.tokenizer = modules[0].processor, modules[0].tokenizer
         self.only_pools = only_pools(self.encoder)
 
+    def make_raw(self) -> None:
+        """From now on, results lack a last norm or activation."""
+        if isinstance(self.encoder, library.CrossEncoder):
+            self.encoder.activation_fn = nn.Identity()
+        elif isinstance(self.encoder[-1], dense_modules.Normalize):
+            del self.encoder[-1]
+
     def preprocess(self, contents: Sequence[Any]) -> Mapping[str, Any]:
         return self.encoder.preprocess(contents, prompt=self.prompt)
 

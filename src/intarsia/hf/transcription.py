@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from intarsia.errors import InputError, suggest
 from intarsia.hf.base_processor import BaseProcessor
@@ -24,6 +24,7 @@ class Segment:
     start: float
     end: float
     text: str
+    tokens: list[int]
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,24 @@ class Window:
     done: float
     seconds: float
 
+    @property
+    def language_name(self) -> str:
+        return LANGUAGES.get(self.language, self.language)
+
 
 class Transcriber:
-    """`settings` are for `generate`. With no `language`, each recording's is found from its first window."""
+    """`settings` are for `generate`. With no `language`, each recording's is found from its first window.
+
+    Every window is read as if it followed the `prompt`.
+    """
 
     def __init__(
-        self, module: Any, processor: BaseProcessor, language: str | None, settings: Mapping[str, Any]
+        self,
+        module: Any,
+        processor: BaseProcessor,
+        language: str | None,
+        settings: Mapping[str, Any],
+        prompt: str = "",
     ) -> None:
         self._module, self._extractor, self._tokenizer = module, processor.encoder, processor.tokenizer
         config, limit = module.generation_config, module.config.max_target_positions
@@ -52,6 +65,12 @@ class Transcriber:
         if language is not None:
             code = _code_of(language, list(self._codes.values()) or ["en"])
             self._settings |= {"language": f"<|{code}|>"} if tokens else {}
+        if prompt:
+            self._settings["prompt_ids"] = ids = self._tokenizer.get_prompt_ids(prompt, "pt").to(
+                module.device
+            )
+            if len(ids) > limit // 2:
+                raise InputError(f"The prompt has {len(ids)} tokens, and may have {limit // 2}. Shorten it.")
         self._can_time = hasattr(config, "no_timestamps_token_id")
         self._first_time = config.no_timestamps_token_id + 1 if self._can_time else module.config.vocab_size
 
@@ -81,6 +100,7 @@ class Transcriber:
                 prompt = result["sequences"][:, : found[0]["idxs"][0]]
                 language = next(filter(None, map(self._codes.get, prompt[0].tolist())), "")
                 # Later windows keep the first one's prompt. With a language, nothing is detected again.
+                settings.pop("prompt_ids", None)
                 settings |= {"decoder_input_ids": prompt} | (
                     {"language": f"<|{language}|>"} if language else {}
                 )
@@ -91,7 +111,7 @@ class Transcriber:
     def _segment(self, found: Mapping[str, Any], offset: float, seconds: float) -> Segment:
         start, end = (round(min(offset + float(found[key]), seconds), 3) for key in ("start", "end"))
         words = [token for token in found["tokens"].tolist() if token < self._first_time]
-        return Segment(start, end, self._tokenizer.decode(words, skip_special_tokens=True))
+        return Segment(start, end, self._tokenizer.decode(words, skip_special_tokens=True), words)
 
     def _frames_done(self, tokens: list[int]) -> int:
         """Two times at the end mean that speech goes on past the window, and is read again from the first."""
@@ -106,5 +126,5 @@ def _code_of(language: str, codes: list[str]) -> str:
     if code := known.get(word) or known.get(word.replace("_", "-").partition("-")[0]):
         return code
     if codes == ["en"]:
-        raise InputError(f"This model knows only English, and not {language!r}. Leave out --language.")
+        raise InputError(f"This model knows only English, and not {language!r}. Leave the language out.")
     raise InputError(f"This model has no language {language!r}. {suggest(word, known)}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,11 @@ class Sound:
     def blocks(self, rate: int) -> Iterator[np.ndarray]:
         """The samples at this rate, some seconds at a time."""
         return self._own_blocks() if rate == self.rate else _resampled(self._own_blocks(), self.rate, rate)
+
+    def lasts_over(self, seconds: float) -> bool:
+        """It decodes no more than that."""
+        counts = itertools.accumulate(map(len, self._own_blocks()))
+        return any(count > seconds * self.rate for count in counts)
 
     def _own_blocks(self) -> Iterator[np.ndarray]:
         return (self.samples[at : at + _BLOCK_SAMPLES] for at in range(0, len(self.samples), _BLOCK_SAMPLES))

@@ -46,3 +46,9 @@ class TextStream:
             # A decoder drops the space that starts a text, but only that one.
             self._given = held if self._decode(held * 2) else []
         return piece
+
+
+def unfinished_start(text: str, marks: Sequence[str]) -> int:
+    """Where the text's end could be the beginning of a mark. Its length if it couldn't."""
+    starts = range(max(len(text) - max(map(len, marks), default=0) + 1, 0), len(text))
+    return next((at for at in starts if any(mark.startswith(text[at:]) for mark in marks)), len(text))

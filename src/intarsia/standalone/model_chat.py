@@ -43,7 +43,7 @@ class Chat:
         yield from filter(None, map(stream.add, tokens))
         yield from filter(None, [stream.flush()])
 
-    def _rendered(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def _rendered(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         if self._settings["template"] is None:
             raise ValueError(
                 f"This export can't take messages, because {self._settings['refusal']}. "
@@ -54,12 +54,10 @@ class Chat:
                 raise ValueError(
                     f"Message {number} is {message!r:.60}, and must be a dict with a role and content."
                 )
-        template, given = (
-            self._template,
-            {"tools": None, "documents": None, **self._settings["special_tokens"]},
-        )
+        template, usual = self._template, {"add_generation_prompt": True, "tools": None, "documents": None}
+        given = usual | self._settings["special_tokens"] | variables
         try:
-            return str(template.render(messages=messages, add_generation_prompt=True, **given))
+            return str(template.render(messages=messages, **given))
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"The model's chat template refuses these messages: {error}") from error
 

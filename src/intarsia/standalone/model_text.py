@@ -66,7 +66,7 @@ class Text:
         parts = [self.embed([items[at] for at in batch], run, prompt, truncate_dim) for batch in batches]
         results = np.concatenate(parts)[np.argsort(order)]
         if normalize_embeddings:
-            results = _of_unit_length(results)
+            results = of_unit_length(results)
         if ranks and results.shape[1] == 1:
             results = results[:, 0]
         return results[0] if is_lone else results
@@ -92,19 +92,34 @@ class Text:
         dimensions: int | None = None,
     ) -> np.ndarray:
         """One batch, with `run` as the transformer."""
-        head, prompt = self.settings["head"], self._prompt(None, prompt)
-        inputs = self.inputs(items, prompt)
-        outputs = {name: x.astype(np.float32, copy=False) for name, x in run(inputs).items()}
+        prompt = self._prompt(None, prompt)
+        inputs, length = self.inputs(items, prompt), self.tokenizer.length_as_prompt(prompt) if prompt else 0
+        return self.pool(inputs, run(inputs), length, dimensions)
+
+    def pool(
+        self,
+        inputs: Arrays,
+        outputs: Arrays,
+        prompt_length: Any,
+        dimensions: int | None = None,
+        raw: bool = False,
+    ) -> np.ndarray:
+        """`prompt_length` may be a column, with each row's. `raw` results lack a last norm or activation."""
+        head = self.settings["head"]
+        modules, activation = head["modules"], "Identity" if raw else head["activation"]
+        if raw and modules and modules[-1]["kind"] == "Normalize":
+            modules = modules[:-1]
+        outputs = {name: x.astype(np.float32, copy=False) for name, x in outputs.items()}
         features: dict[str, Any] = {
             head["gives"]: outputs[head["reads"]],
             "layers": [outputs[name] for name in head["layers"]],
             "mask": inputs.get("attention_mask", np.ones_like(inputs["input_ids"])) != 0,
-            "prompt_length": self.tokenizer.length_as_prompt(prompt) if prompt else 0,
+            "prompt_length": prompt_length,
         }
-        for module in head["modules"]:
+        for module in modules:
             weights = {name: self._weights[key] for name, key in module["weights"].items()}
             features.update(MODULES[module["kind"]](features, module["config"], weights))
-        results = ACTIVATIONS[head["activation"]](features[head["result"]]).reshape(len(items), -1)
+        results = ACTIVATIONS[activation](features[head["result"]]).reshape(len(inputs["input_ids"]), -1)
         if head["active_dimensions"]:
             results = results.copy()
             smallest = np.argsort(-abs(results), axis=1, kind="stable")[:, head["active_dimensions"] :]
@@ -326,10 +341,10 @@ def _layer_norm(features: Mapping[str, Any], _: Mapping[str, Any], weights: Arra
 
 def _normalize(features: Mapping[str, Any], config: Mapping[str, Any], _: Arrays) -> Arrays:
     x = features.get(config.get("module_input_name", _VECTOR))
-    return {} if x is None else {config.get("module_output_name", _VECTOR): _of_unit_length(x)}
+    return {} if x is None else {config.get("module_output_name", _VECTOR): of_unit_length(x)}
 
 
-def _of_unit_length(x: np.ndarray) -> np.ndarray:
+def of_unit_length(x: np.ndarray) -> np.ndarray:
     return x / np.linalg.norm(x, axis=-1, keepdims=True).clip(1e-12)
 
 

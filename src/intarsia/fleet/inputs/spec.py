@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ByteSize, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from intarsia.files.settings import Settings
+from intarsia.http.limits import Limits
 
 # A name goes into commands, where a leading dash would make it a flag.
 Name = Annotated[str, Field(pattern=r"^[^\s\x00-\x1f-][^\x00-\x1f]*$", max_length=256)]
@@ -71,13 +72,18 @@ class Serve(Settings):
     check_s: PositiveFloat = 1
     ready_timeout_s: PositiveFloat = 1800
     unhealthy_s: PositiveFloat = 30
-    drain_timeout_s: PositiveFloat = 1800
+    drain_timeout_s: PositiveFloat = Limits.drain_timeout_s
     shortage_s: PositiveFloat = 900
     max_running: PositiveInt | None = None
-    max_waiting: Annotated[int, Field(ge=0)] = 256
-    queue_timeout_s: PositiveFloat = 60
-    answer_timeout_s: PositiveFloat = 600
-    max_body_bytes: ByteSize = Field(default=ByteSize(8 * 2**20), gt=0)
+    max_waiting: Annotated[int, Field(ge=0)] = Limits.max_waiting
+    queue_timeout_s: PositiveFloat = Limits.body_timeout_s
+    answer_timeout_s: PositiveFloat = Limits.write_timeout_s
+    max_body_bytes: ByteSize = Field(default=ByteSize(Limits.max_body_bytes), gt=0)
+
+    @property
+    def limits(self) -> Limits:
+        timeouts = self.queue_timeout_s, self.answer_timeout_s, self.drain_timeout_s
+        return Limits(self.max_waiting, self.max_body_bytes, *timeouts)
 
 
 class Fleet(Settings):

@@ -15,7 +15,7 @@ from intarsia.fleet.serving.launcher import Launcher, LaunchError
 from intarsia.fleet.serving.limits import Limits
 from intarsia.fleet.serving.members import Members, keepable
 from intarsia.fleet.serving.meter import Meter
-from intarsia.fleet.serving.metrics import Metrics
+from intarsia.fleet.serving.metrics import FleetMetrics
 from intarsia.fleet.serving.replanner import Question, Replanner, Target
 from intarsia.fleet.serving.router import Router
 from intarsia.fleet.serving.store import RecordState, Store
@@ -40,7 +40,7 @@ class Controller:
         self._store, self._replanner, self._warn = store, replanner, warn
         self._woken, names = asyncio.Event(), [demand.name for demand in scenario.demands]
         self.routers = {name: Router(settings.max_waiting, self._woken.set) for name in names}
-        self.meters, self.metrics = {name: Meter(settings.replan_s) for name in names}, Metrics()
+        self.meters, self.metrics = {name: Meter(settings.replan_s) for name in names}, FleetMetrics()
         self._limits = limits = Limits(scenario, store)
         self._demand, self._rates = recovery.demand_digest(scenario), recovery.last_rates(scenario, store)
         adopted = recovery.adopt(scenario, store, launcher)

@@ -22,8 +22,8 @@ from intarsia.fleet.plan import Replica
 from intarsia.fleet.scenario import Scenario
 from intarsia.fleet.serving.launcher import LaunchError, Sighting
 from intarsia.hardware.keys import command_holds_secret, key_in
+from intarsia.http.limits import KEYS_VARIABLE
 
-KEYS_VARIABLE = "INTARSIA_API_KEYS"
 _FIELDS = ("name", "model", "port", "id", "instance_type", "region", "gpus", "tp", "vllm_args")
 _FIELD = re.compile(r"(?<!\$)\{(\w+)\}")
 # The shell sees the command only as its arguments. It outlives it, to end whatever that left running.
@@ -81,14 +81,16 @@ class LocalLauncher:
         return shlex.join(self._command(id, replica, "PORT"))
 
     def start(self, id: str, replica: Replica) -> None:
-        folder, environment = self._folder / id, {k: v for k, v in os.environ.items() if k != KEYS_VARIABLE}
+        folder, environment = self._folder / id, dict(os.environ)
         if "vllm_args" in self._fields:
             environment |= command_for(replica, 0, self._scenario).environment
         try:
             port = self._free_port()
             folder.mkdir(parents=True)
             (folder / "port").write_text(port)
-            environment[ENGINE_KEY_VARIABLE] = self._given_key or _new_key(folder / "key")
+            # `intarsia serve` reads the second, which must not keep the clients' keys in any case.
+            key = self._given_key or _new_key(folder / "key")
+            environment[ENGINE_KEY_VARIABLE] = environment[KEYS_VARIABLE] = key
             with (folder / "lock").open("w") as lock, (folder / "log").open("w") as log:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 self._children[id] = processes.start(

@@ -2,14 +2,10 @@
 
 import asyncio
 import contextlib
-import os
-import signal
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-from aiohttp import web
 
 from intarsia import progress
 from intarsia.errors import InputError
@@ -20,17 +16,17 @@ from intarsia.fleet.serving import store
 from intarsia.fleet.serving.controller import Controller
 from intarsia.fleet.serving.gateway import Gateway
 from intarsia.fleet.serving.launcher_choice import launcher_for
-from intarsia.fleet.serving.local import KEYS_VARIABLE
 from intarsia.fleet.serving.replanner import Replanner
 from intarsia.hardware.keys import key_in
-from intarsia.hardware.sites import format_address, is_loopback, listen_on
+from intarsia.hardware.sites import listen_on
+from intarsia.http.hosting import Hosting, url_of
+from intarsia.http.limits import keys_for
 
 
 @dataclass(frozen=True)
 class Options:
     host: str
     port: int
-    keys: Sequence[str]
     state: Path
     keeps_replicas: bool
 
@@ -38,8 +34,7 @@ class Options:
 def serve(
     scenario: Scenario, options: Options, ready: Callable[[str], None], warn: Callable[[str], None]
 ) -> None:
-    if not is_loopback(options.host) and not options.keys:
-        raise InputError(f"On {options.host}, the gateway needs an API key. Set {KEYS_VARIABLE}.")
+    keys = keys_for(options.host)
     if scenario.settings.serve.kubernetes and not key_in(ENGINE_KEY_VARIABLE):
         raise InputError(
             f"Engines on Kubernetes need a key. Put one under `{KEY_SECRET['key']}` in a Secret named "
@@ -54,51 +49,37 @@ def serve(
             contextlib.closing(Replanner(scenario, launcher.most_nodes)) as replanner,
             listen_on(options.host, options.port) as listener,
         ):
-            state.set("url", url := f"http://{format_address(*listener.getsockname()[:2])}/v1")
+            state.set("url", url := f"{url_of(listener)}/v1")
 
             async def run() -> None:
                 controller = Controller(scenario, state, launcher, replanner, warn)
-                await _run(controller, options, listener, lambda: ready(url))
+                await _run(controller, options, keys, listener, lambda: ready(url))
 
             asyncio.run(run())
 
 
 async def _run(
-    controller: Controller, options: Options, listener: socket.socket, ready: Callable[[], None]
+    controller: Controller,
+    options: Options,
+    keys: Sequence[str],
+    listener: socket.socket,
+    ready: Callable[[], None],
 ) -> None:
-    settings, loop = controller.settings, asyncio.get_running_loop()
-    gateway = Gateway(settings, options.keys, controller.routers, controller.meters, controller.metrics)
-    runner = web.AppRunner(
-        gateway.app,
-        handler_cancellation=True,
-        access_log=None,
-        auto_decompress=False,
-        shutdown_timeout=settings.drain_timeout_s,
-    )
-    await runner.setup()
-    await web.SockSite(runner, listener, backlog=1024).start()
-    asked, hurried, drained = asyncio.Event(), asyncio.Event(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, lambda: (hurried if asked.is_set() else asked).set())
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        loop.add_signal_handler(signal.SIGHUP, _hang_up, asked)
+    gateway = Gateway(controller.settings, keys, controller.routers, controller.meters, controller.metrics)
+    hosting, drained = Hosting(gateway, listener), asyncio.Event()
+    await hosting.start()
     ready()
     controlling = asyncio.create_task(controller.run(drained))
     try:
-        await _first_of(controlling, asyncio.create_task(asked.wait()))
-        progress.say("Finishing the requests under way. Interrupt again to cut them short")
-        controller.is_stopping, server = True, runner.server
-        finishing = asyncio.create_task(runner.cleanup())
-        await _first_of(finishing, asyncio.create_task(hurried.wait()))
+        waits = [controlling, asyncio.create_task(hosting.asked_to_stop())]
+        for task in (await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED))[0]:
+            task.result()
+        controller.is_stopping = True
+        await hosting.drain()
         drained.set()
         await controlling
         await controller.close()
-        # Streams that were cut short get a moment to say so.
-        await asyncio.wait([finishing], timeout=1)
-        for connection in server.connections if server else ():
-            if connection.transport:
-                connection.transport.abort()
-        await finishing
+        await hosting.close()
         if options.keeps_replicas:
             progress.say(
                 "The replicas are still running. To stop them, serve again without --keep and interrupt that"
@@ -108,15 +89,3 @@ async def _run(
             await controller.stop_replicas()
     finally:
         await controller.close()
-
-
-def _hang_up(asked: asyncio.Event) -> None:
-    """The terminal has gone, and writing to it would fail before the replicas were stopped."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    asked.set()
-
-
-async def _first_of(*tasks: "asyncio.Task[object]") -> None:
-    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in done:
-        task.result()

@@ -1,0 +1,1 @@
+"""What `serve` and the fleet's gateway share: limits, keys, errors, metrics, and starting and stopping."""

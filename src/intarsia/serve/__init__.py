@@ -1,0 +1,1 @@
+"""`intarsia serve`: artifacts behind the APIs that clients already speak."""

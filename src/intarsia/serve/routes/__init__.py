@@ -1,0 +1,1 @@
+"""One module for each API: what its requests may say, and how its answers look."""
