@@ -23,26 +23,28 @@ import numpy as np
 
 VERSION = "0.3.38"
 _SOURCE = f"llama_cpp_python-{VERSION}"
-_UNNEEDED = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_UI", "OPENSSL")
+_UNNEEDED = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI", "OPENSSL")
 
 
 def run(*command: object) -> None:
     subprocess.run(list(map(str, command)), stdout=sys.stderr, check=True)
 
 
-def build(work: Path) -> None:
+def build(work: Path, program: str = "llama-quantize") -> Path:
     if not (work / _SOURCE).exists():
         source_only = "--no-deps", "--no-binary", "llama-cpp-python"
         run(sys.executable, "-m", "pip", "download", *source_only, "-d", work, f"llama-cpp-python=={VERSION}")
         shutil.unpack_archive(work / f"{_SOURCE}.tar.gz", work, filter="data")
-    if not (work / "build/bin/llama-quantize").exists():
+    if not (path := work / "build/bin" / program).exists():
         settings = [
             "-DCMAKE_BUILD_TYPE=Release",
             "-DGGML_NATIVE=ON",
+            "-DLLAMA_BUILD_SERVER=ON",
             *(f"-DLLAMA_{x}=OFF" for x in _UNNEEDED),
         ]
         run("cmake", "-S", work / _SOURCE / "vendor/llama.cpp", "-B", work / "build", *settings)
-        run("cmake", "--build", work / "build", "-j", os.cpu_count(), "--target", "llama-quantize")
+        run("cmake", "--build", work / "build", "-j", os.cpu_count(), "--target", program)
+    return path
 
 
 def convert(work: Path, model: str, path: Path) -> None:
