@@ -3,10 +3,8 @@
 import contextlib
 import json
 import random
-import socket
 import subprocess
 import sys
-import time
 import urllib.request
 from collections import Counter
 
@@ -47,21 +45,12 @@ MISTAKES = [
 
 @contextlib.contextmanager
 def local_llm():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    start = [sys.executable, "-c", "from transformers.cli.transformers import main; main()", "serve", MODEL]
-    options = ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
-    with subprocess.Popen([*start, *options], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    command = [sys.executable, "-m", "intarsia", "serve", MODEL, "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
-            while True:
-                if server.poll() is not None:
-                    sys.exit('`transformers serve` ended. Install ".[dev]", or give --llm.')
-                with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}/v1"
+            yield json.loads(server.stdout.readline())["url"]
         finally:
-            server.kill()
+            server.terminate()
 
 
 def llm_decisions(url, model, count):

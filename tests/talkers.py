@@ -33,9 +33,10 @@ def byte_tokenizer(text=TEXT):
 class Talker:
     """As with many real ones, the model has more tokens than its tokenizer."""
 
-    def __init__(self, folder, backend):
+    def __init__(self, folder, backend, template=TEMPLATE):
         torch.manual_seed(0)
         self.model, self.tokenizer = tiny_lm(vocab_size=330), byte_tokenizer()
+        self.tokenizer.chat_template = template
         self.artifact = folder / "talker.intarsia"
         for part in (self.model, self.tokenizer):
             part.save_pretrained(folder)
@@ -47,5 +48,7 @@ class Talker:
     def answer(self, prompt, tokens=9, **settings):
         """That of transformers."""
         ids = self.tokenizer(prompt, return_tensors="pt")["input_ids"]
-        output = self.model.generate(ids, max_new_tokens=tokens, **settings)
+        output = self.model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **settings
+        )
         return self.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)

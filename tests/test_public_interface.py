@@ -6,7 +6,6 @@ from pathlib import Path
 
 import typer.main
 
-import intarsia
 from intarsia import cli
 from intarsia.control.protocol.tools import TOOLS
 from intarsia.fleet.inputs.spec import Serve

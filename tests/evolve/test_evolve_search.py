@@ -3,12 +3,10 @@
 import contextlib
 import json
 import runpy
-import socket
 import sqlite3
 import subprocess
 import sys
 import threading
-import urllib.request
 from collections import Counter
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,6 +17,7 @@ import torch
 from caches import with_shared_kernels
 from evolving import EXAMPLES, SMALL, example, problem, search
 from helpers import Function, assert_same, command, eventually, graph_of, nodes_on, optimize, reloaded
+from servers import SMOLLM, real_model
 
 import intarsia
 from intarsia.evolve import search as searching
@@ -263,38 +262,12 @@ def test_the_code_is_found_in_a_reply(reply, source):
 
 
 def test_a_real_server_with_a_small_model_is_asked(nursery, tmp_path, monkeypatch):
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    start = "from transformers.cli.transformers import main; main()"
-    serve = [
-        sys.executable,
-        "-c",
-        start,
-        "serve",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--dtype",
-        "float32",
-    ]
-
-    def is_up():
-        assert server.poll() is None
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-            return True
-
     monkeypatch.setattr("intarsia.evolve.endpoint._MOST_TOKENS", 24)
     monkeypatch.setattr(searching, "_STALLED", 1)
-    with subprocess.Popen(serve) as server:
-        try:
-            eventually(is_up, 600)
-            endpoint = Endpoint(f"http://127.0.0.1:{port}", model, 600)
-            outcome = search(example("op_relu"), nursery, tmp_path, 600, endpoint=endpoint)
-        finally:
-            server.kill()
+    with real_model() as server:
+        outcome = search(
+            example("op_relu"), nursery, tmp_path, 600, endpoint=Endpoint(server.url, SMOLLM, 600)
+        )
     # So few tokens make no kernel, and the judge must not be taken in by them.
     assert outcome.kernels[-1].schedule is None and outcome.kernels[-1].fault
     assert outcome.verdict.correct and "the winner is the generator's" in " ".join(outcome.verdict.notes)

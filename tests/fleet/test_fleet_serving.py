@@ -20,6 +20,7 @@ import openai
 import pytest
 from fleets import model
 from helpers import command, command_json, eventually, has_ended, python
+from servers import keeping_models
 
 from intarsia.fleet.serving.reports import status_of
 from intarsia.fleet.serving.router import Engine, QueueFullError, Router
@@ -104,10 +105,13 @@ def text_of(chunks):
 
 def test_the_example_serves_a_real_model_to_the_official_client(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv(*keeping_models().popitem())
     with Served(Path(shutil.copy(ROOT / "examples/fleet/fleet.yaml", tmp_path))).start() as fleet:
         eventually(lambda: httpx.get(fleet.url.replace("/v1", "/health")).is_success, 400)
         done = python(ROOT / "examples/fleet/client.py", fleet.url)
         whole, streamed = done.stdout.splitlines()
+        (replica,) = fleet.status()["replicas"]
+        assert httpx.get(f"{replica['url']}/v1/models").status_code == 401
         assert "Paris" in whole and whole == streamed, done.stderr
         assert fleet.client.completions.create(model="chat", prompt="One, two,", max_tokens=2).model == "chat"
 

@@ -109,6 +109,19 @@ def test_a_long_prompt_is_read_in_chunks_while_another_sequence_answers():
         assert_greedy(answer)
 
 
+def test_short_prompts_pass_a_long_one_and_cannot_hold_it_up_for_ever():
+    engine = new_engine()
+    engine.chunk_tokens = 64
+    answering, long = (engine.submit(Request(text(n, n), 300, drafter=None)) for n in (5, 900))
+    engine.step()
+    for step in range(1, 30):
+        read, short = long.context.length, [engine.submit(Request(text(40, step + n / 2), 1)) for n in (0, 1)]
+        engine.step()
+        assert len(answering.new) == step + 1 and (step > 1 or short[0].ending)
+        assert long.new or 16 <= long.context.length - read <= 64
+    assert_greedy(long)
+
+
 def test_a_prefix_is_reused_as_far_as_it_is_the_same():
     engine = new_engine()
     (first,) = engine.complete([Request(text(150), 10)])
