@@ -56,9 +56,15 @@ def test_a_classifier_skips_its_padding(tokens_run, tmp_path, options):
         tokens_run.clear()
         assert_same(module(ids, mask), model(ids, mask), 1e-5)
         assert sum(tokens_run) == 2 * 7 + 2 * 60
-    for bad in (100, -1):
+    # With no gap and no empty row, native runs the tokens end to end. The first such call has a trial too.
+    plain = batch(5, 60, 6, 1)
+    for _ in range(2):
+        tokens_run.clear()
+        assert_same(fast(*plain), model(*plain), 1e-5)
+    assert sum(tokens_run) == (3 * 7 + 60 if options else 0)
+    for bad, (tokens, marks) in itertools.product((100, -1), ((ids, mask), plain)):
         with pytest.raises(IndexError):
-            fast(ids.index_put((torch.tensor(0), torch.tensor(50)), torch.tensor(bad)), mask)
+            fast(tokens.index_put((torch.tensor(0), torch.tensor(50)), torch.tensor(bad)), marks)
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,11 @@ def test_the_self_test_has_pytorchs_answers_and_no_sample(exported, bert):
     for call in {name.partition("/")[0] for name in stored}:
         inputs = {name: torch.from_numpy(stored[f"{call}/forward/inputs/{name}"]) for name in names}
         answer = torch.from_numpy(stored[f"{call}/forward/outputs/last_hidden_state"])
-        assert relative_error(answer, bert(**inputs).last_hidden_state) < 1e-5
+        # The call that runs packed has zeros at its padding.
+        assert (
+            relative_error(answer, bert(**inputs).last_hidden_state * inputs["attention_mask"][..., None])
+            < 1e-5
+        )
         assert inputs["input_ids"].numel() == 1 or len(inputs["input_ids"].unique()) > 1
         shapes.add(answer.shape)
     assert len(shapes) > 1

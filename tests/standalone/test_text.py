@@ -198,8 +198,28 @@ def test_encode_does_little_work_on_padding(built, monkeypatch):
     model, masks = Model(folder=built), []
     run = model.run
     monkeypatch.setattr(model, "run", lambda x, **k: masks.append(x["attention_mask"]) or run(x, **k))
-    model.encode(["one " * 17, *["two"] * 30, "three three"])
+    packed = model.encode(texts := ["one " * 17, *["two"] * 30, "three three"])
+    assert model.packs and [mask.shape for mask in masks] == [(32, 20)]
+    masks.clear()
+    model.packs = False
+    assert_close(model.encode(texts), packed)
     assert sum(mask.size for mask in masks) < 32 * 20 / 3 and len(masks) <= 3
+
+
+def test_a_library_packs_only_rows_of_ones_and_then_zeros(built):
+    model, ids = Model(folder=built), np.arange(12).reshape(3, 4) % 8
+
+    def states(last_row, given=ids, **options):
+        mask = np.array([[1, 1, 1, 1], [1, 1, 0, 0], last_row])
+        return model.run({"input_ids": given, "attention_mask": mask}, **options)["last_hidden_state"]
+
+    for row in ([1, 0, 1, 0], [0, 0, 0, 0], [0, 0, 1, 1], [1, 2, 0, 0]):
+        np.testing.assert_array_equal(states(row, ignores_padding=True), states(row))
+    packed, padded = states([1, 0, 0, 0], ignores_padding=True), states([1, 0, 0, 0])
+    assert padded.all() and packed.any(2).sum(1).tolist() == [4, 2, 1]
+    assert_close(packed, padded * packed.any(2, keepdims=True))
+    with pytest.raises(ModelError, match="token id"):
+        states([1, 0, 0, 0], np.where(np.arange(12).reshape(3, 4) == 11, 8, ids), ignores_padding=True)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])

@@ -53,6 +53,15 @@ class Backend(ABC):
     def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
         """`precisions` gives each node's precision, by the node's name."""
 
+    def compile_packed(
+        self, graph: Graph, precisions: Mapping[str, str], mask: int, compiled: Compiled
+    ) -> Compiled | None:
+        """What it has `compiled`, again for a batch whose padding it leaves out. None if it can't.
+
+        No answer may depend on the padding, and each row of the input `mask` must be ones and then zeros.
+        """
+        return None
+
     @classmethod
     def runs_on(cls, device: torch.device) -> bool:
         return device.type in cls.device_types

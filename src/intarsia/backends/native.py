@@ -1,5 +1,6 @@
 """Intarsia's generated C, in fp32, norm-scaled int16 and int8."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +10,10 @@ from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, named
 from intarsia.native import lowering, toolchain
 from intarsia.native.host_target import host_target
 from intarsia.native.ir.values import UnsupportedError
+from intarsia.native.packing import packed_graph, with_tokens
 from intarsia.native.program import Program
+
+_LOG = logging.getLogger("intarsia")
 
 
 class Native(Backend):
@@ -48,3 +52,16 @@ class Native(Backend):
     def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
         rounds = any(named(precision).rounds for precision in precisions.values())
         return Program(region, precisions, host_target(rounds))
+
+    def compile_packed(
+        self, graph: Graph, precisions: Mapping[str, str], mask: int, compiled: Compiled
+    ) -> Compiled | None:
+        # Anything else has guards around it.
+        if not isinstance(compiled, Program):
+            return None
+        try:
+            program = Program(packed_graph(graph, mask), precisions, compiled.target, twin=compiled)
+        except UnsupportedError as error:
+            _LOG.info("Rows are not packed end to end, because %s", error)
+            return None
+        return lambda inputs, sizes: program(inputs, with_tokens(sizes, inputs[mask]))

@@ -45,7 +45,7 @@ RANDOM = aten("""
 """)
 ASSERTIONS = aten("_assert_async _assert_scalar _linalg_check_errors")
 
-_POINTWISE = aten("""
+POINTWISE = aten("""
     __and__ __lshift__ __or__ __rshift__ __xor__ _conj _prelu_kernel _to_copy abs acos acosh add addcdiv
     addcmul angle asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
     bitwise_right_shift bitwise_xor ceil celu clamp clamp_max clamp_min clone complex conj_physical copy
@@ -97,7 +97,7 @@ _SCALARS = aten("_local_scalar_dense is_nonzero item sym_numel sym_size")
 
 ALLOWED = frozenset().union(
     *(VIEWS, LOOKUPS, CONVOLUTIONS, PRODUCTS, RECURRENT, [EXPERTS], RANDOM, ASSERTIONS),
-    *(_POINTWISE, _REDUCTIONS, _LAYERS, _ALGEBRA, _REARRANGEMENTS, _FACTORIES, _SCALARS),
+    *(POINTWISE, _REDUCTIONS, _LAYERS, _ALGEBRA, _REARRANGEMENTS, _FACTORIES, _SCALARS),
 )
 
 # Arithmetic on numbers that only the data decides, such as the result of `tensor.item()`.

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import math
 import weakref
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
@@ -97,9 +97,12 @@ def packing_library(target: Target) -> ctypes.CDLL:
     return toolchain.build(f"#define PACKS_ONLY\n{source}", replace(target, flags="-O1"))
 
 
-def pack(matrices: Sequence[Weights], library: ctypes.CDLL, target: Target) -> dict[Weights, Packed]:
-    """Those not packed before go into one block of memory, in order of use."""
+def pack(
+    matrices: Sequence[Weights], library: ctypes.CDLL, target: Target, known: Iterable[Packed] = ()
+) -> dict[Weights, Packed]:
+    """Those not packed before, nor `known`, go into one block of memory, in order of use."""
     shared, keys = _shared.get({}), {weights: _key(weights, target) for weights in matrices}
+    shared.update((_key(packed.weights, target), packed) for packed in known)
     found = {key: packed for key in keys.values() if (packed := shared.get(key))}
     missing = {key: weights for weights, key in keys.items() if key not in found}
     packers = [_Packer(weights, _likely_format(weights), library, target) for weights in missing.values()]

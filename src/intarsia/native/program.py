@@ -50,13 +50,20 @@ class _Binding:
 
 
 class Program:
-    """Calls from several threads are safe, since each takes scratch memory of its own."""
+    """Calls from several threads are safe, since each takes scratch memory of its own.
 
-    def __init__(self, region: Graph, precisions: Mapping[str, str], target: Target) -> None:
-        lowered = lower(region, precisions, target)
+    It shares the packed weights and the idle scratch memory of a `twin`, which has the same target.
+    """
+
+    def __init__(
+        self, region: Graph, precisions: Mapping[str, str], target: Target, twin: "Program | None" = None
+    ) -> None:
+        lowered, self.target = lower(region, precisions, target), target
         weights = [a for step in lowered.steps for a in step.arguments if isinstance(a, Weights)]
         # Other regions can share these for as long as they are held.
-        self._packed = packed_weights.pack(weights, toolchain.library(target), target)
+        self._packed: dict[Weights, packed_weights.Packed] = packed_weights.pack(
+            weights, toolchain.library(target), target, twin._packed.values() if twin else ()
+        )
         self.image = encode(lowered, self._packed, region.typical_sizes)
         self._links, self._steps = link(self.image, target), lowered.steps
         self._host, self._parallel_for = host(), address(host(), "pytorch_parallel_for")
@@ -67,7 +74,7 @@ class Program:
         self._takes_complex = any(region.types[name].dtype.is_complex for name in region.inputs)
         self._addresses = struct.Struct(f"{len(self.image.inputs) + len(self.image.outputs)}q")
         self._bindings: dict[tuple[int, ...], _Binding] = {}
-        self._idle_scratch: list[torch.Tensor] = []
+        self._idle_scratch: list[torch.Tensor] = twin._idle_scratch if twin else []
 
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         return self._call(inputs, sizes, None)

@@ -116,7 +116,11 @@ class BaseEntryPoint(ABC):
 
     def _skip_padding_of(self, compute: Compiled, caller_ignores_it: bool) -> None:
         # Finding the padding would wait for an accelerator.
-        if self.entry.padding_mask is not None and self.entry.graph.device.type == "cpu":
+        if (
+            self.entry.padding_mask is not None
+            and self.entry.graph.device.type == "cpu"
+            and not self._skipper
+        ):
             skipper = PaddingSkipper(self.entry, compute)
             if caller_ignores_it or not any(skipper.outputs_by_token):
                 self._skipper = skipper

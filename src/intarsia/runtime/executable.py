@@ -132,6 +132,17 @@ class Executable:
         twin._captured = Captured(self._run_stages, self._graph.device)
         return twin
 
+    def packed(self, mask: int) -> Compiled | None:
+        """As `Backend.compile_packed`, if one backend has the whole graph."""
+        if len(self._stages) != 1:
+            return None
+        (((compiled, _, _), _),) = self._stages
+        precisions = {node.name: c.precision for node, c in zip(self._graph.nodes, self.cover, strict=True)}
+        with quietly(), torch.no_grad():
+            return backends.find(self.cover[0].backend).compile_packed(
+                self._graph, precisions, mask, compiled
+            )
+
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         if self._lone:
             return list(self._lone(inputs, sizes))

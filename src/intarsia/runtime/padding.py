@@ -1,15 +1,19 @@
-"""Skipping padding: rows of similar length run together, each group cut to its longest row."""
+"""Skipping padding: the tokens run end to end, or else in groups of rows, each cut to its longest."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from intarsia.backends.base import Compiled
 from intarsia.errors import NotCoveredError
 from intarsia.graph.entry import Entry
+from intarsia.runtime.executable import Executable
+from intarsia.runtime.packing_trial import packing_holds
 from intarsia.runtime.row_groups import Group, groups_to_run
 
 _IS_IGNORED = ContextVar("padding is ignored", default=False)
@@ -58,15 +62,26 @@ class PaddingSkipper:
         self.outputs_by_token = have_tokens(entry, entry.graph.outputs)
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Mapping[str, int]) -> Sequence[Tensor]:
+        if self._may_skip(inputs) and _is_padded_on_the_right(inputs[self._mask]) and self._packed:
+            return self._packed(inputs, sizes)
         groups = self.groups(inputs)
         return (self.run(inputs, groups) if groups else []) or self._executable(inputs, sizes)
+
+    @cached_property
+    def _packed(self) -> Compiled | None:
+        """Compiled for the first call with padding, which many a module never gets."""
+        plain = self._executable
+        if not isinstance(plain, Executable) or not (packed := plain.packed(self._mask)):
+            return None
+        return packed if packing_holds(self._entry, plain, packed) else None
+
+    def _may_skip(self, inputs: Sequence[Tensor]) -> bool:
+        return (_IS_IGNORED.get() or not any(self.outputs_by_token)) and not inputs[self._mask][:, -1].all()
 
     def groups(self, inputs: Sequence[Tensor]) -> list[Group]:
         """No groups if there is nothing to gain."""
         mask = inputs[self._mask]
-        if (any(self.outputs_by_token) and not _IS_IGNORED.get()) or mask[:, -1].all():
-            return []
-        return groups_to_run(row_lengths(mask), mask.shape[1])
+        return groups_to_run(row_lengths(mask), mask.shape[1]) if self._may_skip(inputs) else []
 
     def run(self, inputs: Sequence[Tensor], groups: Sequence[Group], checked: bool = True) -> list[Tensor]:
         """Nothing if the inputs can't be divided."""
@@ -104,6 +119,14 @@ class PaddingSkipper:
             for output, (result, cut) in zip(outputs, results, strict=True):
                 (output[:, :length] if cut else output)[rows] = result
         return outputs
+
+
+def _is_padded_on_the_right(mask: Tensor) -> bool:
+    """Whether each row is some ones, and then only zeros."""
+    # PyTorch would wake its own threads for a large one, and they would then spin beside the kernels'.
+    rows = mask.numpy(force=True)
+    lengths = np.count_nonzero(rows, 1)
+    return bool(lengths.all() and (rows == (np.arange(rows.shape[1]) < lengths[:, None])).all())
 
 
 def _is_harmless(whole: Tensor, kept: Sequence[Tensor]) -> bool:

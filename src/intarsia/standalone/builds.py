@@ -17,7 +17,7 @@ from intarsia.native.ir.steps import Function, Weights
 from intarsia.native.ir.values import UnsupportedError
 from intarsia.native.lowering import lower
 from intarsia.native.targets import Target
-from intarsia.standalone.description import Portable, Variant
+from intarsia.standalone.description import Portable
 from intarsia.standalone.project import Platform
 from intarsia.standalone.weights import WeightsFile, span_of
 
@@ -36,7 +36,7 @@ class Linked:
 
 @dataclass(frozen=True)
 class Build:
-    """An image for each variant. The instruction sets that it `serves` all use these kernels."""
+    """An image for each program. The instruction sets that it `serves` all use these kernels."""
 
     target: Target
     serves: Sequence[Target]
@@ -73,7 +73,7 @@ def build_all(portable: Portable, platform: Platform, file: WeightsFile) -> list
         tuned = _with_the_best_tile(each.target, portable.rounds)
         tuned = replace(tuned, rounds_attention=tuned.rounds_attention and here.rounds_attention)
         target = replace(tuned, integer_bits=tuple(n for n in _sound_bits(tuned) if n in bits))
-        images = _link(portable.variants, target, tuned, file, of_narrow)
+        images = _link(portable, target, tuned, file, of_narrow)
         builds.append(Build(target, waiting, images, bool(portable.generation)))
         waiting = []
     return builds
@@ -105,10 +105,10 @@ def _sound_bits(target: Target) -> tuple[int, ...]:
 
 
 def _link(
-    variants: Sequence[Variant], target: Target, packs_as: Target, file: WeightsFile, of_narrow: Places
+    portable: Portable, target: Target, packs_as: Target, file: WeightsFile, of_narrow: Places
 ) -> list[Linked]:
     try:
-        lowered = [lower(variant.graph, variant.precisions, target) for variant in variants]
+        lowered = [lower(graph, variant.precisions, target) for graph, variant in portable.programs]
     except UnsupportedError as error:
         raise BackendError(f"The native backend can't run this model on {target.name}: {error}.") from error
     matrices = [
@@ -118,8 +118,8 @@ def _link(
     packed = packed_weights.pack(list(itertools.chain(*matrices)), library, packs_as)
     packed = packed_weights.with_fewer_originals(packed)
     images = [
-        encode(each, {weights: packed[weights] for weights in used}, variant.graph.typical_sizes)
-        for each, used, variant in zip(lowered, matrices, variants, strict=True)
+        encode(each, {weights: packed[weights] for weights in used}, graph.typical_sizes)
+        for each, used, (graph, _) in zip(lowered, matrices, portable.programs, strict=True)
     ]
     # Files are mapped in pages of up to 2 MB, so what every call reads must lie apart from what few do:
     # the panels in their order of use, then biases and the like, and last the originals and large tables.

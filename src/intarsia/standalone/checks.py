@@ -14,13 +14,16 @@ import torch
 
 from intarsia.contracts.judge import Judge
 from intarsia.errors import InputError, NotCoveredError, ToleranceError
+from intarsia.graph.entry import Entry
 from intarsia.graph.interpreter import Interpreter
 from intarsia.graph.reference import repeatable
 from intarsia.native.host_target import host_target
 from intarsia.native.memory import CACHE_LINE
+from intarsia.native.packing import with_tokens
 from intarsia.native.program import Program
 from intarsia.runtime import spot_checks
-from intarsia.runtime.padding import shows_padding
+from intarsia.runtime.packing_trial import Call, padded_calls
+from intarsia.runtime.padding import have_tokens, shows_padding
 from intarsia.standalone.description import Generation, Method, Portable, Variant
 from intarsia.standalone.step_trial import StepTrial
 
@@ -43,7 +46,6 @@ _ZIP_HEADER_BYTES, _ZIP_PADDING = 30, 0xD935
 
 Patterns = Sequence[Sequence[torch.Tensor]]
 """For each call, the values that repeat through each input."""
-Call = tuple[list[torch.Tensor], dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Check:
     centred: Sequence[bool]
     error: float
     limit: float
+    ignores_padding: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,10 @@ def make_checks(portable: Portable) -> list[Check]:
             held = [check for check in found if check.limit == limit]
             _require_tolerance(variant, (held or found) if variant.is_verified else found, portable.tolerance)
             checks += held or found
+            for call in padded_calls(variant.entry) if variant.packed else ():
+                if packed := _checks_of(number, method, variant, [call], portable.rounds, limit, packs=True):
+                    checks += packed
+                    break
     if not checks:
         raise InputError("The model refuses all made-up inputs, so a library of it could not be tested.")
     if portable.generation:
@@ -152,7 +159,13 @@ def _patterns(variant: Variant, method: Method) -> Iterator[Patterns]:
 
 
 def _checks_of(
-    number: int, method: Method, variant: Variant, offered: Iterable[Call], rounds: bool, limit: float
+    number: int,
+    method: Method,
+    variant: Variant,
+    offered: Iterable[Call],
+    rounds: bool,
+    limit: float,
+    packs: bool = False,
 ) -> list[Check]:
     calls, answers, nbytes, count = list[Call](), [], 0, len(method.outputs)
     for inputs, sizes in offered:
@@ -162,26 +175,51 @@ def _checks_of(
                 continue
             del expected[count:]
             nbytes += sum(tensor.nbytes for tensor in (*inputs, *expected))
-            if calls and nbytes > _MOST_BYTES:
+            if (calls or packs) and nbytes > _MOST_BYTES:
                 break
             calls.append((inputs, sizes))
             answers.append(expected)
     if not calls:
         return []
     logits = [index for index, port in enumerate(method.outputs) if port.name.endswith("logits")]
-    judge, program = Judge(answers, logits), Program(variant.graph, variant.precisions, host_target(rounds))
+    graph = variant.packed if packs and variant.packed else variant.graph
+    program = Program(graph, variant.precisions, host_target(rounds))
+    if packs:
+        results = [_run_packed(variant.entry, program, calls[0], answers[0])]
+    else:
+        results = [program(*call)[:count] for call in calls]
+    judge, is_first = Judge(answers, logits), variant is method.variants[0]
     names = [f"{method.name}/inputs/{port.name}" for port in method.inputs]
     names += [f"{method.name}/outputs/{port.name}" for port in method.outputs]
     checks, usual_room = [], _ROOM_FOR_NOISE if variant.narrow_products else _ROOM
-    for (inputs, sizes), expected in zip(calls, answers, strict=True):
-        error = judge.score(expected, program(inputs, sizes)[:count]).error
+    for (inputs, _), expected, actual in zip(calls, answers, results, strict=True):
+        error = judge.score(expected, actual).error
         room = usual_room if min(answer.numel() for answer in expected) >= _FEW else _ROOM_FOR_FEW
         scales = [judge.scale(index, answer) for index, answer in enumerate(expected)]
         centred = [judge.is_centred(index, answer) for index, answer in enumerate(expected)]
+        allowed = max(limit, room * error)
         checks.append(
-            Check(number, names, inputs, expected, scales, centred, error, max(limit, room * error))
+            Check(number, names, inputs, expected, scales, centred, error, allowed, packs and is_first)
         )
     return checks
+
+
+def _run_packed(
+    entry: Entry, program: Program, call: Call, expected: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Its results at the padding mean nothing, and so they replace those that are `expected` there."""
+    assert entry.padding_mask is not None
+    inputs, sizes = call
+    results, is_padding = (
+        program(inputs, with_tokens(sizes, inputs[entry.padding_mask])),
+        inputs[entry.padding_mask] == 0,
+    )
+    for answer, result, by_token in zip(
+        expected, results, have_tokens(entry, entry.graph.outputs), strict=True
+    ):
+        if by_token:
+            answer[is_padding] = result[is_padding]
+    return results
 
 
 def _require_tolerance(variant: Variant, checks: Sequence[Check], tolerance: float) -> None:

@@ -19,6 +19,7 @@ from intarsia.graph.sizes import Size, evaluate
 from intarsia.grouping import grouped
 from intarsia.runtime import plan
 from intarsia.runtime.executable import Cover, graph_to_run
+from intarsia.runtime.padding import have_tokens
 from intarsia.runtime.plan import DECODE, ENCODE, PREFILL, STEP, WHOLE, Refusal
 from intarsia.standalone.alarms import ASSERTION, with_alarms
 from intarsia.standalone.generation_settings import Settings
@@ -53,6 +54,7 @@ class Variant:
     """One graph of a method, as it is lowered. It `is_verified` if the plan ran it at these precisions.
 
     The graph's last outputs stand for the `alarms`. The plan ran some nodes on the backends `replaced`.
+    `packed` is the same graph for a padded batch, with its tokens end to end.
     """
 
     entry: Entry
@@ -61,6 +63,11 @@ class Variant:
     alarms: Sequence[str]
     replaced: frozenset[str]
     is_verified: bool
+    packed: Graph | None = None
+
+    @property
+    def has_outputs_by_token(self) -> bool:
+        return self.entry.padding_mask is not None and any(have_tokens(self.entry, self.entry.graph.outputs))
 
     @property
     def results(self) -> Sequence[str]:
@@ -141,6 +148,12 @@ class Portable:
     @property
     def variants(self) -> list[Variant]:
         return [variant for method in self.all_methods for variant in method.variants]
+
+    @property
+    def programs(self) -> list[tuple[Graph, Variant]]:
+        """Each variant's graph, and then the packed ones."""
+        variants = self.variants
+        return [(each.graph, each) for each in variants] + [(x.packed, x) for x in variants if x.packed]
 
     @property
     def precisions(self) -> list[str]:

@@ -22,6 +22,7 @@ from intarsia.standalone import checks, destination, model_text
 from intarsia.standalone.builds import build_all
 from intarsia.standalone.description import Port, Portable
 from intarsia.standalone.needs import needs_of
+from intarsia.standalone.packing import with_packing
 from intarsia.standalone.project import Platform, Project, package_text
 from intarsia.standalone.sources import Contents, Sources, write_sources
 from intarsia.standalone.weights import WeightsFile
@@ -72,6 +73,7 @@ def write(
     """`extra` are more files. A `bare` folder has only those and what `model.py` opens, and is not tested."""
     check_request(folder, name)
     library, weights = platform.library.format(name=name), f"{name}.weights"
+    portable = with_packing(portable) if platform.packs else portable
     with destination.staged(folder, name) as new:
         stored = checks.Stored()
         if not bare:
@@ -176,6 +178,7 @@ def _write_manifest(folder: Path, about: Mapping[str, str], portable: Portable) 
             "name": each.name,
             "inputs": list(map(port_data, each.inputs)),
             "outputs": list(map(port_data, each.outputs)),
+            "packs": each.variants[0].packed is not None,
         }
         for each in portable.methods
     ]

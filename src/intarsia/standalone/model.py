@@ -186,6 +186,7 @@ class Model:
         forward = self._methods["forward"]
         self.inputs = [port.name for port in forward.inputs if not port.is_state]
         self.outputs = [port.name for port in forward.outputs]
+        self.packs: bool = about["methods"][forward.number].get("packs", False)
         self.generation: dict[str, Any] | None = about.get("generation")
         self._idle_caches: list[_Cache] = []
 
@@ -201,7 +202,7 @@ class Model:
     def run(
         self, arrays: Mapping[str, Any], method: str = "forward", ignores_padding: bool = False
     ) -> dict[str, Any]:
-        """With `ignores_padding`, outputs at masked positions may pass the tolerance, which can be faster.
+        """With `ignores_padding`, outputs at masked positions may be anything, which is faster.
 
         State that is left out is what the last call left.
         """

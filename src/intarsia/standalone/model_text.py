@@ -127,9 +127,9 @@ class Text:
         return results[:, : head["dimensions"] if dimensions is None else dimensions]
 
     def run(self, model: Any, inputs: Arrays, is_padded: bool) -> Arrays:
-        """With `is_padded`, rows of like length run together. Outputs are zero where that skips padding."""
+        """With `is_padded`, outputs may be zero at the padding. Rows run packed, or else in groups."""
         count, width = inputs["input_ids"].shape
-        if is_padded:
+        if is_padded and not model.packs:
             # A row with no tokens depends on all its padding.
             lengths = [length or width for length in np.count_nonzero(inputs["attention_mask"], 1).tolist()]
             # The model may take only some lengths. Any other fault shows again with the whole batch.

@@ -61,6 +61,7 @@ PLATFORMS = {
             flags=(),
             link=webassembly.link,
             files=webassembly.files,
+            packs=False,
         ),
         Platform(
             "freestanding",
@@ -73,6 +74,7 @@ PLATFORMS = {
             link=freestanding.link,
             files=freestanding.files,
             generates=False,
+            packs=False,
         ),
     )
 }

@@ -94,6 +94,7 @@ class Platform:
 
     `flags` are for each C file, `link_flags` for the library, and `program_flags` for linking the self-test.
     With no `program`, that is not built. `files` gives the folder's other files, by their paths.
+    One that `packs` spends a second program on padded batches.
     """
 
     name: str
@@ -109,6 +110,7 @@ class Platform:
     link: Callable[[Project, Sequence[Path], Path], None] = link_shared
     files: Callable[[Project], Mapping[str, str]] = usual_files
     generates: bool = True
+    packs: bool = True
 
     @property
     def runs_here(self) -> bool:

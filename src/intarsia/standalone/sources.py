@@ -226,7 +226,8 @@ class _Tables:
     def _graph(self, number: int, method: Method, variant: Variant) -> str:
         shapes, entry = shapes_of(method, variant), variant.entry
         code, count, numbers = encode_sizes(shapes.sizes, shapes.dimensions)
-        self._make_room(SHAPE_SIZES=count, SYMBOLS=len(shapes.symbols), DIMENSIONS=len(shapes.dimensions))
+        self._make_room(SHAPE_SIZES=count, DIMENSIONS=len(shapes.dimensions))
+        self._make_room(SYMBOLS=len((variant.packed or variant.graph).ranges))
         self._make_room(TENSORS=len(variant.graph.inputs) + len(variant.graph.outputs))
         conditions = [
             _struct(
@@ -242,6 +243,8 @@ class _Tables:
             _struct(len(shape), _struct(*(numbers[size] for size in shape))) for shape in shapes.outputs
         )
         mask, unpadded = entry.unpadded or (-1, 0)
+        programs = enumerate(self._contents.portable.programs)
+        packed = next((place for place, (graph, _) in programs if graph is variant.packed), 0)
         return _struct(
             self._array("i64", array("q", code)),
             self._array("Condition", conditions),
@@ -250,6 +253,7 @@ class _Tables:
             self._array("char *const", map(_string, variant.alarms)),
             *(number, len(conditions), len(shapes.symbols), len(variant.alarms), numbers[shapes.work]),
             *(mask, entry.padding_mask == mask, unpadded),
+            _struct(packed, entry.padding_mask or 0, variant.has_outputs_by_token),
         )
 
     def _set(self, features: Iterable[str], build: Build) -> str:
@@ -274,7 +278,9 @@ class _Tables:
                 _struct(at, tensor.nbytes, *measure, tensor.dim(), _struct(*tensor.shape))
                 for at, tensor, measure in zip(places, (*check.inputs, *check.answers), measures, strict=True)
             )
-            found.append(_struct(check.method, self._array("Array", arrays), check.limit))
+            found.append(
+                _struct(check.method, self._array("Array", arrays), check.limit, check.ignores_padding)
+            )
         return found
 
 

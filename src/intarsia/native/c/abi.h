@@ -270,10 +270,17 @@ typedef struct { i64 first, clear, end; } Span;
 typedef struct { Strided mask; i64 outers, inners, queries, keys; WIDE float *panels; WIDE Span *spans; } MaskPanels;
 void mask_panels(const MaskPanels *, Team *);
 
+// Each row of the mask gets as many of the `tokens` as it has ones, while they last. `starts` ends with their count.
+typedef struct { WIDE const i64 *mask; i64 batches, length, tokens; WIDE i64 *starts, *rows, *positions; } PlaceTokens;
+void place_tokens(const PlaceTokens *, Team *);
+
 // Keys and values. If `words` is given, `stage_keys` rounds them to int16 there, a block of keys at a time.
+// With `starts`, the batch's rows lie end to end in so many `tokens`, and `queries` and `keys` bound a row's length.
 typedef struct {
     Strided key, value;
     i64 batches, heads, queries, keys, key_size, value_size;
+    WIDE const i64 *starts;
+    i64 tokens;
     Envelope query_envelope, key_envelope, value_envelope;
     WIDE int32_t *words;
     WIDE float *scales;

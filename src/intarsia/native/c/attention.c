@@ -35,15 +35,41 @@ void mask_panels(const MaskPanels *s, Team *team) {
     }
 }
 
-INLINE int uses_int16(const Memory *m) { return ROUNDS_ATTENTION && m->words && m->queries >= LEAST_INT16_QUERIES && m->keys >= LEAST_INT16_KEYS; }
+void place_tokens(const PlaceTokens *s, Team *team) {
+    EACH_TASK(task, 1) {
+        i64 token = 0;
+        for (i64 row = 0; row < s->batches; row++) {
+            s->starts[row] = token;
+            for (i64 at = 0; at < s->length && s->mask[row * s->length + at] && token < s->tokens; at++, token++)
+                s->rows[token] = row, s->positions[token] = at;
+        }
+        s->starts[s->batches] = token;
+        for (; token < s->tokens; token++) s->rows[token] = s->positions[token] = 0;
+    }
+}
+
+// One row of the batch: its place among the operands' matrices and their rows, and its first staged block.
+typedef struct { i64 batch, start, queries, keys, first_block; } Sequence;
+
+// Whatever `starts` holds, a row stays within the tokens.
+INLINE Sequence sequence_at(const Memory *m, i64 batch) {
+    if (!m->starts) return (Sequence){batch, 0, m->queries, m->keys, batch * m->heads * ceil_div(m->keys, KEY_BLOCK)};
+    i64 start = most(least(m->starts[batch], m->tokens), 0), end = most(least(m->starts[batch + 1], m->tokens), start);
+    i64 length = least(end - start, m->keys);
+    return (Sequence){0, start, length, length, (start / KEY_BLOCK + batch) * m->heads};
+}
+
+INLINE float *rows_of(const Strided *x, const Sequence *q, i64 head, i64 first) { return matrix_at(x, q->batch, head) + (q->start + first) * x->row; }
+
+INLINE int uses_int16(const Memory *m, i64 queries, i64 keys) { return ROUNDS_ATTENTION && m->words && queries >= LEAST_INT16_QUERIES && keys >= LEAST_INT16_KEYS; }
 
 // The values lie by channel. Each key's values are divided by their peak, which goes into its weights, so a key
 // that is hidden leaves no trace. `outside` marks the keys beyond the envelopes, and `any_outside` their block.
 typedef struct { int32_t *keys, *values; Scale *key_scales; float *value_peaks, *outside, *any_outside; } StagedBlock;
 
 // From the key `start` to the end of its block.
-INLINE StagedBlock staged_block(const Memory *m, i64 batch, i64 head, i64 start) {
-    i64 block = (batch * m->heads + head) * ceil_div(m->keys, KEY_BLOCK) + start / KEY_BLOCK;
+INLINE StagedBlock staged_block(const Memory *m, const Sequence *q, i64 head, i64 start) {
+    i64 block = q->first_block + head * ceil_div(q->keys, KEY_BLOCK) + start / KEY_BLOCK;
     i64 key_words = KEY_BLOCK * input_words(INT16, m->key_size);
     int32_t *words = m->words + block * (key_words + m->value_size * KEY_BLOCK / 2);
     float *steps = m->scales + block * (4 * KEY_BLOCK + 1);
@@ -64,12 +90,13 @@ INLINE Extent extent_of(const float *x, i64 count) {
 void stage_keys(const Memory *m, Team *team) {
     _Alignas(64) float channels[LANES][KEY_BLOCK], factors[KEY_BLOCK];
     i64 blocks = ceil_div(m->keys, KEY_BLOCK), key_words = input_words(INT16, m->key_size);
-    if (uses_int16(m)) EACH_TASK(task, m->batches * m->heads * blocks) {
-        i64 start = task % blocks * KEY_BLOCK, head = task / blocks % m->heads, batch = task / blocks / m->heads;
-        i64 keys = least(KEY_BLOCK, m->keys - start);
-        const float *key = matrix_at(&m->key, batch, head) + start * m->key.row;
-        const float *value = matrix_at(&m->value, batch, head) + start * m->value.row;
-        StagedBlock to = staged_block(m, batch, head, start);
+    if (uses_int16(m, m->queries, m->keys)) EACH_TASK(task, m->batches * m->heads * blocks) {
+        i64 start = task % blocks * KEY_BLOCK, head = task / blocks % m->heads;
+        const Sequence q = sequence_at(m, task / blocks / m->heads);
+        i64 keys = least(KEY_BLOCK, q.keys - start);
+        if (keys <= 0 || !uses_int16(m, q.queries, q.keys)) continue;
+        const float *key = rows_of(&m->key, &q, head, start), *value = rows_of(&m->value, &q, head, start);
+        StagedBlock to = staged_block(m, &q, head, start);
         int any_outside = 0;
         memset(factors, 0, sizeof factors);
         for (i64 k = 0; k < keys; k++) {
@@ -165,11 +192,12 @@ static void write_answers(float *out, i64 out_row, const float *sums, const floa
 typedef struct { const float *key, *value; int are_finite; } KnownHead;
 
 // Hidden keys are skipped, unless the head holds NaN or Inf, which no mask hides in PyTorch.
-static Span keys_to_visit(const Memory *m, const float *key, const float *value, Span span, KnownHead *known) {
-    if (span.first == 0 && span.end == m->keys) return span;
+static Span keys_to_visit(const Memory *m, const float *key, const float *value, i64 keys, Span span, KnownHead *known) {
+    span.end = least(span.end, keys);
+    if (span.first == 0 && span.end == keys) return span;
     if (known->key != key || known->value != value)
-        *known = (KnownHead){key, value, all_finite(key, m->keys, m->key.row, m->key_size) && all_finite(value, m->keys, m->value.row, m->value_size)};
-    return known->are_finite ? span : (Span){0, 0, m->keys};
+        *known = (KnownHead){key, value, all_finite(key, keys, m->key.row, m->key_size) && all_finite(value, keys, m->value.row, m->value_size)};
+    return known->are_finite ? span : (Span){0, 0, keys};
 }
 
 static void clear_filled_scores(float *scores, const float *mask, float filled_below, i64 keys, i64 vectors) {
@@ -186,20 +214,20 @@ static void spoil_scores(float *scores, const float *mask, const float *outside,
 }
 
 // One panel of queries, of which the `wanted` are written. Returns those for which int16 gave NaN or Inf.
-static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int int16, uint64_t wanted, KnownHead *known) {
+static uint64_t attend(const Attention *s, const Sequence *q, i64 head, i64 panel, int int16, uint64_t wanted, KnownHead *known) {
     const Memory *m = &s->memory;
     _Alignas(64) float query[MAX_HEAD_SIZE * PANEL], block[(1 + KEY_BLOCK + ROWS) * PANEL], sums[(MAX_HEAD_SIZE + ROWS) * PANEL];
     float *scores = block + PANEL;
-    i64 first = panel * PANEL, queries = least(PANEL, m->queries - first), vectors = ceil_div(queries, LANES);
+    i64 first = panel * PANEL, queries = least(PANEL, q->queries - first), vectors = ceil_div(queries, LANES);
     i64 key_head = head / s->heads_per_key, key_words = input_words(INT16, m->key_size);
-    const float *key = matrix_at(&m->key, batch, key_head), *value = matrix_at(&m->value, batch, key_head);
-    const float *rows = matrix_at(&s->query, batch, head) + first * s->query.row;
+    const float *key = rows_of(&m->key, q, key_head, 0), *value = rows_of(&m->value, q, key_head, 0);
+    const float *rows = rows_of(&s->query, q, head, first);
     if (int16) pack_block(INT16, rows, queries, s->query.row, m->key_size, &m->query_envelope, memset(query, 0, 4 * PANEL));
     else fill_panel(query, rows, queries, s->query.row, m->key_size, 1);
     for (i64 k = 0; k < (int16 ? 1 : m->key_size); k++)
         for (i64 j = 0; j < vectors; j++) store(query + k * PANEL + j * LANES, load(query + k * PANEL + j * LANES) * (float)s->scale);
-    i64 mask_panel = batch * s->mask_batch + head * s->mask_head + panel;
-    Span span = s->mask ? keys_to_visit(m, key, value, s->spans[mask_panel], known) : (Span){0, m->keys, m->keys};
+    i64 mask_panel = q->batch * s->mask_batch + head * s->mask_head + panel;
+    Span span = s->mask ? keys_to_visit(m, key, value, q->keys, s->spans[mask_panel], known) : (Span){0, q->keys, q->keys};
     if (s->causal) span.end = least(span.end, first + queries);
     Softening state;
     for (int j = 0; j < VECTORS; j++) state.shift[j] = splat(-INFINITY), state.total[j] = (floats){0};
@@ -208,7 +236,7 @@ static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int i
     if (begin >= span.end) memset(sums, 0, sizeof sums);
     for (i64 start = begin; start < span.end; start += KEY_BLOCK - start % KEY_BLOCK) {
         i64 keys = least(KEY_BLOCK - start % KEY_BLOCK, span.end - start), is_later = start > begin;
-        StagedBlock staged = int16 ? staged_block(m, batch, key_head, start) : (StagedBlock){0};
+        StagedBlock staged = int16 ? staged_block(m, q, key_head, start) : (StagedBlock){0};
         Pass scoring = {staged.keys, staged.key_scales, 0, (int32_t *)query, ZEROS, scores, key_words, key_words, 0, PANEL, (char *)staged.values, 8};
         if (int16) multiply(&scoring, keys, queries, INT16);
         else product(scores, key + start * m->key.row, m->key.row, 1, query, keys, m->key_size, vectors, 0);
@@ -223,8 +251,8 @@ static uint64_t attend(const Attention *s, i64 batch, i64 head, i64 panel, int i
         if (int16) multiply(&mixing, m->value_size, queries, INT16);
         else product(sums, value + start * m->value.row, 1, m->value.row, scores, m->value_size, keys, vectors, is_later);
     }
-    float *out = matrix_at(&s->out, batch, head) + first * s->out.row;
-    write_answers(out, s->out.row, sums, state.total, queries, m->value_size, wanted, m->keys ? s->if_all_hidden : 0);
+    float *out = rows_of(&s->out, q, head, first);
+    write_answers(out, s->out.row, sums, state.total, queries, m->value_size, wanted, q->keys ? s->if_all_hidden : 0);
     uint64_t spoiled = 0;
     if (int16 && !all_finite(sums, m->value_size, PANEL, queries))
         for (i64 lane = 0; lane < queries; lane++) spoiled |= (uint64_t)!all_finite(out + lane * s->out.row, 1, 0, m->value_size) << lane;
@@ -236,8 +264,10 @@ void attention(const Attention *s, Team *team) {
     i64 panels = ceil_div(m->queries, PANEL), heads = m->heads * s->heads_per_key;
     KnownHead known = {0};
     EACH_TASK(task, m->batches * heads * panels) {
-        i64 panel = task % panels, head = task / panels % heads, batch = task / panels / heads;
-        uint64_t spoiled = attend(s, batch, head, panel, uses_int16(m), -1, &known);
-        if (spoiled) attend(s, batch, head, panel, 0, spoiled, &known);
+        i64 panel = task % panels, head = task / panels % heads;
+        const Sequence q = sequence_at(m, task / panels / heads);
+        if (panel * PANEL >= q.queries) continue;
+        uint64_t spoiled = attend(s, &q, head, panel, uses_int16(m, q.queries, q.keys), -1, &known);
+        if (spoiled) attend(s, &q, head, panel, 0, spoiled, &known);
     }
 }

@@ -43,7 +43,7 @@ static int convolves(i64 format, double tolerance) {
 static int attends(i64 format, int few, double tolerance) {
     Strided query = {numbers, 0, 0, HEAD, 1}, key = query, value = query, out = query;
     key.data += TOKENS * HEAD, value.data += 2 * TOKENS * HEAD, out.data = memset(results, 0, 4 * TOKENS * HEAD);
-    Memory memory = {key, value, 1, 1, TOKENS, TOKENS, HEAD, HEAD, ANY, ANY, ANY, format == INT16 ? staged : 0, (float *)staged_scales};
+    Memory memory = {key, value, 1, 1, TOKENS, TOKENS, HEAD, HEAD, 0, 0, ANY, ANY, ANY, format == INT16 ? staged : 0, (float *)staged_scales};
     RUN(stage_keys, &memory);
     if (few) RUN(attend_few, (&(AttendFew){{{key, value, TOKENS}}, query, out, {0}, 1, 1, 1, TOKENS, HEAD, HEAD, 1}));
     else RUN(attention, (&(Attention){memory, query, out, 1, 0, 1}));

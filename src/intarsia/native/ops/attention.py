@@ -108,11 +108,26 @@ def _mask_panels(builder: Builder, mask: Value, queries: Size, keys: Size) -> Fi
     return builder.shared[key]
 
 
+def _is_packed(c: Context) -> bool:
+    """Whether its rows lie end to end, as `native.packing` has them."""
+    return "starts" in c.node.arguments
+
+
 def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argument]:
     """The `Memory` struct, with the keys and values staged if the precision allows."""
     builder, (batches, heads, keys, _) = c.builder, key.shape
     key_size, value_size = builder.typical(key.shape[3]), builder.typical(value.shape[3])
+    block, packing = 16 * builder.target.rows, dict[str, Argument](starts=0, tokens=0)
+    blocks = batches * heads * ((keys + block - 1) // block)
+    if _is_packed(c):
+        starts = builder.stored(c["starts"])
+        require(starts.strides == (1,), "its rows' starts must be a list")
+        builder.require_positive(starts.shape[0])
+        packing = {"starts": starts.pointer, "tokens": keys}
+        batches = starts.shape[0] - 1
+        blocks, keys = (keys // block + batches) * heads, queries
     memory: Fields = {
+        **packing,
         "key": strided(builder, key),
         "value": strided(builder, value),
         "batches": batches,
@@ -126,8 +141,6 @@ def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argumen
         memory[f"{name}_envelope"] = abi.struct("Envelope", **c.envelope(name)._asdict())
     if not (c.precision.rounds and builder.target.rounds_attention):
         return abi.struct("Memory", **memory, words=0, scales=0)
-    block = 16 * builder.target.rows
-    blocks = batches * heads * ((keys + block - 1) // block)
     words = block * (round_up(key_size, 2 * builder.target.lanes) + value_size) // 2
     staged = [Buffer(torch.int32, blocks * words), Buffer(FLOAT, blocks * (4 * block + 1))]
     memory |= {"words": Pointer(staged[0]), "scales": Pointer(staged[1])}
@@ -193,6 +206,10 @@ def _attend(
     group, mask = _group_size(query.shape, keys, values), _additive_mask(builder, mask)
     (batches, heads, queries, key_size), value_size = query.shape, values[0].shape[3]
     scores = (batches, heads, queries, sum(key.shape[2] for key in keys))
+    if _is_packed(c):
+        is_one_run = batches == 1 and scores[3] == queries and not has_few_queries(queries, is_causal)
+        require(is_one_run, "its rows don't lie end to end")
+        scores = (1, heads, c["longest"], c["longest"])
     fits = mask is None or all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True))
     require(fits, "its mask doesn't match its queries")
     # Heads side by side are what the next linear layer wants, so the usual transpose is then free.
@@ -224,8 +241,8 @@ def _attend(
             **common,
         )
     else:
-        panels = _mask_panels(builder, mask, queries, scores[3]) if mask else _NO_MASK
-        memory = _memory(c, keys[0], values[0], queries)
+        panels = _mask_panels(builder, mask, *scores[2:]) if mask else _NO_MASK
+        memory = _memory(c, keys[0], values[0], scores[2])
         common |= {
             "causal": int(is_causal),
             "filled_below": -math.inf if filled_below is None else filled_below,

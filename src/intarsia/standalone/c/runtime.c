@@ -150,8 +150,8 @@ void ${name}_close(intarsia_model *handle) {
 // The words of a `Binding` with so many sizes.
 #define BINDING_WORDS(sizes) (sizeof(Binding) / sizeof(i64) + (sizes))
 
-// A graph at a call's shapes.
-typedef struct { const Graph *graph; i64 words[BINDING_WORDS(MOST_SHAPE_SIZES)]; } Fit;
+// A graph at a call's shapes. With `tokens`, it runs so many end to end.
+typedef struct { const Graph *graph; i64 tokens, words[BINDING_WORDS(MOST_SHAPE_SIZES)]; } Fit;
 
 // What a call's memory starts with. The program's scratch memory follows.
 typedef struct {
@@ -160,7 +160,7 @@ typedef struct {
 } Preamble;
 
 static i64 size_in(const Fit *fit, i64 number) { return ((const Binding *)fit->words)->sizes[number]; }
-static const Image *image_of(const Model *model, const Fit *fit) { return model->set->images + (fit->graph - GRAPHS); }
+static const Image *image_of(const Model *model, const Fit *fit) { return model->set->images + (fit->tokens ? fit->graph->packing.image : fit->graph - GRAPHS); }
 
 // Or -1, if they are more than an object can have.
 static i64 bytes_of(const intarsia_port *port, int rank, const i64 *shape) {
@@ -232,6 +232,7 @@ static intarsia_status bind_image(const Model *model, intarsia_call *call, const
     i64 threads = size_in(fit, fit->graph->work) >= PARALLEL_WORK ? model->threads : 1;
     i64 symbols[MOST_SYMBOLS];
     for (int i = 0; i < fit->graph->symbol_count; i++) symbols[i] = size_in(fit, fit->graph->symbols[i]);
+    if (fit->tokens) symbols[fit->graph->symbol_count] = fit->tokens;
     i64 status = bind_program((const Program *)image_of(model, fit)->program, symbols, threads, binding);
     if (!status && binding->scratch_bytes > PTRDIFF_MAX - (i64)sizeof(Preamble) - INTARSIA_ALIGNMENT) status = BAD_SIZE;
     if (!status) *bytes = sizeof(Preamble) + in_lines(binding->scratch_bytes);
@@ -254,6 +255,12 @@ static intarsia_status prepare_call(const Model *model, intarsia_call *call, int
     // The mask is not read here, so there must be room for whichever graph it leads to.
     while (!status && !(status = measure(model, call, &fit, &bytes))) {
         needed = most(needed, bytes);
+        if (fit.graph->packing.image) {
+            const i64 *shape = call->inputs[fit.graph->packing.mask].shape;
+            fit.tokens = shape[0] * shape[1];
+            if ((status = measure(model, call, &fit, &bytes))) break;
+            needed = most(needed, bytes), fit.tokens = 0;
+        }
         if (fit.graph->mask < 0 || next_fit(call, dimensions, &fit)) break;
     }
     if (status) return status;
@@ -287,6 +294,22 @@ static int shows_padding(const intarsia_call *call, const Graph *graph) {
     for (i64 i = bytes_of(port, mask->rank, mask->shape) / port->element_bytes; i--;)
         if (element(mask->data, mask->type, i) != graph->unpadded) return 1;
     return 0;
+}
+
+// Or 0, unless the call may skip padding, and has some: each row of its mask is ones, and then only zeros.
+static i64 tokens_to_pack(const intarsia_call *call, const Packing *packing) {
+    if (!packing->image || (packing->outputs_by_token && !call->ignores_padding)) return 0;
+    const intarsia_tensor *mask = call->inputs + packing->mask;
+    const i64 width = mask->shape[1], count = mask->shape[0] * width;
+    i64 tokens = 0;
+    for (i64 start = 0; start < count; start += width) {
+        i64 at = start;
+        while (at < start + width && element(mask->data, mask->type, at) == 1) at++;
+        if (at == start) return 0;
+        for (tokens += at - start; at < start + width; at++)
+            if (element(mask->data, mask->type, at) != 0) return 0;
+    }
+    return tokens < count ? tokens : 0;
 }
 
 typedef struct { uintptr_t start; size_t bytes; } Extent;
@@ -367,6 +390,7 @@ static intarsia_status run_call(Model *model, intarsia_call *call, int methods) 
         if (next_fit(call, dimensions, &fit)) status = fail(call->message, INTARSIA_BAD_SHAPE, "At these shapes, the model takes no padding");
     if (!status) status = locate_outputs(call, &fit, extents);
     if (status) return status;
+    fit.tokens = tokens_to_pack(call, &fit.graph->packing);
     if (call->memory) return run_in(model, call, &fit, extents, call->memory, call->memory_bytes);
 
     size_t bytes = 0;

@@ -40,7 +40,7 @@ static int note_error(intarsia_check *check, const Check *stored, double error) 
 static intarsia_status prepare_stored(intarsia_model *model, const Check *stored, const char *file, intarsia_tensor *tensors, intarsia_call *call, size_t *bytes) {
     const intarsia_method *method = METHODS + stored->method;
     for (int i = 0; i < method->input_count; i++) tensors[i] = stored_input(file, stored->arrays + i, method->inputs[i].type);
-    *call = (intarsia_call){.inputs = tensors, .outputs = tensors + method->input_count, .method = stored->method,
+    *call = (intarsia_call){.inputs = tensors, .outputs = tensors + method->input_count, .method = stored->method, .ignores_padding = stored->ignores_padding,
                             .input_count = method->input_count, .output_count = method->output_count};
     intarsia_status status = ${name}_prepare(model, call, &call->memory_bytes);
     *bytes = call->memory_bytes;

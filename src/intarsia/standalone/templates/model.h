@@ -115,7 +115,7 @@ typedef struct {
     intarsia_tensor *outputs;
     int input_count, output_count;
     int method;
-    int ignores_padding;  // You read no output at a masked position. Those may then err more, which can be faster.
+    int ignores_padding;  // You read no output at a masked position. Those may then be anything, which is faster.
     void *memory;         // To work in. With this, `run` allocates nothing. Without, the model keeps some until it closes.
     size_t memory_bytes;
     char message[INTARSIA_MESSAGE_BYTES];
