@@ -16,7 +16,7 @@ import numpy as np
 from arena import Arena
 from generation import Files
 from serving_clients import chat_request
-from serving_servers import OURS, Figures, Server, described_settings, llama_server, ours
+from serving_servers import OURS, Figures, Server, described_use, llama_server, ours
 
 from intarsia.timing import Estimate, alternate
 
@@ -67,6 +67,7 @@ def turn(server: Server, model: str, number: int, count: int | None = None) -> F
     return {
         "per_second": tokens / run.seconds,
         "clients_cores": run.cores,
+        "others_cores": run.others,
         "answer_tokens": tokens / len(usages),
         "prompt_tokens": statistics.mean(usage["prompt_tokens"] for usage in usages),
         "first_token_s": [reply.first_token_s for reply in run.replies],
@@ -80,7 +81,8 @@ def _turns(server: Server, model: str) -> Iterator[Figures]:
 
 def _trial(model: str, server: Server, number: int) -> Figures:
     turn(server, model, 0, 2)
-    return {"per_second": turn(server, model, 1 + number)["per_second"]}
+    figures = turn(server, model, 1 + number)
+    return {name: figures[name] for name in ("per_second", "others_cores")}
 
 
 def _prepare_quality(files: Files, form: str) -> tuple[None, Figures]:
@@ -129,7 +131,7 @@ def measure(options: argparse.Namespace) -> Iterator[Figures]:
             "model": model,
             "format": form,
             **{name: _summary(each) | qualities[name] for name, each in rounds.items()},
-            "tuned": tuned,
+            "settings": tuned["settings"],
             "speedup": vars(Estimate.of(ratios)),
             "kl_is_higher": qualities[OURS]["kl"] > qualities[PEER]["kl"],
         }
@@ -144,11 +146,11 @@ def described(row: Figures) -> Iterator[str]:
         yield (
             f"  {name:<13} {each['per_second']:4.0f} tokens a second, KL {each['kl']:.1e}; prompts of "
             f"{each['prompt_tokens']:.0f} tokens and answers of {each['answer_tokens']:.0f}; "
-            f"clients at {each['clients_cores']:.1%} of a core"
+            f"{described_use(each)}"
         )
         first, joining, pause = (
             "{p50:.2f} and {p95:.2f} s".format(**each[key])
             for key in ("first_token_s", "joining_first_token_s", "longest_pause_s")
         )
         yield f"  {'':<13} p50 and p95: first token {first}, when joining {joining}; longest pause {pause}"
-    yield f"  {'':<13} {described_settings(row['tuned'])}"
+    yield f"  {'':<13} {' '.join(row['settings'])}"

@@ -107,11 +107,12 @@ class Reply:
 
 
 class Run(NamedTuple):
-    """`cores` is the clients' own processor time over the time that passed."""
+    """The processor time of the clients and of unrelated processes, over the time that passed."""
 
     replies: list[Reply]
     seconds: float
     cores: float
+    others: float = 0
 
 
 def closed_loop(port: int, requests: Sequence[bytes], clients: int) -> Run:

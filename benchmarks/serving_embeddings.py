@@ -20,7 +20,7 @@ import numpy as np
 from arena import Arena
 from generation import Files, medians
 from serving_clients import embedding_request, relative_errors
-from serving_servers import OURS, Figures, Peer, Server, described_settings, llama_server, ours
+from serving_servers import OURS, Figures, Peer, Server, described_use, llama_server, ours
 
 import intarsia
 from intarsia.timing import Estimate, alternate
@@ -131,6 +131,7 @@ class Load:
         return {
             "per_second": len(found) / run.seconds,
             "clients_cores": run.cores,
+            "others_cores": run.others,
             "error": float(relative_errors(found, self._expected[:count]).max()),
         }
 
@@ -196,12 +197,12 @@ def described(row: Figures) -> Iterator[str]:
     for name, each in (row["contenders"] | row["not_raced"]).items():
         line = f"  {name:<21} {each['per_second']:5.0f}/s, error {each['error']:.1e}"
         if "clients_cores" in each:
-            line += f", clients at {each['clients_cores']:.1%} of a core"
+            line += f", {described_use(each)}"
         if "speedup" in each:
             line += "; ours is {median:.2f} ({low:.2f} to {high:.2f}) times as fast".format(**each["speedup"])
         yield line + "; from its trial, not raced" * (name in row["not_raced"])
         if "settings" in each:
-            yield f"  {'':<21} {described_settings(each)}"
+            yield f"  {'':<21} {' '.join(each['settings'])}"
     yield from (f"  {name:<21} failed: {failure}" for name, failure in row["failures"].items())
     yield "One client alone, the median wait"
     for name, each in row["contenders"].items():

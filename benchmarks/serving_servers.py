@@ -21,8 +21,9 @@ _HEALTH = f"GET /health HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode()
 _SPINNING_S = 0.25
 # A peer's setting must win by more than chance would give it.
 _CLEAR_GAIN = 1.02
-# A trial is repeated if other processes took more than this much of a core.
+# Other processes may take this much of a core. Beside more, llama-server's threads can run ten times slower.
 _BUSY_CORES, _TRIES = 0.15, 4
+_BUSY = "Other processes keep the cores busy, which would give a peer poor settings. Run this again later."
 Figures = dict[str, Any]
 
 
@@ -31,11 +32,21 @@ class Server(NamedTuple):
     port: int
 
     def load(self, requests: Sequence[bytes], clients: int) -> Run:
+        before = self._others_seconds()
         run = closed_loop(self.port, requests, clients)
+        others = max(0, self._others_seconds() - before) / run.seconds
         time.sleep(_SPINNING_S)
-        return run
+        return run._replace(others=others)
 
-    def others_seconds(self) -> float:
+    def wait_until_alone(self) -> None:
+        for _ in range(2 * PATIENCE_S):
+            before = self._others_seconds()
+            time.sleep(0.5)
+            if self._others_seconds() - before < 0.5 * _BUSY_CORES:
+                return
+        sys.exit(_BUSY)
+
+    def _others_seconds(self) -> float:
         """A clock of the processor time that neither the server nor the clients take."""
         user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
         own = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
@@ -97,17 +108,16 @@ class Peer(NamedTuple):
 
     def tune(self, trial: Callable[[Server, int], Figures]) -> Figures:
         """The figures of the settings with the most `per_second`, changing one at a time from the first."""
-        busy: list[list[str]] = []
 
         def tried(settings: list[str]) -> Figures:
             with self.serving(settings) as server:
                 for number in range(_TRIES):
-                    began, others = time.perf_counter(), server.others_seconds()
+                    server.wait_until_alone()
                     figures = trial(server, number) | {"settings": settings}
-                    if (server.others_seconds() - others) / (time.perf_counter() - began) < _BUSY_CORES:
+                    if figures["others_cores"] < _BUSY_CORES:
                         break
                 else:
-                    busy.append(settings)
+                    sys.exit(_BUSY)
             print(f"{self.log.stem}: {figures['per_second']:.0f}/s with", *settings, file=sys.stderr)
             return figures
 
@@ -117,7 +127,7 @@ class Peer(NamedTuple):
                 found = tried([other if at == place else x for at, x in enumerate(best["settings"])])
                 if found["per_second"] > _CLEAR_GAIN * best["per_second"]:
                     best = found
-        return best | {"tuned_while_busy": bool(busy)}
+        return best
 
 
 def _is_healthy(port: int) -> bool:
@@ -135,6 +145,8 @@ def llama_server(program: Path, file: Path, flags: str, choices: Sequence[Sequen
     return Peer(command, [threads, ["-fa on", "-fa off"], *choices], file.with_suffix(".log"))
 
 
-def described_settings(tuned: Figures) -> str:
-    warning = " (found on a BUSY machine: delete its serving.json)" * tuned["tuned_while_busy"]
-    return " ".join(filter(None, tuned["settings"])) + warning
+def described_use(figures: Figures) -> str:
+    busy = f", while OTHER processes took {figures['others_cores']:.0%}"
+    return f"clients at {figures['clients_cores']:.1%} of a core" + busy * (
+        figures["others_cores"] >= _BUSY_CORES
+    )
