@@ -122,6 +122,14 @@ def test_short_prompts_pass_a_long_one_and_cannot_hold_it_up_for_ever():
     assert_greedy(long)
 
 
+def test_a_later_turn_does_not_wait_for_a_prompt_that_is_shorter_but_new():
+    engine = new_engine()
+    engine.complete([Request(text(1000), 1)])
+    _, later = (engine.submit(Request(prompt, 1)) for prompt in (text(900, 1), [*text(1000), 5, 6]))
+    engine.step()
+    assert later.ending == "length"
+
+
 def test_a_prefix_is_reused_as_far_as_it_is_the_same():
     engine = new_engine()
     (first,) = engine.complete([Request(text(150), 10)])

@@ -5,6 +5,7 @@ import base64
 import json
 import random
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -113,6 +114,9 @@ def test_the_hubs_client_embeds_compares_and_classifies(made, server):
     assert_close(client.feature_extraction(LONG, truncate=True), made.embedder.encode([LONG]))
     end = made.embedder.encode([" ".join(LONG.split()[-62:])])
     assert_close(client.feature_extraction(LONG, truncate=True, truncation_direction="left"), end)
+    end = made.embedder.encode([" ".join(LONG.split()[-60:])], prompt_name="query")
+    options = {"truncate": True, "truncation_direction": "left", "prompt_name": "query"}
+    assert_close(client.feature_extraction(LONG, **options), end)
     unnormalized = SentenceTransformer(modules=list(made.embedder)[:2]).encode(TEXTS)
     assert_close(client.feature_extraction(TEXTS, normalize=False, dimensions=7), unnormalized[:, :7])
     vectors = made.embedder.encode(TEXTS)
@@ -273,6 +277,18 @@ def test_keys_guard_it_and_sigterm_finishes_a_request_that_is_still_arriving(mad
         done = command("serve", *arguments, "--json", INTARSIA_API_KEYS="")
         assert done.returncode == 2 and message in json.loads(done.stdout)["error"]
         assert done.stderr.count("error:") == 1
+
+
+def test_sigterm_waits_for_a_client_that_reads_a_large_answer_late(made):
+    body = {"input": ["one"] * 20_000}
+    with Served(made.folder / "embedder.intarsia", "--max-batch", 20_000) as served:
+        with served.sent("/v1/embeddings", body) as connection:
+            answer = connection.getresponse()
+            served.process.terminate()
+            with pytest.raises(subprocess.TimeoutExpired):
+                served.process.wait(2.5)
+            assert len(json.load(answer)["data"]) == 20_000
+        assert served.process.wait(120) == 0
 
 
 def test_without_a_key_another_sites_page_is_refused(server):

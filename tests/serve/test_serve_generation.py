@@ -37,6 +37,9 @@ class Berth(pydantic.BaseModel):
 TOOLS = [openai.pydantic_function_tool(Berth), {"type": "function", "function": {"name": "wait"}}]
 
 
+CHAIN = {"$ref": "#/$defs/0", "$defs": {n: {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5000)}}
+
+
 def sound(seconds):
     time = np.arange(int(16_000 * seconds)) / 16_000
     return (np.sin(900 * time * np.sin(seconds * time)) * np.cos(2 * time) ** 2).astype(np.float32)
@@ -191,7 +194,8 @@ def test_tools_are_called_as_the_template_writes_calls(made, server, chat):
         deltas = [x.delta for chunk in chunks for x in chunk.choices if x.index == each.index]
         streamed = [x.function.model_dump() for delta in deltas for x in delta.tool_calls or ()]
         assert streamed == [x.function.model_dump() for x in each.message.tool_calls or ()]
-        assert text_of(chunks, each.index) == (each.message.content or "") and "<s>" not in text_of(chunks)
+        assert text_of(chunks, each.index) == (each.message.content or "")
+        assert "<s>" not in text_of(chunks, each.index)
         assert all(x["arguments"] == "{}" or Berth.model_validate_json(x["arguments"]) for x in streamed)
     result = {"role": "tool", "tool_call_id": call.id, "content": "Free."}
     made_call = {
@@ -215,6 +219,8 @@ def test_tools_are_called_as_the_template_writes_calls(made, server, chat):
         ),
         ({"messages": [{"role": "user"}]}, "no `content`"),
         ({"messages": []}, "at least 1"),
+        ({"response_format": {"type": "json_object", "schema": CHAIN}}, "too many definitions"),
+        ({"messages": [{"role": "user", "content": "x y" * 300_000}]}, "900,008 characters"),
         ({"store": True}, "doesn't honour `store`"),
         ({"reasoning_effort": "low"}, "doesn't honour"),
         ({"temperature": 3}, "`temperature` should be"),
@@ -268,6 +274,7 @@ def test_whisper_transcribes_in_every_form(made, server):
         (21, {}, "lasts over 20 s"),
         (1, {"language": "Klingon"}, "no language"),
         (1, {"timestamp_granularities": ["word"]}, "should be 'segment'"),
+        (1, {"prompt": "<|en|>"}, "can't be used"),
         (1, {"chunking_strategy": "auto"}, "doesn't honour"),
     ]:
         with pytest.raises(openai.BadRequestError, match=message):

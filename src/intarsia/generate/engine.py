@@ -50,6 +50,7 @@ class Answer:
         self.request, self.new, self.reused, self.awaited = request, list[int](), 0, 0
         self.ending: Literal["", "stop", "length", "cancelled", "error"] = ""
         self.error: Exception | None = None
+        self.is_new = True
         self.tokens, self.prompt = list(request.prompt), np.array(request.prompt)
         self.context = Context(source=request.source, is_long=decoder.is_long(len(self.tokens)))
         self.sampler = Sampler(request.sampling, decoder.vocabulary)
@@ -204,6 +205,10 @@ class Engine:
         for answer in answers:
             if decoder.is_long(len(answer.tokens)) != answer.context.is_long:
                 answer.context = Context(source=answer.context.source, is_long=True)
+            # What the cache has of a prompt doesn't count as its length.
+            if answer.is_new:
+                answer.is_new = False
+                self._starts(answer, answers)
         prompts = [answer for answer in answers if answer.unread > 1]
         room = _STEP_TOKENS if decoder.is_paged else sum(answer.unread for answer in answers)
         if decoder.is_paged and (answering := len(answers) - len(prompts)):

@@ -15,6 +15,9 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separ
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # Small models repeat a digit for ever. No 64-bit number has more in a row.
 _MOST_DIGITS = 20
+# llguidance follows references by recursion, and about twice so many levels would end the process.
+_MOST_REFERENCE_DEPTH = 1000
+_MATCHERS_KEPT = 16
 # A schema that rules anything out has one of these at its top.
 _KEYWORDS = {
     *("type", "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"),
@@ -37,6 +40,8 @@ class Schema:
                 f'{name} has no keyword such as "type" at its top, so any JSON would pass. Give the schema '
                 "itself, and not an example or a request that holds it. For any JSON, write {}."
             )
+        if _reference_depth(document) > _MOST_REFERENCE_DEPTH:
+            raise InputError(f"{name} refers to too many definitions. Keep to a hundred or so.")
         # Its own options for llguidance could turn checks off.
         self.document = ({} if document is True else document) | {"x-guidance": _LAYOUT}
         try:
@@ -62,6 +67,13 @@ class Vocabulary:
                 f"This model's tokenizer can't be held to a schema: {summarize(error)}"
             ) from error
         self.size = size
+        self._unused = functools.lru_cache(_MATCHERS_KEPT)(
+            functools.partial(llguidance.LLMatcher, self.tokenizer, log_level=0, limits=_LIMITS)
+        )
+
+    def matcher(self, grammar: str) -> llguidance.LLMatcher:
+        """Only the first of a grammar is slow to make."""
+        return self._unused(grammar).deep_copy()
 
     def bytes_of(self, token: int) -> bytes:
         return self.tokenizer.decode_bytes([token]) if token < self.tokenizer.vocab_size else b""
@@ -79,7 +91,7 @@ class Constraint:
     def __init__(self, grammar: str, vocabulary: Vocabulary, stops: Collection[int]) -> None:
         tokenizer, size = vocabulary.tokenizer, vocabulary.size
         self.stops = sorted(token for token in {*stops, *tokenizer.eos_tokens} if 0 <= token < size)
-        self._matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        self._matcher = vocabulary.matcher(grammar)
         self._bits, self._consumed = np.zeros(max(size, tokenizer.vocab_size) // 32 + 1, np.int32), 0
         self._vocabulary, self._digits, self._is_quoted, self._is_escaped = vocabulary, 0, False, False
 
@@ -119,6 +131,18 @@ class Constraint:
         if self._matcher.is_error():
             cause = _one_line(self._matcher.get_error())
             raise InputError(f"The answer can't be held to the schema: {cause}. Simplify it.")
+
+
+def _reference_depth(document: Any) -> int:
+    """No less than the longest way through it, which takes each reference once."""
+    depths, pending = dict[str, int](), [(document, 1)]
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
+            depths[target] = max(depth, depths.get(target, 0))
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        pending += ((part, depth + 1) for part in parts if isinstance(part, dict | list))
+    return sum(depths.values())
 
 
 def _one_line(message: str) -> str:

@@ -50,6 +50,10 @@ class Reply:
     def reused(self) -> int:
         return self._answer.reused
 
+    @property
+    def error(self) -> Exception | None:
+        return self._answer.error if self.ending == "error" else None
+
     def wait(self) -> None:
         """For a token that isn't read yet, or the end. `text` raises the answer's own error."""
         try:
@@ -84,8 +88,8 @@ class Reply:
     def text(self) -> str:
         """All of it, once it has ended."""
         reading = self._reading
-        if self.ending == "error" and self._answer.error:
-            raise self._answer.error
+        if self.error:
+            raise self.error
         if reading.is_whole and self.ending != "cancelled" and not reading.is_whole(self.tokens):
             raise InputError(
                 f"The answer stops after {plural(len(self.tokens), 'token')}, before its JSON is whole. "

@@ -66,9 +66,12 @@ class Transcriber:
             code = _code_of(language, list(self._codes.values()) or ["en"])
             self._settings |= {"language": f"<|{code}|>"} if tokens else {}
         if prompt:
-            self._settings["prompt_ids"] = ids = self._tokenizer.get_prompt_ids(prompt, "pt").to(
-                module.device
-            )
+            try:
+                self._settings["prompt_ids"] = ids = self._tokenizer.get_prompt_ids(prompt, "pt").to(
+                    module.device
+                )
+            except ValueError as error:
+                raise InputError(f"The prompt can't be used: {error}") from error
             if len(ids) > limit // 2:
                 raise InputError(f"The prompt has {len(ids)} tokens, and may have {limit // 2}. Shorten it.")
         self._can_time = hasattr(config, "no_timestamps_token_id")

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ class Exchange:
         self.body, self._held = b"", 0
         self.stream: web.StreamResponse | None = None
 
-    async def json(self) -> dict[str, Any]:
+    async def json(self, loads: Callable[[bytes], Any] = orjson.loads) -> dict[str, Any]:
         """It may be asked for again."""
         most, chunks = self._limits.max_body_bytes, [self.body]
         async with self.receiving(most):
@@ -43,8 +43,8 @@ class Exchange:
                 chunks.append(chunk)
         self.body = b"".join(chunks)
         try:
-            fields = orjson.loads(self.body.removeprefix(codecs.BOM_UTF8))
-        except ValueError as error:
+            fields = loads(self.body.removeprefix(codecs.BOM_UTF8))
+        except (ValueError, RecursionError) as error:
             raise invalid(None, f"The body is not valid JSON in UTF-8: {error}.", "invalid_json") from None
         if not isinstance(fields, dict):
             raise invalid(None, "The body must be a JSON object.")
@@ -92,9 +92,25 @@ class Exchange:
         if events.rstrip().endswith(END_OF_STREAM.rstrip()):
             # Clients may leave as soon as they have read this.
             self.outcome = str(self.stream.status)
+        await self._within_time(self.stream.write(events))
+
+    async def finish(self, response: web.StreamResponse) -> None:
+        """Until the system has the answer's last byte, which a shutdown must not cut off."""
+
+        async def send() -> None:
+            await response.prepare(self.request)
+            await response.write_eof()
+            if (transport := self.request.transport) and transport.get_write_buffer_size():
+                transport.set_write_buffer_limits(0)
+                await self.request.writer.drain()
+
+        with contextlib.suppress(ConnectionError):
+            await self._within_time(send())
+
+    async def _within_time(self, writing: Awaitable[None]) -> None:
         try:
             async with asyncio.timeout(self._limits.write_timeout_s):
-                await self.stream.write(events)
+                await writing
         except TimeoutError:
             # It would hold its place, and hold up a drain.
             if self.request.transport:

@@ -19,7 +19,7 @@ from intarsia.hardware.sites import is_loopback
 from intarsia.http.exchange import Exchange, Room, event, json_response
 from intarsia.http.limits import Limits
 from intarsia.http.metrics import Metrics
-from intarsia.http.refusals import Dialect, Refusal, as_openai, invalid
+from intarsia.http.refusals import Dialect, Refusal, as_openai, invalid, unknown_model
 
 Handler: TypeAlias = Callable[[Exchange], Awaitable[web.StreamResponse | None]]
 """It gives nothing if it has written a stream."""
@@ -72,15 +72,25 @@ class Front(ABC):
 
     def check_known(self, model: str) -> None:
         if model not in self._names:
-            message = f"There is no model {model[:80]!r}. {suggest(model[:80], self._names)}"
-            raise Refusal(404, "model_not_found", message, "model")
+            raise unknown_model(model, self._names)
 
     async def _answer(self, route: Route, request: web.Request) -> web.StreamResponse:
         exchange = Exchange(request, route.dialect, self.limits, self._room)
         self._under_way += 1
         try:
-            if request.path != "/health":
-                self._check_caller(request)
+            await exchange.finish(response := await self._response(route, exchange))
+            return response
+        finally:
+            exchange.release()
+            self._count(exchange)
+            self._under_way -= 1
+            if self._is_closing and not self._under_way:
+                self._idle.set()
+
+    async def _response(self, route: Route, exchange: Exchange) -> web.StreamResponse:
+        try:
+            if exchange.request.path != "/health":
+                self._check_caller(exchange.request)
             if self._is_closing:
                 raise Refusal(503, "shutting_down", "The server is shutting down.")
             response = await route.handler(exchange)
@@ -92,12 +102,6 @@ class Front(ABC):
             return web.Response(status=499) if exchange.stream is None else exchange.stream
         except Exception as error:
             return await _refuse(exchange, _as_refusal(error))
-        finally:
-            exchange.release()
-            self._count(exchange)
-            self._under_way -= 1
-            if self._is_closing and not self._under_way:
-                self._idle.set()
 
     def _check_caller(self, request: web.Request) -> None:
         if self._keys:

@@ -1,7 +1,9 @@
 """An error as an answer, in the form that the caller's API gives it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
+
+from intarsia.errors import suggest
 
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _TEI_TYPES = {429: "Overloaded", 500: "Backend", 503: "Unhealthy"}
@@ -21,6 +23,12 @@ Dialect: TypeAlias = Callable[[Refusal], tuple[int, dict[str, Any]]]
 
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> Refusal:
     return Refusal(400, code, message, param)
+
+
+def unknown_model(name: str, known: Iterable[str]) -> Refusal:
+    return Refusal(
+        404, "model_not_found", f"There is no model {name[:80]!r}. {suggest(name[:80], known)}", "model"
+    )
 
 
 def as_openai(refusal: Refusal) -> tuple[int, dict[str, Any]]:

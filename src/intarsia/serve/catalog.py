@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from intarsia.errors import suggest
 from intarsia.http.exchange import Exchange
 from intarsia.http.limits import ServeLimits
-from intarsia.http.refusals import Refusal, invalid
+from intarsia.http.refusals import invalid, unknown_model
 from intarsia.serve.lanes import Lane
 
 # huggingface_hub's client sends this when its user names no model.
@@ -31,8 +30,7 @@ class Catalog:
             if lane not in suited:
                 raise invalid("model", f"{wanted}, and {name} is {_with_article(lane.kind)}.", "wrong_model")
         elif name and name != _NO_NAME:
-            message = f"There is no model {name[:80]!r}. {suggest(name[:80], self.lanes)}"
-            raise Refusal(404, "model_not_found", message, "model")
+            raise unknown_model(name, self.lanes)
         elif not suited:
             raise invalid("model", f"{wanted}, and none is served.", "wrong_model")
         elif len(suited) > 1 and not or_first:

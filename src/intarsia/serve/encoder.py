@@ -1,6 +1,6 @@
 """An embedding model, a reranker or a classifier. Whatever rows are waiting run as one batch, at once."""
 
-import asyncio
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -88,7 +88,7 @@ class Encoder(Lane[_Rows]):
                 if size <= _QUICK_CHARACTERS and self.reader.is_quick:
                     results += (read(*each) for each in share)
                 else:
-                    results += await asyncio.to_thread(list, (read(*each) for each in share))
+                    results += await self.aside(list, itertools.starmap(read, share))
                 share, size = [], 0
         return results
 

@@ -70,8 +70,8 @@ class _Choice:
     def read(self) -> Piece | None:
         reply = self.reply
         text, calls = reply.read(), list[Call]()
-        if reply.ending == "error":
-            reply.text()
+        if reply.error:
+            raise reply.error
         if self._tool_use:
             text = self._tool_use.text(reply.tokens, bool(reply.ending))
         text, has_stopped = self._before_stop(text)

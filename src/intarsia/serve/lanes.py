@@ -5,13 +5,15 @@ import contextlib
 import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from intarsia.http.refusals import Refusal
 
 # No token is longer on average, so a longer text is refused or cut before it is tokenized.
 CHARACTERS_A_TOKEN = 250
+_HELPERS = 3
 _END = object()
 
 
@@ -26,6 +28,7 @@ class Job:
 
 
 J = TypeVar("J", bound=Job)
+T = TypeVar("T")
 
 
 class Lane(ABC, Generic[J]):
@@ -38,7 +41,7 @@ class Lane(ABC, Generic[J]):
         self.name, self._taken, self._places = name, 0, 0
         self._arrivals, self._outbox = queue.SimpleQueue[J | None](), list[tuple[Job, Any]]()
         self._jobs: list[J] = []
-        self.requests = 0
+        self.requests, self._helpers = 0, ThreadPoolExecutor(_HELPERS)
 
     @abstractmethod
     def advance(self, jobs: list[J]) -> None:
@@ -72,6 +75,10 @@ class Lane(ABC, Generic[J]):
         finally:
             self._taken, self.requests = self._taken - places, self.requests - 1
 
+    async def aside(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Work that is too slow for the event loop, and that the model's thread shouldn't wait for."""
+        return await asyncio.get_running_loop().run_in_executor(self._helpers, function, *arguments)
+
     @contextlib.contextmanager
     def results_of(self, job: J) -> Iterator[AsyncIterator[Any]]:
         """Leaving the block ends the job."""
@@ -92,9 +99,10 @@ class Lane(ABC, Generic[J]):
         while self._take_arrivals():
             try:
                 self._advance_or_rest()
-            except Exception as error:
+            # A panic in a tokenizer's or a grammar's Rust is no `Exception`.
+            except BaseException as error:
                 for job in self._jobs:
-                    self.end(job, error)
+                    self.end(job, error if isinstance(error, Exception) else RuntimeError(error))
             if self._outbox:
                 loop.call_soon_threadsafe(_deliver, self._outbox)
                 self._outbox = []
@@ -107,12 +115,9 @@ class Lane(ABC, Generic[J]):
         return True
 
     def _advance_or_rest(self) -> None:
-        jobs, self._jobs = self._jobs, []
-        for job in jobs:
-            if job.has_ended:
-                job.drop()
-            else:
-                self._jobs.append(job)
+        for job in [job for job in self._jobs if job.has_ended]:
+            self._jobs.remove(job)
+            job.drop()
         if self._jobs:
             self.advance(self._jobs)
         else:

@@ -140,25 +140,26 @@ class PlainReader(Reader):
         if not cut:
             raise self._too_long(f"{len(row):,} tokens")
         first, second = (np.flatnonzero(np.equal(owners(), number)) for number in (0, 1))
-        kept = _shares(len(first), len(second), self.limit - (len(row) - len(first) - len(second)))
-        parts = zip((first, second), kept, strict=True)
-        return _without(
-            row, [x[count:] if cut == "right" else x[: len(x) - count] for x, count in parts], True
-        )
+        # A prompt stays, whichever end goes.
+        first = first[first >= min(row.prompt_length, self.limit // 2)]
+        counts = _shares(len(first), len(second), self.limit - (len(row) - len(first) - len(second)))
+        parts = zip((first, second), counts, strict=True)
+        gone = np.concatenate([x[count:] if cut == "right" else x[: len(x) - count] for x, count in parts])
+        return _kept(row, np.delete(np.arange(len(row)), gone), True)
 
     def windows(self, query: str, document: str, most_tokens: int | None, most_windows: int) -> list[Row]:
         longest = CHARACTERS_A_TOKEN * self.limit
-        row, owners = self._of_text((query[:longest], document[: longest * most_windows]), None)
+        row, owners = self._of_text(read := (query[:longest], document[: longest * most_windows]), None)
         first, second = (np.flatnonzero(np.equal(owners(), number)) for number in (0, 1))
         room, wanted = self.limit - (len(row) - len(first) - len(second)), len(second[:most_tokens])
         asked = min(len(first), max(room // 2, room - wanted))
         width = max(room - asked, 1)
         end = min(wanted, width * most_windows)
-        was_cut = asked < len(first) or end < len(second)
-        return [
-            _without(row, [first[asked:], second[:start], second[min(start + width, end) :]], was_cut)
-            for start in range(0, end or 1, width)
-        ]
+        was_cut = asked < len(first) or end < len(second) or read != (query, document)
+        frame = np.delete(np.arange(len(row)), np.concatenate([first[asked:], second]))
+        before, after = np.split(frame, np.searchsorted(frame, second[:1]) if len(second) else [len(frame)])
+        parts = (second[start : min(start + width, end)] for start in range(0, end or 1, width))
+        return [_kept(row, np.concatenate([before, part, after]), was_cut) for part in parts]
 
     def run(self, rows: Sequence[Row]) -> np.ndarray:
         outputs = self._call(inputs := self._text.tokenizer.arrays(rows))
@@ -239,7 +240,6 @@ def _shares(first: int, second: int, room: int) -> tuple[int, int]:
     return (room - shorter, shorter) if first > second else (shorter, room - shorter)
 
 
-def _without(row: Row, places: Sequence[np.ndarray], was_cut: bool) -> Row:
-    gone = np.concatenate(places)
-    types = row.type_ids if isinstance(row.type_ids, int) else np.delete(row.type_ids, gone)
-    return Row(np.delete(row.ids, gone), types, row.prompt_length, was_cut)
+def _kept(row: Row, places: np.ndarray, was_cut: bool) -> Row:
+    types = row.type_ids if isinstance(row.type_ids, int) else row.type_ids[places]
+    return Row(row.ids[places], types, row.prompt_length, was_cut)

@@ -39,7 +39,7 @@ class Server(Front):
         self._catalog = catalog
 
     def routes(self) -> list[Route]:
-        routes = super().routes()
+        routes = [*super().routes(), Route("GET", "/", self._health)]
         for method, path, handler, dialect in _ROUTES:
             routes.append(Route(method, path, functools.partial(handler, self._catalog), dialect))
         # So one URL suits every client, although OpenAI's expects it to end in /v1.

@@ -68,7 +68,8 @@ class Gateway(Front):
             self._metrics.demand.labels(model).set(self._meters[model].requests_per_s())
 
     async def _complete(self, exchange: Exchange) -> web.StreamResponse:
-        fields = await exchange.json()
+        # What is valid is for the engine to say, and this reader takes more.
+        fields = await exchange.json(json.loads)
         if not isinstance(model := fields.get("model"), str):
             raise Refusal(400, "missing_model", "The body must be a JSON object with a `model`.")
         self.check_known(model)

@@ -15,13 +15,14 @@ from intarsia.http.refusals import Refusal, invalid
 from intarsia.serve.generator import Ask, Generator
 from intarsia.serve.lanes import CHARACTERS_A_TOKEN
 from intarsia.serve.readers import Content
-from intarsia.serve.routes.fields import Fields
+from intarsia.serve.routes.fields import Fields, Listed
 
 if TYPE_CHECKING:
     from intarsia.generate.grammar import Schema
     from intarsia.generate.tool_use import Tools
 
 MOST_CHOICES = 128
+_MOST_BIASES, _MOST_SCORES = 2**13, 2**21
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -30,6 +31,12 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _few(biases: Any) -> Any:
+    if isinstance(biases, dict) and len(biases) > _MOST_BIASES:
+        raise ValueError(f"should have at most {_MOST_BIASES:,} tokens")
+    return biases
 
 
 def _joined_parts(content: Any) -> Any:
@@ -75,9 +82,11 @@ class Sampled(Fields):
     repetition_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
+    logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few)] = Field(
+        default={}
+    )
     seed: int | None = None
-    stop: Annotated[list[_Stop], Field(max_length=16), BeforeValidator(_listed)] = Field(default=[])
+    stop: Annotated[Listed[_Stop], Field(max_length=16), BeforeValidator(_listed)] = Field(default=[])
     response_format: _Format | None = None
     stream: bool = False
     stream_options: _StreamOptions | None = None
@@ -114,7 +123,7 @@ class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | None, BeforeValidator(_joined_parts)] = None
     name: str | None = None
-    tool_calls: list[_Call] = Field(default=[])
+    tool_calls: Listed[_Call] = Field(default=[])
     tool_call_id: str | None = None
     parsed: Any = None
 
@@ -146,11 +155,11 @@ class ChatCompletion(Sampled):
         **dict.fromkeys(("audio", "functions", "function_call", "prediction", "moderation"), ()),
         **dict.fromkeys(("reasoning_effort", "verbosity", "web_search_options", "tool_prompt"), ()),
     }
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=2**14)]
+    messages: Annotated[Listed[_Message], Field(min_length=1, max_length=2**14)]
     max_completion_tokens: PositiveInt | None = None
     logprobs: bool = False
     top_logprobs: Annotated[NonNegativeInt, Field(le=20)] = 0
-    tools: Annotated[list[_Tool], Field(max_length=128)] = Field(default=[])
+    tools: Annotated[Listed[_Tool], Field(max_length=128)] = Field(default=[])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: _Variables | None = None
@@ -162,7 +171,7 @@ def asks_of_completion(generator: Generator, request: Completion, prompts: Seque
     asks, vocabulary = [], generator.chat.engine.decoder.vocabulary
     for prompt in prompts:
         if isinstance(prompt, str):
-            _check_characters(generator, "prompt", len(prompt))
+            _refuse_long(generator, "prompt", prompt)
             prompt = generator.chat.prompt_of_text(prompt)
         assert isinstance(prompt, list)
         if not prompt or not 0 <= min(prompt) <= max(prompt) < vocabulary:
@@ -170,7 +179,7 @@ def asks_of_completion(generator: Generator, request: Completion, prompts: Seque
         room = _room_after(generator, "prompt", prompt, request.max_tokens)
         ask = _ask(generator, request, prompt, request.max_tokens or min(16, room), request.logprobs)
         asks += _choices(replace(ask, options=replace(ask.options, continues=True)), request.n)
-    return asks
+    return _within_scores(asks)
 
 
 def asks_of_chat(generator: Generator, request: ChatCompletion, body: dict[str, Any]) -> list[Ask]:
@@ -181,13 +190,13 @@ def asks_of_chat(generator: Generator, request: ChatCompletion, body: dict[str, 
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")
     if len({request.max_tokens, request.max_completion_tokens} - {None}) > 1:
         raise invalid("max_tokens", "`max_tokens` and `max_completion_tokens` differ. Give one of them.")
-    _check_characters(generator, "messages", sum(len(message.content or "") for message in request.messages))
     tools = _tools(generator, request)
     variables = (
         request.chat_template_kwargs.model_dump(exclude_none=True) if request.chat_template_kwargs else {}
     )
     variables |= {"tools": body["tools"]} if tools else {}
     messages = [_for_template(generator, number, message) for number, message in enumerate(request.messages)]
+    _refuse_long(generator, "messages", generator.chat.text_of_messages(messages, **variables))
     prompt = generator.chat.prompt_of_messages(messages, **variables)
     most_tokens = request.max_completion_tokens or request.max_tokens
     room = _room_after(generator, "messages", prompt, most_tokens)
@@ -196,7 +205,7 @@ def asks_of_chat(generator: Generator, request: ChatCompletion, body: dict[str, 
     )
     if tools and ask.options.schema:
         raise invalid("response_format", "An answer can't have both `tools` and a schema. Give one of them.")
-    return _choices(replace(ask, tools=tools), request.n)
+    return _within_scores(_choices(replace(ask, tools=tools), request.n))
 
 
 def _ask(
@@ -219,9 +228,11 @@ def _ask(
             "logit_bias", f"`logit_bias` has {wrong[0]!r:.40}, which is no token id below {vocabulary:,}."
         )
     schema = _schema(request.response_format)
-    if schema or alternatives is not None:
-        # It is slow to make, and the model's thread must not wait for that.
-        _ = generator.chat.vocabulary
+    # These are slow to make, and the model's thread must not wait for that.
+    if schema:
+        generator.chat.vocabulary.matcher(schema.grammar)
+    if alternatives is not None:
+        generator.bytes_of(vocabulary - 1)
     bias = {int(key): value for key, value in request.logit_bias.items()}
     options = Options(most, settings, request.seed, schema)
     return Ask(
@@ -236,9 +247,25 @@ def _choices(ask: Ask, count: int) -> list[Ask]:
     return [replace(ask, options=replace(ask.options, seed=seed + (n << 65))) for n in range(count)]
 
 
-def _check_characters(generator: Generator, field: str, count: int) -> None:
-    if count > CHARACTERS_A_TOKEN * generator.limit:
-        raise _too_long(generator, field, f"The prompt has {count:,} characters. Shorten it.")
+def _within_scores(asks: list[Ask]) -> list[Ask]:
+    count = sum(x.options.most_tokens * (x.alternatives + 1) for x in asks if x.alternatives is not None)
+    if count > _MOST_SCORES:
+        message = f"The answer could hold {count:,} `logprobs`, and the limit is {_MOST_SCORES:,}."
+        raise invalid("logprobs", f"{message} Lower `max_tokens`.")
+    return asks
+
+
+def _refuse_long(generator: Generator, field: str, text: str) -> None:
+    """As soon as its start is too long, since all of it could take seconds to tokenize."""
+    size = 8 * generator.limit
+    while size < len(text):
+        # The tokens at the cut may differ from the whole text's.
+        if (
+            size > CHARACTERS_A_TOKEN * generator.limit
+            or len(generator.chat.prompt_of_text(text[:size])) > generator.limit + 64
+        ):
+            raise _too_long(generator, field, f"The prompt has {len(text):,} characters. Shorten it.")
+        size *= 4
 
 
 def _room_after(generator: Generator, field: str, prompt: Sequence[int], wanted: int | None) -> int:
@@ -290,12 +317,13 @@ def _tools(generator: Generator, request: ChatCompletion) -> "Tools | None":
 
     try:
         schemas = {name: _arguments_of(functions[name]) for name in named or functions}
-        form, _ = generator.tool_format, generator.chat.vocabulary
+        form = generator.tool_format
     except InputError as error:
         raise invalid("tools", str(error)) from None
-    return Tools(
-        form, schemas, choice != "auto", request.parallel_tool_calls and not named, generator.chat.added
-    )
+    is_parallel = request.parallel_tool_calls and not named
+    tools = Tools(form, schemas, choice != "auto", is_parallel, generator.chat.added)
+    generator.chat.vocabulary.matcher(tools.grammar("" if tools.is_required else form.trigger))
+    return tools
 
 
 def _arguments_of(function: _Function) -> Any:

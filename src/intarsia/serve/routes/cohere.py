@@ -13,7 +13,7 @@ from intarsia.http.refusals import invalid
 from intarsia.serve.catalog import Catalog
 from intarsia.serve.encoder import RERANKER, Encoder, places_for
 from intarsia.serve.readers import Row
-from intarsia.serve.routes.fields import Fields, parse
+from intarsia.serve.routes.fields import Fields, Listed, parse
 from intarsia.serve.routes.tei import best_first
 from intarsia.standalone.model_text import sigmoid
 
@@ -26,7 +26,7 @@ class _Request(Fields):
     documents: list[Any]
     model: str | None = None
     top_n: PositiveInt | None = None
-    rank_fields: Annotated[list[str], Field(min_length=1, max_length=64)] = Field(default=["text"])
+    rank_fields: Annotated[Listed[str], Field(min_length=1, max_length=64)] = Field(default=["text"])
     return_documents: bool = False
     max_chunks_per_doc: PositiveInt = 10
     max_tokens_per_doc: PositiveInt | None = None
@@ -50,7 +50,9 @@ async def rerank(catalog: Catalog, exchange: Exchange) -> web.Response:
 
     with encoder.admitting(places_for(len(pairs))):
         parts = await encoder.read_each(read, pairs)
-        logits = (await encoder.vectors_of(rows := [row for each in parts for row in each]))[:, 0]
+    rows = [row for each in parts for row in each]
+    with encoder.admitting(places_for(len(rows))):
+        logits = (await encoder.vectors_of(rows))[:, 0]
     best = np.maximum.reduceat(logits, np.cumsum([0, *map(len, parts)])[:-1])
     results = [
         {"index": index, "relevance_score": sigmoid(best[index])}

@@ -1,6 +1,5 @@
 """OpenAI's completions and chat completions, whole or as a stream."""
 
-import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -24,7 +23,7 @@ async def chat(catalog: Catalog, exchange: Exchange) -> web.Response | None:
     request = parse(asks.ChatCompletion, body := await exchange.json())
     generator: Generator = catalog.lane(exchange, request.model, LANGUAGE_MODEL)
     with generator.admitting(request.n):
-        asked = await asyncio.to_thread(asks.asks_of_chat, generator, request, body)
+        asked = await generator.aside(asks.asks_of_chat, generator, request, body)
         return await _ChatAnswer(generator, request, asked).send(exchange)
 
 
@@ -37,8 +36,9 @@ async def complete(catalog: Catalog, exchange: Exchange) -> web.Response | None:
         message = f"The prompts have {count:,} choices in all, and the limit is {asks.MOST_CHOICES}."
         raise invalid("prompt", message, "batch_too_large")
     with generator.admitting(count):
-        asked = await asyncio.to_thread(asks.asks_of_completion, generator, request, prompts)
-        texts = [x if isinstance(x, str) else generator.chat.tokenizer.decode(x) for x in prompts]
+        asked = await generator.aside(asks.asks_of_completion, generator, request, prompts)
+        decode = generator.chat.tokenizer.decode
+        texts = await generator.aside(lambda: [x if isinstance(x, str) else decode(x) for x in prompts])
         return await _TextAnswer(generator, request, asked, texts).send(exchange)
 
 
@@ -80,7 +80,9 @@ class _Answer(ABC):
         }
         usage["prompt_tokens_details"] = {"cached_tokens": sum(x.reused_tokens for x in wholes[:: request.n])}
         if not request.stream:
-            return json_response(head | {"choices": list(map(self._next, wholes)), "usage": usage})
+            made = map(self._next, wholes)
+            choices = await self._generator.aside(list, made) if self._is_scored else list(made)
+            return json_response(head | {"choices": choices, "usage": usage})
         await exchange.write(
             (event(head | {"choices": [], "usage": usage}) if counts else b"") + END_OF_STREAM
         )

@@ -1,7 +1,7 @@
 """Checking a request's fields. One that isn't declared is refused, so that no option is passed over."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 import pydantic
 
@@ -9,9 +9,16 @@ from intarsia.errors import suggest
 from intarsia.http.refusals import invalid
 from intarsia.serve.readers import Content
 
+T = TypeVar("T")
+Listed: TypeAlias = Annotated[list[T], pydantic.FailFast()]
+"""An error for each of a million items would take gigabytes."""
+
 
 class Fields(pydantic.BaseModel):
-    """A null counts as left out. So does an option that we lack, if it has one of its `neutral` values."""
+    """A null counts as left out. So does an option that we lack, if it has one of its `neutral` values.
+
+    An option of the API that has no such value is listed with none, so that it isn't taken for a slip.
+    """
 
     model_config = pydantic.ConfigDict(strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}

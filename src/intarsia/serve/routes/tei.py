@@ -13,7 +13,7 @@ from intarsia.serve.catalog import Catalog
 from intarsia.serve.encoder import BATCH_TOKENS, CLASSIFIER, EMBEDDING, RERANKER, Encoder
 from intarsia.serve.readers import Content, Side
 from intarsia.serve.routes.embeddings import check_dimensions
-from intarsia.serve.routes.fields import Fields, check_filled, parse, texts_or_ids
+from intarsia.serve.routes.fields import Fields, Listed, check_filled, parse, texts_or_ids
 from intarsia.standalone.model_text import of_unit_length, sigmoid, softmax
 
 _FUNCTIONS: dict[str | None, Any] = {"sigmoid": sigmoid, "softmax": softmax, "none": np.asarray}
@@ -44,7 +44,7 @@ class _Embed(_Prompting):
 
 class _Sentences(Fields):
     source_sentence: str
-    sentences: list[str]
+    sentences: Listed[str]
 
 
 class _Similarity(Fields):
@@ -55,7 +55,7 @@ class _Similarity(Fields):
 
 class _Rerank(_Cutting):
     query: str
-    texts: list[str]
+    texts: Listed[str]
     model: str | None = None
     raw_scores: bool = False
     return_text: bool = False
@@ -89,10 +89,11 @@ async def embed(catalog: Catalog, exchange: Exchange) -> web.Response:
 async def similarity(catalog: Catalog, exchange: Exchange) -> web.Response:
     request = parse(_Similarity, await exchange.json())
     encoder: Encoder = catalog.lane(exchange, request.model, EMBEDDING, or_first=True)
-    catalog.check_batch("sentences", len(request.inputs.sentences))
     contents: list[Content] = [request.inputs.source_sentence, *request.inputs.sentences]
     options = request.parameters or _Prompting()
-    vectors = of_unit_length(await _encode(catalog, exchange, encoder, "inputs", contents, options))
+    vectors = of_unit_length(
+        await _encode(catalog, exchange, encoder, "inputs", contents, options, sources=1)
+    )
     return json_response((vectors[1:] * vectors[0]).sum(1))
 
 
@@ -160,8 +161,10 @@ async def _encode(
     field: str,
     contents: list[Content],
     options: _Cutting,
+    sources: int = 0,
 ) -> np.ndarray:
-    catalog.check_batch(field, len(contents))
+    # A source that the others are compared with doesn't count.
+    catalog.check_batch(field, len(contents) - sources)
     check_filled(field, contents)
     prompt_name, advice = getattr(options, "prompt_name", None), "Shorten it, or set `truncate` to true."
     vectors, tokens = await encoder.encode(contents, field, options.cut, prompt_name, advice)

@@ -1,6 +1,5 @@
 """OpenAI's transcriptions."""
 
-import asyncio
 import contextlib
 import math
 import tempfile
@@ -102,7 +101,7 @@ async def _windows(
     transcriber = listener.transcriber(request.language, request.temperature, request.prompt)
     file.flush()
     with listener.admitting():
-        sound = await asyncio.to_thread(_sound_in, Path(file.name), catalog.limits.max_audio_s)
+        sound = await listener.aside(_sound_in, Path(file.name), catalog.limits.max_audio_s)
         timed = request.response_format not in ("json", "text")
         with listener.results_of(Recording(transcriber, sound, timed)) as windows:
             yield windows
