@@ -136,6 +136,9 @@ def test_predict_takes_a_text_a_pair_or_a_batch(made, server):
             assert found == [
                 {"label": x["label"], "score": pytest.approx(x["score"], abs=1e-4)} for x in wanted
             ]
+    for inputs, wanted in ((pair, made.moods(pair)), ({"text": pair[0], "text_pair": pair[1]}, expected[1:])):
+        found = server.http.post("/?model=moods", content=json.dumps({"inputs": inputs})).json()
+        assert_close([row[0]["score"] for row in found], [row[0]["score"] for row in wanted])
     facts = server.http.get("/info?model=moods").json()
     assert facts["model_type"]["classifier"]["label2id"] == {"a": 0, "b": 1, "c": 2}
     facts = server.http.get("/info").json()
@@ -203,7 +206,8 @@ def test_coheres_rerank_scores_a_long_document_as_its_best_part(made, server):
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "a batch as"),
         ("/rerank", {"query": "a", "texts": ["b"], "model": "moods"}, 424, "needs a reranker"),
         ("/v1/rerank", {"query": "a", "documents": [{"title": "b"}]}, 400, "a text in `text`"),
-        ("/v1/embedding", {}, 404, "Did you mean '/v1/embeddings'"),
+        ("/v1/embedding", {}, 404, "/v1/embeddings, "),
+        ("/embed?truncate=true", {"inputs": "a"}, 422, "Put options in the body"),
         ("/info", {}, 405, "takes GET"),
     ],
     ids=lambda value: str(value)[:20],
@@ -268,7 +272,10 @@ def test_keys_guard_it_and_sigterm_finishes_a_request_that_is_still_arriving(mad
             answer = b"".join(iter(lambda: slow.recv(9999), b""))
         assert_close(json.loads(answer.partition(b"\r\n\r\n")[2]), made.embedder.encode(["one"]))
         assert served.process.wait(120) == 0
+    (masked := made.folder / "masked").mkdir()
+    (masked / "config.json").write_text('{"architectures": ["BertForMaskedLM"]}')
     for arguments, message in [
+        ((masked, "--port", 0), "since it is a BertForMaskedLM"),
         ((path, "--host", "0.0.0.0"), "needs an API key"),
         ((path, path), "Two models are named 'embedder'"),
         (("none.intarsia",), "There is no file"),

@@ -122,7 +122,7 @@ def test_a_stop_ends_the_text_before_it_wherever_it_lies(made, chat):
     assert text_of(chat(stop=f"{full[-2:]}never", stream=True)) == full
 
 
-def test_a_seed_repeats_its_choices_whatever_else_runs(chat):
+def test_a_seed_repeats_its_choices_whatever_else_runs(server, chat):
     def texts(**options):
         return [x.message.content for x in chat(temperature=1, **options).choices]
 
@@ -132,6 +132,16 @@ def test_a_seed_repeats_its_choices_whatever_else_runs(chat):
     assert len({*first}) == 3 and runs[1] == runs[3] == first != runs[0] and texts(seed=5) == first[:1]
     chunks = list(chat(temperature=1, n=3, seed=5, stream=True))
     assert [text_of(chunks, index) for index in range(3)] == first
+    options = {"model": "talker", "messages": QUESTION, "n": 2, "seed": 5, "logprobs": True, "max_tokens": 5}
+    with server.openai.chat.completions.stream(**options) as stream:
+        both = (
+            stream.until_done().current_completion_snapshot,
+            server.openai.chat.completions.create(**options),
+        )
+    streamed, whole = (
+        [[x.bytes for x in choice.logprobs.content] for choice in each.choices] for each in both
+    )
+    assert streamed == whole
 
 
 @torch.no_grad()

@@ -14,10 +14,10 @@ import prometheus_client
 from aiohttp import web
 from yarl import URL
 
-from intarsia.errors import IndexRangeError, InputError, suggest, summarize
+from intarsia.errors import IndexRangeError, InputError, summarize
 from intarsia.hardware.sites import is_loopback
 from intarsia.http.exchange import Exchange, Room, event, json_response
-from intarsia.http.limits import Limits
+from intarsia.http.limits import KEYS_VARIABLE, Limits
 from intarsia.http.metrics import Metrics
 from intarsia.http.refusals import Dialect, Refusal, as_openai, invalid, unknown_model
 
@@ -112,7 +112,8 @@ class Front(ABC):
                 raise Refusal(401, "invalid_api_key", "Send a valid key, as `Authorization: Bearer KEY`.")
         # Without a key, any web page that the user opens could otherwise reach loopback.
         elif not all(map(_is_local, filter(None, [f"//{request.host}", request.headers.get("Origin")]))):
-            raise Refusal(403, "foreign_origin", "With no API key, the server answers only this machine.")
+            message = f"The Host or Origin header names another site. To allow that, set {KEYS_VARIABLE}."
+            raise Refusal(403, "foreign_origin", message)
 
     def _count(self, exchange: Exchange) -> None:
         metrics, model = self._metrics, exchange.model
@@ -146,9 +147,8 @@ class Front(ABC):
         request, methods = exchange.request, {route.path: route.method for route in self.routes()}
         if method := methods.get(request.path):
             raise Refusal(405, "unknown_url", f"{request.path} takes {method}, and not {request.method}.")
-        raise Refusal(
-            404, "unknown_url", f"There is no {request.path[:80]}. {suggest(request.path, methods)}"
-        )
+        known = ", ".join(path for path in methods if "{" not in path and f"/v1{path}" not in methods)
+        raise Refusal(404, "unknown_url", f"There is no {request.path[:80]}. The routes are {known}.")
 
 
 def _as_refusal(error: Exception) -> Refusal:

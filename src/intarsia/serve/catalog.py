@@ -23,7 +23,10 @@ class Catalog:
 
     def lane(self, exchange: Exchange, name: str | None, *kinds: str, or_first: bool = False) -> Any:
         """With no name, the only model of these kinds. An API that has no names gets the first."""
-        name = name or exchange.request.query.get("model")
+        # Clients for Azure always send the second.
+        if unknown := (query := exchange.request.query).keys() - {"model", "api-version"}:
+            raise invalid(None, f"The URL has the parameter {min(unknown)[:80]!r}. Put options in the body.")
+        name = name or query.get("model")
         suited = [lane for lane in self.lanes.values() if not kinds or lane.kind in kinds]
         wanted = f"{exchange.request.path} needs {' or '.join(map(_with_article, kinds))}"
         if name and (lane := self.lanes.get(name) or self.lanes.get(self.aliases.get(name, ""))):

@@ -16,7 +16,7 @@ from intarsia.standalone.model_text import sigmoid, softmax
 
 EMBEDDING, RERANKER, CLASSIFIER = "embedding model", "reranker", "classifier"
 # A larger batch gains no speed, and makes newcomers wait. The second bounds its arrays, which are rectangles.
-BATCH_TOKENS, _BATCH_CELLS = 2048, 2**14
+BATCH_TOKENS, _BATCH_CELLS = 1024, 2**14
 _ROWS_A_PLACE = 32
 # Less text is tokenized sooner than it is handed to a thread.
 _QUICK_CHARACTERS = 2048

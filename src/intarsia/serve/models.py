@@ -18,6 +18,9 @@ from intarsia.serve.encoder import Encoder
 from intarsia.serve.lanes import Lane
 
 _KINDS = "It serves embedding models, rerankers, classifiers of texts, causal language models and Whisper."
+_OTHER_TASKS = re.compile(
+    r"For(Masked|Token|Question|Multiple|PreTrain|Image|Audio|CTC|Object|Depth|\w*Segm)"
+)
 
 
 def names_for(models: Sequence[str]) -> list[str]:
@@ -43,7 +46,7 @@ def is_artifact(model: str) -> bool:
 
 def kept_artifact(model: str, flags: Sequence[str], optimize: Callable[[Path], None]) -> Path:
     """It is made once for this processor and these flags, and again if a local model has changed."""
-    source, stamps = Path(model).expanduser(), []
+    given, source, stamps = model, Path(model).expanduser(), []
     if source.exists():
         model, folder = str(source.resolve()), source if source.is_dir() else source.parent
         parts = (
@@ -56,15 +59,30 @@ def kept_artifact(model: str, flags: Sequence[str], optimize: Callable[[Path], N
     stem = f"{readable}-{files.digest(model, flags, cpu().model, sorted(cpu().features))[:12]}"
     path = data_folder("served") / f"{stem}-{files.digest(stamps)[:8]}.intarsia"
     if not path.exists():
-        # Replicas that start together wait for the first.
+        _refuse_other_tasks(given)
+        progress.say(
+            f"{given} is optimized once, here or by a server that has begun to. It is kept as {path}"
+        )
         with eviction.locked(path.with_name(stem)):
             if not path.exists():
-                progress.say(f"Optimizing {model}, once. It is kept as {path}")
                 optimize(path)
                 for outdated in {*path.parent.glob(f"{stem}-*.intarsia")} - {path}:
                     with contextlib.suppress(OSError):
                         outdated.unlink()
     return path
+
+
+def _refuse_other_tasks(model: str) -> None:
+    """Before minutes of work. What its config doesn't show is refused after them."""
+    from intarsia.hf.hub_files import stated_json
+
+    config = stated_json(model, "config.json")
+    kind = "".join(map(str, config.get("architectures") or ()))
+    rewrites = (
+        config.get("is_encoder_decoder") and kind.endswith("Generation") and not kind.startswith("Whisper")
+    )
+    if (rewrites or _OTHER_TASKS.search(kind)) and not stated_json(model, "modules.json"):
+        raise InputError(f"{model} can't be served, since it is a {kind}. {_KINDS}")
 
 
 def _is_part(path: Path, folder: Path) -> bool:

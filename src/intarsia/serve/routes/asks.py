@@ -43,8 +43,12 @@ def _joined_parts(content: Any) -> Any:
     """Nothing that a part names is ever fetched."""
     if not isinstance(content, list):
         return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("should have only parts of the type `text`, since this model reads nothing else")
+    for part in content:
+        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+            kind = part.get("type") if isinstance(part, dict) else None
+            raise ValueError(
+                f"has a part of the type {kind!r:.40}, and this model reads only parts with `text`"
+            )
     return "\n".join(part["text"] for part in content)
 
 
@@ -194,6 +198,10 @@ def asks_of_chat(generator: Generator, request: ChatCompletion, body: dict[str, 
     variables = (
         request.chat_template_kwargs.model_dump(exclude_none=True) if request.chat_template_kwargs else {}
     )
+    if variables.get("enable_thinking") and "enable_thinking" not in str(
+        generator.chat.tokenizer.chat_template
+    ):
+        raise invalid("chat_template_kwargs", "This model's chat template has no `enable_thinking`.")
     variables |= {"tools": body["tools"]} if tools else {}
     messages = [_for_template(generator, number, message) for number, message in enumerate(request.messages)]
     _refuse_long(generator, "messages", generator.chat.text_of_messages(messages, **variables))

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aiohttp import web
@@ -46,6 +46,7 @@ class _Answer(ABC):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
+    opens_empty = False
 
     def __init__(self, generator: Generator, request: asks.Sampled, asked: Sequence[Ask]) -> None:
         self._generator, self._request, self._asked = generator, request, asked
@@ -68,7 +69,9 @@ class _Answer(ABC):
                     if piece.ending or not request.stream:
                         pieces[piece.choice].append(piece)
                 if request.stream:
-                    await exchange.write(b"".join(event(head | {"choices": [self._next(x)]}) for x in gained))
+                    await exchange.write(
+                        b"".join(event(head | {"choices": [x]}) for x in self._deltas(gained))
+                    )
         wholes = list(map(_joined, pieces))
         # The choices of one prompt share its tokens.
         read = sum(len(ask.prompt) for ask in self._asked[:: request.n])
@@ -88,6 +91,13 @@ class _Answer(ABC):
         )
         return None
 
+    def _deltas(self, pieces: Sequence[Piece]) -> Iterator[dict[str, Any]]:
+        for piece in pieces:
+            # The official client counts the scores of a later choice's first chunk twice.
+            if self.opens_empty and piece.choice not in self._begun:
+                yield self._next(Piece(piece.choice, ""))
+            yield self._next(piece)
+
     def _next(self, piece: Piece) -> dict[str, Any]:
         is_first = piece.choice not in self._begun
         self._begun.add(piece.choice)
@@ -100,6 +110,7 @@ class _Answer(ABC):
 
 class _ChatAnswer(_Answer):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    opens_empty = True
 
     def choice(self, piece: Piece, is_first: bool) -> dict[str, Any]:
         streams, logprobs = self._request.stream, None

@@ -57,7 +57,9 @@ def parse(kind: type[F], fields: Mapping[str, Any]) -> F:
         raise invalid(place, f"This server doesn't honour `{place}`. {hint}", "unsupported_parameter")
     if problem["type"] == "missing":
         raise invalid(place, f"`{place}` is missing.", "missing_required_parameter")
-    wish = str(cause or problem["msg"]).removeprefix("Input ").split(" or instance of")[0]
+    if cause:
+        raise invalid(place, f"`{place}` {cause}.")
+    wish = problem["msg"].removeprefix("Input ").split(" or instance of")[0]
     raise invalid(place, f"`{place}` {wish[0].lower()}{wish[1:]}, but is {shown(problem['input'])}.")
 
 

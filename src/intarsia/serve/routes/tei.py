@@ -98,7 +98,9 @@ async def similarity(catalog: Catalog, exchange: Exchange) -> web.Response:
 
 
 async def rerank(catalog: Catalog, exchange: Exchange) -> web.Response:
-    request = parse(_Rerank, await exchange.json())
+    if "documents" in (fields := await exchange.json()):
+        raise invalid("documents", "This route takes `texts`. Send `documents` to /v1/rerank.")
+    request = parse(_Rerank, fields)
     encoder: Encoder = catalog.lane(exchange, request.model, RERANKER, or_first=True)
     pairs: list[Content] = [(request.query, text) for text in request.texts]
     logits = (await _encode(catalog, exchange, encoder, "texts", pairs, request))[:, 0]
@@ -112,7 +114,8 @@ async def rerank(catalog: Catalog, exchange: Exchange) -> web.Response:
 async def predict(catalog: Catalog, exchange: Exchange) -> web.Response:
     request = parse(_Predict, await exchange.json())
     encoder: Encoder = catalog.lane(exchange, request.model, CLASSIFIER, RERANKER, or_first=True)
-    contents, is_batch = _texts_or_pairs(request.inputs)
+    is_for_hub = request.parameters is not None or exchange.request.path == "/"
+    contents, is_batch = _texts_or_pairs(_as_rows(request.inputs) if is_for_hub else request.inputs)
     logits = await _encode(catalog, exchange, encoder, "inputs", contents, request)
     wishes = request.parameters or _Labelling()
     function = _FUNCTIONS.get(
@@ -122,9 +125,7 @@ async def predict(catalog: Catalog, exchange: Exchange) -> web.Response:
         [{"score": row[at], "label": encoder.labels[at]} for at in best_first(row)[: wishes.top_k]]
         for row in function(logits)
     ]
-    # huggingface_hub's client takes the first of what it gets.
-    is_for_hub = request.parameters is not None or exchange.request.path == "/"
-    return json_response(labels if is_batch or is_for_hub else labels[0])
+    return json_response(labels if is_batch else labels[0])
 
 
 async def info(catalog: Catalog, exchange: Exchange) -> web.Response:
@@ -170,6 +171,17 @@ async def _encode(
     vectors, tokens = await encoder.encode(contents, field, options.cut, prompt_name, advice)
     exchange.tokens = tokens, 0
     return vectors
+
+
+def _as_rows(inputs: Any) -> list[Any]:
+    """In the hub's task, a list of texts is a batch, a pair is an object, and any answer is a batch."""
+
+    def row(item: Any) -> Any:
+        if isinstance(item, dict) and item.keys() <= {"text", "text_pair"}:
+            return [item.get("text"), item["text_pair"]] if "text_pair" in item else [item.get("text")]
+        return [item] if isinstance(item, str) else item
+
+    return list(map(row, inputs if isinstance(inputs, list) else [inputs]))
 
 
 def _texts_or_pairs(inputs: Any) -> tuple[list[Content], bool]:

@@ -59,8 +59,9 @@ async def transcribe(catalog: Catalog, exchange: Exchange) -> web.StreamResponse
 
 
 async def transcribe_body(catalog: Catalog, exchange: Exchange) -> web.Response:
-    """The body is the recording."""
+    """The body is the recording. Its start may have been read."""
     with tempfile.NamedTemporaryFile() as file:
+        file.write(exchange.body)
         async with exchange.receiving(most := catalog.limits.max_upload_bytes):
             async for chunk in exchange.request.content.iter_any():
                 exchange.hold(len(chunk), most)
@@ -76,6 +77,8 @@ async def _read_form(exchange: Exchange, file: IO[bytes], most_bytes: int) -> di
             raise ValueError("it has a part with no name, or too many")
         if (name := part.name) in names and not name.endswith("[]"):
             raise invalid(name[:80], f"`{name[:80]}` is given twice.")
+        if name == "file" and part.filename is None and "Content-Type" not in part.headers:
+            raise invalid("file", "`file` is a text, and must be an upload. With curl, write file=@NAME.")
         names.append(name)
         value = bytearray()
         write: Callable[[bytes], object] = file.write if name == "file" else value.extend
