@@ -1,6 +1,7 @@
 """The thread pool, and the hosts that a program can run on."""
 
 import ctypes
+import math
 import subprocess
 
 import pytest
@@ -153,6 +154,20 @@ def test_every_host_gives_the_same_bits(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     assert torch.equal(program([x], {})[0], expected)
     assert counts == [2]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int16", "int8"])
+@pytest.mark.parametrize("rows", [16, 128])
+def test_products_divide_among_many_threads_and_give_the_same_bits(precision, rows):
+    graph = graph_of(mlp(384, 1536), x := torch.randn(rows, 384))
+    program = Program(graph, {node.name: precision for node in graph.nodes}, runnable_targets()[0])
+    kernels = [step.kernel.name for step, _ in program.time_steps([x], {})]
+    for threads in (3, 16, 64):
+        tasks, outputs = program.count_tasks([x], {}, threads)
+        assert torch.equal(outputs[0], program([x], {})[0])
+        products = [count for kernel, count in zip(kernels, tasks, strict=True) if kernel == "linear"]
+        evenness = [count / threads / math.ceil(count / threads) for count in products]
+        assert products and (min(evenness) >= 2 / 3 or rows < 2 * threads)
 
 
 # Waits for a task to run on a thread of this kind. The pool names its threads.

@@ -48,6 +48,7 @@ class Image:
     inputs: Sequence[TensorLayout]
     outputs: Sequence[TensorLayout]
     size_count: int
+    phase_count: int
 
 
 def encode(lowered: Lowered, packed: Mapping[Weights, Packed], typical_sizes: Mapping[str, int]) -> Image:
@@ -157,7 +158,7 @@ class _Encoder:
             arena_bytes=self._arena_bytes,
             thread_bytes=thread_bytes,
         )
-        return Image(code, self._symbols, links, inputs, outputs, len(tables["sizes"]))
+        return Image(code, self._symbols, links, inputs, outputs, len(tables["sizes"]), len(starts))
 
     def _plan_arena(self, typical_sizes: Mapping[str, int]) -> int:
         """Gives each temporary buffer its start, and returns the end. Both are numbers of sizes."""

@@ -26,6 +26,7 @@ PARALLEL_WORK = 2_000_000
 _SHAPES_KEPT = 4096
 _CPU = torch.device("cpu")
 _BINDING_FIELDS = [field.name for field in abi.words("Binding")]
+_STEP_RECORD = np.dtype([("finished", np.float64), ("tasks", np.int64)])
 _FAILURES = {
     abi.CONSTANTS[status]: (kind, message)
     for status, kind, message in (
@@ -83,17 +84,25 @@ class Program:
         self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]
     ) -> list[tuple[Step, float]]:
         """Each step's seconds in one call."""
-        finished = np.zeros(len(self._steps) + 1)
-        self._call(inputs, sizes, finished.ctypes.data)
-        return list(zip(self._steps, np.diff(finished).tolist(), strict=True))
+        records = np.zeros(len(self._steps) + 1, _STEP_RECORD)
+        self._call(inputs, sizes, records.ctypes.data)
+        return list(zip(self._steps, np.diff(records["finished"]).tolist(), strict=True))
+
+    def count_tasks(
+        self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int], threads: int
+    ) -> tuple[list[int], list[torch.Tensor]]:
+        """Each step's tasks for so many threads, and the outputs. The cores that there are do all of them."""
+        records = np.zeros(len(self._steps) + 1, _STEP_RECORD)
+        outputs = self._call(inputs, sizes, records.ctypes.data, threads)
+        return records["tasks"][1:].tolist(), outputs
 
     def _call(
-        self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int], clock: int | None
+        self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int], records: int | None, seats: int = 0
     ) -> list[torch.Tensor]:
         image = self.image
         if self._takes_complex:
             inputs = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in inputs]
-        key = (torch.get_num_threads(), *map(sizes.__getitem__, image.symbols))
+        key = (seats or torch.get_num_threads(), *map(sizes.__getitem__, image.symbols))
         binding = self._bindings.get(key) or self._bind(key)
         # Plain loops and no helpers, since a small model's call is mostly these lines.
         held, outputs = [], []
@@ -114,9 +123,9 @@ class Program:
             self._links,
             tensors,
             scratch.data_ptr(),
-            self._parallel_for,
-            threads,
-            clock,
+            address(self._host, "pool_parallel_for") if seats else self._parallel_for,
+            binding.threads if seats else threads,
+            records,
         )
         self._idle_scratch.append(scratch)
         if status:

@@ -57,10 +57,12 @@ enum { DONE, BAD_SIZE, OUT_OF_BOUNDS, EMPTY_TABLE, BAD_INDEX, ZERO_DIVISOR };
 // Scratch memory that the address space can't hold is a BAD_SIZE.
 i64 bind_program(const Program *program, const i64 *symbols, i64 threads, Binding *binding);
 
-// `scratch` starts on a cache line. If `finished` is given, the steps run one by one, and it gets the time in seconds
-// of the start and of each one's end.
+// When a step had `finished`, in seconds, and into how many tasks it cut its work.
+typedef struct { double finished; i64 tasks; } StepRecord;
+
+// `scratch` starts on a cache line. With `records`, the steps run one by one. It gets the start, and then each of them.
 i64 run_program(const Program *program, const Binding *binding, const uintptr_t *links, const uintptr_t *tensors, char *scratch,
-                ParallelFor *parallel_for, i64 threads, double *finished);
+                ParallelFor *parallel_for, i64 threads, StepRecord *records);
 
 // ---- The kernels.
 

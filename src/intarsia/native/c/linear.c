@@ -122,9 +122,8 @@ void linear(const Linear *s, Team *team) {
     }
     i64 sweeps = ceil_div(rows, most(SWEEP_BYTES / row_bytes, TASK_ROWS));
     // Where the inputs outweigh the weights, each thread keeps to the rows that it staged.
-    if (sweeps > 1 || rows > s->columns * s->taps * b->groups) sweeps = ceil_div(sweeps, team->threads) * team->threads;
-    i64 parts = ceil_div(ceil_div(tiles, sweeps), TASK_ROWS / ROWS);
-    while (sweeps * panels * parts < 8 * team->threads && sweeps * panels * parts % team->threads && tiles >= 4 * sweeps * parts) parts++;
+    if (sweeps > 1 || rows > s->columns * s->taps * b->groups) sweeps = least(ceil_div(sweeps, team->threads) * team->threads, tiles);
+    const i64 parts = parts_for(team, sweeps * panels, ceil_div(tiles, sweeps), ceil_div(ceil_div(tiles, sweeps), TASK_ROWS / ROWS));
     // Results that lie far apart are written and read faster a few cache lines at a time.
     i64 span = 1;
     while (span * PANEL < 64 && panels % (2 * span) == 0 && sweeps * panels * parts >= 32 * span * team->threads) span *= 2;

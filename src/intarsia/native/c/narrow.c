@@ -259,8 +259,7 @@ void narrow_linear(const NarrowLinear *s, Team *team) {
     const i64 together = streams ? most(1, least(TASK_BYTES / (4 * in->depth * in->weight_bits), strips / (4 * team->threads))) : 1;
     const i64 spans = ceil_div(strips, together);
     // Columns that don't go evenly among the threads leave it to the rows to do so.
-    const int splits_rows = !s->ends && spans % team->threads && spans < 16 * team->threads && in->rows >= 48 * team->threads;
-    const i64 parts = splits_rows ? team->threads : 1, bands = find_band(s, INT64_MAX, parts, team).expert;
+    const i64 parts = s->ends ? 1 : least(parts_for(team, spans, in->rows / 12, 1), most(in->rows / 48, 1)), bands = find_band(s, INT64_MAX, parts, team).expert;
     EACH_TASK(task, bands * spans) {
         const Band band = find_band(s, task / spans, parts, team);
         const i64 first = task % spans * together * width, end = least(s->columns, first + together * width);

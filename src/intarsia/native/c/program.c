@@ -59,24 +59,24 @@ typedef struct {
     i64 threads, thread_bytes;
     char *scratch;
     Queue *queues;
-    volatile double *finished;
+    volatile StepRecord *records;
     _Alignas(64) Findings findings;
 } Run;
 
 // One thread's share of a round, and then what the others have left of theirs.
 static void work(void *data, i64 round, i64 thread) {
     Run *run = data;
-    Phase phase = run->finished ? (Phase){round, round + 1} : run->phases[round];
+    Phase phase = run->records ? (Phase){round, round + 1} : run->phases[round];
     for (i64 step = phase.first_step; step < phase.end_step; step++) {
         const i64 *words = run->words + run->steps[step].word;
         Team team = {thread, run->threads, 0, run->queues + step * run->threads, &run->findings, run->scratch + thread * run->thread_bytes};
         ((Kernel *)(uintptr_t)*words)(words + 1, &team);
+        if (run->records) run->records[round + 1].finished = now(), run->records[round + 1].tasks = team.tasks;
     }
-    if (run->finished) run->finished[round + 1] = now();
 }
 
 i64 run_program(const Program *program, const Binding *binding, const uintptr_t *links, const uintptr_t *tensors, char *scratch,
-                ParallelFor *parallel_for, i64 threads, double *finished) {
+                ParallelFor *parallel_for, i64 threads, StepRecord *records) {
     threads = least(threads, binding->threads);
     const i64 *sizes = binding->sizes, queue_count = program->steps.count * threads, word_count = program->words.count;
     char *past_arena = scratch + sizes[program->arena_bytes];
@@ -88,9 +88,9 @@ i64 run_program(const Program *program, const Binding *binding, const uintptr_t 
     const Word *unbound = ITEMS(Word, words);
     for (i64 i = 0; i < word_count; i++) words[i] = sizes[unbound[i].size] + bases[unbound[i].base];
 
-    Run run = {ITEMS(Step, steps), ITEMS(Phase, phases), words, threads, program->thread_bytes, past_arena, queues, finished, {0}};
-    i64 rounds = finished ? program->steps.count : program->phases.count;
-    if (finished) finished[0] = now();
+    Run run = {ITEMS(Step, steps), ITEMS(Phase, phases), words, threads, program->thread_bytes, past_arena, queues, records, {0}};
+    i64 rounds = records ? program->steps.count : program->phases.count;
+    if (records) records[0].finished = now();
     if (threads > 1) parallel_for(work, &run, rounds, threads);
     else for (i64 round = 0; round < rounds; round++) work(&run, round, 0);
     return run.findings.bad_index & 1 ? BAD_INDEX : run.findings.bad_index ? ZERO_DIVISOR : DONE;

@@ -22,15 +22,19 @@ struct Team {
     Queue *queues;
     Findings *findings;
     void *scratch;  // This thread's own.
+    i64 tasks;  // How many the kernel has made of its work.
 };
 
+// Looking into every other thread's queue would take longer than most steps, on many cores.
+enum { MOST_HELPED = 8 };
+
 // The next of `count` tasks, or -1. A thread takes its own share in order, which keeps its data in its
-// own cache from step to step, and then helps any thread that is behind.
+// own cache from step to step, and then helps those after it that are behind.
 static i64 next_task(Team *team, i64 count) {
 #ifdef NO_SYSTEM
     return team->queues->taken < count ? team->queues->taken++ : -1;
 #else
-    for (; team->helped < team->threads; team->helped++) {
+    for (team->tasks = count; team->helped < least(team->threads, MOST_HELPED); team->helped++) {
         i64 owner = (team->thread + team->helped) % team->threads;
         i64 first = ceil_div(count * owner, team->threads), end = ceil_div(count * (owner + 1), team->threads);
         if (first == end) continue;
@@ -42,6 +46,18 @@ static i64 next_task(Team *team, i64 count) {
 #endif
 }
 #define EACH_TASK(task, count) for (i64 task; (task = next_task(team, count)) >= 0;)
+
+// Into how many parts, from `parts` on, to cut the `units` of each of `jobs`, so that the last thread ends soonest.
+// A part costs half a unit more, for what it reads again.
+static i64 parts_for(const Team *team, i64 jobs, i64 units, i64 parts) {
+    i64 best = parts, soonest = INT64_MAX;
+    for (; parts <= units && jobs * best < 16 * team->threads; parts++) {
+        const i64 end = ceil_div(jobs * parts, team->threads) * (2 * ceil_div(units, parts) + 1);
+        if (end < soonest) soonest = end, best = parts;
+        if (jobs * parts % team->threads == 0 || jobs * parts >= 16 * team->threads) break;
+    }
+    return best;
+}
 
 // How many rows of this width make a task: enough to be worth the hand-over, and some for each thread.
 static i64 rows_per_task(const Team *team, i64 rows, i64 width) {
