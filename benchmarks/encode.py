@@ -1,14 +1,17 @@
-"""`SentenceTransformer.encode` on 1,000 sentences of mixed lengths, against that library's own backends.
+"""`SentenceTransformer.encode` on 1,000 sentences of mixed lengths, against its backends and fastembed.
 
     python benchmarks/encode.py [--model ID] [--peer-python PATH] [--json]
 
 Its `onnx` and `openvino` backends need an older transformers. For those, make an environment with
-`pip install "sentence-transformers[onnx,openvino]" platformdirs`, and name its Python.
+`pip install "sentence-transformers[onnx,openvino]" fastembed platformdirs`, and name its Python.
 """
 
 import argparse
 import json
+import shutil
 import sys
+import tempfile
+import timeit
 from functools import partial
 from typing import Any
 
@@ -19,6 +22,36 @@ from arena import Arena
 import intarsia
 
 COUNT, OURS = 1000, "intarsia"
+ONNX_FILES = (
+    "onnx/model.onnx",
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+)
+
+
+class FastEmbed:
+    """It pads each batch and doesn't sort, so it gets its texts by length, in its fastest size of batch."""
+
+    def __init__(self, model: str, samples: list[str]) -> None:
+        from fastembed import TextEmbedding
+        from huggingface_hub import hf_hub_download
+
+        with tempfile.TemporaryDirectory() as folder:
+            for file in ONNX_FILES:
+                shutil.copy(hf_hub_download(f"Xenova/{model.rpartition('/')[2]}", file), folder)
+            self._model = TextEmbedding(model, specific_model_path=folder)
+
+        def seconds(size: int) -> float:
+            return min(timeit.repeat(partial(self.encode, samples, size), number=1, repeat=2))
+
+        self._size = min((4, 8, 16, 32, 64), key=seconds)
+
+    def encode(self, texts: list[str], size: int | None = None) -> np.ndarray:
+        order = np.argsort(list(map(len, texts)))
+        vectors = self._model.embed([texts[at] for at in order], size or self._size)
+        return np.stack(list(vectors))[np.argsort(order)]
 
 
 def prepare(name: str, model: str, tolerance: float) -> tuple[Any, dict[str, Any]]:
@@ -28,6 +61,8 @@ def prepare(name: str, model: str, tolerance: float) -> tuple[Any, dict[str, Any
     samples, texts = texts[COUNT : COUNT + 32], texts[:COUNT]
     if name == OURS:
         encoder = intarsia.optimize(plain, samples=samples, tolerance=tolerance)
+    elif name == "fastembed":
+        encoder = FastEmbed(model, texts[::3])
     else:
         backend, *precision = name.split()
         settings = {"ov_config": {"INFERENCE_PRECISION_HINT": "f32"}} if precision else {}
@@ -49,7 +84,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with Arena(turn_s=0) as arena:
-        for name in (OURS, "torch", "onnx", "openvino", "openvino f32"):
+        for name in (OURS, "torch", "onnx", "openvino", "openvino f32", "fastembed"):
             python = sys.executable if name in (OURS, "torch") else options.peer_python
             arena.enter(name, partial(prepare, name, options.model, options.tolerance), python)
         if OURS in arena.failures:
