@@ -79,7 +79,8 @@ def test_linear(target, precision, data, rows, depth, columns, has_bias):
     weights = {"weight": weight, "bias": bias if has_bias else None}
     actual = run("linear.default", {"input": x}, (rows, columns), target, weights, precision)
     expected = (x.double()[:, None] * weight.double()).sum(-1) + bias
-    unit = UNITS[precision]
+    # A crossed block has half the values and half the range.
+    unit = UNITS[precision] * (2**0.5 if target.crosses and precision == "int16" else 1)
     assert_within(
         actual,
         expected,

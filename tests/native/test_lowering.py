@@ -314,7 +314,7 @@ def test_activations_and_residuals_run_inside_their_linear_layers():
         return x + m.down(F.gelu(m.up(x)))
 
     graph = graph_of(Function(block, up=nn.Linear(8, 32), down=nn.Linear(32, 8)), torch.randn(2, 5, 8))
-    assert kernels_of(graph) == ["stage", "linear"] * 2
+    assert kernels_of(graph) == ["stage", "linear", "linear"]
 
 
 def test_the_arena_does_not_grow_with_depth():

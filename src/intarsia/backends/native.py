@@ -23,7 +23,9 @@ class Native(Backend):
     def operand_error(self, precision: str) -> float:
         # Rounding moves each operand's block of 256 by at most 8 steps, or 10 for weights, against a norm of
         # at least so many. int8's inputs have twice that norm. None is derived for Winograd.
-        return {INT16: (8 + 10) / 32_632, INT16_WINOGRAD: math.inf, INT8: 2 * 8 / 89}.get(named(precision), 0)
+        # A crossed block has half the values, and half that norm.
+        int16 = (8 + 10) / 32_632 * (math.sqrt(2) if host_target().crosses else 1)
+        return {INT16: int16, INT16_WINOGRAD: math.inf, INT8: 2 * 8 / 89}.get(named(precision), 0)
 
     def version(self) -> str:
         kernels = f"{self.instruction_set()} kernels {toolchain.generator_digest()}"

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from intarsia.native.toolchain import c_source
@@ -44,12 +44,21 @@ def words(struct: str) -> list[Field]:
 
 
 def struct(name: str, /, **values: Any) -> list[Any]:
-    """The struct's words in order, from all its fields by name. A nested struct is given as its words."""
+    """The struct's words in order, from all its fields by name.
+
+    A nested struct is given as its words, or as 0 if they all are.
+    """
     names = [field.name for field in fields(name)]
     if values.keys() != set(names):
         raise TypeError(f"{name} in abi.h has the fields {names}, but was given {list(values)}")
-    ordered = (values[field] for field in names)
-    return [word for value in ordered for word in (value if isinstance(value, list | tuple) else [value])]
+    return [word for field in fields(name) for word in _as_words(values[field.name], field)]
+
+
+def _as_words(value: Any, field: Field) -> Sequence[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    is_absent = isinstance(value, int) and value == 0 and field.c_type in _BODIES
+    return [value] * (len(words(field.c_type)) if is_absent else 1)
 
 
 def _flatten(struct: str, prefix: str) -> Iterator[Field]:

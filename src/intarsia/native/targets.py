@@ -20,6 +20,7 @@ class Target:
 
     It multiplies integers only of the `integer_bits` that are faster than fp32 on it.
     Without a system it has no threads.
+    If it has adders beside its multipliers, it `crosses` int16 products: see `c/arch/crossed_tiles.c`.
     To save memory, it keeps code and stacks small, and weights untransformed.
     """
 
@@ -33,6 +34,7 @@ class Target:
     rounds_attention: bool = True
     has_system: bool = True
     saves_memory: bool = False
+    crosses: bool = False
 
     @property
     def max_state_size(self) -> int:
@@ -64,6 +66,7 @@ class Target:
             "MOST_PLANES": MOST_PLANES,
             f"PRODUCTS_{self.integer_products}": 1,
             "SAVES_MEMORY": int(self.saves_memory),
+            "CROSSES": int(self.crosses),
             "HAS_INT16": int(16 in self.integer_bits),
             "HAS_INT8": int(8 in self.integer_bits),
             "ROUNDS_ATTENTION": int(self.rounds_attention and 16 in self.integer_bits),
@@ -94,6 +97,8 @@ TARGETS = {
     target.name: target
     for target in (
         Target("avx512_amx", _AMX, _VNNI_FLAGS, 16, _LARGE_TILES, "VNNI"),
+        # Only AMD's processors have SSE4a.
+        Target("avx512_zen", _VNNI | {"sse4a"}, _VNNI_FLAGS, 16, _LARGE_TILES, "VNNI", crosses=True),
         Target("avx512_vnni", _VNNI, _VNNI_FLAGS, 16, _LARGE_TILES, "VNNI"),
         Target("avx512", _AVX512, _AVX512_FLAGS, 16, _LARGE_TILES, "MADD"),
         Target("avx2_vnni", _AVX2 | {"avx_vnni"}, _AVX2_FLAGS, 8, _SMALL_TILES, "VNNI"),

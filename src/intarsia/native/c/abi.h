@@ -93,13 +93,14 @@ typedef struct { double squares, share; } Envelope;
 // Each channel is multiplied by its `balance`, if there is one, and its weights have been divided by that.
 typedef struct { Blocking blocking; i64 rows; WIDE const float *x; i64 x_row; WIDE const float *balance; Envelope envelope; WIDE int32_t *words; WIDE Scale *scales; } Stage;
 void stage(const Stage *, Team *);
+// A kernel whose struct starts with a `next` stages its result for a product, if that has `words`.
 
 // The original values are [column][tap][depth], each column times its `gain` if there is one.
 // A panel starts at its first column times `column`, and its columns lie `lane` apart.
 typedef struct { WIDE const int32_t *panels; i64 format, irregular; WIDE const float *original; i64 column, lane, tap, step; WIDE const float *gain; i64 streamed; } Weights;
 
 typedef struct {
-    Stage input;
+    Stage next, input;
     i64 rows, taps;
     WIDE const int32_t *sources;  // [tap][row], or none for a linear layer.
     i64 columns;                  // Of one group.
@@ -315,7 +316,7 @@ void attend_few(const AttendFew *, Team *);
 typedef struct { WIDE const float *x; i64 x_row, rows, width; WIDE float *out; } Rows;
 
 // Unless it `widens`, squares overflow as they do when the formula is spelled out in fp32.
-typedef struct { Rows r; i64 centred, widens; double epsilon; WIDE const float *gain, *bias; } Normalize;
+typedef struct { Stage next; Rows r; i64 centred, widens; double epsilon; WIDE const float *gain, *bias; } Normalize;
 void normalize(const Normalize *, Team *);
 
 typedef struct { Rows r; i64 logarithm; } Softmax;

@@ -58,6 +58,8 @@ static void redo_irregular(const Linear *s, float *out, const float *bias, i64 g
     redo_panel(&redo, &s->weights, group * s->columns + column, columns, bias, 0);
 }
 
+INLINE i64 tile_rows(const Linear *s) { return is_crossed(&s->input.blocking) ? CROSSED_ROWS : ROWS; }
+
 // `panel` counts through all the groups.
 static void fill_results(const Linear *s, i64 first, i64 rows, i64 panel, Team *team) {
     const Stage *in = &s->input;
@@ -86,10 +88,11 @@ static void fill_results(const Linear *s, i64 first, i64 rows, i64 panel, Team *
                 .to = direct ? out : partial,
                 .to_row = direct ? s->out_row : PANEL,
                 .upcoming = (const char *)(weights + size),
-                .upcoming_step = ceil_div(4 * PANEL, ceil_div(rows, ROWS)),
+                .upcoming_step = ceil_div(4 * PANEL, ceil_div(rows, tile_rows(s))),
                 .streamed = s->weights.streamed && s->rows <= 2,
             };
-            multiply_weights(&pass, rows, columns, format);
+            if (is_crossed(b) && columns > HALF_VECTORS * LANES) multiply_crossed(&pass, rows, columns);
+            else multiply_weights(&pass, rows, columns, format);
         }
     for (i64 row = 0; columns < PANEL && row < rows; row++)
         for (i64 i = 0; i < columns; i += LANES) store_some(out + row * s->out_row + i, load(partial + row * PANEL + i), columns - i);
@@ -97,40 +100,71 @@ static void fill_results(const Linear *s, i64 first, i64 rows, i64 panel, Team *
         redo_irregular(s, out, bias, group, first, rows, column, columns);
 }
 
-static void multiply_panels(const Linear *s, i64 first, i64 rows, i64 panel, i64 end, Team *team) {
-    const i64 panels = ceil_div(s->columns, PANEL);
+// With `stages`, the panels hold whole blocks of the next product's input.
+static void multiply_panels(const Linear *s, i64 first, i64 rows, i64 panel, i64 end, int stages, Team *team) {
+    const i64 panels = ceil_div(s->columns, PANEL), column = panel / panels * s->columns + panel % panels * PANEL;
+    const i64 column_end = end / panels * s->columns + end % panels * PANEL, band = stages ? BAND : rows;
     for (i64 each = panel; each < end; each++) fill_results(s, first, rows, each, team);
-    apply(&s->epilogue, first, first + rows, panel / panels * s->columns + panel % panels * PANEL, end / panels * s->columns + end % panels * PANEL, team);
+    for (i64 row = first; row < first + rows; row += band) {
+        const i64 count = least(band, first + rows - row);
+        apply(&s->epilogue, row, row + count, column, column_end, team);
+        if (stages) stage_columns(&s->next, row, count, column, column_end, team);
+    }
 }
 
-INLINE void multiply_panel(const Linear *s, i64 first, i64 rows, i64 panel, Team *team) { multiply_panels(s, first, rows, panel, panel + 1, team); }
+INLINE void multiply_panel(const Linear *s, i64 first, i64 rows, i64 panel, Team *team) { multiply_panels(s, first, rows, panel, panel + 1, 0, team); }
 
-// Tasks go by sweep of rows, then by panel, then by part of the sweep.
-void linear(const Linear *s, Team *team) {
+// Tasks go by sweep of rows, then by span of panels, then by part of the sweep.
+typedef struct { i64 sweeps, span, parts; } Split;
+
+INLINE Split in_spans(const Linear *s, i64 sweeps, i64 span, i64 tiles, i64 panels, const Team *team) {
+    const i64 units = ceil_div(tiles, sweeps);
+    return (Split){sweeps, span, parts_for(team, sweeps * ceil_div(panels, span), units, ceil_div(units, TASK_ROWS / tile_rows(s)))};
+}
+
+// When the last thread ends, in the units of `parts_for`.
+INLINE i64 duration(Split split, i64 tiles, i64 panels, const Team *team) {
+    const i64 parts = split.sweeps * split.parts;
+    return ceil_div(parts * ceil_div(panels, split.span), team->threads) * split.span * (2 * ceil_div(tiles, parts) + 1);
+}
+
+static Split split_work(const Linear *s, i64 tiles, i64 panels, const Team *team) {
     const Blocking *b = &s->input.blocking;
-    i64 rows = s->rows, panels = b->groups * ceil_div(s->columns, PANEL), tiles = ceil_div(rows, ROWS);
-    if (rows <= 0) return;
-    i64 row_bytes = 4 * b->blocks * input_words(b->format, b->block_size);
+    const i64 rows = s->rows, threads = team->threads, row_bytes = 4 * b->blocks * input_words(b->format, b->block_size);
     // Few weights stay in the cache. A strip of rows then meets them all, and its results are written in one run.
-    if (row_bytes * s->taps * panels * PANEL <= FEW_WEIGHTS_BYTES && rows >= SHORT_STRIP * team->threads) {
-        const i64 strips = ceil_div(ceil_div(tiles, SHORT_STRIP / ROWS), team->threads) * team->threads;
-        EACH_TASK(task, strips) {
-            const i64 first = tiles * task / strips * ROWS, end = least(rows, tiles * (task + 1) / strips * ROWS);
-            if (end > first) multiply_panels(s, first, end - first, 0, panels, team);
-        }
-        return;
-    }
+    if (row_bytes * s->taps * panels * PANEL <= FEW_WEIGHTS_BYTES && rows >= SHORT_STRIP * threads)
+        return (Split){ceil_div(ceil_div(tiles, SHORT_STRIP / tile_rows(s)), threads) * threads, panels, 1};
     i64 sweeps = ceil_div(rows, most(SWEEP_BYTES / row_bytes, TASK_ROWS));
     // Where the inputs outweigh the weights, each thread keeps to the rows that it staged.
-    if (sweeps > 1 || rows > s->columns * s->taps * b->groups) sweeps = least(ceil_div(sweeps, team->threads) * team->threads, tiles);
-    const i64 parts = parts_for(team, sweeps * panels, ceil_div(tiles, sweeps), ceil_div(ceil_div(tiles, sweeps), TASK_ROWS / ROWS));
-    // Results that lie far apart are written and read faster a few cache lines at a time.
-    i64 span = 1;
-    while (span * PANEL < 64 && panels % (2 * span) == 0 && sweeps * panels * parts >= 32 * span * team->threads) span *= 2;
-    const i64 spans = panels / span;
-    EACH_TASK(task, sweeps * spans * parts) {
-        i64 part = task / (spans * parts) * parts + task % parts, panel = task / parts % spans * span;
-        i64 first = tiles * part / (sweeps * parts) * ROWS, end = least(rows, tiles * (part + 1) / (sweeps * parts) * ROWS);
-        if (end > first) multiply_panels(s, first, end - first, panel, panel + span, team);
+    if (sweeps > 1 || rows > s->columns * s->taps * b->groups) sweeps = least(ceil_div(sweeps, threads) * threads, tiles);
+    Split split = in_spans(s, sweeps, 1, tiles, panels, team);
+    if (s->next.words) {
+        i64 span = 1;
+        while (span < panels && span * PANEL % s->next.blocking.block_size) span++;
+        const Split by_blocks = in_spans(s, sweeps, span, tiles, panels, team);
+        if (8 * duration(by_blocks, tiles, panels, team) <= 9 * duration(split, tiles, panels, team)) return by_blocks;
     }
+    // Results that lie far apart are written and read faster a few cache lines at a time.
+    while (split.span * PANEL < 64 && panels % (2 * split.span) == 0 && sweeps * panels * split.parts >= 32 * split.span * threads) split.span *= 2;
+    return split;
+}
+
+void linear(const Linear *s, Team *team) {
+    const i64 panels = s->input.blocking.groups * ceil_div(s->columns, PANEL), tiles = ceil_div(s->rows, tile_rows(s));
+    if (s->rows <= 0) return;
+    const Split split = split_work(s, tiles, panels, team);
+    const i64 spans = ceil_div(panels, split.span), parts = split.sweeps * split.parts, shares = least(parts, team->threads);
+    const int stages = s->next.words && (spans == 1 || split.span * PANEL % s->next.blocking.block_size == 0);
+#define FIRST_ROW(part) least(s->rows, tiles * (part) / parts * tile_rows(s))
+    EACH_TASK(task, parts * spans) {
+        const i64 part = task / (spans * split.parts) * split.parts + task % split.parts, panel = task / split.parts % spans * split.span;
+        const i64 first = FIRST_ROW(part), end = FIRST_ROW(part + 1);
+        if (end > first) multiply_panels(s, first, end - first, panel, least(panels, panel + split.span), stages, team);
+        if (!s->next.words) continue;
+        // What needs whole rows is left to whoever ends the last task on a share of them. So no thread waits.
+        const i64 share = part * shares / parts, first_part = ceil_div(share * parts, shares), end_part = ceil_div((share + 1) * parts, shares);
+        if (++team->queues[share].finished == (end_part - first_part) * spans)
+            (stages ? check_rows : stage_rows)(&s->next, FIRST_ROW(first_part), FIRST_ROW(end_part), team);
+    }
+#undef FIRST_ROW
 }

@@ -36,7 +36,7 @@ static void update_units(i64 cell, const float *given, i64 width, const float *m
 }
 
 static Linear staged_product(const StateProduct *p, const float *x, i64 x_row, i64 rows, int32_t *words, Scale *scales, Team *team) {
-    Linear product = {{p->blocking, rows, x, x_row, 0, p->envelope, words, scales}, rows, 1, 0, p->columns, p->weights, p->bias};
+    Linear product = {.input = {p->blocking, rows, x, x_row, 0, p->envelope, words, scales}, rows, 1, 0, p->columns, p->weights, p->bias};
     for (i64 row = 0; row < rows; row++) {
         Extent extent = {0};
         for (i64 block = 0; block < p->blocking.blocks; block++)

@@ -6,11 +6,10 @@ INLINE double sum_row(const float *x, i64 width, float shift, const int squared)
     for (i64 start = 0; start < width; start += 64 * LANES) {
         i64 end = least(width, start + 64 * LANES);
         floats sums[2] = {0};
-        for (i64 i = start; i < end; i += 2 * LANES)
-            UNROLLED for (int j = 0; j < 2; j++) {
-                floats v = load_some(x + i + j * LANES, end - i - j * LANES, shift) - shift;
-                sums[j] += squared ? v * v : v;
-            }
+        EACH_RUN(i, left, end - start, 2 * LANES, UNROLLED for (int j = 0; j < 2; j++) {
+            floats v = load_some(x + start + i + j * LANES, left - j * LANES, shift) - shift;
+            sums[j] += squared ? v * v : v;
+        });
         total += sum_lanes(sums[0] + sums[1]);
     }
     return total;
@@ -33,28 +32,35 @@ static void normalize_wide(const Normalize *s, const float *x, float *out) {
     for (i64 i = 0; i < width; i++) out[i] = (x[i] - mean) * inverse * (s->gain ? s->gain[i] : 1) + (s->bias ? s->bias[i] : 0);
 }
 
+// Each pass goes through all the rows, so that none waits for its own sums.
+INLINE void normalize_band(const Normalize *s, i64 first, i64 rows) {
+    const i64 width = s->r.width, x_row = s->r.x_row;
+    const float *gain = s->gain, *bias = s->bias, *x = s->r.x + first * x_row;
+    const double share_of_one = 1.0 / width;
+    float means[BAND], spreads[BAND], *out = s->r.out + first * width;
+    ROLLED for (i64 row = 0; row < rows; row++) means[row] = s->centred ? sum_row(x + row * x_row, width, 0, 0) * share_of_one : 0;
+    ROLLED for (i64 row = 0; row < rows; row++) spreads[row] = sum_row(x + row * x_row, width, means[row], 1) * share_of_one + s->epsilon;
+    ROLLED for (i64 row = 0; row < rows; row++, x += x_row, out += width) {
+        const float mean = means[row], spread = spreads[row], inverse = 1 / sqrtf(spread);
+        // A mean far above the spread has been rounded by too much of it.
+        if (s->widens && !(spread > 0x1p-80f && spread < INFINITY && fabsf(mean) * inverse < 32)) normalize_wide(s, x, out);
+        else EACH_RUN(i, left, width, LANES, {
+            floats y = (load_some(x + i, left, 0) - mean) * inverse;
+            if (gain) y *= load_some(gain + i, left, 0);
+            if (bias) y += load_some(bias + i, left, 0);
+            store_some(out + i, y, left);
+        });
+    }
+}
+
 // Layer normalization, or RMS normalization when not centred.
 void normalize(const Normalize *s, Team *team) {
-    const i64 width = s->r.width;
-    const float *gain = s->gain, *bias = s->bias;
-    const double share_of_one = 1.0 / width;
-    EACH_ROW(row, s->r.rows, width) {
-        const float *x = s->r.x + row * s->r.x_row;
-        float *out = s->r.out + row * width;
-        float mean = s->centred ? sum_row(x, width, 0, 0) * share_of_one : 0;
-        float spread = sum_row(x, width, mean, 1) * share_of_one + s->epsilon, inverse = 1 / sqrtf(spread);
-        // A mean far above the spread has been rounded by too much of it.
-        if (s->widens && !(spread > 0x1p-80f && spread < INFINITY && fabsf(mean) * inverse < 32)) {
-            normalize_wide(s, x, out);
-            continue;
+    const i64 share = rows_per_task(team, s->r.rows, s->r.width), band = most(1, least(BAND, 4096 / most(s->r.width, 1)));
+    EACH_TASK(task, ceil_div(s->r.rows, share))
+        for (i64 first = task * share, end = least(s->r.rows, first + share); first < end; first += band) {
+            normalize_band(s, first, least(band, end - first));
+            stage_rows(&s->next, first, least(first + band, end), team);
         }
-        for (i64 i = 0; i < width; i += LANES) {
-            floats y = (load_some(x + i, width - i, 0) - mean) * inverse;
-            if (gain) y *= load_some(gain + i, width - i, 0);
-            if (bias) y += load_some(bias + i, width - i, 0);
-            store_some(out + i, y, width - i);
-        }
-    }
 }
 
 void softmax(const Softmax *s, Team *team) {

@@ -27,7 +27,7 @@ static int convolves(i64 format, double tolerance) {
     pack_weights(&input.blocking, weights, COLUMNS, 9, memset(packed, 0, sizeof packed));
     RUN(window_sources, (&(WindowSources){{1, {1, 1, 1, 1, 0, 1}, slide, slide}, table}));
     RUN(stage, &input);
-    RUN(linear, (&(Linear){input, PIXELS, 9, table, COLUMNS, {packed, format}, ZEROS, results, COLUMNS, 0, {0}}));
+    RUN(linear, (&(Linear){.input = input, PIXELS, 9, table, COLUMNS, {packed, format}, ZEROS, results, COLUMNS, 0, {0}}));
     for (int i = 0; i < PIXELS * COLUMNS; i++) {
         double sum = 0;
         for (int tap = 0; tap < 9; tap++) {
@@ -62,7 +62,7 @@ static int attends(i64 format, int few, double tolerance) {
 
 static int normalizes(void) {
     double mean = 0, variance = 0;
-    RUN(normalize, (&(Normalize){{numbers, DEPTH, 1, DEPTH, results}, 1, 1, 0}));
+    RUN(normalize, (&(Normalize){.r = {numbers, DEPTH, 1, DEPTH, results}, 1, 1, 0}));
     for (int i = 0; i < DEPTH; i++) mean += (double)numbers[i] / DEPTH;
     for (int i = 0; i < DEPTH; i++) variance += (numbers[i] - mean) * (numbers[i] - mean) / DEPTH;
     for (int i = 0; i < DEPTH; i++) compare(results[i], (numbers[i] - mean) / sqrt(variance));

@@ -21,6 +21,10 @@ enum { SIGNED_INPUTS = 0, BF16_IN_HALVES = 0, PAIRS_WORDS = 0 };
 // Two signed bytes reach only 127 * 256 + 127.
 #define ELEMENT_LIMIT (PAIRS_WORDS ? 32632.0f : 32760.0f)
 
+// `arch/crossed_tiles.c` adds an input to a weight, so each has half the range. Blocks of half the size make up for that.
+INLINE int is_crossed(const Blocking *b) { return CROSSES && b->format == INT16 && b->blocks > 1; }
+INLINE float element_limit(const Blocking *b) { return is_crossed(b) ? ELEMENT_LIMIT / 2 : ELEMENT_LIMIT; }
+
 // What the quantizer sees of a row, or of a block of it: its largest magnitude, and the sum of its squares.
 typedef struct { float peak, squares; } Extent;
 typedef struct { Scale scale; Extent extent; } Rounded;
@@ -52,36 +56,54 @@ INLINE ints rounded_pairs(floats low, floats high) {
 INLINE ints rounded_pairs(floats low, floats high) { return ((ints)(low + ROUNDER) & 0xffff) | (ints)(high + ROUNDER) << 16; }
 #endif
 
-INLINE Rounded quantize_int16(const float *x, i64 count, int32_t *words) {
-    floats top = {0}, squares = {0};
-    for (i64 i = 0; i < count; i += LANES) {
-        floats v = load_some(x + i, count - i, 0);
-        top = greater(magnitude(v), top), squares += v * v;
-    }
-    const Extent extent = {max_lanes(top), sum_lanes(squares)};
+// One block of one row. Whether it `is_balanced` is known when it is compiled.
+typedef struct { const float *x; i64 count; int is_balanced; const float *balance; } Block;
+
+INLINE floats balanced(Block b, i64 i, i64 left, float padding) {
+    floats v = load_some(b.x + i, left, padding);
+    return b.is_balanced ? v * load_some(b.balance + i, left, 1) : v;
+}
+
+// A block is first measured and then rounded. In between lie a sum of lanes, a root and a division, which other rows can hide.
+typedef struct { Extent extent; float low, high; } Measure;
+
+INLINE Measure measure_int16(Block b) {
+    floats top[2] = {0}, squares[2] = {0};
+    EACH_RUN(i, left, b.count, 2 * LANES, UNROLLED for (int j = 0; j < 2; j++) {
+        floats v = balanced(b, i + j * LANES, left - j * LANES, 0);
+        top[j] = greater(magnitude(v), top[j]), squares[j] += v * v;
+    });
+    return (Measure){{max_lanes(greater(top[0], top[1])), sum_lanes(squares[0] + squares[1])}};
+}
+
+INLINE Scale round_int16(Block b, Extent extent, float limit, int32_t *words) {
     float peak = extent.peak, unit = 1, total = extent.squares;
-    if (!(peak > 0x1p-50f && peak < 0x1p50f)) {
+    if (__builtin_expect(!(peak > 0x1p-50f && peak < 0x1p50f), 0)) {
         // The squares have left the range of fp32.
-        unit = peak >= 0x1p-104f ? 1 / peak : 0, squares = (floats){0};
-        for (i64 i = 0; i < count; i += LANES) {
-            floats v = load_some(x + i, count - i, 0) * unit;
+        floats squares = {0};
+        unit = peak >= 0x1p-104f ? 1 / peak : 0;
+        ROLLED for (i64 i = 0; i < b.count; i += LANES) {
+            floats v = balanced(b, i, b.count - i, 0) * unit;
             squares += v * v;
         }
         total = sum_lanes(squares);
     }
-    float norm = sqrtf(total), by_norm = norm * (1 / NORM_LIMIT), by_peak = peak * unit * (1 / ELEMENT_LIMIT);
+    float norm = sqrtf(total), by_norm = norm * (1 / NORM_LIMIT), by_peak = peak * unit * (1 / limit);
     float step = unit == 1 ? (by_norm > by_peak ? by_norm : by_peak) : (by_norm > by_peak ? by_norm : by_peak) * peak;
     float factor = step > 0 ? 1 / step : 0;
-    for (i64 i = 0; i < count; i += 2 * LANES) {
-        floats low = load_some(x + i, count - i, 0), high = load_some(x + i + LANES, count - i - LANES, 0);
-        store(words + i / 2, (floats)rounded_pairs(low * factor, high * factor));
-    }
-    return (Rounded){{is_regular(peak, norm) ? step : NAN, 0}, extent};
+    EACH_RUN(i, left, b.count, 2 * LANES,
+             store(words + i / 2, (floats)rounded_pairs(balanced(b, i, left, 0) * factor, balanced(b, i + LANES, left - LANES, 0) * factor)));
+    return (Scale){is_regular(peak, norm) ? step : NAN, 0};
+}
+
+INLINE Rounded quantize_int16(const float *x, i64 count, int32_t *words) {
+    const Extent extent = measure_int16((Block){x, count}).extent;
+    return (Rounded){round_int16((Block){x, count}, extent, ELEMENT_LIMIT, words), extent};
 }
 
 // Inputs share a mean, which would add up the weights' rounding errors. A nudge before rounding makes those cancel.
-static Scale quantize_weights_int16(const float *x, i64 count, int32_t *words) {
-    Scale scale = quantize_int16(x, count, words).scale;
+static Scale quantize_weights_int16(const float *x, i64 count, float limit, int32_t *words) {
+    Scale scale = round_int16((Block){x, count}, measure_int16((Block){x, count}).extent, limit, words);
     float factor = 1 / scale.step, nudge = 0, best = 0, least_miss = INFINITY;
     if (!(scale.step > 0)) return scale;
     for (int attempt = 0; attempt < 4 && least_miss > 1; attempt++) {
@@ -115,19 +137,37 @@ INLINE float round_to_bytes(const float *x, i64 count, float offset, float facto
     return sum_lanes(total);
 }
 
+INLINE Measure measure_int8(Block b) {
+    const float any = balanced(b, 0, 1, 0)[0];
+    floats top = splat(any), bottom = -top, squares[2] = {0};
+    EACH_RUN(i, left, b.count, 2 * LANES, {
+        floats v[2];
+        UNROLLED for (int j = 0; j < 2; j++) {
+            floats own = balanced(b, i + j * LANES, left - j * LANES, 0);
+            v[j] = balanced(b, i + j * LANES, left - j * LANES, any), squares[j] += own * own;
+        }
+        top = greater(greater(v[0], v[1]), top), bottom = greater(greater(-v[0], -v[1]), bottom);
+    });
+    const float low = -max_lanes(bottom), high = max_lanes(top);
+    return (Measure){{high > -low ? high : -low, sum_lanes(squares[0] + squares[1])}, low, high};
+}
+
 // Inputs are unsigned bytes from the lowest value up, which gains a bit after a ReLU.
+// Signed bytes are the same steps, counted from the middle.
+INLINE Scale round_int8(Block b, Measure m, int32_t *words) {
+    const float span = m.high - m.low, factor = span > 0 ? 255 / span : 0;
+    EACH_RUN(i, left, b.count, 4 * LANES, {
+        ints bytes = {0};
+        UNROLLED for (int j = 0; j < 4; j++) bytes |= ((ints)((balanced(b, i + j * LANES, left - j * LANES, m.low) - m.low) * factor + ROUNDER) & 255) << 8 * j;
+        store(words + i / 4, (floats)(SIGNED_INPUTS ? bytes ^ (int32_t)0x80808080 : bytes));
+    });
+    const float step = is_regular(span, m.extent.squares) && is_regular(fabsf(m.low) + span, 0) ? span * (1.0f / 255) : NAN;
+    return (Scale){step, SIGNED_INPUTS ? m.low + 128 * step : m.low};
+}
+
 INLINE Rounded quantize_input_int8(const float *x, i64 count, int32_t *words) {
-    floats top = splat(x[0]), bottom = -top, squares = {0};
-    for (i64 i = 0; i < count; i += LANES) {
-        floats v = load_some(x + i, count - i, x[0]);
-        top = greater(v, top), bottom = greater(-v, bottom), squares += v * load_some(x + i, count - i, 0);
-    }
-    float low = -max_lanes(bottom), high = max_lanes(top), span = high - low, total = sum_lanes(squares);
-    round_to_bytes(x, count, low, span > 0 ? 255 / span : 0, words);
-    float step = is_regular(span, total) && is_regular(fabsf(low) + span, 0) ? span * (1.0f / 255) : NAN;
-    // Signed bytes are the same steps, counted from the middle.
-    for (i64 i = 0; SIGNED_INPUTS && i < count; i += 4 * LANES) store(words + i / 4, (floats)((ints)load(words + i / 4) ^ (int32_t)0x80808080));
-    return (Rounded){{step, SIGNED_INPUTS ? low + 128 * step : low}, {high > -low ? high : -low, total}};
+    const Measure m = measure_int8((Block){x, count});
+    return (Rounded){round_int8((Block){x, count}, m, words), m.extent};
 }
 
 // Weights are signed. The offset is their sum, which is what an input's offset multiplies.
@@ -161,19 +201,53 @@ OUTLINED Rounded stage_input(i64 format, const float *x, i64 count, int32_t *wor
 
 INLINE i64 staged_row(const Stage *s, i64 group, i64 block, i64 row) { return (group * s->blocking.blocks + block) * (s->rows + 1) + row; }
 
-INLINE Extent stage_block(const Stage *s, const float *x, i64 group, i64 block, i64 row, Team *team) {
-    const Blocking *b = &s->blocking;
-    _Alignas(64) float balanced[BLOCK_SIZE];
-    i64 count = values_in(b, block), at = staged_row(s, group, block, row);
-    if (s->balance) {
-        const float *balance = s->balance + block * b->block_size;
-        for (i64 i = 0; i < count; i += LANES) store(balanced + i, load_some(x + i, count - i, 0) * load_some(balance + i, count - i, 0));
-        x = balanced;
+static const _Alignas(64) float ZEROS[BLOCK_SIZE];
+static const _Alignas(64) float ONES[BLOCK_SIZE] = {[0 ... BLOCK_SIZE - 1] = 1};
+
+// For a crossed block: minus the products of each even word with the next one. Its bits take the place of the offset.
+INLINE float own_products(const int32_t *words, i64 count) {
+    ints sum = {0};
+    ROLLED for (i64 i = 0; i < count; i += LANES) {
+        const ints v = (ints)load(words + i);
+        sum = add_pair_products(sum, v, SHUFFLE(v, v, PARTNER, 1));
     }
-    Rounded rounded = stage_input(b->format, x, count, s->words + at * input_words(b->format, b->block_size));
-    s->scales[at] = rounded.scale;
-    if (isnan(rounded.scale.step)) team->findings->irregular = 1;
-    return rounded.extent;
+    if (LANES > 8) sum += SHUFFLE(sum, sum, PARTNER, 8 % LANES);
+    if (LANES > 4) sum += SHUFFLE(sum, sum, PARTNER, 4 % LANES);
+    return ((floats)(-sum - SHUFFLE(sum, sum, PARTNER, 2)))[0];
+}
+
+// So many rows are staged together, and stay in the L1 cache meanwhile.
+enum { BAND = 8 };
+
+// One block of up to BAND rows, the first of which starts at `x`.
+OUTLINED void stage_band(const Stage *s, const float *x, i64 group, i64 block, i64 first, i64 rows, Extent *extents, Team *team) {
+    const i64 format = s->blocking.format, x_row = s->x_row, count = values_in(&s->blocking, block);
+    const i64 at = staged_row(s, group, block, first), a_row = input_words(format, s->blocking.block_size);
+    const float *balance = s->balance ? s->balance + block * s->blocking.block_size : ONES;
+    const int is_int16 = HAS_INT16 && format == INT16, is_int8 = HAS_INT8 && format == INT8;
+    const int crosses = is_crossed(&s->blocking);
+    const float limit = element_limit(&s->blocking);
+    int32_t *words = s->words + at * a_row;
+    Scale *scales = s->scales + at;
+    Measure measures[BAND];
+#define ROW (Block){x + row * x_row, count, 1, balance}
+    ROLLED for (i64 row = 0; row < rows; row++) measures[row] = is_int16 ? measure_int16(ROW) : is_int8 ? measure_int8(ROW) : (Measure){0};
+    ROLLED for (i64 row = 0; row < rows; row++, words += a_row) {
+        Scale scale = {1, 0};
+        if (is_int16) scale = round_int16(ROW, measures[row].extent, limit, words);
+        else if (is_int8) scale = round_int8(ROW, measures[row], words);
+        else EACH_RUN(i, left, count, LANES, store(words + i, balanced(ROW, i, left, 0)));
+        if (crosses) scale.offset = own_products(words, input_words(INT16, count));
+        if (isnan(scale.step)) team->findings->irregular = 1;
+        scales[row] = scale, extents[row] = measures[row].extent;
+    }
+#undef ROW
+}
+
+INLINE Extent stage_block(const Stage *s, const float *x, i64 group, i64 block, i64 row, Team *team) {
+    Extent extent;
+    stage_band(s, x, group, block, row, 1, &extent, team);
+    return extent;
 }
 
 // A row outside the envelope counts as irregular, and so is multiplied in fp32.
@@ -181,29 +255,58 @@ INLINE void check_row(const Stage *s, Extent extent, i64 group, i64 row, Team *t
     if (lies_outside(extent, s->envelope)) s->scales[staged_row(s, group, 0, row)].step = NAN, team->findings->irregular = 1;
 }
 
-static const _Alignas(64) float ZEROS[BLOCK_SIZE];
+INLINE void stage_padding(const Stage *s, i64 group, i64 block, Team *team) { stage_block(s, ZEROS, group, block, s->rows, team); }
 
-void stage(const Stage *s, Team *team) {
+// A kernel whose struct starts with a `next` calls this on the rows that it has finished. It may have no `words`.
+static void stage_rows(const Stage *s, i64 first, i64 end, Team *team) {
     const Blocking *b = &s->blocking;
-    EACH_ROW(row, s->rows + 1, b->groups * b->depth)
-        for (i64 group = 0; group < b->groups; group++) {
-            Extent extent = {0};
+    for (; s->words && first < end; first += BAND)
+        for (i64 group = 0, rows = least(BAND, end - first); group < b->groups; group++) {
+            Extent whole[BAND] = {0}, extents[BAND];
             for (i64 block = 0; block < b->blocks; block++) {
-                const float *x = s->x + row * s->x_row + group * b->depth + block * b->block_size;
-                extent = joined(extent, stage_block(s, row < s->rows ? x : ZEROS, group, block, row, team));
+                stage_band(s, s->x + first * s->x_row + group * b->depth + block * b->block_size, group, block, first, rows, extents, team);
+                ROLLED for (i64 row = 0; row < rows; row++) whole[row] = joined(whole[row], extents[row]);
+                if (!first) stage_padding(s, group, block, team);
             }
-            check_row(s, extent, group, row, team);
+            ROLLED for (i64 row = 0; row < rows; row++) check_row(s, whole[row], group, first + row, team);
         }
 }
 
-// One block of a panel of weights is a row of steps for integers, a row of offsets for int8, and then the
-// words. Each row is PANEL wide.
-INLINE i64 header_rows(i64 format) { return most(format - BF16, 0); }
-i64 block_words(i64 format, i64 block_size) { return (header_rows(format) + weight_words(format, block_size)) * PANEL; }
+// The same in two parts, for one group. Until all a row's blocks are there, their extents wait behind the scales.
+INLINE Extent *extents_of(const Stage *s, i64 block, i64 row) { return (Extent *)s->scales + staged_row(s, 1, block, row); }
 
-INLINE Scale stage_weights(i64 format, const float *x, i64 count, int32_t *words) {
+static void stage_columns(const Stage *s, i64 first, i64 rows, i64 column, i64 column_end, Team *team) {
+    for (i64 block = column / s->blocking.block_size; column < column_end; block++, column += s->blocking.block_size) {
+        stage_band(s, s->x + first * s->x_row + column, 0, block, first, rows, extents_of(s, block, first), team);
+        if (!first) stage_padding(s, 0, block, team);
+    }
+}
+
+static void check_rows(const Stage *s, i64 first, i64 end, Team *team) {
+    for (i64 row = first; s->blocking.format >= INT16 && row < end; row++) {
+        Extent whole = {0};
+        ROLLED for (i64 block = 0; block < s->blocking.blocks; block++) whole = joined(whole, *extents_of(s, block, row));
+        check_row(s, whole, 0, row, team);
+    }
+}
+
+void stage(const Stage *s, Team *team) {
+    const Blocking *b = &s->blocking;
+    const i64 share = rows_per_task(team, s->rows, b->groups * b->depth);
+    EACH_TASK(task, most(ceil_div(s->rows, share), 1)) {
+        stage_rows(s, task * share, least(s->rows, (task + 1) * share), team);
+        for (i64 each = 0; !s->rows && each < b->groups * b->blocks; each++) stage_padding(s, each / b->blocks, each % b->blocks, team);
+    }
+}
+
+// One block of a panel of weights is a row of steps for integers, a row of offsets for int8, and then the
+// words, which a row of their own products follows if they are crossed. Each row is PANEL wide.
+INLINE i64 header_rows(i64 format) { return most(format - BF16, 0); }
+i64 block_words(i64 format, i64 block_size) { return (header_rows(format) + weight_words(format, block_size) + (CROSSES && format == INT16)) * PANEL; }
+
+INLINE Scale stage_weights(i64 format, const float *x, i64 count, float limit, int32_t *words) {
     if (format == INT8) return quantize_weights_int8(x, count, words);
-    if (format == INT16) return quantize_weights_int16(x, count, words);
+    if (format == INT16) return quantize_weights_int16(x, count, limit, words);
     return format == BF16 ? (Scale){1, 0} : stage_input(format, x, count, words).scale;
 }
 
@@ -214,13 +317,13 @@ INLINE Scale stage_query(const float *x, i64 count, Envelope envelope, int32_t *
 
 // Packs `count` values of each of at most PANEL columns: weights, or with an `envelope` the queries of attention.
 // Returns whether one was irregular, or no bf16.
-static int pack_block(i64 format, const float *x, i64 columns, i64 x_column, i64 count, const Envelope *envelope, float *to) {
+static int pack_limited(i64 format, float limit, const float *x, i64 columns, i64 x_column, i64 count, const Envelope *envelope, float *to) {
     _Alignas(64) int32_t words[LANES][BLOCK_SIZE];
     int irregular = 0;
     for (i64 column = 0; column < columns; column++, x += x_column) {
         int32_t *staged = words[column % LANES];
         const uint32_t *bits = (const uint32_t *)x;
-        Scale scale = envelope ? stage_query(x, count, *envelope, staged) : stage_weights(format, x, count, staged);
+        Scale scale = envelope ? stage_query(x, count, *envelope, staged) : stage_weights(format, x, count, limit, staged);
         for (i64 k = 0; format == BF16 && k < count / 2; k++) staged[k] = bits[2 * k] >> 16 | bits[2 * k + 1];
         if (format == BF16 && count % 2) staged[count / 2] = bits[count - 1] >> 16;
         for (i64 k = 0; format == BF16 && k < count; k++) irregular |= bits[k] & 0xffff;
@@ -240,6 +343,17 @@ static int pack_block(i64 format, const float *x, i64 columns, i64 x_column, i64
     return irregular;
 }
 
+#define pack_block(format, ...) pack_limited(format, ELEMENT_LIMIT, __VA_ARGS__)
+
+// The same as `own_products`, for each column of a panel.
+static void append_own_products(float *words, i64 count) {
+    for (i64 column = 0; column < PANEL; column += LANES) {
+        ints sum = {0};
+        ROLLED for (i64 k = 0; k < count; k += 2) sum = add_pair_products(sum, (ints)load(words + k * PANEL + column), (ints)load(words + (k + 1) * PANEL + column));
+        store(words + count * PANEL + column, (floats)-sum);
+    }
+}
+
 // From [column][tap][depth] to [panel][tap][block]. `panels` starts as zeros.
 int pack_weights(const Blocking *b, const float *weights, i64 columns, i64 taps, float *panels) {
     int irregular = 0;
@@ -247,7 +361,8 @@ int pack_weights(const Blocking *b, const float *weights, i64 columns, i64 taps,
         for (i64 tap = 0; tap < taps; tap++)
             for (i64 block = 0; block < b->blocks; block++, panels += block_words(b->format, b->block_size)) {
                 const float *x = weights + (column * taps + tap) * b->depth + block * b->block_size;
-                irregular |= pack_block(b->format, x, least(PANEL, columns - column), taps * b->depth, values_in(b, block), 0, panels);
+                irregular |= pack_limited(b->format, element_limit(b), x, least(PANEL, columns - column), taps * b->depth, values_in(b, block), 0, panels);
+                if (is_crossed(b)) append_own_products(panels + PANEL, weight_words(INT16, values_in(b, block)));
             }
     return irregular;
 }

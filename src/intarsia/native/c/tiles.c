@@ -29,6 +29,26 @@ INLINE void fetch_ahead(const int32_t *b, const char *upcoming, i64 streamed, co
 #include "arch/wasm_tiles.c"
 #endif
 
+INLINE void store_tile(const Pass *p, floats sums[ROWS][VECTORS], ints counts[ROWS][VECTORS], const i64 first, const int rows,
+                       const int spare, const int vectors, const int format) {
+    const i64 from_row = p->from_row, to_row = p->to_row;
+    const float *from = p->from + first * from_row;
+    float *to = p->to + first * to_row;
+    const int32_t *header = p->b, *sources = p->sources;
+    const Scale *scales = p->a_scales;
+    UNROLLED for (int i = 0; i < rows; i++, from += from_row, to += to_row) {
+        Scale scale = format >= INT16 ? scales[sources ? sources[first + i] : first + i] : (Scale){0};
+        UNROLLED for (int j = 0; j < vectors; j++) {
+            floats sum = load(from + j * LANES);
+            if (format == INT8) sum += load(header + PANEL + j * LANES) * scale.offset;
+            // The steps are applied in turn, since their product could underflow.
+            if (format >= INT16) sum += as_floats(counts[i][j]) * load(header + j * LANES) * scale.step;
+            else sum += spare ? sums[i][j] + sums[i + spare][j] : sums[i][j];
+            store(to + j * LANES, sum);
+        }
+    }
+}
+
 INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int vectors, const int format) {
     // One of the two is used. A single array with casts makes GCC keep it in memory.
     floats sums[ROWS][VECTORS];
@@ -78,22 +98,7 @@ INLINE void multiply_tile(Pass *p, const i64 first, const int rows, const int ve
         }
     } while (k < end);
     p->upcoming = upcoming;
-    const i64 from_row = p->from_row, to_row = p->to_row;
-    const float *from = p->from + first * from_row;
-    float *to = p->to + first * to_row;
-    const int32_t *header = p->b, *sources = p->sources;
-    const Scale *scales = p->a_scales;
-    UNROLLED for (int i = 0; i < rows; i++, from += from_row, to += to_row) {
-        Scale scale = format >= INT16 ? scales[sources ? sources[first + i] : first + i] : (Scale){0};
-        UNROLLED for (int j = 0; j < vectors; j++) {
-            floats sum = load(from + j * LANES);
-            if (format == INT8) sum += load(header + PANEL + j * LANES) * scale.offset;
-            // The steps are applied in turn, since their product could underflow.
-            if (format >= INT16) sum += as_floats(counts[i][j]) * load(header + j * LANES) * scale.step;
-            else sum += spare ? sums[i][j] + sums[i + spare][j] : sums[i][j];
-            store(to + j * LANES, sum);
-        }
-    }
+    store_tile(p, sums, counts, first, rows, spare, vectors, format);
 }
 
 OUTLINED void multiply_unrolled(Pass *p, i64 first) { multiply_tile(p, first, ROWS, VECTORS, INT16); }

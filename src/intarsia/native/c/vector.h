@@ -25,6 +25,14 @@ INLINE void store_some(float *to, floats value, i64 count) {
     else store_first(to, value, count);
 }
 
+// Runs a statement on each `run` of `count` values, from `i` on. For all but the last, `left` is a constant, which spares the masks.
+#define EACH_RUN(i, left, count, run, ...)                                                               \
+    do {                                                                                                 \
+        i64 i = 0;                                                                                       \
+        ROLLED for (const i64 left = run; !SAVES_MEMORY && i + left <= (count); i += left) __VA_ARGS__;  \
+        ROLLED for (i64 left; (left = (count) - i) > 0; i += run) __VA_ARGS__;                           \
+    } while (0)
+
 // The first or the second bf16 of each lane, as the bits of a float.
 #ifndef widened_bf16
 #define widened_bf16(words, second) ((second) ? (words) & -65536 : (words) << 16)

@@ -9,6 +9,7 @@
 // clang unrolls from the inside out, and would take ten times as long over bounds that it doesn't know yet.
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable) vectorize(disable)")
 #define IF_WITHIN(n, value, first, last, statement) if (value >= (first) && value <= (last)) do { const int n = value; statement; } while (0);
 #define EACH_CONSTANT(n, ...)                                                                                             \
     do {                                                                                                                  \
@@ -17,6 +18,7 @@
     } while (0)
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 #define EACH_CONSTANT(n, first, last, statement) UNROLLED for (int n = first; n <= (last); n++) statement
 #endif
 // Adding this to a float below 2^22 leaves the nearest integer in the low bits of the sum.

@@ -9,7 +9,7 @@ import torch
 from intarsia.graph.sizes import Size, call, evaluate, product
 from intarsia.native import abi
 from intarsia.native.codegen import elementwise
-from intarsia.native.ir.steps import Argument, Footprint, Function, Lowered, Pointer, Step
+from intarsia.native.ir.steps import Argument, Fields, Footprint, Function, Lowered, Pointer, Step
 from intarsia.native.ir.values import Buffer, Lookup, Read, Shape, Value, dense, is_dense, reads, terms
 from intarsia.native.targets import Target
 
@@ -46,6 +46,7 @@ class Builder:
         self._writers: dict[Buffer | None, int] = {}
         self._open_epilogues: dict[Buffer, tuple[Step, int]] = {}
         self._fused: list[tuple[Step, Buffer, Buffer]] = []
+        self._open_roundings: dict[Step, Size] = {}
 
     def new(self, shape: Shape, dtype: torch.dtype = torch.float32) -> tuple[Buffer, Value]:
         buffer = Buffer(dtype, product(shape))
@@ -80,6 +81,26 @@ class Builder:
     def offer_epilogue(self, step: Step, result: Buffer, columns: int) -> None:
         """Let the first formula over `result` run inside `step`, whose last argument is its function."""
         self._open_epilogues[result] = step, columns
+
+    def offer_rounding(self, step: Step, result: Buffer, columns: Size) -> None:
+        """Let `step`, whose struct starts with a `next`, stage `result` or its epilogue's for one product."""
+        assert result in step.writes
+        self._open_roundings[step] = columns
+
+    def last_writer(self, buffer: Buffer | None) -> Step | None:
+        return next((step for step in reversed(self.steps) if buffer in step.writes), None)
+
+    def stage(self, x: Stored, depth: int, staged: Sequence[Buffer], fields: Fields) -> None:
+        """Fill the `Stage` with these fields: in the kernel that makes `x`, if its rows line up."""
+        maker, (rows, width) = self.last_writer(x.buffer), x.shape
+        is_whole = x.offset == 0 and is_dense(x.shape, x.strides) and rows * width == x.buffer.numel
+        if maker and is_whole and self._open_roundings.get(maker) == width == depth:
+            words = abi.struct("Stage", **fields)
+            maker.arguments[: len(words)] = words
+            maker.writes += staged
+            del self._open_roundings[maker]
+        else:
+            self.call("stage", staged, **fields)
 
     def settle(self, value: Value) -> Value:
         """The value as a plain read of memory."""

@@ -78,6 +78,9 @@ class Blocking:
         unit = target.lanes * format.values_per_input_word
         # A block of a panel of weights should fit the L1 cache.
         blocks = -(-depth // (BLOCK_SIZE // 2 if format == Format.FP32 else BLOCK_SIZE))
+        if format == Format.INT16 and target.crosses and depth >= BLOCK_SIZE // 2:
+            # Crossed blocks have half the range. They round as finely as the others by being shorter.
+            blocks = max(-(-depth // (BLOCK_SIZE // 2)), 2)
         return cls(format, groups, depth, blocks, -(-depth // (blocks * unit)) * unit)
 
     @property

@@ -34,6 +34,7 @@ def _grouped_product(c: Context) -> Value:
     out, result = builder.new((rows, columns))
     linear = abi.struct(
         "Linear",
+        next=0,
         input=abi.struct("Stage", **stage),
         rows=rows,
         taps=1,

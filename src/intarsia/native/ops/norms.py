@@ -54,16 +54,20 @@ def _layer_norm(c: Context) -> Value:
         affine[name] = 0 if factor is None else c.builder.rows(factor, axes).pointer
     epsilon = torch.finfo(FLOAT).eps if c["eps"] is None else float(c["eps"])
     centred, widens = c.node.kind != "aten.rms_norm", not c["spelled_out"]
-    return along_rows(
+    result = along_rows(
         c.builder,
         "normalize",
         value,
         axes,
+        next=0,
         centred=int(centred),
         widens=int(widens),
         epsilon=epsilon,
         **affine,
     )
+    step = c.builder.steps[-1]
+    c.builder.offer_rounding(step, step.writes[0], product(value.shape[-axes:]))
+    return result
 
 
 def _layer_norm_nests(c: Context) -> Value:
@@ -124,6 +128,7 @@ def _group_norm(c: Context) -> Value:
         "normalize",
         grouped,
         1 + len(rest),
+        next=0,
         centred=1,
         widens=1,
         epsilon=float(c["eps"]),

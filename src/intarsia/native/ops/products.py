@@ -21,7 +21,8 @@ def stage_fields(
     blocking, balance = weights.blocking, weights.balance
     require(balance is None or balance.shape == (blocking.depth,), "its balance doesn't match its weights")
     blocks = (rows + 1) * blocking.groups * blocking.blocks
-    staged = [Buffer(torch.int32, blocks * blocking.input_words), Buffer(FLOAT, 2 * blocks)]
+    # Each block has a scale, and room for an extent.
+    staged = [Buffer(torch.int32, blocks * blocking.input_words), Buffer(FLOAT, 4 * blocks)]
     stage: Fields = {
         "blocking": abi.struct("Blocking", **vars(blocking)),
         "rows": rows,
@@ -55,11 +56,12 @@ def multiply_staged(
     key = x, weights.blocking, envelope, weights.balance is not None and weights.balance.numpy().tobytes()
     if key not in builder.shared:
         builder.shared[key], staged = stage_fields(builder, weights, envelope, x.shape[0], x)
-        builder.call("stage", staged, **builder.shared[key])
+        builder.stage(x, weights.blocking.depth, staged, builder.shared[key])
     out, result = builder.new((rows, columns))
     step = builder.call(
         "linear",
         [out],
+        next=0,
         input=abi.struct("Stage", **builder.shared[key]),
         rows=rows,
         taps=taps,
@@ -73,6 +75,8 @@ def multiply_staged(
         epilogue=0,
     )
     builder.offer_epilogue(step, out, columns)
+    if groups == 1:
+        builder.offer_rounding(step, out, columns)
     return result
 
 

@@ -104,6 +104,7 @@ def _in_stages(
     builder.call(
         "linear",
         [products],
+        next=0,
         input=stage,
         rows=count,
         taps=1,

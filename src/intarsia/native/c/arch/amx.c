@@ -1,11 +1,15 @@
 // int8 products on Intel's matrix unit, from the same operands and with the same sums as in tiles.c.
 #ifdef MATRIX_UNIT
-#include <sys/syscall.h>
-#include <unistd.h>
-
 // A register is a square of LANES words a side. Smaller products than these don't repay setting the unit up.
 enum { SQUARE = LANES * LANES, FEWEST_ROWS = LANES, FEWEST_WORDS = 2 * LANES, MOST_WORDS = BLOCK_SIZE / 4 };
 
+// The tests bring a stand-in for these instructions.
+#ifndef SQUARE_ZERO
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define SQUARES_TAKE() __asm__ volatile("ldtilecfg %0" ::"m"(SQUARES))
+#define SQUARES_RELEASE() __asm__ volatile("tilerelease")
 #define SQUARE_ZERO(to) __asm__ volatile("tilezero %%tmm" #to ::)
 #define SQUARE_LOAD(to, from, row) __asm__ volatile("tileloadd (%0,%1,4), %%tmm" #to ::"r"(from), "r"((i64)(row)) : "memory")
 #define SQUARE_STORE(to, from) __asm__ volatile("tilestored %%tmm" #from ", (%0,%1,4)" ::"r"(to), "r"((i64)LANES) : "memory")
@@ -20,6 +24,7 @@ __attribute__((constructor)) static void ask_for_matrix_unit(void) {
     enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
     has_matrix_unit = !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
 }
+#endif
 
 // Rows whose counts are yet to be scaled and added to the result.
 typedef struct { const int32_t *counts; i64 row, end, lines; const char *upcoming; } Backlog;
@@ -59,7 +64,7 @@ OUTLINED void multiply_strips(const Pass p, i64 rows) {
     _Alignas(64) int32_t gathered[LANES * MOST_WORDS], counts[VECTORS * SQUARE];
     Backlog left = {.lines = ceil_div(p.words * VECTORS, rows), .upcoming = p.upcoming};
     // Other libraries on this thread set the unit up in their own ways.
-    __asm__ volatile("ldtilecfg %0" ::"m"(SQUARES));
+    SQUARES_TAKE();
     for (i64 first = 0; first < rows; first += LANES) {
         // The rows past the last hold leftovers, and their counts are not read.
         i64 count = least(LANES, rows - first), in_place = !p.sources && count == LANES;
@@ -71,7 +76,7 @@ OUTLINED void multiply_strips(const Pass p, i64 rows) {
         left.counts = counts, left.row = first, left.end = first + count;
     }
     work_off(&left, &p, LANES);
-    __asm__ volatile("tilerelease");
+    SQUARES_RELEASE();
 }
 
 INLINE void multiply_weights(Pass *p, i64 rows, i64 columns, i64 format) {
