@@ -19,9 +19,8 @@ from intarsia.graph.capture import trace
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.signature import Signature
 from intarsia.native import toolchain
-from intarsia.native.host_target import instruction_sets
 from intarsia.native.program import Program
-from intarsia.native.targets import Target
+from intarsia.native.targets import Target, instruction_sets
 from intarsia.timing import race
 
 # The value of CC for each.

@@ -4,6 +4,7 @@ A shared machine's speed drifts by the minute, so contenders take turns and are 
 """
 
 import contextlib
+import itertools
 import math
 import statistics
 import time
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 LEAST_ROUNDS = 3
 _MAX_ROUNDS = 15
 _LONG_CALL_S = 0.05
+# Two contenders are told apart by a few rounds that all show a wide gap, or by more that show any.
+_FEW_ROUNDS, _WIDE_GAP, _MORE_ROUNDS = 4, 1.1, 6
+_TIE = 1.01
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,14 @@ class Race:
     def speedup(self, name: str, over: str) -> Estimate:
         pairs = zip(self.rounds_ms[over], self.rounds_ms[name], strict=True)
         return Estimate.of([theirs / ours for theirs, ours in pairs])
+
+    def has_clear_leaders(self) -> bool:
+        """Whether more rounds would hardly change who comes first and second."""
+        order = sorted(self.rounds_ms, key=lambda name: statistics.median(self.rounds_ms[name]))
+        rounds = len(self.rounds_ms[order[0]])
+        least = 1 if rounds >= _MORE_ROUNDS else _WIDE_GAP
+        gaps = (self.speedup(ahead, over=behind) for ahead, behind in itertools.pairwise(order[:3]))
+        return rounds >= _FEW_ROUNDS and all(gap.low > least or gap.high < _TIE * gap.low for gap in gaps)
 
 
 class Deadline:
@@ -112,14 +124,19 @@ def finished(call: Callable[[], object], device: "torch.device") -> Callable[[],
     return call_and_wait
 
 
-def race(calls: Mapping[str, Callable[[], object]], seconds: float, least_rounds: int = LEAST_ROUNDS) -> Race:
-    """Race functions for about `seconds`, after one call of each to warm up."""
+def race(
+    calls: Mapping[str, Callable[[], object]],
+    seconds: float,
+    least_rounds: int = LEAST_ROUNDS,
+    is_over: Callable[[Race], bool] | None = None,
+) -> Race:
+    """Race functions for about `seconds` or until it `is_over`, after one call of each to warm up."""
     deadline = Deadline(seconds)
     for call in calls.values():
         call()
     turn_s = min(seconds / (_MAX_ROUNDS * len(calls)), 0.03)
     turns = {name: partial(clock().turn_ms, name, call, turn_s) for name, call in calls.items()}
-    return alternate(turns, _MAX_ROUNDS, deadline, least_rounds)
+    return alternate(turns, _MAX_ROUNDS, deadline, least_rounds, is_over)
 
 
 def alternate(
@@ -127,6 +144,7 @@ def alternate(
     rounds: int,
     deadline: Deadline | None = None,
     least_rounds: int = LEAST_ROUNDS,
+    is_over: Callable[[Race], bool] | None = None,
 ) -> Race:
     """Let contenders take turns. A turn returns milliseconds, and may run in another process."""
     names = list(turns)
@@ -137,6 +155,8 @@ def alternate(
         first = number % len(names)
         for name in names[first:] + names[:first]:
             rounds_ms[name].append(turns[name]())
+        if is_over and is_over(Race(rounds_ms)):
+            break
     return Race(rounds_ms)
 
 
@@ -152,6 +172,15 @@ def take_turn(call: Callable[[], object], seconds: float) -> float:
         spent += times[-1]
     _wait_until_idle()
     return statistics.median(times) * 1e3
+
+
+def quickest_ms(call: Callable[[], object], seconds: float) -> float:
+    """What the machine can do at best, by the wall clock."""
+    deadline, times = Deadline(seconds), list[float]()
+    while len(times) <= LEAST_ROUNDS or deadline.left_s > 0:
+        times.append(_time(call))
+    _wait_until_idle()
+    return min(times) * 1e3
 
 
 def time_in_sequence(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:

@@ -11,7 +11,6 @@ from helpers import mlp
 
 import intarsia
 from intarsia.native import toolchain
-from intarsia.native.host import HOST_FILES
 from intarsia.native.targets import TARGETS
 from intarsia.standalone.platforms import PLATFORMS
 
@@ -92,7 +91,7 @@ def test_all_of_libm_that_a_formula_may_call_links(platform, tmp_path):
 
 
 def test_the_host_that_optimize_builds_on_macos_links(tmp_path):
-    source = TARGETS["portable"].defines + toolchain.c_source(*HOST_FILES)
+    source = TARGETS["portable"].defines + toolchain.c_source(*toolchain.HOST_FILES)
     toolchain.link(
         [toolchain.compile_object(source, MACOS.triple)], MACOS.triple, tmp_path / "h.so", "-shared"
     )

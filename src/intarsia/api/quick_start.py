@@ -43,7 +43,7 @@ def prepare(module: "OptimizedModule", path: Path) -> None:
     """Make the build of a module that was just saved there, so that even its first run starts at once."""
     from intarsia.api.cached_builds import is_native_text
     from intarsia.api.module_runner import ModuleRunner
-    from intarsia.native.host_target import instruction_sets
+    from intarsia.native.targets import instruction_sets
 
     plan = module.plan
     if plan.needs_model or plan.spread or not is_native_text(runner := ModuleRunner(module)):

@@ -1,5 +1,6 @@
 """`intarsia optimize`."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -34,6 +35,8 @@ from intarsia.units import format_bytes
 
 # For saving the artifact and leaving Python.
 _CLOSING_S = 3
+# For the build that lets `run` start at once, which the first run makes otherwise.
+_BUILDING_S = 3
 _BUDGET_S, _TIMEOUT_S = 120.0, 15.0
 
 
@@ -68,7 +71,7 @@ def optimize(
     device: Device = None,
     backends: Backends = None,
     budget: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The time to spend, downloads aside.")
+        float, typer.Option(metavar="SECONDS", help="The most time to spend, downloads aside.")
     ] = _BUDGET_S,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Also plan for other tolerances, to show error against speed.")
@@ -133,44 +136,55 @@ def optimize(
     check_output(output, model)
     with working():
         progress.say(f"Loading {model}")
-        from intarsia.api import quick_start
-        from intarsia.api.jobs import job_from_source
-        from intarsia.backends import FALLBACK
-        from intarsia.hardware.accelerators import describe_device
-        from intarsia.hf.sources import load_source
-        from intarsia.inputs.items import read_path
-        from intarsia.placement.assembly import assemble
-        from intarsia.placement.job import UNSTATED, device_for_command, make_goal, with_max_kl
-        from intarsia.placement.split.team import make_team
+        from intarsia.native.head_start import compiling_kernels
 
-        team = make_team(
-            devices, objective or "latency", split_settings(backends), split_settings(memory), source, timeout
-        )
-        if team and sweep:
-            raise InputError("--sweep is for one device. Leave it out, or --devices.")
-        chosen = None if team else device_for_command(device or (None if max_kl is None else "cpu"), backends)
-        goal, missing = make_goal(
-            UNSTATED if tolerance is None else tolerance,
-            None,
-            [FALLBACK] if team else backends,
-            budget,
-            chosen,
-        )
-        goal = with_max_kl(goal, max_kl)
-        items = [item for path in samples or () for item in read_path(path, columns or ())]
-        job = job_from_source(load_source(model), items)
+        may_be_on_cpu = backends is None and not devices and device in (None, "cpu")
+        with compiling_kernels() if may_be_on_cpu else contextlib.nullcontext():
+            from intarsia.api import quick_start
+            from intarsia.api.jobs import job_from_source
+            from intarsia.backends import FALLBACK
+            from intarsia.hardware.accelerators import describe_device
+            from intarsia.hf.sources import load_source
+            from intarsia.inputs.items import read_path
+            from intarsia.placement.assembly import assemble
+            from intarsia.placement.job import UNSTATED, device_for_command, make_goal, with_max_kl
+            from intarsia.placement.split.team import make_team
+
+            team = make_team(
+                devices,
+                objective or "latency",
+                split_settings(backends),
+                split_settings(memory),
+                source,
+                timeout,
+            )
+            if team and sweep:
+                raise InputError("--sweep is for one device. Leave it out, or --devices.")
+            chosen = (
+                None if team else device_for_command(device or (None if max_kl is None else "cpu"), backends)
+            )
+            goal_for = partial(
+                make_goal, UNSTATED if tolerance is None else tolerance, None, budget_s=budget, device=chosen
+            )
+            names = [FALLBACK] if team else backends
+            # Bad options are refused before a download. Finding all the backends would wait for the kernels.
+            with_max_kl(goal_for([FALLBACK] if names is None else names)[0], max_kl)
+            items = [item for path in samples or () for item in read_path(path, columns or ())]
+            job = job_from_source(load_source(model), items)
+            # Processor time counts the imports and the loading, but not the wait for a download.
+            deadline = Deadline(budget - time.process_time() - _CLOSING_S)
+        goal, missing = goal_for(names)
+        goal = replace(with_max_kl(goal, max_kl), deadline=deadline)
         if chosen:
             progress.say(f"Optimizing for {describe_device(chosen)}")
             job = job.on(chosen)
-        # Processor time counts the imports and the loading, but not the wait for a download.
-        goal = replace(goal, deadline=Deadline(budget - time.process_time() - _CLOSING_S))
         job = replace(job, notes=[*job.notes, *missing], owns_model=True)
         with assemble(job, goal, team, sweep) as fast:
             if is_named:
                 fast.save(output, compact=compact)
             else:
                 _save_as_new(partial(fast.save, compact=compact), output)
-            if goal.deadline.left_s > 0:
+            if goal.deadline.left_s > _BUILDING_S:
                 quick_start.prepare(fast, output)
     _write_report(model, fast.plan, report)
     size = output.stat().st_size

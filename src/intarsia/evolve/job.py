@@ -26,8 +26,8 @@ from intarsia.evolve.task import MARK, Task
 from intarsia.evolve.tree import Kernel, Tree
 from intarsia.hardware.accelerators import device_key
 from intarsia.native import toolchain
-from intarsia.native.host_target import instruction_sets
 from intarsia.native.ir.values import UnsupportedError
+from intarsia.native.targets import instruction_sets
 from intarsia.timing import Deadline
 from intarsia.units import plural
 

@@ -24,10 +24,10 @@ from intarsia.graph.ir import Graph
 from intarsia.graph.signature import Signature
 from intarsia.native.c_kernel import Interface, Parameter
 from intarsia.native.codegen.tuning import likeness
-from intarsia.native.host_target import instruction_sets
 from intarsia.native.ir.nests import Loops
 from intarsia.native.ir.values import EVOLVE_DTYPES, UnsupportedError
 from intarsia.native.lowering import lower_to_nests
+from intarsia.native.targets import instruction_sets
 
 MARK = "# Written by intarsia evolve."
 

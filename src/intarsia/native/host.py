@@ -9,16 +9,14 @@ import torch
 
 from intarsia.errors import BackendError
 from intarsia.native import toolchain
-from intarsia.native.targets import TARGETS
 
-HOST_FILES = ("openmp.c", "program.c")
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_proc_bind")
 
 
 @functools.cache
 def host() -> ctypes.CDLL:
     """There is one for all instruction sets, so that a process has one pool."""
-    library = toolchain.build(toolchain.c_source(*HOST_FILES), TARGETS["portable"])
+    library = toolchain.host_library()
     pointer, number = ctypes.c_void_p, ctypes.c_int64
     library.bind_program.argtypes = (pointer, pointer, number, pointer)
     library.run_program.argtypes = (pointer, pointer, pointer, pointer, pointer, pointer, number, pointer)

@@ -2,7 +2,6 @@
 tile that is fastest here."""
 
 import functools
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +10,14 @@ from functools import partial
 import torch
 
 from intarsia import files, progress
-from intarsia.errors import BackendError, InputError, suggest, warn_of_fallback
+from intarsia.errors import BackendError, warn_of_fallback
 from intarsia.graph.ir import Graph, Node, Ref, TensorType
 from intarsia.graph.precisions import FP32, INT16
 from intarsia.hardware import cpu
 from intarsia.native import toolchain
 from intarsia.native.program import Program
-from intarsia.native.targets import TARGETS, Target, runnable_targets
-from intarsia.timing import race
+from intarsia.native.targets import Target, instruction_sets
+from intarsia.timing import Race, race
 
 # In a process of its own, since an instruction that the processor lacks would end this one.
 _SELF_TEST = """
@@ -29,7 +28,7 @@ print(test().decode(), end="")
 """
 # The rows, and the widths of a chain of layers, that tiles are timed on.
 _ROWS, _WIDTHS = 128, (384, 1536, 384, 256, 64, 256)
-_RACE_S = 1.0
+_RACE_S = 0.4
 # Another tile replaces the first only if it is faster by this much, so that a tie always ends alike.
 _CLEAR_WIN = 1.01
 
@@ -40,17 +39,6 @@ def host_target(rounds: bool = True) -> Target:
     Integer products can take a register more, so a region that never `rounds` may have a better tile.
     """
     return _choose(tuple(instruction_sets()), toolchain.compiler_version())[(INT16 if rounds else FP32).name]
-
-
-def instruction_sets() -> list[Target]:
-    """Those to try, the best first."""
-    if not (name := os.environ.get("INTARSIA_ISA")):
-        return runnable_targets()
-    if name not in TARGETS:
-        raise InputError(f"INTARSIA_ISA={name!r} is not an instruction set. {suggest(name, TARGETS)}")
-    if TARGETS[name] not in runnable_targets():
-        raise BackendError(f"INTARSIA_ISA asks for {name}, which this processor lacks")
-    return [TARGETS[name]]
 
 
 def self_test(target: Target) -> str:
@@ -94,7 +82,7 @@ def _fastest(variants: list[Target], precision: str) -> Target:
     graph, x = _chain_of_layers(), torch.ones(_ROWS, _WIDTHS[0], dtype=torch.float32, device="cpu")
     precisions = {node.name: precision for node in graph.nodes}
     calls = {str(v.tiles): partial(Program(graph, precisions, v), [x], {}) for v in variants}
-    result = race(calls, _RACE_S)
+    result = race(calls, _RACE_S, is_over=Race.has_clear_leaders)
     gains = {v: result.speedup(str(v.tiles), over=str(variants[0].tiles)).median for v in variants[1:]}
     return max((v for v in gains if gains[v] > _CLEAR_WIN), key=gains.__getitem__, default=variants[0])
 

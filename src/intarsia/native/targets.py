@@ -1,8 +1,10 @@
 """The instruction sets that kernels are generated for."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 
+from intarsia.errors import BackendError, InputError, suggest
 from intarsia.hardware import cpu
 
 BLOCK_SIZE = 256
@@ -121,3 +123,14 @@ MICROCONTROLLER = Target(
 
 def runnable_targets() -> list[Target]:
     return [target for target in TARGETS.values() if target.features <= cpu().features]
+
+
+def instruction_sets() -> list[Target]:
+    """Those to try, the best first."""
+    if not (name := os.environ.get("INTARSIA_ISA")):
+        return runnable_targets()
+    if name not in TARGETS:
+        raise InputError(f"INTARSIA_ISA={name!r} is not an instruction set. {suggest(name, TARGETS)}")
+    if TARGETS[name] not in runnable_targets():
+        raise BackendError(f"INTARSIA_ISA asks for {name}, which this processor lacks")
+    return [TARGETS[name]]

@@ -16,7 +16,7 @@ from intarsia import files
 from intarsia.errors import BackendError
 from intarsia.files.leftovers import scratch_folder
 from intarsia.native import zig
-from intarsia.native.targets import Target
+from intarsia.native.targets import TARGETS, Target
 
 # No -ffast-math: NaN, Inf and signed zeros must behave as they do in PyTorch.
 FLAGS = "-std=gnu11 -O3 -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=fast"
@@ -28,6 +28,7 @@ LIBRARY_FILES = (
     *("matmul.c", "attention.c", "rows.c", "decoding.c", "selftest.c"),
     *("experts.c", "recurrent.c", "bags.c", "fourier.c", "sorting.c"),
 )
+HOST_FILES = ("openmp.c", "program.c")
 GENERATION_FILES = ("narrow.c", "pages.c", "sampling.c", "beams.c", "narrow_packing.c")
 
 
@@ -81,6 +82,11 @@ def library(target: Target) -> ctypes.CDLL:
 def generation_library(target: Target) -> ctypes.CDLL:
     """Those that only a model that generates needs."""
     return build(c_source(*GENERATION_FILES), target)
+
+
+def host_library() -> ctypes.CDLL:
+    """What binds and runs programs, on any instruction set."""
+    return build(c_source(*HOST_FILES), TARGETS["portable"])
 
 
 def build(source: str, target: Target) -> ctypes.CDLL:

@@ -11,7 +11,7 @@ from intarsia.hardware import cpu
 from intarsia.native import c_kernel, library, toolchain
 from intarsia.native.codegen.source import write_c
 from intarsia.native.codegen.tuning import OPTIONS, Schedule
-from intarsia.native.host_target import instruction_sets
+from intarsia.native.targets import instruction_sets
 
 
 class C(Target):
