@@ -56,7 +56,7 @@ def optimize(
             allowed, in nats a token. Weights then get as few as 4 bits.
         backends: Limits the candidates. Unless eager is named, it runs only what these can't, and the
             model as it is doesn't compete. With `devices`, it may be a dict by device.
-        budget_s: Seconds to spend. What doesn't fit is skipped, and the plan says so.
+        budget_s: The most seconds to spend. What doesn't fit or can't win is skipped, and the plan says so.
         dynamic_shapes: The dimensions that may vary, in any form that `torch.export` takes.
         devices: Spreads the model over these, such as `cuda:0`, `cores:0-3` or `cuda:0@host:port`.
         objective: `latency`, `throughput`, or `adaptive` to hold both plans and switch with the load.

@@ -42,6 +42,10 @@ class Backend(ABC):
     """Whether one region may hold nodes of several precisions. If not, it is cut where they change."""
     runs_single_nodes = True
     """Whether it takes any part of a region too. If not, it is neither probed by the operator nor cut up."""
+    multiplies_on_cores = False
+    """Whether on the CPU its products run on this process's cores, whose speed then bounds its own."""
+    limits_threads = False
+    """Whether it keeps to a region's `threads`, so that the search can try fewer."""
     needs_export = True
     """Whether its regions go through `torch.export` again, which can't carry all that a graph may hold."""
 

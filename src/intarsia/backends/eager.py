@@ -9,6 +9,8 @@ from intarsia.graph.ir import Graph, Node
 
 
 class Eager(CastingBackend):
+    multiplies_on_cores = True
+
     @classmethod
     def runs_on(cls, device: torch.device) -> bool:
         return True

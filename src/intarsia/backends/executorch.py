@@ -24,7 +24,7 @@ Method = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 class ExecuTorch(Backend):
-    needs_bounded_sizes = True
+    needs_bounded_sizes = multiplies_on_cores = True
 
     def version(self) -> str:
         # Importing it takes seconds, which only a compile is worth.

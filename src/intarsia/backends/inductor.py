@@ -29,7 +29,7 @@ from intarsia.graph.sizes import evaluate
 
 class Inductor(CastingBackend):
     device_types = ("cpu", "cuda", "xpu", "mps")
-    asserts_indices = True
+    asserts_indices = multiplies_on_cores = True
 
     def version(self) -> str:
         if not _has_a_compiler():

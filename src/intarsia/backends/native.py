@@ -17,7 +17,7 @@ _LOG = logging.getLogger("intarsia")
 
 
 class Native(Backend):
-    checks_indices = checks_divisors = True
+    checks_indices = checks_divisors = limits_threads = True
     needs_export = False
 
     def operand_error(self, precision: str) -> float:

@@ -25,6 +25,7 @@ from intarsia.graph.precisions import FP32, INT8, TF32, named
 class OnnxRuntime(Backend):
     device_types = ("cpu", "cuda")
     mixes_precisions = False
+    multiplies_on_cores = True
 
     @classmethod
     def runs_on(cls, device: torch.device) -> bool:

@@ -17,6 +17,7 @@ from intarsia.graph.precisions import BF16, named
 
 class OpenVino(Backend):
     mixes_precisions = False
+    multiplies_on_cores = True
 
     def precisions(self, node: Node, graph: Graph) -> Sequence[str]:
         rounds = has_weights_to_round(node, graph, (*operators.PRODUCTS, *operators.CONVOLUTIONS))

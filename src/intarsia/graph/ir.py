@@ -109,6 +109,7 @@ class Graph:
     `balances`, `envelopes` and `bounds` are for backends that round: see the modules of those names.
     `rounded` lists the outputs that the caller rounds to a half dtype, and which may come in that already.
     `origins` has the weights that `graph.narrowing` replaced, by the names of those that took their place.
+    `threads` are the most that pay at the typical sizes, if that is known. A larger call may use more.
     """
 
     inputs: tuple[str, ...]
@@ -123,6 +124,7 @@ class Graph:
     bounds: Mapping[str, Bound] = field(default_factory=dict, repr=False)
     rounded: Mapping[str, torch.dtype] = field(default_factory=dict)
     origins: Mapping[str, Origin] = field(default_factory=dict, repr=False)
+    threads: int | None = None
 
     @property
     def typical_sizes(self) -> dict[str, int]:

@@ -68,7 +68,8 @@ class Program:
         self.image = encode(lowered, self._packed, region.typical_sizes)
         self._links, self._steps = link(self.image, target), lowered.steps
         self._host, self._parallel_for = host(), address(host(), "pytorch_parallel_for")
-        self._work = work_of(region)
+        self._work, self._threads = work_of(region), region.threads
+        self._typical_work = max(evaluate(self._work, region.typical_sizes), 1)
         self._complex_outputs = [
             n for n, name in enumerate(region.outputs) if region.types[name].dtype.is_complex
         ]
@@ -144,7 +145,10 @@ class Program:
     def _bind(self, key: tuple[int, ...]) -> _Binding:
         image, (threads, *symbols) = self.image, key
         sizes = dict(zip(image.symbols, symbols, strict=True))
-        threads = threads if evaluate(self._work, sizes) >= PARALLEL_WORK else 1
+        work = evaluate(self._work, sizes)
+        if self._threads:
+            threads = min(threads, max(self._threads, self._threads * work // self._typical_work))
+        threads = threads if work >= PARALLEL_WORK else 1
         words = (ctypes.c_int64 * (len(_BINDING_FIELDS) + image.size_count))()
         if status := self._host.bind_program(image.code, _pack(symbols), threads, words):
             raise _failure(status, sizes)

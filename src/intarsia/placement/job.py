@@ -171,7 +171,8 @@ def make_goal(
             notes.append(f"The backend {name} can't run here: {error}.")
     accuracy = Accuracy(float(tolerance), metric, is_default=tolerance is UNSTATED and metric is None)
     goal = Goal(accuracy, found, backends.FALLBACK not in found, float(budget_s), deadline)
-    return replace(goal, tries_evolved=names is None or backends.EVOLVED in found), notes
+    tries_evolved = names is None or backends.EVOLVED in found
+    return replace(goal, tries_evolved=tries_evolved, are_named=names is not None), notes
 
 
 def with_max_kl(goal: Goal, max_kl: Any) -> Goal:

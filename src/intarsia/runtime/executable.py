@@ -26,6 +26,7 @@ from intarsia.graph.quiet import quietly
 from intarsia.runtime.captured import Captured, capture_refusal
 from intarsia.runtime.forks import survive_forks
 from intarsia.runtime.guards import guarded
+from intarsia.runtime.layout import Piece
 
 
 class Choice(NamedTuple):
@@ -56,6 +57,12 @@ def graph_to_run(entry: Entry) -> Graph:
     only_returned = {name for name in graph.outputs if graph.outputs.count(name) == 1} - graph.readers.keys()
     rounded = {name: dtype for name, dtype in results if dtype in HALF and name in only_returned}
     return replace(graph, bounds=find_bounds(graph), rounded=rounded)
+
+
+def with_threads(graph: Graph, pieces: Sequence[Piece]) -> Graph:
+    """Held to the threads that were chosen for these pieces of it, if any were."""
+    threads = next((piece.threads for piece in pieces if piece.threads), None)
+    return replace(graph, threads=max(threads, 1)) if threads else graph
 
 
 def compile_region(backend: str, region: Graph, precisions: Mapping[str, str]) -> Compiled:

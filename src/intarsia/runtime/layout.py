@@ -20,6 +20,7 @@ class Piece:
     bytes: int = 0
     reason: str = ""
     captured: bool = False
+    threads: int | None = None
 
 
 @dataclass(frozen=True)

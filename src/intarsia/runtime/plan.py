@@ -202,7 +202,8 @@ class Plan:
                 str(len(piece.nodes)),
                 f"{piece.flops / total(piece.entry):.0%}",
                 f"{piece.backend} {piece.precision}",
-                f"{piece.device} {'captured' if piece.captured else piece.instruction_set}".strip(),
+                f"{piece.device} {'captured' if piece.captured else piece.instruction_set}".strip()
+                + (f", {plural(piece.threads, 'thread')}" if piece.threads else ""),
                 piece.reason,
             )
             for piece in self.pieces

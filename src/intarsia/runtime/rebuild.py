@@ -22,6 +22,7 @@ from intarsia.runtime.executable import (
     graph_to_run,
     obey,
     probe,
+    with_threads,
 )
 from intarsia.runtime.plan import Piece, Plan
 
@@ -31,7 +32,7 @@ def rebuild(plan: Plan, name: str, entry: Entry, changes: list[str]) -> Executab
     pieces = [piece for piece in plan.pieces if piece.entry == name]
     usable = [piece for piece in pieces if _is_usable(piece, entry.graph, changes)]
     choices = {node: Choice(piece.backend, piece.precision) for piece in usable for node in piece.nodes}
-    graph = graph_to_run(entry)
+    graph = with_threads(graph_to_run(entry), pieces)
     cover = _as_offered(graph, tuple(choices.get(node.name, EAGER) for node in graph.nodes), changes)
     executable = _checked(plan, entry, graph, cover, changes)
     if not any(piece.captured for piece in pieces):

@@ -25,6 +25,8 @@ class Field(ABC, Generic[C]):
     """A search says how its kind of contender runs, and what to fall back on."""
 
     least_rounds = LEAST_ROUNDS
+    # Only where the order within a race is all that counts, and not its times.
+    ends_races_early = False
 
     def __init__(self, task: Task, original_competes: bool) -> None:
         self.graph, self.evidence, self.deadline = task.graph, task.evidence, task.goal.deadline
@@ -93,7 +95,8 @@ class Field(ABC, Generic[C]):
                 calls[contender.name] = finished(self._model.call_on(case), self.graph.device)
             else:
                 calls[contender.name] = self.call_on(contender, case)
-        return race(calls, seconds, self.least_rounds)
+        is_over = Race.has_clear_leaders if self.ends_races_early else None
+        return race(calls, seconds, self.least_rounds, is_over)
 
     def race_on_example(self, contenders: Sequence[C | Original], seconds: float) -> None:
         """Their times become relative to the first one's."""
@@ -109,10 +112,14 @@ class Field(ABC, Generic[C]):
             if leader is None:
                 if not self.enter_safer():
                     raise self._nothing_holds()
-            elif self.is_safe(leader) and self._confirm(leader):
+            elif self.stands(leader):
                 if self.original.is_slower_than(leader):
                     self.original.outcome = REFERENCE
                 return leader
+
+    def stands(self, leader: C) -> bool:
+        """Whether it is safe, and the held-out samples confirm it. If not, it has left the running."""
+        return self.is_safe(leader) and self._confirm(leader)
 
     def original_wins(self) -> bool:
         """Whether it was as fast as each winner, and keeps the promises of a plan."""
@@ -149,6 +156,9 @@ class Field(ABC, Generic[C]):
     def _confirm(self, contender: C) -> bool:
         """Run one that has passed its check on the held-out samples."""
         assert contender.score is not None
+        if contender.confirmed:
+            self.prepare(contender)
+            return True
         if held_out := self.evidence.held_out:
             progress.say(f"Confirming {contender.name} on {len(held_out)} held-out samples")
         self.prepare(contender)

@@ -20,7 +20,8 @@ from intarsia.timing import Deadline
 class Goal:
     """With `exclusive`, eager only takes what the backends can't run, and the user's model doesn't compete.
 
-    `favourite` names a contender that wins a close race.
+    `favourite` names a contender that wins a close race. Backends that `are_named` all get their trial, even
+    those that are estimated to lose.
     """
 
     accuracy: Accuracy
@@ -31,6 +32,7 @@ class Goal:
     favourite: str = ""
     tries_evolved: bool = False
     captures: bool = True
+    are_named: bool = False
 
     def share(self, fraction: float) -> "Goal":
         """The goal for a part of the work, with this share of the time that is left."""

@@ -207,7 +207,7 @@ class PagedSteps:
                 continue
             tried.append(choice)
             # Memory holds one at a time, so the best is built again unless it came last.
-            built = None
+            built, left_s = None, goal.deadline.left_s
             built = self._build(choice)
             quality = self._try(built, choosing, accuracy)
             harm = accuracy.harm(quality.error, quality.kl)
@@ -218,7 +218,9 @@ class PagedSteps:
             elif harm <= limit:
                 harm = accuracy.harm(max(held_out.errors.values()), 0)
             del found
-            if best and (_NEAR_ENOUGH * limit <= harm <= limit or not is_coarse or goal.deadline.left_s < 0):
+            # Another attempt may miss, and then the best is built again. `forward` comes after that.
+            is_late = goal.deadline.left_s < 2 * (left_s - goal.deadline.left_s)
+            if best and (_NEAR_ENOUGH * limit <= harm <= limit or not is_coarse or is_late):
                 break
             scale = min(max(harm / estimate, scale / 30), scale * 30) if estimate else scale
             # Measurements scatter, so each miss aims lower.

@@ -9,9 +9,11 @@ from intarsia.backends.casting import CastingBackend
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import ROUNDING
 from intarsia.placement.pieces.costs import QUICK_S
+from intarsia.placement.search.bounds import Bounds
 from intarsia.placement.search.field import Covering, LocalField
 from intarsia.placement.search.ladder import Rung, climb
 from intarsia.placement.search.mixes import try_mixes, try_overlays
+from intarsia.placement.search.threads import try_fewer_threads
 from intarsia.placement.verification.diagnosis import find_culprit
 from intarsia.runtime.executable import EAGER, Choice, Cover, obey, probe
 
@@ -22,7 +24,8 @@ _MOST_CULPRITS = 12
 _TOO_COARSE = "ruled out: {} is too coarse for the tolerance"
 
 
-def enter_candidates(field: LocalField) -> None:
+def enter_candidates(field: LocalField, tries_all: bool) -> None:
+    """Unless it `tries_all`, backends that are estimated to lose on the CPU are only listed."""
     guesses = {name: backend.compile_seconds(field.graph) for name, backend in field.support.backends.items()}
     waiting = sorted(guesses, key=guesses.__getitem__)
     if waiting[:1] == [EAGER.backend] and len(waiting) > 1 and guesses[waiting[1]] < QUICK_S:
@@ -35,12 +38,20 @@ def enter_candidates(field: LocalField) -> None:
             if name not in casting:
                 _try_backend(field, name, guesses[name])
         return
+    bounds = Bounds(field, applies=not tries_all)
     for name in waiting:
+        if estimate := bounds.against_backend(name, guesses[name]):
+            field.enter(Covering(name, estimate))
+            continue
         _try_backend(field, name, guesses[name])
         # A mix of its precisions is likelier to win than the next backend, so it doesn't wait.
         try_mixes(field, within=name)
-    try_mixes(field, within=None)
+    if estimate := bounds.against_mixing():
+        field.enter(Covering("a mix of backends", estimate))
+    else:
+        try_mixes(field, within=None)
     try_overlays(field)
+    try_fewer_threads(field)
 
 
 def _try_ladder(field: LocalField, guesses: Mapping[str, float]) -> None:
@@ -93,7 +104,11 @@ def _try_backend(field: LocalField, name: str, guess: float) -> None:
     evidence, support, is_first = field.evidence, field.support, not field.whole
     for choice in support.choices(name):
         needed, contender = not field.eligible, Covering(str(choice))
-        is_quick = guess < QUICK_S and (is_first or field.deadline.left_s > field.checking_s)
+        if is_first:
+            share = min([1.0, *(rival.relative for rival in field.eligible)])
+            is_quick = guess < QUICK_S and field.has_overtime(guess + share * field.checking_s)
+        else:
+            is_quick = guess < QUICK_S and field.unclaimed_s > field.checking_s
         if evidence.accuracy.rules_out(choice.precision):
             contender.outcome = _TOO_COARSE.format(choice.precision)
         elif field.graph.nodes and all(chosen.backend != name for chosen in support.cover(choice)):

@@ -73,6 +73,7 @@ def _pieces(name: str, winner: Covering, support: Support) -> Iterator[Piece]:
             instruction_set=backend.instruction_set() if backend else "",
             reason=_reason(choices[nodes[0]], nodes, winner.cover, support),
             captured=winner.is_captured,
+            threads=winner.threads if backend and backend.limits_threads else None,
         )
 
 

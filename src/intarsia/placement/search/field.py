@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 
 import torch
@@ -12,7 +12,8 @@ from intarsia.backends.base import Compiled
 from intarsia.contracts.faults import Faults
 from intarsia.contracts.judge import Score
 from intarsia.graph.ir import Graph
-from intarsia.placement.contest.contender import OUT_OF_MEMORY, Contender
+from intarsia.graph.sizes import evaluate
+from intarsia.placement.contest.contender import OUT_OF_MEMORY, Contender, Original
 from intarsia.placement.contest.field import Field
 from intarsia.placement.contest.task import Task
 from intarsia.placement.pieces import costs
@@ -38,6 +39,9 @@ OUT_OF_TIME = "not tried"
 _CAPTURED = ", captured"
 _LAST_RESORT = "eager (last resort)"
 _COPIES_IN_A_SEARCH = 16
+_CALLS_IN_A_SPOT_CHECK = 4
+# As a share of the budget.
+_OVERTIME = 0.05
 
 
 def is_large(weight_bytes: int, device: torch.device) -> bool:
@@ -56,6 +60,8 @@ class Covering(Contender):
     # None until the backend has been probed, which only finalists are.
     faults: Faults | None = None
     guard_cost: float | None = None
+    # As `Graph.threads`.
+    threads: int | None = None
     piece_errors: list[float] = field(default_factory=list)
 
     @property
@@ -75,10 +81,15 @@ class LocalField(Field[Covering]):
         self.support, self.favourite, self.captures = support, goal.favourite, goal.captures
         self.budget_s, self.whole = goal.budget_s, dict[Choice, Covering]()
         self.large = is_large(self.graph.weight_bytes, self.graph.device)
+        self.ends_races_early, self.reports_ends = not self.large, task.name == WHOLE
         self.race_s = min(4.0, max(self.deadline.left_s / 25, 0.05), 0.5 + len(self.graph.nodes) / 40)
         # How long a trial takes apart from compiling, and how this machine compiles beside the guesses.
-        self.checking_s = self.evidence.answer_all() + self.race_s / 4
+        self._flops = sum(map(self.graph.flops, self.graph.nodes))
+        self._answering_s = self.evidence.answer_all()
+        self.checking_s = self._answering_s + self.race_s / 10
         self.slowness = 1.0
+        # With no budget left to keep, what gains much is still worth its time.
+        self._starts_late = self.deadline.left_s <= 0
         self._compiled: dict[object, Compiled] = {}
 
     @property
@@ -92,8 +103,34 @@ class LocalField(Field[Covering]):
         leader = next(iter(self.leaders), None)
         is_unprobed = leader is not None and leader.faults is None
         guarding_s = self.compile_guess(leader.cover) * self.slowness * 1.5 if leader and is_unprobed else 0
-        checking_s = self.checking_s * min(1.0, leader.relative if leader else 1.0)
-        return self.deadline.left_s - 3 * self.race_s - 2 * checking_s - guarding_s
+        share = min(1.0, leader.relative if leader else 1.0)
+        return self.unclaimed_s - 2 * self.race_s - share * self.checking_s - guarding_s
+
+    @property
+    def unclaimed_s(self) -> float:
+        """The time left after what can't be skipped: confirming the leader, and recording its spot check."""
+        claimed_s = _CALLS_IN_A_SPOT_CHECK * self.model_s([self.evidence.example])
+        leader = next(iter(self.leaders), None)
+        if not (leader and leader.confirmed):
+            # The model itself answers only for the first to be confirmed.
+            passes = not any(contender.confirmed for contender in self.contenders)
+            claimed_s += (passes + min(leader.relative if leader else 1, 1)) * self.model_s(
+                self.evidence.held_out
+            )
+        return self.deadline.left_s - claimed_s
+
+    def has_overtime(self, seconds: float) -> bool:
+        """For work that is likely to gain much. It may take the final's time, and a little more."""
+        return self._starts_late or seconds <= max(
+            self.unclaimed_s + _OVERTIME * self.budget_s, 2 * costs.QUICK_S
+        )
+
+    def model_s(self, cases: Sequence[Case]) -> float:
+        """An estimate of the model's own time for these cases."""
+        wanted, timed = (
+            sum(evaluate(self._flops, c.sizes) for c in cs) for cs in (cases, self.evidence.choosing)
+        )
+        return self._answering_s * wanted / (timed or 1)
 
     def shortfall_s(self, compile_s: float) -> float:
         return compile_s * self.slowness + self.checking_s - self.spare_s
@@ -112,7 +149,8 @@ class LocalField(Field[Covering]):
         for rival in self.contenders:
             if self.large and rival.outcome:
                 rival.executable = None
-        run = contender.executable or Executable(self.graph, contender.cover, contender.faults, self._compile)
+        graph = replace(self.graph, threads=contender.threads) if contender.threads else self.graph
+        run = contender.executable or Executable(graph, contender.cover, contender.faults, self._compile)
         if contender.is_captured and not run.is_captured:
             run = run.captured()
             # A shape's first call is not captured.
@@ -129,6 +167,8 @@ class LocalField(Field[Covering]):
         return finished(partial(contender.executable, case.inputs, case.sizes), self.graph.device)
 
     def check(self, contender: Covering, needs_margin: bool = True) -> Covering:
+        for rival in self.contenders if self.large else ():
+            rival.executable = None
         if super().check(contender, needs_margin).score is None:
             contender.executable = None
         return contender
@@ -150,7 +190,7 @@ class LocalField(Field[Covering]):
         self.contenders.append(contender)
         if contender.executable:
             try:
-                self.race_on_example([self.original, contender], self.race_s / (2 if self.large else 5))
+                self._race_newcomer(contender)
             except torch.OutOfMemoryError:
                 contender.executable, contender.outcome = None, OUT_OF_MEMORY
         if contender.executable:
@@ -162,6 +202,14 @@ class LocalField(Field[Covering]):
         if self.large:
             contender.executable = None
         return contender
+
+    def _race_newcomer(self, contender: Covering) -> None:
+        """Against the leader, if that is at hand, which settles in a few rounds what matters most."""
+        rivals = (rival for rival in self.leaders if rival.executable and rival.latency)
+        rival: Covering | Original = next(rivals, self.original)
+        relative = rival.relative
+        self.race_on_example([rival, contender], self.race_s / (2 if self.large else 5))
+        rival.relative, contender.relative = relative, relative * contender.relative
 
     def enter_with_twin(self, contender: Covering) -> Covering:
         """On an accelerator it also races from a captured graph, on the same compiled stages."""
@@ -201,12 +249,13 @@ class LocalField(Field[Covering]):
     def _replace_by_guarded(self, leader: Covering, found: Faults) -> None:
         progress.say(f"Guarding {leader.name} against the contracts that it breaks")
         cover, faults = obey(self.graph, leader.cover, found)
-        safe = self.examine(leader.name, cover, faults)
+        safe = self.check(Covering(leader.name, cover=cover, faults=faults, threads=leader.threads))
         if safe.failure:
             # The backend can't run the guards themselves.
             safe = self.examine(leader.name, eager_for(found, self.graph, cover), {})
         self.support.refuse_moved(leader.cover, safe.cover, found)
         self.contenders.remove(leader)
+        self.whole = {choice: safe if whole is leader else whole for choice, whole in self.whole.items()}
         if not (leader.executable and safe.executable):
             self.enter(safe)
             return
@@ -225,7 +274,7 @@ class LocalField(Field[Covering]):
         # Eager is quick to compile, and on an accelerator each precision holds a copy of the weights.
         if self.large or backend == EAGER.backend:
             return compile_region(backend, region, precisions)
-        key = backend, tuple(precisions.items()), region.outputs
+        key = backend, tuple(precisions.items()), region.outputs, region.threads
         if key not in self._compiled:
             self._compiled[key] = compile_region(backend, region, precisions)
         return self._compiled[key]

@@ -17,7 +17,7 @@ from intarsia.placement.search.candidates import enter_candidates
 from intarsia.placement.search.description import describe
 from intarsia.placement.search.field import OUT_OF_TIME, LocalField
 from intarsia.placement.search.final import decide
-from intarsia.runtime.executable import Choice, Executable, obey, probe
+from intarsia.runtime.executable import Choice, Executable, obey, probe, with_threads
 from intarsia.runtime.plan import Plan
 
 
@@ -28,7 +28,7 @@ def search_here(task: Task) -> Placed:
     if recalled := _recall(key, task):
         return recalled
     field = LocalField(task, support)
-    enter_candidates(field)
+    enter_candidates(field, task.goal.are_named)
     winner = decide(field)
     plan = describe(task.name, field, winner)
     found = {"budget_s": task.goal.budget_s, "cover": winner.cover, "plan": plan.to_dict()}
@@ -61,7 +61,14 @@ def _cache_key(task: Task, support: Support) -> str:
     code = getattr(accuracy.metric, "__code__", None)
     metric = (code.co_code.hex(), code.co_names) if code else type(accuracy.metric).__name__
     names = [(node.name, node.module) for node in graph.nodes]
-    wishes = (repr(replace(accuracy, metric=None)), metric, goal.exclusive, goal.favourite, goal.captures)
+    wishes = (
+        repr(replace(accuracy, metric=None)),
+        metric,
+        goal.exclusive,
+        goal.favourite,
+        goal.captures,
+        goal.are_named,
+    )
     return files.digest(task.name, structure_digest(graph), names, glimpses, wishes, machine_key(support))
 
 
@@ -80,7 +87,7 @@ def _recall(key: str, task: Task) -> Placed | None:
         if allowed != cover:
             progress.say("A backend in it now breaks a contract, so the search starts over")
             return None
-        executable = Executable(graph, cover, faults)
+        executable = Executable(with_threads(graph, plan.pieces), cover, faults)
         if any(piece.captured for piece in plan.pieces):
             executable = executable.captured()
     except BackendError as error:
