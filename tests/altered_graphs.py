@@ -24,7 +24,7 @@ from intarsia.native.targets import TARGETS, runnable_targets
 
 NUMBERS = [0, 1, 2, 3, 7, 17, 64, -1, -2, -9, 2**31, 2**32 + 1, 2**61, 2**63 - 1, -(2**63)]
 DTYPES = ["float32", "int64", "int32", "bool"]
-PRECISIONS = ["fp32", "int16", "int16-winograd", "int8"]
+PRECISIONS = ["fp32", "int16", "int16-winograd", "int8", "int8-attention"]
 MOST_VALUES = 2**21
 
 

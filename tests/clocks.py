@@ -8,7 +8,7 @@ from intarsia.placement.pieces.segments import is_heavy
 from intarsia.runtime.executable import Executable
 from intarsia.timing import Clock
 
-PRECISION_MS = {"fp32": 8, "int16": 4, "int16-winograd": 3, "int8": 2}
+PRECISION_MS = {"fp32": 8, "int16": 4, "int16-winograd": 3, "int8": 2, "int8-attention": 1.8}
 SLOW_MS = 1e9
 
 

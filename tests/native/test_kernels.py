@@ -24,6 +24,7 @@ SPECIALS = (math.nan, math.inf, -math.inf)
 # Rounding moves a block of 256 by at most 8 steps, and its norm is at least 32,760 steps, or 89 in int8.
 UNITS = {"fp32": 130 * 2**-24, "int16": 2 * 8 / 32_760, "int8": 2 * 8 / 89}
 TYPICAL_ERRORS = {"fp32": 1e-6, "int16": 3e-4, "int16-winograd": 3e-4, "int8": 2e-2}
+ATTENTION_ERRORS = {"fp32": 1e-5, "int16": 1e-3, "int8-attention": 0.1}
 
 
 def run(op, inputs, shape, target, weights=None, precision="fp32", **constants):
@@ -235,7 +236,7 @@ def test_pooling(target, data, kind, channels, taps, stride, ceil_mode):
 
 
 @targets
-@pytest.mark.parametrize("precision", ["fp32", "int16"])
+@pytest.mark.parametrize("precision", ATTENTION_ERRORS)
 @settings(max_examples=60)
 @given(
     seeds,
@@ -272,7 +273,7 @@ def test_attention(target, precision, seed, batching, lengths, masking, sharpnes
     actual = run(
         "scaled_dot_product_attention.default", inputs, expected.shape, target, None, precision, **options
     )
-    assert_within(actual, expected, (1e-5 if precision == "fp32" else 1e-3) * sharpness)
+    assert_within(actual, expected, ATTENTION_ERRORS[precision] * sharpness)
 
 
 @targets

@@ -19,7 +19,7 @@ from intarsia.placement.verification.evidence import Evidence
 from intarsia.placement.verification.hard_inputs import hard_variants
 
 targets = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
-ROUNDING = {"int16": 4e-4, "int16-winograd": 4e-4, "int8": 3e-2}
+ROUNDING = {"int16": 4e-4, "int16-winograd": 4e-4, "int8": 3e-2, "int8-attention": 3e-2}
 
 
 @pytest.fixture(autouse=True)
@@ -107,14 +107,15 @@ def attention(hiding):
 @targets
 @pytest.mark.parametrize("hiding", ["bool", "causal", torch.finfo(torch.float32).min, -1e9], ids=str)
 @pytest.mark.parametrize("has_envelopes", [True, False])
-def test_masked_values_never_reach_a_result(target, hiding, has_envelopes):
+@pytest.mark.parametrize("precision", ["int16", "int8-attention"])
+def test_masked_values_never_reach_a_result(target, hiding, has_envelopes, precision):
     model, x, keep, graph = attention(hiding)
-    run = rounded(graph if has_envelopes else replace(graph, envelopes={}), "int16", target)
+    run = rounded(graph if has_envelopes else replace(graph, envelopes={}), precision, target)
     usual = run(x, keep)[keep]
-    assert 2e-5 < relative_error(usual, model(x, keep)[keep]) < 4e-4
+    assert 2e-5 < relative_error(usual, model(x, keep)[keep]) < ROUNDING[precision]
     for sentinel in (0, 1, -9999) if hiding == -1e9 else (0, 1, -9999, 1e12):
         padded = x.masked_fill(~keep[..., None], sentinel)
-        assert relative_error(run(padded, keep)[keep], model(padded, keep)[keep]) < 4e-4
+        assert relative_error(run(padded, keep)[keep], model(padded, keep)[keep]) < ROUNDING[precision]
         # A large enough score shows through a mask of -1e9, so such keys count as seen.
         assert hiding == -1e9 or torch.equal(run(padded, keep)[keep], usual)
 

@@ -33,9 +33,11 @@ TF32 = Precision("tf32", 1e-4, cost=2)
 FP16 = Precision("fp16", 1e-4, operands=torch.float16)
 BF16 = Precision("bf16", 2e-3, cost=0.9, operands=torch.bfloat16)
 INT8 = Precision("int8", 3e-3, cost=0.7, operands=torch.int8)
+# With attention in bytes too, which plain int8 leaves in int16.
+INT8_ATTENTION = Precision("int8-attention", 3e-3, cost=0.7, operands=torch.int8)
 FP8 = Precision("fp8", 2e-2, cost=0.6, operands=torch.float8_e4m3fn)
 
-KNOWN = (FP32, BF16X3, INT16, INT16_WINOGRAD, TF32, FP16, BF16, INT8, FP8)
+KNOWN = (FP32, BF16X3, INT16, INT16_WINOGRAD, TF32, FP16, BF16, INT8, INT8_ATTENTION, FP8)
 _BY_NAME = {precision.name: precision for precision in KNOWN}
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from intarsia.graph import operators, spelled_attention
 from intarsia.graph.ir import Graph, Node
-from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, Precision, named
+from intarsia.graph.precisions import FP32, INT8, INT8_ATTENTION, INT16, INT16_WINOGRAD, Precision, named
 from intarsia.native.codegen.fusion import simplify
 from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
 from intarsia.native.ir.nests import Loops
@@ -58,6 +58,7 @@ def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[Precis
         return ()
     integers = tuple(each for each in (INT16, INT8) if arithmetic_for(each, target) == each)
     for_attention = integers if target.rounds_attention else ()
+    for_attention += (INT8_ATTENTION,) if target.attends_in_bytes else ()
     if spelled_attention.ending_at(node, graph):
         return for_attention
     with_int16 = replace(target, integer_bits=(16,))

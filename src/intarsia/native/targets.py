@@ -20,7 +20,8 @@ _LARGE_TILES, _SMALL_TILES = ((6, 4), (8, 3)), ((6, 2), (4, 3))
 class Target:
     """The first of `tiles` is the one in use.
 
-    It multiplies integers only of the `integer_bits` that are faster than fp32 on it.
+    It multiplies integers only of the `integer_bits` that are faster than fp32 on it, and in attention
+    only those that are also `attention_bits`.
     Without a system it has no threads.
     If it has adders beside its multipliers, it `crosses` int16 products: see `c/arch/crossed_tiles.c`.
     To save memory, it keeps code and stacks small, and weights untransformed.
@@ -33,10 +34,18 @@ class Target:
     tiles: tuple[tuple[int, int], ...]
     integer_products: str
     integer_bits: tuple[int, ...] = (16, 8)
-    rounds_attention: bool = True
+    attention_bits: tuple[int, ...] = (16, 8)
     has_system: bool = True
     saves_memory: bool = False
     crosses: bool = False
+
+    @property
+    def rounds_attention(self) -> bool:
+        return 16 in self.attention_bits and 16 in self.integer_bits
+
+    @property
+    def attends_in_bytes(self) -> bool:
+        return self.rounds_attention and 8 in self.attention_bits and 8 in self.integer_bits
 
     @property
     def max_state_size(self) -> int:
@@ -71,7 +80,8 @@ class Target:
             "CROSSES": int(self.crosses),
             "HAS_INT16": int(16 in self.integer_bits),
             "HAS_INT8": int(8 in self.integer_bits),
-            "ROUNDS_ATTENTION": int(self.rounds_attention and 16 in self.integer_bits),
+            "ROUNDS_ATTENTION": int(self.rounds_attention),
+            "ATTENDS_IN_BYTES": int(self.attends_in_bytes),
         }
         values |= {"MATRIX_UNIT": 1} if self.features >= _AMX else {}
         values |= {} if self.has_system else {"NO_SYSTEM": 1}
@@ -92,7 +102,7 @@ _NEON_FLAGS = "-fno-schedule-insns -Wno-ignored-optimization-argument"
 _DOT_FLAGS = f"{_NEON_FLAGS} -march=armv8.2-a+dotprod"
 # An exact int16 product is four of bytes. That ties with fp32 on SDOT, and is twice as fast on SMMLA,
 # but for attention, whose short sums hardly repay putting the four together.
-_arm = partial(Target, lanes=4, tiles=_LARGE_TILES[:1], rounds_attention=False)
+_arm = partial(Target, lanes=4, tiles=_LARGE_TILES[:1], attention_bits=())
 
 # Fastest first.
 TARGETS = {
@@ -109,12 +119,14 @@ TARGETS = {
         _arm("neon_dot", _DOT, _DOT_FLAGS, integer_products="SDOT", integer_bits=(8,)),
         # Four rows suit the small cores, which run in order.
         _arm("neon", _NEON, _NEON_FLAGS, integer_products="NEON", integer_bits=(), tiles=((4, 4), (6, 4))),
-        Target("portable", frozenset(), "", 4, _SMALL_TILES[::-1], "PORTABLE"),
+        Target("portable", frozenset(), "", 4, _SMALL_TILES[::-1], "PORTABLE", attention_bits=(16,)),
     )
 }
 
 # Only an exported library has these two. V8 leaves a tile 15 registers, and a Cortex-M has 32 of one float.
-WASM_SIMD = Target("wasm_simd", frozenset(), "-msimd128", 4, ((4, 2),), "WASM", has_system=False)
+WASM_SIMD = Target(
+    "wasm_simd", frozenset(), "-msimd128", 4, ((4, 2),), "WASM", attention_bits=(16,), has_system=False
+)
 # Rounded weights would lie in flash beside their originals, so it has none.
 MICROCONTROLLER = Target(
     "scalar", frozenset(), "", 4, ((4, 1),), "PORTABLE", (), has_system=False, saves_memory=True

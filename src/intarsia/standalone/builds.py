@@ -9,7 +9,7 @@ import torch
 
 from intarsia import progress
 from intarsia.errors import BackendError
-from intarsia.graph.precisions import INT8
+from intarsia.graph.precisions import INT8, named
 from intarsia.native import packed_weights
 from intarsia.native.host_target import host_target
 from intarsia.native.image import encode
@@ -60,7 +60,8 @@ class Build:
 
 def build_all(portable: Portable, platform: Platform, file: WeightsFile) -> list[Build]:
     # Attention and recurrent steps run in int16 within an int8 piece. So do many rows on 12-bit weights.
-    bits = {16, 8} if INT8.name in portable.precisions else {16} if portable.rounds else set()
+    bits = {16} if portable.rounds else set()
+    bits |= {8} if any(named(name).operands == INT8.operands for name in portable.precisions) else set()
     # What this machine runs in fp32, though the plan allows less, has never been verified in integers.
     here = host_target()
     bits &= set(here.integer_bits)
@@ -71,7 +72,7 @@ def build_all(portable: Portable, platform: Platform, file: WeightsFile) -> list
             continue
         progress.say(f"Packing the weights for {each.target.name}")
         tuned = _with_the_best_tile(each.target, portable.rounds)
-        tuned = replace(tuned, rounds_attention=tuned.rounds_attention and here.rounds_attention)
+        tuned = replace(tuned, attention_bits=_sound_attention_bits(tuned))
         target = replace(tuned, integer_bits=tuple(n for n in _sound_bits(tuned) if n in bits))
         images = _link(portable, target, tuned, file, of_narrow)
         builds.append(Build(target, waiting, images, bool(portable.generation)))
@@ -102,6 +103,13 @@ def _sound_bits(target: Target) -> tuple[int, ...]:
     """Without VNNI, int8 weights have a coarser scale. That serves only a plan that was verified so."""
     is_coarser = target.integer_products == "MADD" and host_target().integer_products != "MADD"
     return tuple(bits for bits in target.integer_bits if bits != 8 or not is_coarser)
+
+
+def _sound_attention_bits(target: Target) -> tuple[int, ...]:
+    """Attention in bytes rounds other operands with VNNI than without, so it serves only where it was verified."""
+    here = host_target()
+    is_alike = here.attends_in_bytes and target.integer_products == here.integer_products
+    return tuple(bits for bits in target.attention_bits if (is_alike if bits == 8 else here.rounds_attention))
 
 
 def _link(

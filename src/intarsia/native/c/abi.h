@@ -277,7 +277,7 @@ void mask_panels(const MaskPanels *, Team *);
 typedef struct { WIDE const i64 *mask; i64 batches, length, tokens; WIDE i64 *starts, *rows, *positions; } PlaceTokens;
 void place_tokens(const PlaceTokens *, Team *);
 
-// Keys and values. If `words` is given, `stage_keys` rounds them to int16 there, a block of keys at a time.
+// Keys and values. Unless the `format` is FP32, `stage_keys` rounds them into `words`.
 // With `starts`, the batch's rows lie end to end in so many `tokens`, and `queries` and `keys` bound a row's length.
 typedef struct {
     Strided key, value;
@@ -286,7 +286,7 @@ typedef struct {
     i64 tokens;
     Envelope query_envelope, key_envelope, value_envelope;
     WIDE int32_t *words;
-    WIDE float *scales;
+    i64 format;
 } Memory;
 void stage_keys(const Memory *, Team *);
 

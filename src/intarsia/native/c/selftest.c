@@ -43,7 +43,7 @@ static int convolves(i64 format, double tolerance) {
 static int attends(i64 format, int few, double tolerance) {
     Strided query = {numbers, 0, 0, HEAD, 1}, key = query, value = query, out = query;
     key.data += TOKENS * HEAD, value.data += 2 * TOKENS * HEAD, out.data = memset(results, 0, 4 * TOKENS * HEAD);
-    Memory memory = {key, value, 1, 1, TOKENS, TOKENS, HEAD, HEAD, 0, 0, ANY, ANY, ANY, format == INT16 ? staged : 0, (float *)staged_scales};
+    Memory memory = {key, value, 1, 1, TOKENS, TOKENS, HEAD, HEAD, 0, 0, ANY, ANY, ANY, staged, format};
     RUN(stage_keys, &memory);
     if (few) RUN(attend_few, (&(AttendFew){{{key, value, TOKENS}}, query, out, {0}, 1, 1, 1, TOKENS, HEAD, HEAD, 1}));
     else RUN(attention, (&(Attention){memory, query, out, 1, 0, 1}));
@@ -82,5 +82,6 @@ const char *self_test(void) {
     if (HAS_INT8 && !convolves(INT8, 2e-2)) return "the int8 product";
     if (!attends(FP32, 0, 1e-5) || !attends(FP32, 1, 1e-5)) return "fp32 attention";
     if (ROUNDS_ATTENTION && !attends(INT16, 0, 1e-3)) return "int16 attention";
+    if (ATTENDS_IN_BYTES && !attends(INT8, 0, 4e-2)) return "int8 attention";
     return normalizes() ? "" : "normalization";
 }

@@ -9,7 +9,7 @@
 // BYTE_PAIRS_SATURATE                Whether that adds neighbouring products in 16 bits
 // INT16_TURNS                        How often the loop of an int16 tile is unrolled
 //
-// It may also define rough_exp_of_score and widened_bf16, as macros. With MULTIPLIES_BY_LANE, it has
+// It may also replace what has an #ifndef here, by a macro. With MULTIPLIES_BY_LANE, it has
 // products that take one lane of a vector, and loops of its own for tiles.
 #include "words.h"
 #include "arch/choice.h"
@@ -109,12 +109,27 @@ INLINE floats exp_of_score(floats x) {
     return p * (floats)((ints)rounded << 23);
 }
 
-// The same to 3e-6, for weights that are then rounded to int16.
-#ifndef rough_exp_of_score
-INLINE floats rough_exp_of_score(floats x) {
-    floats t = greater(splat(-127.0f), x * 1.44269504f);
-    floats rounded = t + (ROUNDER + 127), f = t - (rounded - (ROUNDER + 127));
-    floats p = 1 + f * (0.693124193f + f * (0.240240986f + f * (0.0559064249f + f * 0.00958285287f)));
+// 2^t for t up to 0, as weights that are then rounded need it. A `degree` of 2 errs by 2e-3, and one of 3 by 8e-5.
+#ifndef rough_power_of_two
+INLINE floats rough_power_of_two(floats t, const int degree) {
+    static const float TERMS[2][4] = {{0.238428936f, 0.703448006f, 1.00044314f}, {0.0551716691f, 0.242611122f, 0.693260986f, 0.999928074f}};
+    t = greater(splat(-127.0f), t);
+    floats rounded = t + (ROUNDER + 127), f = t - (rounded - (ROUNDER + 127)), p = splat(TERMS[degree - 2][0]);
+    UNROLLED for (int n = 1; n <= degree; n++) p = p * f + TERMS[degree - 2][n];
     return p * (floats)((ints)rounded << 23);
 }
+#endif
+
+// The greater of each pair of integers. The bits of magnitudes have their order, with NaN last.
+#ifndef greater_bits
+INLINE ints greater_bits(ints a, ints b) { return (ints)pick(a > b, (floats)a, (floats)b); }
+#endif
+
+typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
+
+// Products of bytes whose sums fit 16 bits in each half of a word. Without VNNI, keeping them there saves a multiplication.
+#ifndef add_short_byte_products
+#define add_short_byte_products add_byte_products
+#define negated_short_sums(sums) (-(sums))
+#define joined_short_sums(sums) (sums)
 #endif

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 
-from intarsia.graph.precisions import FP32, INT8, INT16, INT16_WINOGRAD, Precision
+from intarsia.graph.precisions import FP32, INT8, INT8_ATTENTION, INT16, INT16_WINOGRAD, Precision
 from intarsia.graph.sizes import Size
 from intarsia.native.ir.values import Buffer, Shape
 from intarsia.native.targets import BLOCK_SIZE, Target
@@ -48,11 +48,14 @@ FORMATS = {
     INT16: Format.INT16,
     INT16_WINOGRAD: Format.INT16,
     INT8: Format.INT8,
+    INT8_ATTENTION: Format.INT8,
 }
 
 
 def arithmetic_for(precision: Precision, target: Target) -> Precision:
     """The precision itself if the target has it, or else the next more exact one that it has."""
+    if precision == INT8_ATTENTION and not target.attends_in_bytes:
+        precision = INT8
     if precision == INT8 and 8 not in target.integer_bits:
         precision = INT16
     if 16 not in target.integer_bits:

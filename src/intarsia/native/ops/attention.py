@@ -4,11 +4,12 @@ import math
 
 import torch
 
+from intarsia.graph.precisions import INT8_ATTENTION
 from intarsia.graph.sizes import Size, product, quotient
 from intarsia.native import abi
 from intarsia.native.codegen.builder import Builder
 from intarsia.native.ir.nests import positions, spread_axis, varies
-from intarsia.native.ir.steps import Argument, Fields, Pointer
+from intarsia.native.ir.steps import Argument, Fields, Format, Pointer
 from intarsia.native.ir.values import BOOL, FLOAT, Apply, Buffer, Number, Shape, UnsupportedError, Value
 from intarsia.native.memory import round_up
 from intarsia.native.ops.context import Context, constant, named, require, tuned
@@ -117,15 +118,15 @@ def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argumen
     """The `Memory` struct, with the keys and values staged if the precision allows."""
     builder, (batches, heads, keys, _) = c.builder, key.shape
     key_size, value_size = builder.typical(key.shape[3]), builder.typical(value.shape[3])
-    block, packing = 16 * builder.target.rows, dict[str, Argument](starts=0, tokens=0)
-    blocks = batches * heads * ((keys + block - 1) // block)
+    lanes, packing = builder.target.lanes, dict[str, Argument](starts=0, tokens=0)
+    groups = batches * heads * ((keys + lanes - 1) // lanes)
     if _is_packed(c):
         starts = builder.stored(c["starts"])
         require(starts.strides == (1,), "its rows' starts must be a list")
         builder.require_positive(starts.shape[0])
         packing = {"starts": starts.pointer, "tokens": keys}
         batches = starts.shape[0] - 1
-        blocks, keys = (keys // block + batches) * heads, queries
+        groups, keys = (keys // lanes + batches) * heads, queries
     memory: Fields = {
         **packing,
         "key": strided(builder, key),
@@ -140,11 +141,13 @@ def _memory(c: Context, key: Value, value: Value, queries: Size) -> list[Argumen
     for name in ("query", "key", "value"):
         memory[f"{name}_envelope"] = abi.struct("Envelope", **c.envelope(name)._asdict())
     if not (c.precision.rounds and builder.target.rounds_attention):
-        return abi.struct("Memory", **memory, words=0, scales=0)
-    words = block * (round_up(key_size, 2 * builder.target.lanes) + value_size) // 2
-    staged = [Buffer(torch.int32, blocks * words), Buffer(FLOAT, blocks * (4 * block + 1))]
-    memory |= {"words": Pointer(staged[0]), "scales": Pointer(staged[1])}
-    return builder.call("stage_keys", staged, **memory).arguments
+        return abi.struct("Memory", **memory, words=0, format=Format.FP32.value)
+    # Each key has four words of notes, and room for itself and its values in int16.
+    words = 4 + (round_up(key_size, 4) + round_up(value_size, lanes)) // 2
+    staged = Buffer(torch.int32, groups * lanes * words)
+    format = Format.INT8 if c.precision == INT8_ATTENTION else Format.INT16
+    memory |= {"words": Pointer(staged), "format": format.value}
+    return builder.call("stage_keys", [staged], **memory).arguments
 
 
 def _group_size(query: Shape, keys: list[Value], values: list[Value]) -> Size:

@@ -19,13 +19,14 @@ INLINE void store_first(float *to, floats value, i64 count) {
     __asm__("vmovups %1, %0%{%2%}" : "+m"(*(floats *)to) : "v"(value), "Yk"(lane_mask(count)));
 }
 
-#define rough_exp_of_score scaled_exp_of_score
-INLINE floats scaled_exp_of_score(floats x) {
-    floats t = x * 1.44269504f, f, result;
+#define rough_power_of_two scaled_power_of_two
+INLINE floats scaled_power_of_two(floats t, const int degree) {
+    static const float TERMS[2][4] = {{0.337189435f, 0.657636276f, 1.00172476f}, {0.0780245227f, 0.226067155f, 0.695833541f, 0.999925219f}};
+    floats f, result, p = splat(TERMS[degree - 2][0]);
     uint16_t is_normal;
     __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(t));  // What lies above the floor.
     __asm__("vcmpnltps %2, %1, %0" : "=Yk"(is_normal) : "v"(t), "v"(splat(-126.0f)));
-    floats p = 1 + f * (0.693044845f + f * (0.241280205f + f * (0.0522424735f + f * 0.0134266846f)));
+    UNROLLED for (int n = 1; n <= degree; n++) p = p * f + TERMS[degree - 2][n];
     __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(result) : "v"(p), "v"(t), "Yk"(is_normal));
     return result;
 }
