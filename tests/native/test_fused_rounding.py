@@ -1,4 +1,4 @@
-"""A kernel that rounds its result for the next product gives the bits that a pass of its own would."""
+"""What runs between two products: rounding for the next, and an activation as rough as the last."""
 
 import functools
 import math
@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import graph_of, relative_error
+from helpers import Function, graph_of, relative_error
 from torch import nn
+from torch.nn import functional as F
 
 from intarsia.graph.envelopes import envelopes
 from intarsia.native.codegen.builder import Builder
@@ -50,3 +51,25 @@ def test_rounding_early_changes_no_bit(monkeypatch, precision, kind, rows):
     for threads in (1, 2, 5, 64):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         torch.testing.assert_close(fused([x], {})[0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+def spelled_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+@pytest.mark.parametrize("gelu", [F.gelu, spelled_gelu])
+def test_gelu_is_only_as_rough_as_the_product_before_it(gelu):
+    # With no weights, the product gives its bias exactly.
+    values = torch.cat([torch.linspace(-8, 8, 4001), torch.tensor([1e-20, 1e30, -1e30, math.nan])])
+    layer, x = nn.Linear(8, len(values)), torch.ones(2, 8)
+    layer.weight.data.zero_()
+    layer.bias.data = values
+    graph = graph_of(Function(lambda m, x: gelu(m.layer(x)), layer=layer), x)
+    expected = gelu(values.double()).expand(2, -1)
+    for precision, least, most in (("fp32", 0, 1e-6), ("int16", 2e-6, 1.2e-5), ("int8", 1e-4, 3e-4)):
+        if precision == "fp32" or int(precision[3:]) in runnable_targets()[0].integer_bits:
+            (actual,) = Program(graph, {n.name: precision for n in graph.nodes}, runnable_targets()[0])(
+                [x], {}
+            )
+            assert torch.equal(actual.isnan(), expected.isnan())
+            assert least <= (actual - expected).nan_to_num().abs().max() <= most

@@ -69,6 +69,33 @@ INLINE float hyperbolic_tangent(float x) {
 
 INLINE float gelu_tanh(float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
 
+// Both GELUs again, for a value that a rounded product gave: to 1e-5 after int16, and to 3e-4 after int8.
+// The square root of the tail is a polynomial in how far |x| lies below an end, past which it is zero.
+INLINE float below(float end, float x) { return end - fabsf(x) > 0 ? end - fabsf(x) : 0; }
+INLINE float gated(float x, float root) { return x * (0.5f + from_bits(to_bits(0.5f - root * root) ^ (to_bits(x) & 0x80000000))); }
+
+INLINE float close_gelu(float x) {
+    float u = below(5.18f, x);
+    float r = u * (0.0558344217f + u * (-0.00171959576f + u * (0.00351134123f + u * (0.00397482477f + u * (-0.0011458369f + u * 7.87508269e-5f)))));
+    return gated(x, r * r);
+}
+
+INLINE float close_gelu_tanh(float x) {
+    float u = below(5.42f, x);
+    float r = u * (0.0024639802f + u * (0.0353626358f + u * (-0.0110522094f + u * (0.00637477011f + u * (-0.00124186674f + u * 7.32036969e-5f)))));
+    return gated(x, r * r);
+}
+
+INLINE float rough_gelu(float x) {
+    float u = below(3.82f, x);
+    return gated(x, u * (0.0580715013f + u * (-0.0467237564f + u * (0.0442073486f + u * -0.00609248359f))));
+}
+
+INLINE float rough_gelu_tanh(float x) {
+    float u = below(3.74f, x);
+    return gated(x, u * (0.0559795624f + u * (-0.0380139264f + u * (0.0425166088f + u * -0.00610721022f))));
+}
+
 // A bad index is reported, and replaced so that the read stays inside the table.
 INLINE i64 checked(i64 index, i64 size, int wraps, int *bad) {
     index += wraps && index < 0 ? size : 0;

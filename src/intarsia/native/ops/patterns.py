@@ -1,5 +1,6 @@
 """Finding the runs of nodes that one kernel computes. The nodes that this makes never leave the generator."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ def fuse(region: Graph) -> Graph:
     rules = {
         "aten._native_batch_norm_legit_no_training": finder.folded_batch_norm,
         **dict.fromkeys(CONVOLUTIONS, finder.padded_convolution),
-        "aten.mul": lambda node: finder.rms_norm(node) or finder.scaled_rms_norm(node),
+        "aten.mul": lambda node: finder.rms_norm(node) or finder.scaled_rms_norm(node) or finder.gelu(node),
         "aten.add": finder.rotary,
         "aten.scaled_dot_product_attention": finder.attention_in_place,
         **dict.fromkeys(("aten.matmul", "aten.bmm"), finder.spelled_attention),
@@ -116,6 +117,25 @@ class _Finder:
                 and list(self.shape(weight)) == norm["normalized_shape"]
             ):
                 return replace(norm, arguments={**norm.arguments, "weight": weight}, outputs=node.outputs)
+        return None
+
+    def beside(self, value: Any, kind: str, number: float) -> Ref | None:
+        """The tensor that a node of this kind makes the value from, together with that number."""
+        node = self.maker(value, kind)
+        own = node and node["exponent" if kind == "pow" else "other"]
+        is_that = isinstance(own, int | float) and math.isclose(own, number, rel_tol=1e-8)
+        return node["self"] if node and is_that else None
+
+    def gelu(self, node: Node) -> Node | None:
+        """As GPT-2 spells it: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))."""
+        for half, gate in _either_way(node):
+            if (
+                (x := self.beside(half, "mul", 0.5))
+                and (tanh := self.maker(self.beside(gate, "add", 1), "tanh"))
+                and (inner := self.maker(self.beside(tanh["self"], "mul", math.sqrt(2 / math.pi)), "add"))
+                and inner["self"] == x == self.beside(self.beside(inner["other"], "mul", 0.044715), "pow", 3)
+            ):
+                return replace(node, op="aten.gelu.default", arguments={"self": x, "approximate": "tanh"})
         return None
 
     def rotary(self, node: Node) -> Node | None:
