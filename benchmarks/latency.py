@@ -6,7 +6,8 @@ tolerance, the peer to beat is the fastest that meets it on inputs that no plan 
     python benchmarks/latency.py [CASE ...] [--tolerance 1e-3,1e-5,5e-2] [--json]
     python benchmarks/latency.py --artifact minilm.intarsia minilm-1x16 minilm-1x128 minilm-1x512
 
-A CASE may also be any text encoder, as in intfloat/e5-small-v2@4x64.
+A CASE may also be any text encoder, as in intfloat/e5-small-v2@4x64. Those with random weights count in
+the summary only if there are no others.
 """
 
 import argparse
@@ -116,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("cases", nargs="*", default=list(workloads.CASES), metavar="CASE")
+    parser.add_argument("cases", nargs="*", default=[*workloads.CASES, *workloads.UNTRAINED], metavar="CASE")
     parser.add_argument("--tolerance", type=lambda text: list(map(float, text.split(","))), default=[1e-3])
     parser.add_argument("--budget", type=float, default=120, help="seconds for each of Intarsia's plans")
     parser.add_argument("--artifact", help="time this artifact, instead of optimizing for each case")
@@ -128,12 +129,13 @@ def main() -> None:
         cases.append(measure(case, options))
         if not options.json:
             show(cases[-1])
-    summary = []
+    summary, counted = [], [case for case in cases if case["case"] not in workloads.UNTRAINED] or cases
     for index, tolerance in enumerate(options.tolerance):
-        speedups = [case["verdicts"][index]["speedup"]["median"] for case in cases]
+        speedups = [case["verdicts"][index]["speedup"]["median"] for case in counted]
         summary.append(
             {
                 "tolerance": tolerance,
+                "cases": [case["case"] for case in counted],
                 "geometric_mean": statistics.geometric_mean(speedups),
                 "least": min(speedups),
             }
@@ -147,6 +149,7 @@ def main() -> None:
         )
         return
     print(f"\nSpeed-up over the fastest peer, measured on {workloads.machine()}")
+    print("  Of", ", ".join(summary[0]["cases"]))
     for row in summary:
         print("  At {tolerance:g}: geometric mean {geometric_mean:.2f}, least {least:.2f}".format(**row))
 

@@ -21,6 +21,7 @@ from intarsia.inputs import builtin  # noqa: E402
 
 Inputs = dict[str, torch.Tensor]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RESNET = "microsoft/resnet-50"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -70,11 +71,25 @@ def text(name: str, batch: int, tokens: int, kind: str = "AutoModel") -> Workloa
 
 
 def image(name: str, kind: str = "AutoModel") -> Workload:
+    import transformers
+
+    return _on_photographs(getattr(transformers, kind).from_pretrained(name).eval(), name)
+
+
+def untrained(architecture: str) -> Workload:
+    """With random weights, scaled so that each layer's outputs have the size that its batch norm expects."""
+    from picture_models import MODELS
+
+    return _on_photographs(MODELS[architecture]()[0], RESNET)
+
+
+def _on_photographs(model: torch.nn.Module, processor_of: str) -> Workload:
     """Crops of the two photographs that scikit-learn ships."""
     import transformers
     from sklearn.datasets import load_sample_images
 
-    processor, random = transformers.AutoImageProcessor.from_pretrained(name), np.random.default_rng(0)
+    processor = transformers.AutoImageProcessor.from_pretrained(processor_of)
+    random = np.random.default_rng(0)
     crops = []
     for photograph in load_sample_images().images * 2 * 14:
         size = random.integers(224, min(photograph.shape[:2]))
@@ -84,7 +99,7 @@ def image(name: str, kind: str = "AutoModel") -> Workload:
         )
     # Alternate samples confirm the plan, so both photographs must fall on each side.
     samples = crops[:16:2] + crops[1:16:2]
-    return Workload(getattr(transformers, kind).from_pretrained(name).eval(), samples, crops[16:])
+    return Workload(model, samples, crops[16:])
 
 
 def speech_encoder(name: str) -> Workload:
@@ -101,15 +116,17 @@ CASES: dict[str, Callable[[], Workload]] = {
     "minilm-1x16": partial(text, MINILM, 1, 16),
     "minilm-1x128": partial(text, MINILM, 1, 128),
     "minilm-8x128": partial(text, MINILM, 8, 128),
-    "resnet-50": partial(image, "microsoft/resnet-50", "AutoModelForImageClassification"),
+    "resnet-50": partial(image, RESNET, "AutoModelForImageClassification"),
     "dinov2-small": partial(image, "facebook/dinov2-small"),
     "distilgpt2": partial(text, "distilbert/distilgpt2", 1, 64, "AutoModelForCausalLM"),
     "whisper-tiny": partial(speech_encoder, "openai/whisper-tiny"),
 }
+UNTRAINED = {name: partial(untrained, name) for name in ("mobilenet-v2", "convnext-tiny")}
+"""Their errors say little about trained models, so they are left out of the means."""
 
 
 def load(case: str) -> Workload:
-    """One of `CASES`, or a text encoder as `ID@BATCHxTOKENS`."""
+    """One of `CASES` or `UNTRAINED`, or a text encoder as `ID@BATCHxTOKENS`."""
     if match := re.fullmatch(r"(?:(.+)@|minilm-)(\d+)x(\d+)", case):
         return text(match[1] or MINILM, int(match[2]), int(match[3]))
-    return CASES[case]()
+    return (CASES | UNTRAINED)[case]()
