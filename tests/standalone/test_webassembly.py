@@ -68,7 +68,7 @@ def error_of(output, expected):
 
 
 def test_the_kernels_agree_with_float64_in_every_arithmetic(tmp_path):
-    unused = ("direct.c", "resizing.c", "moments.c", "winograd.c")
+    unused = ("direct.c", "bands.c", "resizing.c", "moments.c", "winograd.c")
     tested = toolchain.LIBRARY_FILES[: toolchain.LIBRARY_FILES.index("selftest.c") + 1]
     source = WASM_SIMD.defines + toolchain.c_source(*(file for file in tested if file not in unused))
     compiled = toolchain.compile_object(source, "wasm32-wasi", *WASM_SIMD.flags.split())

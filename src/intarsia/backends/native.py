@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from intarsia.backends.base import Backend, Compiled
 from intarsia.graph.ir import Graph, Node
-from intarsia.graph.precisions import FP32, INT8, INT8_ATTENTION, INT16, INT16_WINOGRAD, named
+from intarsia.graph.precisions import FP32, INT8, INT8_ATTENTION, INT16, INT16_COARSE, INT16_WINOGRAD, named
 from intarsia.native import lowering, toolchain
 from intarsia.native.host_target import host_target
 from intarsia.native.ir.values import UnsupportedError
@@ -25,8 +25,8 @@ class Native(Backend):
         # at least so many. int8's inputs have twice that norm. None is derived for Winograd or attention.
         # A crossed block has half the values, and half that norm.
         int16 = (8 + 10) / 32_632 * (math.sqrt(2) if host_target().crosses else 1)
-        errors = {INT16: int16, INT16_WINOGRAD: math.inf, INT8: 2 * 8 / 89, INT8_ATTENTION: math.inf}
-        return errors.get(named(precision), 0)
+        unbounded = dict.fromkeys((INT16_WINOGRAD, INT16_COARSE, INT8_ATTENTION), math.inf)
+        return {INT16: int16, INT8: 2 * 8 / 89, **unbounded}.get(named(precision), 0)
 
     def version(self) -> str:
         kernels = f"{self.instruction_set()} kernels {toolchain.generator_digest()}"

@@ -29,6 +29,8 @@ BF16X3 = Precision("bf16x3", LEAST_REDUCED_ERROR, cost=3.5, operands=torch.bfloa
 INT16 = Precision("int16", LEAST_REDUCED_ERROR, operands=torch.int16)
 # With Winograd's transforms where they suit. It stands apart, since they add error.
 INT16_WINOGRAD = Precision("int16-winograd", LEAST_REDUCED_ERROR, operands=torch.int16)
+# That, and int16 where it errs several times as much: in Winograd's large tiles, and on raw pixels.
+INT16_COARSE = Precision("int16-coarse", 1e-4, operands=torch.int16)
 TF32 = Precision("tf32", 1e-4, cost=2)
 FP16 = Precision("fp16", 1e-4, operands=torch.float16)
 BF16 = Precision("bf16", 2e-3, cost=0.9, operands=torch.bfloat16)
@@ -37,7 +39,7 @@ INT8 = Precision("int8", 3e-3, cost=0.7, operands=torch.int8)
 INT8_ATTENTION = Precision("int8-attention", 3e-3, cost=0.7, operands=torch.int8)
 FP8 = Precision("fp8", 2e-2, cost=0.6, operands=torch.float8_e4m3fn)
 
-KNOWN = (FP32, BF16X3, INT16, INT16_WINOGRAD, TF32, FP16, BF16, INT8, INT8_ATTENTION, FP8)
+KNOWN = (FP32, BF16X3, INT16, INT16_WINOGRAD, INT16_COARSE, TF32, FP16, BF16, INT8, INT8_ATTENTION, FP8)
 _BY_NAME = {precision.name: precision for precision in KNOWN}
 
 

@@ -219,10 +219,11 @@ def _memory(buffer: Buffer) -> torch.Tensor:
 
 
 def _check(kernel: str, arguments: Sequence[Argument]) -> None:
-    """Raises unless the arguments fit the kernel's struct. Only a formula's may follow its end."""
+    """Raises unless the arguments fit the kernel's struct. Only an open array may follow its end."""
     fields = abi.words(abi.KERNELS[kernel])
     has_formula = fields[-1].c_type == "Map*" and any(isinstance(word, Function) for word in arguments)
-    if len(arguments) < len(fields) or (len(arguments) > len(fields) and not has_formula):
+    is_open = has_formula or abi.fields(abi.KERNELS[kernel])[-1].length == 0
+    if len(arguments) < len(fields) or (len(arguments) > len(fields) and not is_open):
         raise BackendError(f"the kernel {kernel} takes {len(fields)} arguments, not {len(arguments)}")
     for field, argument in zip(fields, arguments, strict=False):
         if isinstance(argument, Pointer):

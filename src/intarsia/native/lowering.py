@@ -5,7 +5,17 @@ from dataclasses import replace
 
 from intarsia.graph import operators, spelled_attention
 from intarsia.graph.ir import Graph, Node
-from intarsia.graph.precisions import FP32, INT8, INT8_ATTENTION, INT16, INT16_WINOGRAD, Precision, named
+from intarsia.graph.precisions import (
+    FP32,
+    INT8,
+    INT8_ATTENTION,
+    INT16,
+    INT16_COARSE,
+    INT16_WINOGRAD,
+    Precision,
+    named,
+)
+from intarsia.native.codegen.bands import in_bands
 from intarsia.native.codegen.fusion import simplify
 from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
 from intarsia.native.ir.nests import Loops
@@ -32,7 +42,8 @@ def lower(region: Graph, precisions: Mapping[str, str], target: Target) -> Lower
     """`precisions` maps a node's name to its precision. Raises `UnsupportedError` with the reason."""
     builder, region = NestBuilder(target, region.ranges), complex_numbers.split(region)
     _check(builder, region)
-    return _apply_rules(builder, patterns.fuse(region), region.inputs, precisions)
+    lowered = _apply_rules(builder, patterns.fuse(region), region.inputs, precisions)
+    return replace(lowered, steps=in_bands(lowered.steps))
 
 
 def lower_to_nests(graph: Graph, weights: Sequence[str], target: Target) -> Loops:
@@ -62,15 +73,18 @@ def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[Precis
     if spelled_attention.ending_at(node, graph):
         return for_attention
     with_int16 = replace(target, integer_bits=(16,))
-    steps = lower(graph.region([node]), {node.name: INT16_WINOGRAD.name}, with_int16).steps
+    steps = lower(graph.region([node]), {node.name: INT16_COARSE.name}, with_int16).steps
     weights = [a for step in steps for a in step.arguments if isinstance(a, Weights)]
-    sides = {matrix.winograd for matrix in weights} - {0}
+    sides, kernels = {matrix.winograd for matrix in weights} - {0}, {step.kernel.name for step in steps}
+    rounds = any(matrix.blocking.format == Format.INT16 for matrix in weights)
+    is_coarse = rounds and INT16 in integers and not {"direct", "winograd_strips"}.isdisjoint(kernels)
     # The larger tiles pay even without int16.
     if 4 in sides or (sides and INT16 in integers):
-        return tuple(each for each in (INT16, INT16_WINOGRAD, INT8) if each in (*integers, INT16_WINOGRAD))
-    if any(matrix.blocking.format == Format.INT16 for matrix in weights):
-        return integers
-    return for_attention if any(step.kernel.name == "attention" for step in steps) else ()
+        offered = (*integers, INT16_WINOGRAD, *[INT16_COARSE] * is_coarse)
+        return tuple(each for each in (INT16, INT16_WINOGRAD, INT16_COARSE, INT8) if each in offered)
+    if rounds:
+        return (INT16_COARSE,) * is_coarse if "direct" in kernels else integers
+    return for_attention if "attention" in kernels else ()
 
 
 def _check(builder: NestBuilder, region: Graph) -> None:

@@ -53,6 +53,10 @@ class Target:
         return 512 if self.saves_memory else 4096
 
     @property
+    def is_x86(self) -> bool:
+        return self.features >= _AVX2
+
+    @property
     def rows(self) -> int:
         return self.tiles[0][0]
 

@@ -23,8 +23,8 @@ FLAGS = "-std=gnu11 -O3 -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trappi
 _LIBRARIES = ("-lm", "-lpthread")
 LIBRARY_FILES = (
     *("vector.h", "team.h", "map.c", "staging.c", "tiles.c", "arch/amx.c", "arch/crossed_tiles.c"),
-    *("linear.c", "windows.c"),
-    *("direct.c", "resizing.c", "moments.c", "winograd.c"),
+    *("sparse.c", "linear.c", "windows.c"),
+    *("direct.c", "bands.c", "resizing.c", "moments.c", "winograd.c"),
     *("matmul.c", "attention.c", "rows.c", "decoding.c", "selftest.c"),
     *("experts.c", "recurrent.c", "bags.c", "fourier.c", "sorting.c"),
 )

@@ -91,7 +91,8 @@ typedef struct { double squares, share; } Envelope;
 
 // Inputs lie as [group][block][row][word], with one more row of zeros for the padding of a convolution.
 // Each channel is multiplied by its `balance`, if there is one, and its weights have been divided by that.
-typedef struct { Blocking blocking; i64 rows; WIDE const float *x; i64 x_row; WIDE const float *balance; Envelope envelope; WIDE int32_t *words; WIDE Scale *scales; } Stage;
+// Any `marks` get two words for each scale, with a bit for each word that isn't zero.
+typedef struct { Blocking blocking; i64 rows; WIDE const float *x; i64 x_row; WIDE const float *balance; Envelope envelope; WIDE int32_t *words; WIDE Scale *scales; WIDE i64 *marks; } Stage;
 void stage(const Stage *, Team *);
 // A kernel whose struct starts with a `next` stages its result for a product, if that has `words`.
 
@@ -162,30 +163,42 @@ typedef struct { Window w; WIDE const float *x; i64 inner; WIDE float *out; } Ze
 void zero_border(const ZeroBorder *, Team *);
 
 // A product in fp32 that reads `x` in place: a row for each of the `places`, whose depth is the `taps`.
-// The weights lie as [group][panel][depth][PANEL].
+// The weights lie as [group][panel][depth][PANEL], or in fewer vectors if those hold all the columns.
+// A first layer may have them `rounded` to int16 too, for the lines in which no value has more `squares` than these.
 typedef struct {
+    Stage next;
     WIDE const float *x;
     Axis places[4], taps[4];
     i64 groups, x_group, columns;
     WIDE const float *panels, *bias;
+    Weights rounded;
+    double squares;
     WIDE float *out;
     Formula epilogue;
 } Direct;
 void direct(const Direct *, Team *);
 
-enum { WEIGHTED, LARGEST, MEAN };
+// MIXED is WEIGHTED for groups of channels that divide a vector.
+enum { WEIGHTED, MIXED, LARGEST, MEAN };
 
 typedef struct { WIDE const float *x; i64 x_row, channels; } Pixels;
 
 typedef struct {
+    Stage next;
     Window w;
     Pixels input;
     i64 kind, divisor, counts_padding;  // A mean with no divisor counts its taps.
-    WIDE const float *weights;          // [tap][channel], and then the bias.
+    i64 group;                          // Each channel meets so many: itself, with each number below this as an exclusive or.
+    WIDE const float *weights;          // [tap][that number][channel], and then the bias.
     WIDE float *out;
     Formula epilogue;
 } ChannelWindows;
 void channel_windows(const ChannelWindows *, Team *);
+
+// `words` holds a Direct or a Linear, and then the ChannelWindows that alone read it. It is called twice, and
+// the second call `finishes`. The product takes the first `source_bytes` of a thread's memory.
+typedef struct { i64 finishes, is_direct, source_words, source_bytes, words[]; } Bands;
+void bands(const Bands *, Team *);
 
 // Each window's largest value, and its place in the image. Windows that are `adaptive` divide the image evenly.
 typedef struct { Window w; Pixels input; i64 adaptive; WIDE float *out; WIDE i64 *places; } LargestPlaces;
@@ -230,11 +243,15 @@ typedef struct { ChannelSums of; i64 groups; double epsilon; WIDE const float *g
 void group_moments(const GroupMoments *, Team *);
 
 // A task takes up to `strip` tiles through both transforms, `chunk` columns at a time.
+// In int16 the transforms are rounded, after their `balance`, unless a tile's pixels have too many `squares` on average.
 typedef struct {
+    Stage next;
     Window w;
     Pixels input;
     Blocking blocking;
     i64 side, columns, strip, chunk;
+    WIDE const float *balance;
+    double squares;
     Weights weights;
     WIDE const float *bias;
     WIDE float *out;
@@ -249,6 +266,7 @@ typedef struct { Tiling tiling; Stage stage; } WinogradIn;
 void winograd_in(const WinogradIn *, Team *);
 
 typedef struct {
+    Stage next;
     Tiling tiling;
     i64 height, width, columns;
     WIDE const float *products;  // [16][tile][column]

@@ -72,6 +72,7 @@ static void fill_results(const Linear *s, i64 first, i64 rows, i64 panel, Team *
     const int32_t *weights = s->weights.panels + panel * passes * size;
     const float *bias = s->bias + panel * PANEL;
     float *out = s->out + first * s->out_row + group * s->out_group + column;
+    const int may_skip = in->marks && format != BF16 && !s->weights.irregular && rows > 2 && columns > HALF_VECTORS * LANES;
     for (i64 tap = 0, done = 0; tap < s->taps; tap++)
         for (i64 block = 0; block < b->blocks; block++, done++, weights += size) {
             int direct = done == passes - 1 && columns == PANEL;
@@ -91,6 +92,7 @@ static void fill_results(const Linear *s, i64 first, i64 rows, i64 panel, Team *
                 .upcoming_step = ceil_div(4 * PANEL, ceil_div(rows, tile_rows(s))),
                 .streamed = s->weights.streamed && s->rows <= 2,
             };
+            if (may_skip && multiply_sparse(&pass, (const Marks *)in->marks + at, rows, format, is_crossed(b) ? 50 : 80)) continue;
             if (is_crossed(b) && columns > HALF_VECTORS * LANES) multiply_crossed(&pass, rows, columns);
             else multiply_weights(&pass, rows, columns, format);
         }

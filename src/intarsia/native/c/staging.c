@@ -216,6 +216,17 @@ INLINE float own_products(const int32_t *words, i64 count) {
     return ((floats)(-sum - SHUFFLE(sum, sum, PARTNER, 2)))[0];
 }
 
+// A bit for each word of a block that isn't zero.
+typedef struct { uint64_t bits[2]; } Marks;
+
+INLINE Marks marks_of(const int32_t *words, i64 count) {
+    Marks marks = {0};
+#ifdef nonzero_lanes
+    UNROLLED for (int i = 0; i < 128; i += LANES) if (i < count) marks.bits[i / 64] |= (uint64_t)nonzero_lanes((ints)load(words + i)) << i % 64;
+#endif
+    return marks;
+}
+
 // So many rows are staged together, and stay in the L1 cache meanwhile.
 enum { BAND = 8 };
 
@@ -239,6 +250,7 @@ OUTLINED void stage_band(const Stage *s, const float *x, i64 group, i64 block, i
         else EACH_RUN(i, left, count, LANES, store(words + i, balanced(ROW, i, left, 0)));
         if (crosses) scale.offset = own_products(words, input_words(INT16, count));
         if (isnan(scale.step)) team->findings->irregular = 1;
+        if (s->marks) ((Marks *)s->marks)[at + row] = marks_of(words, input_words(format, count));
         scales[row] = scale, extents[row] = measures[row].extent;
     }
 #undef ROW
@@ -327,6 +339,8 @@ static int pack_limited(i64 format, float limit, const float *x, i64 columns, i6
         for (i64 k = 0; format == BF16 && k < count / 2; k++) staged[k] = bits[2 * k] >> 16 | bits[2 * k + 1];
         if (format == BF16 && count % 2) staged[count / 2] = bits[count - 1] >> 16;
         for (i64 k = 0; format == BF16 && k < count; k++) irregular |= bits[k] & 0xffff;
+        // A product that skips zeros would miss the NaN that they make of such a weight.
+        if (format == FP32) irregular |= !all_finite(x, 1, 0, count);
         if (format >= INT16) to[column] = scale.step;
         if (format == INT8) to[PANEL + column] = scale.offset;
         irregular |= isnan(scale.step);

@@ -9,6 +9,7 @@
 // BYTE_PAIRS_SATURATE                Whether that adds neighbouring products in 16 bits
 // INT16_TURNS                        How often the loop of an int16 tile is unrolled
 //
+// x86 adds nonzero_lanes(v), which gives a bit for each lane, and permuted(v, lanes).
 // It may also replace what has an #ifndef here, by a macro. With MULTIPLIES_BY_LANE, it has
 // products that take one lane of a vector, and loops of its own for tiles.
 #include "words.h"

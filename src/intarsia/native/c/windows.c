@@ -37,27 +37,32 @@ void window_sources(const WindowSources *s, Team *team) {
 }
 
 // Outputs along a line are combined so many at a time. A run of taps then reads each pixel once for them all.
-enum { NEIGHBOURS = 8, MOST_RUNS = 32, WIDEST_RUN = 2 * (NEIGHBOURS - 1) + 5 };
+enum { NEIGHBOURS = 8, MOST_RUNS = 32, WIDEST_RUN = 2 * (NEIGHBOURS - 1) + 6, MOST_LINES = SAVES_MEMORY ? 1 : 4 };
 
 // The first `count` outputs are stored, `step` values apart. Those that are `continued` hold the earlier runs' result.
 typedef struct {
     float *to, divisors[NEIGHBOURS];
     const float *bias;
-    i64 count, step, channels, continued, runs;
+    i64 count, step, channels, group, continued, runs;
     struct { const float *weights, *pixels[WIDEST_RUN]; } run[MOST_RUNS];
 } Neighbours;
 
 INLINE void combine_vector(const Neighbours *n, i64 channel, i64 lanes, const int kind, const int taps, const int stride) {
-    floats results[NEIGHBOURS], start = kind == WEIGHTED ? load_some(n->bias + channel, lanes, 0) : splat(kind == MEAN ? 0 : -INFINITY);
+    floats results[NEIGHBOURS], start = kind <= MIXED ? load_some(n->bias + channel, lanes, 0) : splat(kind == MEAN ? 0 : -INFINITY);
     float *to = n->to + channel;
     const i64 count = n->count, step = n->step;
     UNROLLED for (int i = 0; i < NEIGHBOURS; i++) results[i] = start;
     if (n->continued) UNROLLED for (int i = 0; i < NEIGHBOURS; i++) results[i] = load_some(to + least(i, count - 1) * step, lanes, 0);
-    for (i64 run = 0; run < n->runs; run++) {
+    const int group = kind == MIXED ? n->group : 1;
+    for (i64 run = 0; run < n->runs; run++) for (int distance = 0; distance < group; distance++) {
         floats weights[7];
-        UNROLLED for (int k = 0; k < taps; k++) weights[k] = kind == WEIGHTED ? load_some(n->run[run].weights + k * n->channels + channel, lanes, 0) : splat(1);
+        UNROLLED for (int k = 0; k < taps; k++)
+            weights[k] = kind <= MIXED ? load_some(n->run[run].weights + (k * group + distance) * n->channels + channel, lanes, 0) : splat(1);
         _Pragma("GCC unroll 32") for (int j = 0; j < stride * (NEIGHBOURS - 1) + taps; j++) {
-            const floats v = load_some(n->run[run].pixels[j] + channel, lanes, 0);
+            floats v = load_some(n->run[run].pixels[j] + channel, lanes, 0);
+#ifdef permuted
+            if (kind == MIXED) v = permuted(v, (ints){EACH_LANE(PARTNER, 0)} ^ distance);
+#endif
             UNROLLED for (int k = 0; k < taps; k++) {
                 const int i = (j - k) / stride;
                 if (j < k || (j - k) % stride || i >= NEIGHBOURS) continue;
@@ -69,30 +74,36 @@ INLINE void combine_vector(const Neighbours *n, i64 channel, i64 lanes, const in
         if (i < count) store_some(to + i * step, kind == MEAN ? results[i] / n->divisors[i] : results[i], lanes);
 }
 
-#define COMBINER(name, kind, taps, stride)                                                                        \
-    static void name(const Neighbours *n) {                                                                       \
-        i64 channel = 0;                                                                                          \
-        for (; channel + LANES <= n->channels; channel += LANES) combine_vector(n, channel, LANES, kind, taps, stride); \
-        if (channel < n->channels) combine_vector(n, channel, least(n->channels - channel, LANES - 1), kind, taps, stride); \
+// Lines that lie one below the other take turns on each vector of channels, and so find their pixels in the L1 cache.
+#define COMBINER(name, kind, taps, stride)                   \
+    static void name(const Neighbours *lines, i64 count) {   \
+        EACH_RUN(channel, left, lines->channels, LANES,      \
+                 ROLLED for (const Neighbours *n = lines; n < lines + count; n++) combine_vector(n, channel, left, kind, taps, stride)); \
     }
 COMBINER(largest_of_taps, LARGEST, 1, 1) COMBINER(mean_of_taps, MEAN, 1, 1) COMBINER(weigh_taps, WEIGHTED, 1, 1)
 COMBINER(weigh_threes, WEIGHTED, 3, 1) COMBINER(weigh_fives, WEIGHTED, 5, 1) COMBINER(weigh_sevens, WEIGHTED, 7, 1)
 COMBINER(weigh_strided_threes, WEIGHTED, 3, 2) COMBINER(weigh_strided_fives, WEIGHTED, 5, 2)
+#ifdef permuted
+COMBINER(mix_threes, MIXED, 3, 1) COMBINER(mix_strided_threes, MIXED, 3, 2)
+#endif
 
-// A run has so many `taps`, and reads `width` pixels that lie `gap` apart. Neighbours lie `spacing` apart.
-typedef struct { void (*combine)(const Neighbours *); i64 taps, width, gap, spacing; } Runs;
+// A run has so many `taps`, and reads pixels that lie `gap` apart. Neighbours lie `spacing` apart.
+typedef struct { void (*combine)(const Neighbours *, i64); i64 taps, gap, spacing; } Runs;
 
 static Runs runs_for(i64 kind, const Slide *x) {
+#ifdef permuted
+    if (kind == MIXED) return x->stride == 1 ? (Runs){mix_threes, 3, x->dilation, x->dilation} : (Runs){mix_strided_threes, 3, 1, 1};
+#endif
     if (!SAVES_MEMORY && kind == WEIGHTED && x->stride == 1 && x->dilation <= most(x->outputs / 4, 1)) {
-        if (x->taps % 7 == 0) return (Runs){weigh_sevens, 7, NEIGHBOURS + 6, x->dilation, x->dilation};
-        if (x->taps % 5 == 0) return (Runs){weigh_fives, 5, NEIGHBOURS + 4, x->dilation, x->dilation};
-        if (x->taps % 3 == 0) return (Runs){weigh_threes, 3, NEIGHBOURS + 2, x->dilation, x->dilation};
+        if (x->taps % 7 == 0) return (Runs){weigh_sevens, 7, x->dilation, x->dilation};
+        if (x->taps % 5 == 0) return (Runs){weigh_fives, 5, x->dilation, x->dilation};
+        if (x->taps % 3 == 0) return (Runs){weigh_threes, 3, x->dilation, x->dilation};
     }
     if (!SAVES_MEMORY && kind == WEIGHTED && x->stride == 2 && x->dilation == 1) {
-        if (x->taps % 5 == 0) return (Runs){weigh_strided_fives, 5, 2 * NEIGHBOURS + 3, 1, 1};
-        if (x->taps % 3 == 0) return (Runs){weigh_strided_threes, 3, 2 * NEIGHBOURS + 1, 1, 1};
+        if (x->taps % 5 == 0) return (Runs){weigh_strided_fives, 5, 1, 1};
+        if (x->taps % 3 == 0) return (Runs){weigh_strided_threes, 3, 1, 1};
     }
-    return (Runs){kind == WEIGHTED ? weigh_taps : kind == MEAN ? mean_of_taps : largest_of_taps, 1, NEIGHBOURS, x->stride, 1};
+    return (Runs){kind == WEIGHTED ? weigh_taps : kind == MEAN ? mean_of_taps : largest_of_taps, 1, x->stride, 1};
 }
 
 INLINE i64 counted_taps(const ChannelWindows *s, const Slide *slide, i64 output) {
@@ -100,47 +111,76 @@ INLINE i64 counted_taps(const ChannelWindows *s, const Slide *slide, i64 output)
     return s->counts_padding ? least(slide->taps, slide->size + slide->padding - r.start) : r.end - r.first;
 }
 
-// The neighbours from the output `first` of a line, which starts at `row` of the result, up to its `end`.
-static void combine_neighbours(const ChannelWindows *s, const Runs r, Line at, i64 row, i64 first, i64 end, const float *padding) {
+// Where the input's lines lie: each at its number, or else in a `ring` of so many from the `first`.
+typedef struct { i64 first, ring; const float *padding; } Lines;
+
+// Lists what the neighbours from the output `first` of a line read, up to its `end`. Runs that find no room are combined.
+static void list_runs(Neighbours *n, const ChannelWindows *s, const Runs *r, Line at, i64 row, i64 first, i64 end, const Lines *from) {
     const Window *w = &s->w;
-    const i64 channels = s->input.channels, x_row = s->input.x_row, size = w->x.size;
+    const i64 channels = s->input.channels, x_row = s->input.x_row, size = w->x.size, tap_step = s->group * channels;
     const Reach z = reach_of(&w->z, at.z), y = reach_of(&w->y, at.y);
-    Neighbours n;
-    n.to = s->out + (row + first) * channels, n.step = r.spacing * channels, n.channels = channels, n.continued = n.runs = 0;
-    n.count = first + (NEIGHBOURS - 1) * r.spacing < end ? NEIGHBOURS : ceil_div(end - first, r.spacing);
-    n.bias = s->weights + w->z.taps * w->y.taps * w->x.taps * channels;
-    for (int i = 0; i < NEIGHBOURS; i++) n.divisors[i] = 1;
-    const i64 first_tap = r.taps > 1 ? 0 : reach_of(&w->x, first + n.count - 1).first, end_tap = reach_of(&w->x, first).end;
-    for (i64 plane = z.first; plane < z.end; plane++)
-        for (i64 line = y.first; line < y.end; line++) {
-            const float *x = s->input.x + pixel_at(w, at.batch, position(&w->z, at.z, plane), position(&w->y, at.y, line), 0) * x_row;
-            for (i64 tap = first_tap; tap < end_tap; tap += r.taps) {
-                if (n.runs == MOST_RUNS) r.combine(&n), n.continued = 1, n.runs = 0;
-                const float **pixels = n.run[n.runs].pixels;
-                n.run[n.runs++].weights = s->weights + ((plane * w->y.taps + line) * w->x.taps + tap) * channels;
-                for (i64 j = 0, place = position(&w->x, first, tap); j < r.width; j++, place += r.gap)
-                    pixels[j] = (uint64_t)place < (uint64_t)size ? x + place * x_row : padding;
+    const float *padding = from->padding;
+    n->to = s->out + (row + first) * channels, n->step = r->spacing * channels, n->channels = channels, n->group = s->group, n->continued = n->runs = 0;
+    n->count = first + (NEIGHBOURS - 1) * r->spacing < end ? NEIGHBOURS : ceil_div(end - first, r->spacing);
+    n->bias = s->weights + w->z.taps * w->y.taps * w->x.taps * tap_step;
+    for (int i = 0; i < NEIGHBOURS; i++) n->divisors[i] = 1;
+    const i64 first_tap = r->taps > 1 ? 0 : reach_of(&w->x, first + n->count - 1).first, end_tap = reach_of(&w->x, first).end;
+    for (i64 tap = first_tap; tap < end_tap; tap += r->taps) {
+        const i64 start = position(&w->x, first, tap), gap = r->gap, step = gap * x_row;
+        for (i64 plane = z.first; plane < z.end; plane++)
+            for (i64 line = y.first; line < y.end; line++) {
+                const i64 number = (at.batch * w->z.size + position(&w->z, at.z, plane)) * w->y.size + position(&w->y, at.y, line);
+                const float *x = s->input.x + (from->ring ? from->first + number % from->ring : number) * size * x_row;
+                if (n->runs == MOST_RUNS) r->combine(n, 1), n->continued = 1, n->runs = 0;
+                const float **pixels = n->run[n->runs].pixels;
+                n->run[n->runs++].weights = s->weights + ((plane * w->y.taps + line) * w->x.taps + tap) * tap_step;
+                for (int j = 0; j < WIDEST_RUN; j++) pixels[j] = (uint64_t)(start + j * gap) < (uint64_t)size ? x + start * x_row + j * step : padding;
             }
-        }
+    }
     if (s->kind == MEAN)
-        for (i64 i = 0, lines = counted_taps(s, &w->z, at.z) * counted_taps(s, &w->y, at.y); i < n.count; i++)
-            n.divisors[i] = s->divisor ? s->divisor : lines * counted_taps(s, &w->x, first + i);
-    r.combine(&n);
+        for (i64 i = 0, lines = counted_taps(s, &w->z, at.z) * counted_taps(s, &w->y, at.y); i < n->count; i++)
+            n->divisors[i] = s->divisor ? s->divisor : lines * counted_taps(s, &w->x, first + i);
+}
+
+static const float *padding_for(const ChannelWindows *s, void *memory) {
+    for (i64 i = 0; i < s->input.channels; i++) ((float *)memory)[i] = s->kind == LARGEST ? -INFINITY : 0;
+    return memory;
+}
+
+// The outputs from `start` to `stop` of up to MOST_LINES lines.
+static void combine_lines(const ChannelWindows *s, const Lines *from, i64 line, i64 high, i64 start, i64 stop, Team *team) {
+    const Window *w = &s->w;
+    const Runs runs = runs_for(s->kind, &w->x);
+    const i64 channels = s->input.channels, length = piece_length(high * channels) * runs.spacing, width = w->x.outputs;
+    Neighbours neighbours[MOST_LINES];
+    Line at[MOST_LINES];
+    ROLLED for (i64 i = 0; i < high; i++) at[i] = line_at(line + i, w->z.outputs, w->y.outputs);
+    for (; start < stop; start += length) {
+        const i64 end = least(stop, start + length);
+        for (i64 group = start; group < end; group += NEIGHBOURS * runs.spacing)
+            for (i64 first = group; first < least(group + runs.spacing, end); first++) {
+                ROLLED for (i64 i = 0; i < high; i++) list_runs(neighbours + i, s, &runs, at[i], (line + i) * width, first, end, from);
+                runs.combine(neighbours, high);
+            }
+        ROLLED for (i64 row = line * width; row < (line + high) * width; row += width) {
+            apply(&s->epilogue, row + start, row + end, 0, channels, team);
+            stage_rows(&s->next, row + start, row + end, team);
+        }
+    }
 }
 
 // Windows within each channel: depthwise convolution and pooling. They wait on memory, and so stay in fp32.
 void channel_windows(const ChannelWindows *s, Team *team) {
     const Window *w = &s->w;
-    const Runs runs = runs_for(s->kind, &w->x);
-    const i64 channels = s->input.channels, length = piece_length(channels) * runs.spacing, pieces = ceil_div(w->x.outputs, length);
-    float *padding = team->scratch;
-    for (i64 i = 0; i < channels; i++) padding[i] = s->kind == LARGEST ? -INFINITY : 0;
-    EACH_ROW(piece, output_lines(w) * pieces, least(length, w->x.outputs) * channels) {
-        const Line at = line_at(piece / pieces, w->z.outputs, w->y.outputs);
-        const i64 start = piece % pieces * length, end = least(w->x.outputs, start + length), row = piece / pieces * w->x.outputs;
-        for (i64 group = start; group < end; group += NEIGHBOURS * runs.spacing)
-            for (i64 first = group; first < least(group + runs.spacing, end); first++) combine_neighbours(s, runs, at, row, first, end, padding);
-        apply(&s->epilogue, row + start, row + end, 0, channels, team);
+    const i64 channels = s->input.channels, length = piece_length(channels) * runs_for(s->kind, &w->x).spacing, pieces = ceil_div(w->x.outputs, length);
+    // Pixels that lie a multiple of 1 KiB apart fall into too few of the cache's sets for several lines.
+    const i64 lines = output_lines(w), most_high = w->y.taps > 1 && s->input.x_row % 256 ? MOST_LINES : 1;
+    // So many blocks of lines that each thread gets as many pieces.
+    const i64 unit = ceil_div(team->threads, most(pieces, 1)), blocks = least(lines, ceil_div(ceil_div(lines, most_high), unit) * unit);
+    const Lines from = {0, 0, padding_for(s, team->scratch)};
+    EACH_ROW(piece, blocks * pieces, least(length, w->x.outputs) * channels) {
+        const i64 block = piece / pieces, first = lines * block / blocks, start = piece % pieces * length;
+        combine_lines(s, &from, first, lines * (block + 1) / blocks - first, start, least(w->x.outputs, start + length), team);
     }
 }
 

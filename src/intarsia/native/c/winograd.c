@@ -47,6 +47,7 @@ static void redo_pixels(const WinogradOut *s, Redo *redo, Team *team) {
     while (redo->count) {
         i64 row = (redo->outs[--redo->count] - s->out) / s->columns;
         apply(&s->epilogue, row, row + 1, 0, s->columns, team);
+        stage_rows(&s->next, row, row + 1, team);
     }
 }
 
@@ -73,7 +74,7 @@ void winograd_out(const WinogradOut *s, Team *team) {
         if (redo.count + 4 > TASK_ROWS) redo_pixels(s, &redo, team);
         for (int y = 0; y < high; y++) {
             i64 row = corner + y * s->width;
-            if (is_finished) apply(&s->epilogue, row, row + wide, 0, columns, team);
+            if (is_finished) apply(&s->epilogue, row, row + wide, 0, columns, team), stage_rows(&s->next, row, row + wide, team);
             else for (int x = 0; x < wide; x++)
                 redo.reads[redo.count] = (4 * y + x) * t->tiles + tile, redo.outs[redo.count++] = s->out + (row + x) * columns;
         }
@@ -81,9 +82,9 @@ void winograd_out(const WinogradOut *s, Team *team) {
     if (redo.count) redo_pixels(s, &redo, team);
 }
 
-// ---- Large images, in fp32. A thread takes a strip of tiles through all three stages, within its cache.
+// ---- Large images. A thread takes a strip of tiles through all three stages, within its cache.
 //
-// A tile's `side` may be 4 here: 16 results from 36 products. That magnifies rounding too much for integers.
+// A tile's `side` may be 4 here: 16 results from 36 products. That magnifies rounding several times.
 
 // The polynomials are evaluated at 0, at these and their negatives, and at infinity. Whole numbers would err more.
 #define NEAR 0.625f
@@ -114,6 +115,21 @@ INLINE void gather_line(const floats *m, i64 step, floats to[4], const int side)
     to[3] = m[5 * step] + NEAR * NEAR * NEAR * near_odd + FAR * FAR * FAR * far_odd;
 }
 
+// Lane `k` gets the sum of the lanes of `v[k]`, or their largest.
+INLINE floats lanes_joined(floats v[LANES], const int by_largest) {
+#define STEP(distance)                                                                                                      \
+    UNROLLED for (int i = 0; i < (distance); i++) {                                                                         \
+        const floats a = SHUFFLE(v[i], v[i + (distance)], UPPER, distance), b = SHUFFLE(v[i], v[i + (distance)], LOWER, distance); \
+        v[i] = by_largest ? greater(a, b) : a + b;                                                                          \
+    }
+    if (LANES > 8) { STEP(8 % LANES) }
+    if (LANES > 4) { STEP(4 % LANES) }
+    STEP(2)
+    STEP(1)
+#undef STEP
+    return v[0];
+}
+
 // The first output of a tile, and how many of its lines and columns lie inside the result.
 typedef struct { i64 batch, z, y, x, row, high, wide; } Tile;
 
@@ -124,18 +140,21 @@ static Tile tile_at(const Window *w, i64 side, i64 tile) {
     return (Tile){at.batch, at.z, y, x, row, least(side, w->y.outputs - y), least(side, w->x.outputs - x)};
 }
 
-INLINE void spread_vector(const float *const pixels[36], i64 i, i64 count, float *to, i64 place_step, const int side) {
+// Returns the sums of the pixels' squares.
+INLINE floats spread_vector(const float *const pixels[36], i64 i, i64 count, float *to, i64 place_step, const int side) {
     const int span = side + 2;
-    floats lines[36], d[6];
+    floats lines[36], d[6], squares = {0};
     for (int x = 0; x < span; x++) {
         UNROLLED for (int y = 0; y < span; y++) d[y] = load_some(pixels[span * y + x] + i, count, 0);
+        if (side == 4) squares += d[0] * d[0] + d[1] * d[1] + d[2] * d[2] + d[3] * d[3] + d[4] * d[4] + d[5] * d[5];
         spread_line(d, lines + x, span, side);
     }
     for (int y = 0; y < span; y++) spread_line(lines + span * y, (floats *)(to + span * y * place_step + i), place_step / LANES, side);
+    return squares;
 }
 
-// One block of the channels, of one plane of the tile's inputs.
-INLINE void spread_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, float *to, i64 place_step, const int side) {
+// One block of the channels, of one plane of the tile's inputs. With a `balance`, it returns their squares.
+INLINE float spread_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, const float *balance, float *to, i64 place_step, const int side) {
     const Window *w = &s->w;
     const i64 z = position(&w->z, t->z, plane), top = t->y - w->y.padding, left = t->x - w->x.padding, count = values_in(&s->blocking, block);
     const int span = side + 2;
@@ -145,9 +164,45 @@ INLINE void spread_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 b
         const int is_seen = inside(&w->z, z) && inside(&w->y, top + y);
         UNROLLED for (int x = 0; x < span; x++) pixels[span * y + x] = is_seen && inside(&w->x, left + x) ? line + x * s->input.x_row : ZEROS;
     }
-    i64 i = 0;
-    for (; i + LANES <= count; i += LANES) spread_vector(pixels, i, LANES, to, place_step, side);
-    if (i < count) spread_vector(pixels, i, count - i, to, place_step, side);
+    floats total = {0};
+    EACH_RUN(i, lanes, count, LANES, {
+        const floats squares = spread_vector(pixels, i, lanes, to, place_step, side), factor = balance ? load_some(balance + i, lanes, 0) : splat(0);
+        if (balance) total += squares * factor * factor;
+    });
+    return sum_lanes(total);
+}
+
+// The same in int16. Each place has a scale, as in `round_int16`, and a vector of them is found at once.
+// A step is NaN where the squares leave the range of fp32, so that the tile is computed directly.
+OUTLINED void round_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, int32_t *words, i64 word_step, Scale *scales, i64 scale_step) {
+    _Alignas(64) float transformed[36 * (BLOCK_SIZE + LANES)];
+    const i64 count = values_in(&s->blocking, block), width = 2 * input_words(INT16, count), place_step = width + LANES;
+    const float *balance = s->balance ? s->balance + block * s->blocking.block_size : ONES;
+    for (int place = 0; width - count >= LANES && place < 36; place++) store(transformed + place * place_step + width - LANES, (floats){0});
+    const int is_usual = spread_tile(s, t, plane, block, balance, transformed, place_step, 4) <= 36 * s->squares;
+    enum { TOGETHER = LANES < 12 ? 4 : 12 };
+    ROLLED for (int first = 0; first < 36; first += TOGETHER) {
+        float *x = transformed + first * place_step;
+        floats tops[LANES] = {0}, squares[LANES] = {0};
+        ROLLED for (i64 i = 0; i < count; i += LANES) {
+            const floats factor = load_some(balance + i, count - i, 0);
+            UNROLLED for (int k = 0; k < TOGETHER; k++) {
+                const floats v = load(x + k * place_step + i) * factor;
+                store(x + k * place_step + i, v);
+                tops[k] = greater(magnitude(v), tops[k]), squares[k] += v * v;
+            }
+        }
+        const floats peaks = lanes_joined(tops, 1), totals = lanes_joined(squares, 0);
+        floats norms;
+        UNROLLED for (int k = 0; k < LANES; k++) norms[k] = sqrtf(totals[k]);
+        const floats steps = greater(peaks * (1 / ELEMENT_LIMIT), norms * (1 / NORM_LIMIT)), factors = pick(steps > 0, 1 / steps, splat(0));
+        const floats checked = pick((peaks < 0x1p50f) & ((peaks > 0x1p-50f) | (peaks == 0)) & -is_usual, steps, splat(NAN));
+        ROLLED for (int k = 0; k < TOGETHER; k++, x += place_step, words += word_step, scales += scale_step) {
+            const float factor = factors[k];
+            *scales = (Scale){checked[k], 0};
+            ROLLED for (i64 i = 0; i < width; i += 2 * LANES) store(words + i / 2, (floats)rounded_pairs(load(x + i) * factor, load(x + i + LANES) * factor));
+        }
+    }
 }
 
 // Returns whether the results are finite.
@@ -184,20 +239,25 @@ OUTLINED void redo_tile(const WinogradStrips *s, const Tile *t, i64 first, i64 c
         redo_panel(&redo, &s->weights, column, least(PANEL, first + columns - column), s->bias, column);
 }
 
-// The scratch memory holds the inputs as [place][pass][tile][block], and then the products as [place][tile][chunk].
+// The scratch memory holds the inputs as [place][pass][tile][block], then the products as [place][tile][chunk], and then the scales.
 // A gap of a cache line keeps the places out of each other's sets.
 static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i64 first_column, i64 end_column, Team *team) {
     const Blocking *b = &s->blocking;
-    const i64 passes = s->w.z.taps * b->blocks, size = block_words(FP32, b->block_size), panels = ceil_div(s->columns, PANEL);
-    const i64 input_step = 16 * (ceil_div(passes * count * b->block_size, 16) | 1), product_step = 16 * (ceil_div(count * s->chunk, 16) | 1);
+    const i64 passes = s->w.z.taps * b->blocks, size = block_words(b->format, b->block_size), panels = ceil_div(s->columns, PANEL);
+    const i64 a_row = input_words(b->format, b->block_size);
+    const i64 input_step = 16 * (ceil_div(passes * count * a_row, 16) | 1), product_step = 16 * (ceil_div(count * s->chunk, 16) | 1);
     const i64 places = b->groups;
     float *inputs = team->scratch, *products = inputs + places * input_step;
+    Scale *scales = (Scale *)(products + places * product_step);
     Tile tiles[LONGEST_STRIP];
     for (i64 i = 0; i < count; i++) {
         tiles[i] = tile_at(&s->w, s->side, first_tile + i);
-        for (i64 pass = 0; pass < passes; pass++)
-            UNROLLED for (int side = 2; side <= 4; side += 2)
-                if (side == s->side) spread_tile(s, tiles + i, pass / b->blocks, pass % b->blocks, inputs + (pass * count + i) * b->block_size, input_step, side);
+        for (i64 pass = 0, at = i; pass < passes; pass++, at += count) {
+            const i64 plane = pass / b->blocks, block = pass % b->blocks;
+            if (HAS_INT16 && b->format == INT16) round_tile(s, tiles + i, plane, block, (int32_t *)inputs + at * a_row, input_step, scales + at, passes * count);
+            else if (s->side == 2) spread_tile(s, tiles + i, plane, block, 0, inputs + at * a_row, input_step, 2);
+            else spread_tile(s, tiles + i, plane, block, 0, inputs + at * a_row, input_step, 4);
+        }
     }
     for (i64 first = first_column; first < end_column; first += s->chunk) {
         const i64 columns = least(s->chunk, end_column - first), used = ceil_div(columns, PANEL) * passes * size;
@@ -208,10 +268,11 @@ static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i
                 for (i64 pass = 0, block = 0; pass < passes; pass++, block = block + 1 < b->blocks ? block + 1 : 0, weights += size) {
                     float *sums = products + place * product_step + column;
                     Pass p = {
-                        .a = (const int32_t *)inputs + place * input_step + pass * count * b->block_size,
-                        .a_row = b->block_size,
+                        .a = (const int32_t *)inputs + place * input_step + pass * count * a_row,
+                        .a_scales = scales + (place * passes + pass) * count,
+                        .a_row = a_row,
                         .b = weights,
-                        .words = values_in(b, block),
+                        .words = weight_words(b->format, values_in(b, block)),
                         .from = pass ? sums : ZEROS,
                         .from_row = pass ? s->chunk : 0,
                         .to = sums,
@@ -219,13 +280,19 @@ static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i
                         .upcoming = (const char *)(weights + size < start + used ? weights + size : next),
                         .upcoming_step = ceil_div(4 * PANEL, ceil_div(count, ROWS)),
                     };
-                    multiply(&p, count, least(PANEL, columns - column), FP32);
+                    multiply(&p, count, least(PANEL, columns - column), b->format);
                 }
         }
-        for (const Tile *t = tiles; t < tiles + count; t++) {
+        for (const Tile *t = tiles, *run = tiles; t < tiles + count; t++) {
             UNROLLED for (int side = 2; side <= 4; side += 2)
                 if (side == s->side && !gather_tile(s, t, products + (t - tiles) * s->chunk, product_step, first, columns, side)) redo_tile(s, t, first, columns);
-            for (i64 y = 0, row = t->row; y < t->high; y++, row += s->w.x.outputs) apply(&s->epilogue, row, row + t->wide, first, first + columns, team);
+            // A few tiles side by side are finished together.
+            if (t + 1 < tiles + count && t[1].x && t - run < 3) continue;
+            for (i64 y = 0, row = run->row, wide = t->row + t->wide - row; y < t->high; y++, row += s->w.x.outputs) {
+                apply(&s->epilogue, row, row + wide, first, first + columns, team);
+                if (!first_column && first + columns == s->columns) stage_rows(&s->next, row, row + wide, team);
+            }
+            run = t + 1;
         }
     }
 }
@@ -233,14 +300,24 @@ static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i
 void winograd_strips(const WinogradStrips *s, Team *team) {
     const Window *w = &s->w;
     const i64 tiles = w->batches * w->z.outputs * ceil_div(w->y.outputs, s->side) * ceil_div(w->x.outputs, s->side), panels = ceil_div(s->columns, PANEL);
-    i64 strips = ceil_div(tiles, s->strip - ROWS), parts = 1;
+    i64 strips = ceil_div(tiles, s->strip - ROWS), parts = 1, unit = ROWS;
     if (tiles <= 0) return;
     // Splitting the columns repeats the input's transform, and splitting the tiles repeats the reading of the weights.
     if (strips < 4 * team->threads && s->columns >= 256) while (strips * parts % team->threads && 64 * (parts + 1) <= s->columns) parts++;
     else strips = least(ceil_div(strips, team->threads) * team->threads, most(tiles / ROWS, strips));
-    EACH_TASK(task, parts * strips) {
-        const i64 strip = task % strips, part = task / strips, first = (tiles * strip / strips + ROWS / 2) / ROWS * ROWS;
-        const i64 end = strip + 1 < strips ? least((tiles * (strip + 1) / strips + ROWS / 2) / ROWS * ROWS, tiles) : tiles;
-        if (end > first) convolve_strip(s, first, end - first, panels * part / parts * PANEL, least(panels * (part + 1) / parts * PANEL, s->columns), team);
+    if (strips * parts < team->threads) {
+        parts = least(panels, ceil_div(team->threads, strips));
+        strips = least(most(team->threads / parts, strips), tiles), unit = 1;
     }
+#define FIRST_TILE(strip) ((strip) < strips ? least((tiles * (strip) / strips + unit / 2) / unit * unit, tiles) : tiles)
+    EACH_TASK(task, parts * strips) {
+        const i64 strip = task % strips, part = task / strips, first = FIRST_TILE(strip), end = FIRST_TILE(strip + 1);
+        if (end > first) convolve_strip(s, first, end - first, panels * part / parts * PANEL, least(panels * (part + 1) / parts * PANEL, s->columns), team);
+        const Reach whole = s->next.words && parts > 1 ? finished_strips(team, strip, strips, parts) : (Reach){0};
+        for (i64 tile = FIRST_TILE(whole.first); tile < FIRST_TILE(whole.end); tile++) {
+            const Tile t = tile_at(w, s->side, tile);
+            for (i64 y = 0, row = t.row; y < t.high; y++, row += w->x.outputs) stage_rows(&s->next, row, row + t.wide, team);
+        }
+    }
+#undef FIRST_TILE
 }

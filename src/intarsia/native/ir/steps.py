@@ -7,7 +7,15 @@ from typing import TypeAlias
 
 import torch
 
-from intarsia.graph.precisions import FP32, INT8, INT8_ATTENTION, INT16, INT16_WINOGRAD, Precision
+from intarsia.graph.precisions import (
+    FP32,
+    INT8,
+    INT8_ATTENTION,
+    INT16,
+    INT16_COARSE,
+    INT16_WINOGRAD,
+    Precision,
+)
 from intarsia.graph.sizes import Size
 from intarsia.native.ir.values import Buffer, Shape
 from intarsia.native.targets import BLOCK_SIZE, Target
@@ -47,6 +55,7 @@ FORMATS = {
     FP32_WINOGRAD: Format.FP32,
     INT16: Format.INT16,
     INT16_WINOGRAD: Format.INT16,
+    INT16_COARSE: Format.INT16,
     INT8: Format.INT8,
     INT8_ATTENTION: Format.INT8,
 }
@@ -59,9 +68,8 @@ def arithmetic_for(precision: Precision, target: Target) -> Precision:
     if precision == INT8 and 8 not in target.integer_bits:
         precision = INT16
     if 16 not in target.integer_bits:
-        return {INT16: FP32, INT16_WINOGRAD: FP32 if target.saves_memory else FP32_WINOGRAD}.get(
-            precision, precision
-        )
+        with_tiles = FP32 if target.saves_memory else FP32_WINOGRAD
+        return {INT16: FP32, INT16_WINOGRAD: with_tiles, INT16_COARSE: with_tiles}.get(precision, precision)
     return precision
 
 
@@ -120,6 +128,7 @@ class Step:
 
     Each thread that runs it needs `thread_bytes` of memory.
     Steps that write the same buffer may run at once, unless the later one `updates` it.
+    A `source` is the step before, if only this one reads its result and could have it made in bands.
     """
 
     kernel: Function
@@ -128,6 +137,7 @@ class Step:
     node: str = ""
     thread_bytes: int = 0
     updates: bool = False
+    source: "Step | None" = None
 
     @property
     def buffers(self) -> list[Buffer]:

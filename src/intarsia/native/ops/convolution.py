@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from intarsia.graph.precisions import FP32
+from intarsia.graph.precisions import FP32, INT8, INT16_COARSE
 from intarsia.graph.sizes import call, product
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis
@@ -15,8 +15,9 @@ from intarsia.native.ir.values import FLOAT, Number, Shape, Value, dense
 from intarsia.native.ops import winograd
 from intarsia.native.ops.context import Context, constant, named, require, tuned
 from intarsia.native.ops.direct import THIN, is_thin, multiply_directly
-from intarsia.native.ops.products import multiply_staged, padded_bias
+from intarsia.native.ops.products import has_zeros, multiply_staged, padded_bias
 from intarsia.native.ops.windows import (
+    MIXED,
     WEIGHTED,
     Slide,
     Window,
@@ -106,6 +107,8 @@ def _with_constants(
     matrix = weight.flatten(2).transpose(1, 2)
     if depth == 1 and groups > 1 and columns // groups < builder.target.lanes:
         return _depthwise(c, image, window, _scaled(weight, gain), bias)
+    if groups > 1 and _suits_vectors(c, window, depth, columns // groups):
+        return _within_vectors(c, image, window, _scaled(weight, gain).unflatten(1, (depth, -1)), bias)
     if groups == 1 and (convolve := winograd.kernel_for(c, window, depth, columns)):
         return convolve(c, pixel_rows(builder, image), window, matrix, bias)
     is_shallow = depth < THIN and (window.taps > 1 or groups > 1)
@@ -119,7 +122,10 @@ def _with_constants(
     )
     in_order = all((s.taps, s.stride, s.padding, s.size) == (1, 1, 0, s.outputs) for s in window.slides)
     sources = 0 if in_order else window.sources(builder)
-    return multiply_staged(builder, x, weights, c.envelope("weight"), bias, window.outputs, sources)
+    is_sparse = has_zeros(c, c.node["input"].name)
+    return multiply_staged(
+        builder, x, weights, c.envelope("weight"), bias, window.outputs, sources, is_sparse
+    )
 
 
 def _scaled(weight: torch.Tensor, gain: torch.Tensor | None) -> torch.Tensor:
@@ -133,10 +139,26 @@ def _depthwise(
     if (copies := len(filters) // c["groups"]) > 1:
         repeated = spread_axis(image, 1, 0, (channels, 1), (copies, 0)).arrange([0, 3, 4, 5, 1, 2])
         image = builder.reshape(repeated, (batches, *sizes, len(filters))).arrange([0, 4, 1, 2, 3])
-    table = builder.constant(
-        torch.cat([filters.T, (torch.zeros_like(filters[:, 0]) if bias is None else bias)[None]])
-    )
-    return within_channels(builder, image, window, kind=WEIGHTED, divisor=0, counts_padding=0, weights=table)
+    return _within_vectors(c, image, window, filters[:, None], bias)
+
+
+def _suits_vectors(c: Context, window: Window, depth: int, columns: int) -> bool:
+    """Whether several groups fill a vector, whose lanes only x86 can permute at will."""
+    x, target = window.x, c.builder.target
+    has_runs = x.taps % 3 == 0 and (x.stride == 1 or (x.stride, x.dilation) == (2, 1))
+    return has_runs and depth == columns and target.is_x86 and target.lanes % (2 * depth) == 0
+
+
+def _within_vectors(
+    c: Context, image: Value, window: Window, filters: torch.Tensor, bias: torch.Tensor | None
+) -> Value:
+    """`filters` are [channel, channel of its group, tap]."""
+    channels, group, _ = filters.shape
+    own = torch.arange(channels, device="cpu")
+    by_distance = filters[own, (own % group) ^ own[:group, None]].permute(2, 0, 1).flatten(0, 1)
+    table = torch.cat([by_distance, (filters.new_zeros(channels) if bias is None else bias)[None]])
+    how = {"kind": MIXED if group > 1 else WEIGHTED, "group": group, "divisor": 0, "counts_padding": 0}
+    return within_channels(c, image, window, weights=c.builder.constant(table), **how)
 
 
 def _directly(
@@ -146,7 +168,9 @@ def _directly(
     windows, depth = windows_in_place(builder, image, window, _may_overhang(c)), image.shape[1] // groups
     grouped = spread_axis(windows, 1, 0, (groups, depth), (depth, 1)).arrange([1, 0, 3, 4, 5, 2, 6, 7, 8])
     columns = groups * builder.typical(filters.shape[1])
-    return multiply_directly(builder, grouped, filters, padded_bias(builder, bias, columns, groups))
+    is_loose = c.precision in (INT16_COARSE, INT8)
+    envelope = c.envelope("weight") if is_loose and isinstance(filters, torch.Tensor) else None
+    return multiply_directly(builder, grouped, filters, padded_bias(builder, bias, columns, groups), envelope)
 
 
 def _by_whole_windows(

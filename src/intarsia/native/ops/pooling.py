@@ -47,7 +47,7 @@ def _pool(c: Context) -> Value | list[Value]:
         return _largest_places(c, image, window, adaptive=False)
     how = {"divisor": c["divisor_override"] or 0, "counts_padding": int(bool(c["count_include_pad"]))}
     kind = MEAN if "avg" in c.node.kind else LARGEST
-    return as_result(c, within_channels(c.builder, image, window, kind=kind, weights=0, **how), window)
+    return as_result(c, within_channels(c, image, window, kind=kind, group=1, weights=0, **how), window)
 
 
 def _largest_places(c: Context, image: Value, window: Window, adaptive: bool) -> list[Value]:

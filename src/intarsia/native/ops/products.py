@@ -3,19 +3,28 @@
 import torch
 
 from intarsia.graph.ir import Envelope
+from intarsia.graph.operators import VIEWS, aten
 from intarsia.graph.sizes import Size, product
 from intarsia.native import abi
 from intarsia.native.codegen.builder import Builder, Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
-from intarsia.native.ir.steps import Argument, Blocking, Fields, Pointer, Weights
+from intarsia.native.ir.steps import Argument, Blocking, Fields, Format, Pointer, Weights
 from intarsia.native.ir.values import FLOAT, Buffer, Value
 from intarsia.native.memory import round_up
 from intarsia.native.ops.context import Context, constant, named, require
 from intarsia.native.ops.pointwise import apply
 
+_RELUS, _KEEP_ZEROS = aten("relu relu6"), VIEWS | aten("clone contiguous dropout")
+_LOWER_BOUNDS = {"aten.hardtanh": "min_val", "aten.clamp": "min", "aten.clamp_min": "min"}
+
 
 def stage_fields(
-    builder: Builder, weights: Weights, envelope: Envelope, rows: Size, x: Stored | None
+    builder: Builder,
+    weights: Weights,
+    envelope: Envelope,
+    rows: Size,
+    x: Stored | None,
+    is_marked: bool = False,
 ) -> tuple[Fields, list[Buffer]]:
     """The fields of the `Stage` for these weights' input, and the buffers that it fills."""
     blocking, balance = weights.blocking, weights.balance
@@ -32,8 +41,27 @@ def stage_fields(
         "envelope": abi.struct("Envelope", **envelope._asdict()),
         "words": Pointer(staged[0]),
         "scales": Pointer(staged[1]),
+        "marks": 0,
     }
+    if is_marked:
+        staged.append(Buffer(torch.int64, 2 * blocks))
+        stage["marks"] = Pointer(staged[-1])
     return stage, staged
+
+
+def has_zeros(c: Context, name: str) -> bool:
+    """Whether this value of the region comes from a ReLU."""
+    while (maker := c.region.makers.get(name)) and maker.kind in _KEEP_ZEROS:
+        name = maker.inputs[0]
+    if maker is None or maker.kind not in _LOWER_BOUNDS:
+        return maker is not None and maker.kind in _RELUS
+    return maker[_LOWER_BOUNDS[maker.kind]] == 0
+
+
+def _may_skip(builder: Builder, weights: Weights) -> bool:
+    """Short blocks don't repay `sparse.c`'s counting, and four bytes are seldom all zero."""
+    blocking = weights.blocking
+    return builder.target.is_x86 and blocking.format != Format.INT8 and blocking.input_words >= 64
 
 
 def padded_bias(builder: Builder, bias: torch.Tensor | None, columns: int, groups: int = 1) -> Pointer:
@@ -50,12 +78,15 @@ def multiply_staged(
     bias: torch.Tensor | None,
     rows: Size,
     sources: Argument = 0,
+    is_sparse: bool = False,
 ) -> Value:
     """Stage the input, once for all its readers, and multiply it. Gives [rows, columns]."""
     (columns, taps, _), groups = weights.matrix.shape, weights.blocking.groups
     key = x, weights.blocking, envelope, weights.balance is not None and weights.balance.numpy().tobytes()
     if key not in builder.shared:
-        builder.shared[key], staged = stage_fields(builder, weights, envelope, x.shape[0], x)
+        builder.shared[key], staged = stage_fields(
+            builder, weights, envelope, x.shape[0], x, is_sparse and _may_skip(builder, weights)
+        )
         builder.stage(x, weights.blocking.depth, staged, builder.shared[key])
     out, result = builder.new((rows, columns))
     step = builder.call(
@@ -85,7 +116,8 @@ def _linear(c: Context, x: Value, matrix: torch.Tensor, bias: torch.Tensor | Non
     require(x.shape[-1] == depth, "its input doesn't match its weights")
     weights = Weights(matrix[:, None], Blocking.of(depth, c.precision, builder.target), balance=balance)
     rows = builder.rows(x)
-    result = multiply_staged(builder, rows, weights, c.envelope(weight), bias, rows.shape[0])
+    is_sparse = any(has_zeros(c, name) for name in c.node.inputs)
+    result = multiply_staged(builder, rows, weights, c.envelope(weight), bias, rows.shape[0], 0, is_sparse)
     return builder.reshape(result, (*x.shape[:-1], columns))
 
 

@@ -10,17 +10,22 @@ from typing import Any
 
 import torch
 
+from intarsia.graph.operators import CONVOLUTIONS, aten
 from intarsia.graph.sizes import Size, call
 from intarsia.native import abi
+from intarsia.native.codegen.bands import SOURCES
 from intarsia.native.codegen.builder import Builder, Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis
-from intarsia.native.ir.steps import Argument, Pointer
+from intarsia.native.ir.steps import Argument, Pointer, Step
 from intarsia.native.ir.values import Buffer, Number, Shape, Value
 from intarsia.native.ops.context import Context, require
 from intarsia.native.ops.copies import with_borders
 
-WEIGHTED, LARGEST, MEAN = (abi.CONSTANTS[kind] for kind in ("WEIGHTED", "LARGEST", "MEAN"))
+WEIGHTED, MIXED, LARGEST, MEAN = (abi.CONSTANTS[kind] for kind in ("WEIGHTED", "MIXED", "LARGEST", "MEAN"))
+_ACTIVATIONS = aten("relu relu6 hardtanh clamp leaky_relu hardswish silu gelu elu mish")
+# So many stay in the cache beside a band.
+_FEW_WEIGHTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -151,19 +156,42 @@ def as_result(c: Context, pixels: Value, window: Window) -> Value:
 
 
 def image_from(builder: Builder, kernel: str, shape: tuple[Size, Size], **fields: Any) -> Value:
-    """Call a kernel that writes [pixels, channels], and that takes an epilogue."""
+    """Call a kernel that writes [pixels, channels], and that takes an epilogue and perhaps a `next`."""
     out, result = builder.new(shape)
+    can_round = abi.fields(abi.KERNELS[kernel])[0].name == "next"
+    fields |= {"next": 0} if can_round else {}
     step = builder.call(kernel, [out], out=Pointer(out), epilogue=0, **fields)
+    if can_round:
+        builder.offer_rounding(step, out, shape[1])
     if isinstance(shape[1], int):
         builder.offer_epilogue(step, out, shape[1])
     return result
 
 
-def within_channels(builder: Builder, image: Value, window: Window, **how: Argument) -> Value:
-    shape, x = (window.outputs, image.shape[1]), pixel_rows(builder, image)
+def within_channels(c: Context, image: Value, window: Window, **how: Argument) -> Value:
+    builder, shape, x = c.builder, (window.outputs, image.shape[1]), pixel_rows(c.builder, image)
     result = image_from(builder, "channel_windows", shape, w=window.struct, input=pixels_struct(x), **how)
-    builder.steps[-1].thread_bytes = 4 * builder.typical(image.shape[1])
+    *earlier, step = builder.steps
+    step.thread_bytes = 4 * builder.typical(image.shape[1])
+    is_tall = window.z == Slide() and window.y != Slide() and not builder.target.saves_memory
+    if is_tall and earlier and x.buffer in earlier[-1].writes and _can_make_bands(c, earlier[-1], x):
+        step.source = earlier[-1]
     return result
+
+
+def _can_make_bands(c: Context, step: Step, x: Stored) -> bool:
+    """Whether the step is a convolution with few weights, which only this node reads, after activations."""
+    region, name = c.region, (c.node["input"] or c.node["self"]).name
+    while name in region.makers and name not in region.outputs and len(region.readers[name]) == 1:
+        maker = region.makers[name]
+        if maker.name == step.node and maker.kind in CONVOLUTIONS:
+            weight = region.types[maker["weight"].name]
+            lines_up = step.kernel.name in SOURCES and x.strides[0] == x.shape[1] == weight.shape[0]
+            return lines_up and c.builder.typical(weight.numel) <= _FEW_WEIGHTS
+        if maker.kind not in _ACTIVATIONS or len(maker.inputs) > 1:
+            break
+        (name,) = maker.inputs
+    return False
 
 
 def overlap_add(builder: Builder, columns: Value, window: Window) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from intarsia.graph.ir import Envelope
-from intarsia.graph.precisions import FP32, INT16_WINOGRAD
+from intarsia.graph.precisions import FP32, INT16_COARSE, INT16_WINOGRAD
 from intarsia.graph.sizes import product
 from intarsia.native import abi
 from intarsia.native.codegen.builder import Stored
@@ -20,9 +20,9 @@ from intarsia.native.targets import MOST_PLANES
 
 Convolve = Callable[[Context, Stored, Window, torch.Tensor, torch.Tensor | None], Value]
 # By precision: for strips, a tile's side and the least channels; for stages, the least pixels.
-_STRIPS = {FP32: (2, 32), FP32_WINOGRAD: (4, 16), INT16_WINOGRAD: (4, 16)}
-_STAGES = {FP32: 100, FP32_WINOGRAD: 100, INT16_WINOGRAD: 40}
-_STRIPS_PIXELS, _STAGES_CHANNELS = 500, 64
+_STRIPS = {FP32: (2, 32), FP32_WINOGRAD: (4, 16), INT16_WINOGRAD: (4, 16), INT16_COARSE: (4, 16)}
+_STAGES = {FP32: 100, FP32_WINOGRAD: 100, INT16_WINOGRAD: 40, INT16_COARSE: 40}
+_STRIPS_PIXELS, _STAGES_CHANNELS, _ROUNDED_CHANNELS = 500, 64, 32
 # Transformed weights beyond this size come from memory. A strip is then longer, as one of small tiles is.
 _CACHED_BYTES = 2**22
 _STRIP, _CHUNK = 24, 64
@@ -48,10 +48,13 @@ def kernel_for(c: Context, window: Window, depth: int, columns: int) -> Convolve
 def _in_strips(
     c: Context, x: Stored, window: Window, matrix: torch.Tensor, bias: torch.Tensor | None
 ) -> Value:
-    """In fp32."""
     side = _STRIPS[c.precision][0]
     builder, target, (columns, _, depth) = c.builder, c.builder.target, matrix.shape
-    blocking = Blocking.of(depth, FP32, target, (side + 2) ** 2)
+    rounds = c.precision == INT16_COARSE and depth >= _ROUNDED_CHANNELS
+    blocking = Blocking.of(
+        depth, c.precision if rounds else FP32, replace(target, crosses=False), (side + 2) ** 2
+    )
+    balance = c.balance("weight") if rounds else None
     strip = target.rows + _STRIP * (1 if side == 4 and 4 * matrix.nbytes <= _CACHED_BYTES else 2)
     chunk = round_up(min(columns, _CHUNK), target.panel)
     result = image_from(
@@ -65,10 +68,12 @@ def _in_strips(
         columns=columns,
         strip=strip,
         chunk=chunk,
-        weights=Weights(matrix, blocking, c["gain"], winograd=side),
+        balance=0 if balance is None else builder.constant(balance),
+        squares=c.envelope("weight").squares,
+        weights=Weights(matrix, blocking, c["gain"], balance, winograd=side),
         bias=padded_bias(builder, bias, columns),
     )
-    tile_values = window.z.taps * blocking.blocks * blocking.block_size + chunk
+    tile_values = window.z.taps * blocking.blocks * (blocking.input_words + 2) + chunk
     builder.steps[-1].thread_bytes = blocking.groups * (4 * strip * tile_values + 4 * CACHE_LINE)
     return result
 

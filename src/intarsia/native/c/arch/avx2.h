@@ -21,6 +21,9 @@ INLINE floats load_first(const float *from, i64 count, float padding) {
     return pick(lane_mask(count), value, splat(padding));
 }
 
+#define nonzero_lanes nonzero_lanes
+INLINE uint32_t nonzero_lanes(ints v) { return __builtin_ia32_movmskps256((floats)(v == 0)) ^ 255; }
+
 // In pieces, since AMD's processors take about 18 cycles for a masked store.
 INLINE void store_first(float *to, floats value, i64 count) {
     typedef float half __attribute__((vector_size(16), aligned(4)));

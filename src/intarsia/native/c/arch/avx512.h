@@ -19,6 +19,13 @@ INLINE void store_first(float *to, floats value, i64 count) {
     __asm__("vmovups %1, %0%{%2%}" : "+m"(*(floats *)to) : "v"(value), "Yk"(lane_mask(count)));
 }
 
+#define nonzero_lanes nonzero_lanes
+INLINE uint32_t nonzero_lanes(ints v) {
+    uint16_t bits;
+    __asm__("vptestmd %1, %1, %0" : "=k"(bits) : "v"(v));
+    return bits;
+}
+
 #define rough_power_of_two scaled_power_of_two
 INLINE floats scaled_power_of_two(floats t, const int degree) {
     static const float TERMS[2][4] = {{0.337189435f, 0.657636276f, 1.00172476f}, {0.0780245227f, 0.226067155f, 0.695833541f, 0.999925219f}};

@@ -11,6 +11,12 @@ INLINE ints greater_words(ints a, ints b) {
     return a;
 }
 
+#define permuted permuted
+INLINE floats permuted(floats v, ints lanes) {
+    __asm__("vpermps %2, %1, %0" : "=v"(v) : "v"(lanes), "v"(v));
+    return v;
+}
+
 #ifdef PRODUCTS_VNNI
 #define BYTE_PAIRS_SATURATE 0
 
