@@ -302,6 +302,23 @@ def test_balancing_saves_the_channels_beside_an_outlier():
     assert errors[1] < errors[0] / 5
 
 
+@pytest.mark.parametrize("depth", [64, 320])
+def test_rotation_spreads_outliers_that_wander_and_older_balances_get_none(depth):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(depth, 40).eval(), torch.randn(19, depth) ** 5
+    graph = graph_of(layer, x)
+    (weight,), precisions = balances(graph, [([x], {})]), {graph.nodes[0].name: "int8"}
+    plain, older, rotating = (
+        Program(replace(graph, balances=found), precisions, host_target())
+        for found in ({}, {weight: torch.zeros(depth, dtype=torch.int8)}, {weight: torch.zeros(depth)})
+    )
+    assert torch.equal(older([x], {})[0], plain([x], {})[0])
+    errors = [relative_error(run([x], {})[0], layer(x)) for run in (plain, rotating)]
+    assert errors[1] < min(0.9 * errors[0], 1.2e-2)
+    x[3, 5], x[4, -1] = torch.inf, torch.nan
+    torch.testing.assert_close(rotating([x], {})[0][3:5], layer(x)[3:5], equal_nan=True)
+
+
 @pytest.mark.parametrize("bad", [-1, 100, 2**40])
 def test_a_token_id_out_of_range_raises(bad):
     graph = graph_of(tiny_bert(), torch.tensor([[1, 2, 3]]))

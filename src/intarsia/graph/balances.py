@@ -1,7 +1,7 @@
 """Balancing channels between a product's input and its weights, so that both round well.
 
 One scale serves a block of channels, so a channel that is always large, as trained models have, costs
-its neighbours their precision. Dividing that channel by 2^e and multiplying its weights by 2^e changes no
+its neighbours their precision. Dividing that channel by 2^e and multiplying its weights by 2^e keeps the
 result. The rounding error is least when each channel is as large in the input as in the weights. The idea is
 SmoothQuant's (arXiv 2211.10438).
 """
@@ -11,6 +11,7 @@ import torch
 from intarsia.graph import operators
 from intarsia.graph.interpreter import Calls, Interpreter
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.narrow import ROTATED
 from intarsia.graph.reference import repeatable
 
 # The input, the weight, and the weight's dimension that holds the input's channels.
@@ -23,7 +24,7 @@ OPERANDS = {
 }
 # A channel that was quiet in the samples may not always be, so none counts as far below the usual.
 _FLOOR = 0.25
-_MOST_EXPONENT = 5
+_MOST_EXPONENT, _STEP = 5, 0.25
 _MOST_ROWS = 1024
 
 
@@ -52,11 +53,20 @@ def balances(graph: Graph, calls: Calls) -> dict[str, torch.Tensor]:
         weights = readers[name]
         in_weights = torch.stack([_energy(graph.weights[w], axis) for w, axis in weights.items()]).mean(0)
         ideal = (_relative(energy) / _relative(in_weights)).log2() / 4
-        exponents = ideal.nan_to_num(0, 0, 0).round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).to(torch.int8)
-        if exponents.any():
-            found = dict.fromkeys(weights, exponents) | found
+        exponents = ideal.nan_to_num(0, 0, 0).clamp(-_MOST_EXPONENT, _MOST_EXPONENT)
+        found = dict.fromkeys(weights, (exponents / _STEP).round().float() * _STEP) | found
     # A weight that is multiplied along both of its axes has no one balance.
     return {name: exponents for name, exponents in found.items() if not {(name, 0), (name, 1)} <= axes}
+
+
+def may_rotate(exponents: torch.Tensor | None, depth: int) -> bool:
+    """Whether a linear layer with this balance is rotated in int8.
+
+    Older artifacts have integer exponents, and their plans were verified with no rotation.
+    """
+    if exponents is None or not exponents.is_floating_point():
+        return False
+    return exponents.shape == (depth,) and depth % ROTATED == 0
 
 
 def _is_balanceable(node: Node, graph: Graph) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from intarsia.graph.copies import identity
+from intarsia.graph.narrow import rotated
 from intarsia.graph.residence import release
 from intarsia.hardware import cpu
 from intarsia.native import abi, toolchain
@@ -118,7 +119,8 @@ def pack(
 
 def _key(weights: Weights, target: Target) -> object:
     factors = (factor is not None and factor.numpy().tobytes() for factor in (weights.gain, weights.balance))
-    return identity(weights.matrix), weights.blocking, weights.winograd, weights.stacked, target, *factors
+    transforms = weights.winograd, weights.stacked, weights.rotates
+    return identity(weights.matrix), weights.blocking, *transforms, target, *factors
 
 
 def _transform(side: int) -> torch.Tensor:
@@ -185,6 +187,7 @@ class _Packer:
                 values = weights.matrix[columns]
                 values = values if weights.gain is None else values * weights.gain[columns, None, None]
                 values = values if weights.balance is None else values / weights.balance
+                values = rotated(values) if weights.rotates else values
                 if weights.winograd:
                     planes = values.unflatten(1, (-1, 9)).movedim(2, 0).double()
                     for place, part in enumerate(torch.tensordot(_transform(weights.winograd), planes, 1)):

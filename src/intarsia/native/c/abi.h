@@ -91,8 +91,9 @@ typedef struct { double squares, share; } Envelope;
 
 // Inputs lie as [group][block][row][word], with one more row of zeros for the padding of a convolution.
 // Each channel is multiplied by its `balance`, if there is one, and its weights have been divided by that.
+// If it `rotates`, which only int8 in blocks of whole runs of 64 may, both then pass through Hadamard's matrix.
 // Any `marks` get two words for each scale, with a bit for each word that isn't zero.
-typedef struct { Blocking blocking; i64 rows; WIDE const float *x; i64 x_row; WIDE const float *balance; Envelope envelope; WIDE int32_t *words; WIDE Scale *scales; WIDE i64 *marks; } Stage;
+typedef struct { Blocking blocking; i64 rows; WIDE const float *x; i64 x_row; WIDE const float *balance; Envelope envelope; WIDE int32_t *words; WIDE Scale *scales; WIDE i64 *marks; i64 rotates; } Stage;
 void stage(const Stage *, Team *);
 // A kernel whose struct starts with a `next` stages its result for a product, if that has `words`.
 

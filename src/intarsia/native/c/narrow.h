@@ -3,7 +3,6 @@
 #include "team.h"
 
 #define STRIP 32
-#define ROTATED 64
 #define NARROW_BLOCK 256
 // Up to so many rows, a step waits on memory and not on arithmetic.
 #define FEW_ROWS 16
@@ -53,25 +52,6 @@ INLINE Spill spill_of(const int bits, const int k, const int i) {
 }
 
 INLINE ints nearest_integers(floats v) { return (ints)(v + ROUNDER) - (ints)splat(ROUNDER); }
-
-// Hadamard's orthogonal matrix, which spreads an outlier over all the values.
-INLINE void rotate(float *x) {
-    floats v[ROTATED / LANES];
-    UNROLLED for (int j = 0; j < ROTATED / LANES; j++) {
-        v[j] = load(x + j * LANES) * 0.125f;
-#define SIGN(lane, distance) ((lane) & (distance) ? -1.0f : 1.0f)
-#define STEP(distance) v[j] = v[j] * (floats){EACH_LANE(SIGN, distance)} + SHUFFLE(v[j], v[j], PARTNER, distance)
-        EACH_DISTANCE(STEP);
-#undef STEP
-#undef SIGN
-    }
-    UNROLLED for (int stage = 0; stage < __builtin_ctz(ROTATED / LANES); stage++)
-        UNROLLED for (int j = 0; j < ROTATED / LANES; j++) if (!(j >> stage & 1)) {
-            const floats a = v[j], b = v[j | 1 << stage];
-            v[j] = a + b, v[j | 1 << stage] = a - b;
-        }
-    UNROLLED for (int j = 0; j < ROTATED / LANES; j++) store(x + j * LANES, v[j]);
-}
 
 // The largest magnitude among whole vectors, or NaN if one value is not finite.
 INLINE float peak_of(const float *x, i64 count) {

@@ -230,9 +230,21 @@ INLINE Marks marks_of(const int32_t *words, i64 count) {
 // So many rows are staged together, and stay in the L1 cache meanwhile.
 enum { BAND = 8 };
 
+// Returns the largest magnitude before the rotation, which is what an envelope limits.
+INLINE float rotate_block(Block b, float *to) {
+    floats top = {0};
+    ROLLED for (i64 i = 0; i < b.count; i += ROTATED) {
+        floats v[ROTATED / LANES];
+        UNROLLED for (int j = 0; j < ROTATED / LANES; j++) v[j] = balanced(b, i + j * LANES, LANES, 0), top = greater(magnitude(v[j]), top);
+        rotate_into(to + i, v);
+    }
+    return max_lanes(top);
+}
+
 // One block of up to BAND rows, the first of which starts at `x`.
 OUTLINED void stage_band(const Stage *s, const float *x, i64 group, i64 block, i64 first, i64 rows, Extent *extents, Team *team) {
-    const i64 format = s->blocking.format, x_row = s->x_row, count = values_in(&s->blocking, block);
+    i64 x_row = s->x_row;
+    const i64 format = s->blocking.format, count = values_in(&s->blocking, block);
     const i64 at = staged_row(s, group, block, first), a_row = input_words(format, s->blocking.block_size);
     const float *balance = s->balance ? s->balance + block * s->blocking.block_size : ONES;
     const int is_int16 = HAS_INT16 && format == INT16, is_int8 = HAS_INT8 && format == INT8;
@@ -242,6 +254,10 @@ OUTLINED void stage_band(const Stage *s, const float *x, i64 group, i64 block, i
     Scale *scales = s->scales + at;
     Measure measures[BAND];
 #define ROW (Block){x + row * x_row, count, 1, balance}
+    const int rotates = is_int8 && s->rotates;
+    _Alignas(64) float rotated[HAS_INT8 ? BAND * BLOCK_SIZE : 1], peaks[BAND];
+    ROLLED for (i64 row = 0; rotates && row < rows; row++) peaks[row] = rotate_block(ROW, rotated + row * count);
+    if (rotates) x = rotated, x_row = count, balance = ONES;
     ROLLED for (i64 row = 0; row < rows; row++) measures[row] = is_int16 ? measure_int16(ROW) : is_int8 ? measure_int8(ROW) : (Measure){0};
     ROLLED for (i64 row = 0; row < rows; row++, words += a_row) {
         Scale scale = {1, 0};
@@ -252,6 +268,7 @@ OUTLINED void stage_band(const Stage *s, const float *x, i64 group, i64 block, i
         if (isnan(scale.step)) team->findings->irregular = 1;
         if (s->marks) ((Marks *)s->marks)[at + row] = marks_of(words, input_words(format, count));
         scales[row] = scale, extents[row] = measures[row].extent;
+        if (rotates) extents[row].peak = peaks[row];
     }
 #undef ROW
 }

@@ -105,6 +105,7 @@ class Weights:
     """[columns, taps, depth], packed when the region is built. It stands for the struct in `abi.h`.
 
     Each column is multiplied by its `gain`, and each channel of the depth is divided by its `balance`.
+    If it `rotates`, each run of 64 channels then passes through Hadamard's matrix, as the input's does.
     If `stacked`, each tap is a matrix of its own, and is packed as a group.
     For `winograd`, which is the side of a tile's outputs, each nine taps are transformed.
     """
@@ -115,6 +116,7 @@ class Weights:
     balance: torch.Tensor | None = None
     winograd: int = 0
     stacked: bool = False
+    rotates: bool = False
 
 
 Argument: TypeAlias = Size | float | Pointer | Function | Weights

@@ -1,8 +1,12 @@
 """Linear layers and batched matrix products."""
 
+from dataclasses import replace
+
 import torch
 
+from intarsia.graph.balances import may_rotate
 from intarsia.graph.ir import Envelope
+from intarsia.graph.narrow import ROTATED
 from intarsia.graph.operators import VIEWS, aten
 from intarsia.graph.sizes import Size, product
 from intarsia.native import abi
@@ -38,6 +42,7 @@ def stage_fields(
         "x": x.pointer if x else 0,
         "x_row": x.strides[0] if x else 0,
         "balance": 0 if balance is None else builder.constant(balance),
+        "rotates": int(weights.rotates),
         "envelope": abi.struct("Envelope", **envelope._asdict()),
         "words": Pointer(staged[0]),
         "scales": Pointer(staged[1]),
@@ -82,7 +87,8 @@ def multiply_staged(
 ) -> Value:
     """Stage the input, once for all its readers, and multiply it. Gives [rows, columns]."""
     (columns, taps, _), groups = weights.matrix.shape, weights.blocking.groups
-    key = x, weights.blocking, envelope, weights.balance is not None and weights.balance.numpy().tobytes()
+    balance = weights.balance is not None and weights.balance.numpy().tobytes()
+    key = x, weights.blocking, envelope, balance, weights.rotates
     if key not in builder.shared:
         builder.shared[key], staged = stage_fields(
             builder, weights, envelope, x.shape[0], x, is_sparse and _may_skip(builder, weights)
@@ -111,10 +117,22 @@ def multiply_staged(
     return result
 
 
+def _rotating(weights: Weights) -> Weights:
+    """Its balance gains the signs of a bent function, or else a mean would gather in one channel."""
+    assert weights.balance is not None
+    signs = weights.balance.new_tensor([(-1) ** (n & n >> 3).bit_count() for n in range(ROTATED)])
+    balance = (weights.balance.view(-1, ROTATED) * signs).flatten()
+    blocking = replace(weights.blocking, block_size=round_up(weights.blocking.block_size, ROTATED))
+    return replace(weights, blocking=blocking, balance=balance, rotates=True)
+
+
 def _linear(c: Context, x: Value, matrix: torch.Tensor, bias: torch.Tensor | None, weight: str) -> Value:
     builder, (columns, depth), balance = c.builder, matrix.shape, c.balance(weight)
     require(x.shape[-1] == depth, "its input doesn't match its weights")
     weights = Weights(matrix[:, None], Blocking.of(depth, c.precision, builder.target), balance=balance)
+    exponents = c.region.balances.get(c.node[weight].name)
+    if weights.blocking.format == Format.INT8 and may_rotate(exponents, depth):
+        weights = _rotating(weights)
     rows = builder.rows(x)
     is_sparse = any(has_zeros(c, name) for name in c.node.inputs)
     result = multiply_staged(builder, rows, weights, c.envelope(weight), bias, rows.shape[0], 0, is_sparse)
