@@ -30,6 +30,11 @@ class Priced(Clock):
         # What runs no graph, such as a race between tiles, is timed as usual.
         return self._price(call) or super().turn_ms(contender, call, seconds)
 
+    def parts_ms(self, call):
+        executable = call.func.__self__
+        pairs = zip(executable._graph.nodes, executable.cover, strict=True)
+        return {node.name: self._node_ms(node, choice) for node, choice in pairs}
+
     def _run_and_price(self, call):
         prices, run = [], Executable.__call__
 

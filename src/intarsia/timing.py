@@ -92,6 +92,10 @@ class Clock:
     def turn_ms(self, contender: str, call: Callable[[], object], seconds: float) -> float:
         return call.turn() if isinstance(call, SelfTimed) else take_turn(call, seconds)
 
+    def parts_ms(self, call: Callable[[], Mapping[str, float]]) -> Mapping[str, float]:
+        """Of a call that times its own parts."""
+        return call()
+
 
 _WALL = Clock()
 _CLOCK = ContextVar("clock", default=_WALL)
@@ -181,6 +185,20 @@ def quickest_ms(call: Callable[[], object], seconds: float) -> float:
         times.append(_time(call))
     _wait_until_idle()
     return min(times) * 1e3
+
+
+def time_parts(
+    calls: Mapping[str, Callable[[], Mapping[str, float]]], seconds: float
+) -> dict[str, dict[str, float]]:
+    """For calls that time their own parts, each part's least ms. They take turns of two calls."""
+    deadline, least = Deadline(seconds), {name: dict[str, float]() for name in calls}
+    for _ in range(_MAX_ROUNDS):
+        for name, call in calls.items():
+            for part, ms in (*clock().parts_ms(call).items(), *clock().parts_ms(call).items()):
+                least[name][part] = min(ms, least[name].get(part, ms))
+        if deadline.left_s <= 0:
+            break
+    return least
 
 
 def time_in_sequence(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from intarsia.placement.pieces.solver import Option, solve
+from intarsia.placement.pieces.solver import Option, allot, solve
 
 options = st.builds(
     Option, st.sampled_from("abc"), st.just("fp32"), st.integers(0, 50), st.sampled_from([0, 0, 1, 2, 3, 5])
@@ -28,10 +28,13 @@ def test_the_solver_matches_brute_force(segments, budget, switch_ms):
         )
 
     feasible = [path for path in itertools.product(*segments) if sum(o.error**2 for o in path) <= budget**2]
-    found = solve(segments, hand_over, budget)
+    # A knapsack rounds each error up a little.
+    found, allotted = solve(segments, hand_over, budget), allot(segments, 1.001 * budget)
     if not feasible:
-        assert found is None
+        assert found is allotted is None
     else:
+        assert allotted.options in feasible
+        assert allotted.ms == min(sum(option.ms for option in path) for path in feasible)
         assert found.options in feasible
         assert found.ms == total(found.options) == min(map(total, feasible))
 
@@ -46,3 +49,4 @@ def test_slack_buys_the_most_exactness_that_is_nearly_free():
     segments = [[Option("a", "int16", 100, 1), Option("a", "fp32", 100 + extra)] for extra in (1, 2, 50)]
     paths = [solve(segments, lambda *_: 0, 2, slack) for slack in (0, 0.005, 0.02)]
     assert [(path.ms, path.squared_error) for path in paths] == [(300, 3), (301, 2), (303, 1)]
+    assert [allot(segments, 2, slack) for slack in (0, 0.005, 0.02)] == paths

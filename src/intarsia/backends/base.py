@@ -46,6 +46,8 @@ class Backend(ABC):
     """Whether on the CPU its products run on this process's cores, whose speed then bounds its own."""
     limits_threads = False
     """Whether it keeps to a region's `threads`, so that the search can try fewer."""
+    times_nodes = False
+    """Whether `time_nodes` works. Each of its layers then gets a precision of its own."""
     needs_export = True
     """Whether its regions go through `torch.export` again, which can't carry all that a graph may hold."""
 
@@ -65,6 +67,12 @@ class Backend(ABC):
         No answer may depend on the padding, and each row of the input `mask` must be ones and then zeros.
         """
         return None
+
+    def time_nodes(
+        self, compiled: Compiled, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]
+    ) -> Mapping[str, float]:
+        """The milliseconds of each node in one call of what it has `compiled`, by the node's name."""
+        return {}
 
     @classmethod
     def runs_on(cls, device: torch.device) -> bool:

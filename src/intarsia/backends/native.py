@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from intarsia.backends.base import Backend, Compiled
 from intarsia.graph.ir import Graph, Node
 from intarsia.graph.precisions import FP32, INT8, INT8_ATTENTION, INT16, INT16_COARSE, INT16_WINOGRAD, named
@@ -17,7 +19,7 @@ _LOG = logging.getLogger("intarsia")
 
 
 class Native(Backend):
-    checks_indices = checks_divisors = limits_threads = True
+    checks_indices = checks_divisors = limits_threads = times_nodes = True
     needs_export = False
 
     def operand_error(self, precision: str) -> float:
@@ -55,6 +57,15 @@ class Native(Backend):
     def compile(self, region: Graph, precisions: Mapping[str, str]) -> Compiled:
         rounds = any(named(precision).rounds for precision in precisions.values())
         return Program(region, precisions, host_target(rounds))
+
+    def time_nodes(
+        self, compiled: Compiled, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]
+    ) -> Mapping[str, float]:
+        assert isinstance(compiled, Program)
+        times: dict[str, float] = {}
+        for step, seconds in compiled.time_steps(inputs, sizes):
+            times[step.node] = times.get(step.node, 0) + 1e3 * seconds
+        return times
 
     def compile_packed(
         self, graph: Graph, precisions: Mapping[str, str], mask: int, compiled: Compiled

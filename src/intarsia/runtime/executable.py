@@ -108,12 +108,13 @@ class Executable:
     ) -> None:
         self._graph, self.cover = graph, cover
         self._captured: Captured | None = None
-        stages = []
+        stages, self._backends = [], list[str]()
         for backend, precisions in _stages(graph, cover):
             region = graph.region(list(precisions))
             by_name = {node.name: choice.precision for node, choice in precisions.items()}
             compiled = guarded(region, by_name, faults or {}, partial(compile, backend))
             stages.append((compiled, region.inputs, region.outputs))
+            self._backends.append(backend)
         expiries = last_uses([(*inputs, *outputs) for _, inputs, outputs in stages], keep=graph.outputs)
         self._stages = list(zip(stages, expiries, strict=True))
         self._constants = {name: graph.weights[name] for name in graph.outputs if name in graph.weights}
@@ -149,6 +150,17 @@ class Executable:
             return backends.find(self.cover[0].backend).compile_packed(
                 self._graph, precisions, mask, compiled
             )
+
+    def time_nodes(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> dict[str, float]:
+        """As `Backend.time_nodes`, for the backends that can. It must have no guards."""
+        values, times = dict(zip(self._graph.inputs, inputs, strict=True)), dict[str, float]()
+        for backend, ((run, reads, writes), expired) in zip(self._backends, self._stages, strict=True):
+            given = [values[name] for name in reads]
+            times |= backends.find(backend).time_nodes(run, given, sizes)
+            if len(self._stages) > 1:
+                values.update(zip(writes, run(given, sizes), strict=True))
+                values = {name: value for name, value in values.items() if name not in expired}
+        return times
 
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         if self._lone:

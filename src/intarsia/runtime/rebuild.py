@@ -12,6 +12,7 @@ from intarsia.errors import BackendError, warn_of_fallback
 from intarsia.graph import narrow
 from intarsia.graph.entry import Entry
 from intarsia.graph.ir import Graph, Node
+from intarsia.graph.precisions import named
 from intarsia.runtime import spot_checks
 from intarsia.runtime.executable import (
     EAGER,
@@ -110,7 +111,12 @@ def _ever_safer(graph: Graph, cover: Cover) -> Iterator[tuple[str, Cover]]:
 
     def finer(node: Node, choice: Choice) -> Choice:
         offered = backends.find(choice.backend).precisions(node, graph) if choice.rounds else ()
-        return Choice(choice.backend, offered[1] if choice.precision in offered[2:] else FULL_PRECISION)
+        if len(offered) < 3:
+            return Choice(choice.backend)
+        # A node may bear the name of a precision that only other nodes offer.
+        is_coarser = named(choice.precision).least_error > named(offered[1]).least_error
+        has_finer = is_coarser or choice.precision in offered[2:]
+        return Choice(choice.backend, offered[1] if has_finer else FULL_PRECISION)
 
     while any(choice.rounds for choice in cover):
         cover = tuple(map(finer, graph.nodes, cover))

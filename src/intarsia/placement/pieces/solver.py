@@ -1,10 +1,15 @@
 """The fastest way through a chain of segments within an error budget. It works on numbers alone."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 # The frontier is thinned to one path per this share of the budget, which bounds the work.
 _RESOLUTION = 2000
+# `allot` counts squared errors in so many parts of the budget.
+_PARTS = 2**14
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,32 @@ def solve(
     longest_ms = (1 + slack) * min((path.ms for path in found), default=0)
     close = [path for path in found if path.ms <= longest_ms]
     return min(close, key=lambda path: path.squared_error, default=None)
+
+
+def allot(segments: Sequence[Sequence[Option]], budget: float, slack: float = 0) -> Path | None:
+    """As `solve` where no hand-over costs anything. That is a knapsack, and quick for many segments."""
+
+    def parts_of(option: Option) -> int:
+        return math.ceil(_PARTS * (option.error / budget) ** 2) if option.error else 0
+
+    fitting = [[option for option in options if option.error <= budget] for options in segments]
+    if not all(fitting):
+        return None
+    # The least time of the segments so far, within each number of parts.
+    least_ms, picks = np.zeros(_PARTS + 1), []
+    for options in fitting:
+        reached = np.full((len(options), _PARTS + 1), math.inf)
+        for row, option in zip(reached, options, strict=True):
+            row[parts_of(option) :] = least_ms[: _PARTS + 1 - parts_of(option)] + option.ms
+        least_ms = reached.min(0)
+        picks.append(reached.argmin(0).astype(np.uint8))
+    if least_ms[-1] == math.inf:
+        return None
+    left, chosen = int(np.argmax(least_ms <= (1 + slack) * least_ms[-1])), list[Option]()
+    for options, pick in zip(fitting[::-1], picks[::-1], strict=True):
+        chosen.insert(0, options[pick[left]])
+        left -= parts_of(chosen[0])
+    return Path(tuple(chosen), sum(each.ms for each in chosen), sum(each.error**2 for each in chosen))
 
 
 def _frontier(paths: list[Path], step: float) -> list[Path]:

@@ -28,9 +28,12 @@ class Support:
                     self._precisions[name][node] = backend.precisions(node, graph)
         self.exact = exact_nodes(graph, entry)
 
-    def choices(self, backend: str) -> list[Choice]:
+    def choices(self, backend: str, nodes: Sequence[Node] | None = None) -> list[Choice]:
         """Its full precision, then each other one that it offers for some node that may use it."""
-        offered = (p for node, ps in self._precisions[backend].items() if node not in self.exact for p in ps)
+        free = (node for node in nodes or self.graph.nodes if node not in self.exact)
+        offered = (
+            p for node in free if not self.reason(backend, node) for p in self._precisions[backend][node]
+        )
         return [Choice(backend, precision) for precision in dict.fromkeys((FULL_PRECISION, *offered))]
 
     def reason(self, backend: str, node: Node) -> str | None:

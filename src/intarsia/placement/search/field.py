@@ -91,6 +91,8 @@ class LocalField(Field[Covering]):
         # With no budget left to keep, what gains much is still worth its time.
         self._starts_late = self.deadline.left_s <= 0
         self._compiled: dict[object, Compiled] = {}
+        # It may enter a finer contender in the place of one that fails on a held-out sample.
+        self.retreat: Callable[[LocalField, Covering], None] | None = None
 
     @property
     def leaders(self) -> list[Covering]:
@@ -150,7 +152,7 @@ class LocalField(Field[Covering]):
             if self.large and rival.outcome:
                 rival.executable = None
         graph = replace(self.graph, threads=contender.threads) if contender.threads else self.graph
-        run = contender.executable or Executable(graph, contender.cover, contender.faults, self._compile)
+        run = contender.executable or Executable(graph, contender.cover, contender.faults, self.compile)
         if contender.is_captured and not run.is_captured:
             run = run.captured()
             # A shape's first call is not captured.
@@ -175,6 +177,15 @@ class LocalField(Field[Covering]):
 
     def examine(self, name: str, cover: Cover, faults: Faults | None = None) -> Covering:
         return self.check(Covering(name, cover=cover, faults=faults))
+
+    def examine_mix(self, cover: Cover) -> Covering:
+        used = " + ".join(dict.fromkeys(f"{choice.backend} {choice.precision}" for choice in cover))
+        number = sum(other not in self.whole.values() for other in self.contenders) + 1
+        return self.examine(f"mix {number} ({used})", cover)
+
+    def list_as_skipped(self, name: str, compile_s: float) -> None:
+        """A larger budget then searches again, and doesn't take this plan from the cache."""
+        self.enter(Covering(name, outcome=self.out_of_time(compile_s)))
 
     def errors_by_piece(
         self, whole: Covering, parts: Sequence[slice], deadline: Deadline, total: float | None = None
@@ -246,6 +257,11 @@ class LocalField(Field[Covering]):
             leader.faults = {}
         return leader.faults is not None
 
+    def _confirm(self, contender: Covering) -> bool:
+        if not (holds := super()._confirm(contender)) and self.retreat:
+            self.retreat(self, contender)
+        return holds
+
     def _replace_by_guarded(self, leader: Covering, found: Faults) -> None:
         progress.say(f"Guarding {leader.name} against the contracts that it breaks")
         cover, faults = obey(self.graph, leader.cover, found)
@@ -269,7 +285,7 @@ class LocalField(Field[Covering]):
         safe.at_ends, safe.ends_ms = leader.at_ends, leader.ends_ms
         self.contenders.append(safe)
 
-    def _compile(self, backend: str, region: Graph, precisions: Mapping[str, str]) -> Compiled:
+    def compile(self, backend: str, region: Graph, precisions: Mapping[str, str]) -> Compiled:
         """Contenders share the stages that they have in common."""
         # Eager is quick to compile, and on an accelerator each precision holds a copy of the weights.
         if self.large or backend == EAGER.backend:

@@ -105,5 +105,5 @@ def _mixed(
         tried[:] = [_rung(field, f"{quick.label} + {exact.label}", precisions)]
         return tried[0].contender
 
-    if tighten(field, budget, partial(solver.solve, options, lambda *_: 0.0), attempt):
+    if tighten(field, budget, partial(solver.allot, options), attempt):
         yield from tried

@@ -7,18 +7,16 @@ from intarsia.graph.sizes import evaluate
 from intarsia.placement.pieces import costs, segments, solver
 from intarsia.placement.pieces.costs import QUICK_S
 from intarsia.placement.search.field import Covering, LocalField
+from intarsia.placement.search.layer_mixes import SLACK, VITAL_GAIN, LayerMixer
 from intarsia.runtime.executable import Choice, Cover
 from intarsia.timing import Deadline
 
 # A backend this much slower than the best at full precision is unlikely to win any piece.
 _HOPELESS = 2.0
-# A backend's precision that is this much faster than the leader, but too inexact, is mixed even when time is
-# up. Its pieces are then measured for this share of the budget.
-_VITAL_GAIN, _OVERTIME = 1.15, 0.1
+# When time is up, the pieces of a vital mix are measured for this share of the budget.
+_OVERTIME = 0.1
 # What is left of the budget after each mix that errs too much, beyond the share by which it does.
 _TIGHTENINGS = (0.9, 0.8, 0.6, 0.0)
-# A mix spends this share of its time on margin, for inputs that are harder than the samples.
-_SLACK = 0.02
 # So many of the segments that each take over this share of the budget are measured product by product.
 _MOST_DIVIDED, _TOUCHY = 2, 0.6
 
@@ -37,16 +35,18 @@ class _Piece:
 
 def try_mixes(field: LocalField, within: str | None) -> None:
     """Measure the pieces, solve, and enter the solution: for one backend's precisions, or across backends."""
+    if within and field.support.backends[within].times_nodes and LayerMixer(field, within).enter_best(field):
+        return
     parts = segments.cut(field.graph)
     choices = _promising(field, parts, within)
     if len(parts) < 2 or len(choices) < 2:
         return
     times_of_wholes = [field.whole[choice].relative for choice in choices]
-    is_vital = within is not None and _VITAL_GAIN * min(times_of_wholes) < field.leaders[0].relative
+    is_vital = within is not None and VITAL_GAIN * min(times_of_wholes) < field.leaders[0].relative
     # What measuring leaves must be enough to try its result.
     guess = field.compile_guess(field.whole[choices[0]].cover)
     measuring_s = -field.shortfall_s(guess)
-    if is_vital:
+    if is_vital := is_vital and field.has_overtime(guess + field.checking_s):
         measuring_s = max(measuring_s, _OVERTIME * field.budget_s)
     elif measuring_s <= field.checking_s:
         _list_as_skipped(field, within, guess + field.checking_s)
@@ -82,14 +82,13 @@ def try_mixes(field: LocalField, within: str | None) -> None:
             cover += field.support.cover(choice, field.graph.nodes[piece.nodes])
         if not _is_new(field, cover):
             return None
-        if not (is_vital or field.affords(field.compile_guess(cover))):
-            _list_as_skipped(field, within, field.compile_guess(cover))
+        compile_s = field.compile_guess(cover)
+        if not (field.affords(compile_s) or (is_vital and field.has_overtime(compile_s))):
+            _list_as_skipped(field, within, compile_s)
             return None
-        used = " + ".join(dict.fromkeys(f"{choice.backend} {choice.precision}" for choice in cover))
-        number = sum(other not in field.whole.values() for other in field.contenders) + 1
-        return field.enter(field.examine(f"mix {number} ({used})", cover))
+        return field.enter(field.examine_mix(cover))
 
-    tighten(field, budget, lambda budget: solver.solve(options, hand_over_ms, budget, _SLACK), attempt)
+    tighten(field, budget, lambda budget: solver.solve(options, hand_over_ms, budget, SLACK), attempt)
 
 
 def tighten(
@@ -125,9 +124,7 @@ def try_overlays(field: LocalField) -> None:
 
 
 def _list_as_skipped(field: LocalField, within: str | None, compile_s: float) -> None:
-    """A larger budget then searches again, and doesn't take this plan from the cache."""
-    name = f"a mix of {within}'s precisions" if within else "a mix of backends"
-    field.enter(Covering(name, outcome=field.out_of_time(compile_s)))
+    field.list_as_skipped(f"a mix of {within}'s precisions" if within else "a mix of backends", compile_s)
 
 
 def _is_new(field: LocalField, cover: Cover) -> bool:
