@@ -32,10 +32,10 @@ def in_int8(model, calls, tolerance, path):
 
 @pytest.fixture(scope="module")
 def plans(tmp_path_factory):
-    """One with room to spare, and one with none."""
+    """One with room to spare, and one with none. The depth bars a rotation, which would narrow the gap."""
     torch.manual_seed(0)
-    model, folder = nn.Linear(512, 256).eval(), tmp_path_factory.mktemp("plans")
-    calls = [(x,) for x in torch.randn(4, 64, 512)]
+    model, folder = nn.Linear(480, 256).eval(), tmp_path_factory.mktemp("plans")
+    calls = [(x,) for x in torch.randn(4, 64, 480)]
     tight = in_int8(model, calls, 5e-2, folder / "roomy") / 0.79
     in_int8(model, calls, tight, folder / "tight")
     return model, folder, tight
@@ -43,7 +43,7 @@ def plans(tmp_path_factory):
 
 @needs_avx2
 def test_int8_stays_only_where_it_holds_without_vnni(plans, monkeypatch):
-    (model, folder, tight), x = plans, torch.randn(64, 512)
+    (model, folder, tight), x = plans, torch.randn(64, 480)
     monkeypatch.setenv("INTARSIA_ISA", "avx2")
     with pytest.warns(intarsia.FallbackWarning, match="checked here on made-up inputs, and hold"):
         assert tight * 0.8 < relative_error(intarsia.load(folder / "roomy")(x), model(x)) < 5e-2
@@ -58,7 +58,7 @@ def test_int8_stays_only_where_it_holds_without_vnni(plans, monkeypatch):
 
 @needs_avx2
 def test_an_artifact_with_no_stored_check_is_measured_too(plans, monkeypatch, tmp_path):
-    (model, folder, _), x = plans, torch.randn(64, 512)
+    (model, folder, _), x = plans, torch.randn(64, 480)
     monkeypatch.setenv("INTARSIA_ISA", "avx2")
     path = resealed(folder / "tight", tmp_path, lambda m: m["entries"]["forward"].pop("spot_check"))
     with pytest.warns(intarsia.FallbackWarning, match="so it runs in int16"):
