@@ -102,11 +102,17 @@ def test_a_zero_times_an_infinite_weight_is_nan(precision):
     assert run(-x.abs()).isnan().all((0, 2, 3)).nonzero().tolist() == [[3]]
 
 
-@pytest.mark.parametrize("kind", ["stem", "large tiles"])
-def test_coarse_rounding_leaves_pixels_outside_the_envelope_alone(kind):
-    (model, x, graph), target = verified(kind), runnable_targets()[0]
-    if not target.is_x86:
-        pytest.skip("only x86 has a stem in int16")
+@targets
+def test_a_first_layer_is_nearly_exact_by_winograd(target):
+    model, x, graph = verified("stem")
+    assert [each.name for each in reduced_precisions(graph.nodes[0], graph, target)] == ["int16-winograd"]
+    run = built(graph, "int16-winograd", target)
+    assert not torch.equal(run(x), built(graph, "fp32", target)(x))
+    assert relative_error(run(x), model(x.double())) < 5e-6
+
+
+def test_coarse_rounding_leaves_pixels_outside_the_envelope_alone():
+    (model, x, graph), target = verified("large tiles"), BY_WIDTH[4]
     run = built(graph, "int16-coarse", target)
     assert "int16-coarse" in {each.name for each in reduced_precisions(graph.nodes[0], graph, target)}
     assert relative_error(run(x), model(x.double())) > 1e-4

@@ -29,7 +29,7 @@ BF16X3 = Precision("bf16x3", LEAST_REDUCED_ERROR, cost=3.5, operands=torch.bfloa
 INT16 = Precision("int16", LEAST_REDUCED_ERROR, operands=torch.int16)
 # With Winograd's transforms where they suit. It stands apart, since they add error.
 INT16_WINOGRAD = Precision("int16-winograd", LEAST_REDUCED_ERROR, operands=torch.int16)
-# That, and int16 where it errs several times as much: in Winograd's large tiles, and on raw pixels.
+# That, with the large tiles rounded too, which errs several times as much.
 INT16_COARSE = Precision("int16-coarse", 1e-4, operands=torch.int16)
 TF32 = Precision("tf32", 1e-4, cost=2)
 FP16 = Precision("fp16", 1e-4, operands=torch.float16)

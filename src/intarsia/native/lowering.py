@@ -15,7 +15,7 @@ from intarsia.graph.precisions import (
     Precision,
     named,
 )
-from intarsia.native.codegen.bands import in_bands
+from intarsia.native.codegen.bands import in_bands, transforms_lines
 from intarsia.native.codegen.fusion import simplify
 from intarsia.native.codegen.nest_builder import LoopsBuilder, NestBuilder
 from intarsia.native.ir.nests import Loops
@@ -77,13 +77,15 @@ def reduced_precisions(node: Node, graph: Graph, target: Target) -> tuple[Precis
     weights = [a for step in steps for a in step.arguments if isinstance(a, Weights)]
     sides, kernels = {matrix.winograd for matrix in weights} - {0}, {step.kernel.name for step in steps}
     rounds = any(matrix.blocking.format == Format.INT16 for matrix in weights)
-    is_coarse = rounds and INT16 in integers and not {"direct", "winograd_strips"}.isdisjoint(kernels)
     # The larger tiles pay even without int16.
+    if any(map(transforms_lines, steps)):
+        return (INT16_WINOGRAD,)
     if 4 in sides or (sides and INT16 in integers):
+        is_coarse = 4 in sides and rounds and INT16 in integers
         offered = (*integers, INT16_WINOGRAD, *[INT16_COARSE] * is_coarse)
         return tuple(each for each in (INT16, INT16_WINOGRAD, INT16_COARSE, INT8) if each in offered)
     if rounds:
-        return (INT16_COARSE,) * is_coarse if "direct" in kernels else integers
+        return integers
     return for_attention if "attention" in kernels else ()
 
 

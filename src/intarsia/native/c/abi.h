@@ -165,15 +165,13 @@ void zero_border(const ZeroBorder *, Team *);
 
 // A product in fp32 that reads `x` in place: a row for each of the `places`, whose depth is the `taps`.
 // The weights lie as [group][panel][depth][PANEL], or in fewer vectors if those hold all the columns.
-// A first layer may have them `rounded` to int16 too, for the lines in which no value has more `squares` than these.
+// A first layer may have them `transformed` too, as [panel][place][depth], with the matrix for `spreading` its input.
 typedef struct {
     Stage next;
     WIDE const float *x;
     Axis places[4], taps[4];
     i64 groups, x_group, columns;
-    WIDE const float *panels, *bias;
-    Weights rounded;
-    double squares;
+    WIDE const float *panels, *bias, *transformed, *spreading;
     WIDE float *out;
     Formula epilogue;
 } Direct;

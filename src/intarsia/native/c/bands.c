@@ -18,7 +18,7 @@ static void make_rows(const Bands *s, i64 first, i64 rows, i64 to, Team *team) {
             multiply_panels(&moved, first + start, end - start, 0, moved.input.blocking.groups * ceil_div(moved.columns, PANEL), 0, team);
             apply(&product->epilogue, to + start, to + end, 0, moved.out_row, team);
         }
-    } else direct_lines((const Direct *)s->words, first, rows, to, team);
+    } else direct_rows((const Direct *)s->words, first, rows, to, team);
 }
 
 void bands(const Bands *s, Team *team) {

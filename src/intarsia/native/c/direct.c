@@ -63,10 +63,12 @@ OUTLINED void direct_strip(const Strip *s) {
     EACH_CONSTANT(vectors, 1, VECTORS, if (vectors == ceil_div(s->columns, LANES)) direct_tiles(*s, vectors));
 }
 
+INLINE i64 panel_width(const Direct *s) { return least(PANEL, ceil_div(s->columns, LANES) * LANES); }
+
 // Up to LONGEST_STRIP rows from `first`, which go to the row `to` of the result. The thread's memory lists the taps.
 static void direct_panels(const Direct *s, i64 first, i64 count, i64 to, i64 panel, i64 end_panel, Team *team) {
     const i64 depth = count_of(s->taps), width = s->groups * s->columns, group_panels = ceil_div(s->columns, PANEL);
-    const i64 panel_row = least(PANEL, ceil_div(s->columns, LANES) * LANES);
+    const i64 panel_row = panel_width(s);
     i64 places[LONGEST_STRIP + 8], start = -1, end = 0;
     list_offsets(s->places, first, count, places);
     for (i64 i = count; i < count + 8; i++) places[i] = places[0];
@@ -93,84 +95,74 @@ static void direct_rows(const Direct *s, i64 first, i64 rows, i64 to, Team *team
         direct_panels(s, first + row, least(length, rows - row), to + row, 0, s->groups * ceil_div(s->columns, PANEL), team);
 }
 
-// ---- A first layer in int16. A piece of a line of outputs reads so many lines of the input, which share one scale.
+// ---- A first layer with up to 8 lines in its window, and a stride of 2 between lines.
 //
-// A word holds one pixel of two lines, and the words lie as [pixel][pair of lines]. So a window is a run of words.
+// Its even lines and its odd ones are each a filter of four taps. Winograd's F(4, 4) gives four lines of results from
+// seven products with those. It evaluates at 0, 1, -1, 2, -2, 1/2 and infinity.
 
-enum { STEM_PIECE = 60, STEM_LINES = 32, STEM_SPAN = 4 * STEM_PIECE + BLOCK_SIZE / 2 };
+enum { TALL_LINES = 4, TALL_PLACES = 7, TALL_PIECE = STRIP_UNIT, TALL_SPAN = 2 * TALL_PIECE + 16, MOST_PHASES = 8 };
 
-// Returns the step, or NaN if these pixels must not be rounded.
-static float round_lines(const Direct *s, const float *x, const i64 *offsets, i64 lines, i64 span, int32_t *words) {
-    const i64 pairs = ceil_div(lines, 2);
-    floats top = {0}, total = {0};
-    for (i64 line = 0; line < lines; line++) {
-        floats line_top = {0}, line_total = {0};
-        for (i64 i = 0; i < span; i += LANES) {
-            const floats v = load_some(x + offsets[line] + i, span - i, 0);
-            line_top = greater(magnitude(v), line_top), line_total += v;
-        }
-        top = greater(line_top, top), total += line_total;
-    }
-    const float peak = max_lanes(top), step = peak * sqrtf(lines * s->taps[3].length) * (1 / NORM_LIMIT), factor = peak > 0 ? 1 / step : 0;
-    if (!is_regular(peak, sum_lanes(total)) || (double)peak * peak > s->squares) return NAN;
-    for (i64 i = 0; i < span; i += LANES)
-        // A whole vector's excess falls on words that are yet to be stored.
-        for (i64 first = (pairs - 1) / LANES * LANES; first >= 0; first -= LANES) {
-            floats square[LANES] = {0};
-            for (i64 pair = first; pair < least(pairs, first + LANES); pair++) {
-                const floats low = load_some(x + offsets[2 * pair] + i, span - i, 0), high = load_some(x + offsets[least(2 * pair + 1, lines - 1)] + i, span - i, 0);
-                square[pair - first] = (floats)rounded_pairs(low * factor, high * factor);
+// For each channel, the transforms of its even lines and of its odd ones. Only so many `lines` exist.
+static void spread_lines(const Direct *s, const float *x, i64 lines, i64 span, float to[TALL_PLACES][MOST_PHASES][TALL_SPAN]) {
+    for (i64 phase = 0; phase < 2 * s->taps[0].length; phase++)
+        ROLLED for (i64 i = 0; i < span; i += LANES) {
+            const float *top = x + phase / 2 * s->taps[0].stride + i;
+            floats d[TALL_PLACES];
+            UNROLLED for (int k = 0; k < TALL_PLACES; k++)
+                d[k] = 2 * k + phase % 2 < lines ? load_some(top + (2 * k + phase % 2) * s->taps[2].stride, span - i, 0) : (floats){0};
+            ROLLED for (int place = 0; place < TALL_PLACES; place++) {
+                floats sum = {0};
+                UNROLLED for (int k = 0; k < TALL_PLACES; k++) sum += d[k] * s->spreading[place * TALL_PLACES + k];
+                store(to[place][phase] + i, sum);
             }
-            transpose(square);
-            UNROLLED for (int k = 0; k < LANES; k++) store(words + (i + k) * pairs + first, square[k]);
         }
-    return step;
 }
 
-static void rounded_lines(const Direct *s, i64 first, i64 rows, i64 to, Team *team) {
-    const Axis along = s->places[3], down[4] = {{1, 0}, s->taps[0], s->taps[1], s->taps[2]};
-    const i64 lines = count_of(down), pairs = ceil_div(lines, 2), taps = s->taps[3].length, size = block_words(INT16, 2 * pairs * taps);
-    _Alignas(64) int32_t words[(STEM_SPAN + 2 * LANES) * STEM_LINES / 2];
-    _Alignas(64) float partial[STEM_PIECE * PANEL];
-    Scale scales[STEM_PIECE];
-    i64 offsets[STEM_LINES], place;
-    list_offsets(down, 0, lines, offsets);
-    for (i64 row = 0, count; row < rows; row += count) {
-        count = least(STEM_PIECE, along.length - row % along.length);
-        list_offsets(s->places, first + row, 1, &place);
-        const float step = round_lines(s, s->x + place, offsets, lines, (count - 1) * along.stride + taps, words);
-        if (isnan(step)) {
-            direct_rows(s, first + row, count, to + row, team);
-            continue;
+// `count` outputs of each of `high` lines, from the row `first`. Returns whether they are finite.
+static int convolve_lines(const Direct *s, i64 first, i64 high, i64 count) {
+    _Alignas(64) float inputs[TALL_PLACES][MOST_PHASES][TALL_SPAN], products[TALL_PLACES][TALL_PIECE + 1][PANEL];
+    const Axis along = s->places[3], window[4] = {{1}, {1}, {2 * s->taps[0].length, TALL_SPAN}, s->taps[3]};
+    const i64 depth = count_of(window), panel_row = panel_width(s), out_line = along.length * s->columns;
+    const float *panel = s->transformed;
+    i64 start, places[TALL_PIECE + 8], taps[MOST_PHASES * 8];
+    list_offsets(s->places, first, 1, &start);
+    list_offsets(window, 0, depth, taps);
+    ROLLED for (i64 i = 0; i < count + 8; i++) places[i] = least(i, count - 1) * along.stride;
+    spread_lines(s, s->x + start, 2 * (high - 1) + s->taps[2].length, (count - 1) * along.stride + s->taps[3].length, inputs);
+    floats total = {0};
+    for (i64 column = 0; column < s->columns; column += PANEL) {
+        const i64 columns = least(PANEL, s->columns - column), filled = ceil_div(columns, LANES) * LANES;
+        ROLLED for (int place = 0; place < TALL_PLACES; place++, panel += depth * panel_row)
+            direct_strip(&(Strip){inputs[place][0], panel, ZEROS, places, taps, products[place][0], count, depth, filled, PANEL, panel_row});
+        for (i64 i = 0; i < count; i++)
+            ROLLED for (i64 j = 0; j < columns; j += LANES) {
+                floats m[TALL_PLACES];
+                UNROLLED for (int place = 0; place < TALL_PLACES; place++) m[place] = load(products[place][i] + j);
+                const floats near_even = m[1] + m[2], near_odd = m[1] - m[2], far_even = m[3] + m[4], far_odd = m[3] - m[4];
+                const floats results[TALL_LINES] = {m[0] + near_even + far_even + m[5], near_odd + 2 * far_odd + 0.5f * m[5],
+                                                    near_even + 4 * far_even + 0.25f * m[5], near_odd + 8 * far_odd + 0.125f * m[5] + m[6]};
+                float *out = s->out + (first + i) * s->columns + column + j;
+                total += results[0] + results[3];
+                UNROLLED for (int y = 0; y < TALL_LINES; y++) if (y < high) store_some(out + y * out_line, results[y] + load(s->bias + column + j), columns - j);
+            }
+    }
+    return isfinite(sum_lanes(total));
+}
+
+static void direct_by_winograd(const Direct *s, Team *team) {
+    const i64 height = s->places[2].length, width = s->places[3].length, down = ceil_div(height, TALL_LINES), across = ceil_div(width, TALL_PIECE);
+    EACH_TASK(task, s->places[0].length * s->places[1].length * down * across) {
+        const i64 x = task % across * TALL_PIECE, y = task / across % down * TALL_LINES, high = least(TALL_LINES, height - y);
+        const i64 first = (task / across / down * height + y) * width + x, count = least(TALL_PIECE, width - x);
+        const int is_finished = convolve_lines(s, first, high, count);
+        for (i64 row = first; row < first + high * width; row += width) {
+            // The transforms spread NaN and Inf over all four lines.
+            if (is_finished) apply(&s->epilogue, row, row + count, 0, s->columns, team);
+            else direct_rows(s, row, count, row, team);
+            stage_rows(&s->next, row, row + count, team);
         }
-        for (i64 i = 0; i < count; i++) scales[i] = (Scale){step, 0};
-        for (i64 column = 0; column < s->columns; column += PANEL) {
-            const i64 columns = least(PANEL, s->columns - column);
-            const int32_t *weights = s->rounded.panels + column / PANEL * size;
-            float *out = s->out + (to + row) * s->columns + column;
-            Pass pass = {
-                .a = words,
-                .a_scales = scales,
-                .a_row = along.stride * pairs,
-                .b = weights,
-                .words = pairs * taps,
-                .from = s->bias + column,
-                .to = columns == PANEL ? out : partial,
-                .to_row = columns == PANEL ? s->columns : PANEL,
-                .upcoming = (const char *)weights,
-            };
-            multiply(&pass, count, columns, INT16);
-            for (i64 i = 0; columns < PANEL && i < count; i++)
-                for (i64 j = 0; j < columns; j += LANES) store_some(out + i * s->columns + j, load(partial + i * PANEL + j), columns - j);
-        }
-        apply(&s->epilogue, to + row, to + row + count, 0, s->columns, team);
     }
 }
-
-INLINE int rounds(const Direct *s) { return LANES >= 8 && s->rounded.panels && !s->rounded.irregular; }
-
-// Whole lines of the result.
-static void direct_lines(const Direct *s, i64 first, i64 rows, i64 to, Team *team) { (rounds(s) ? rounded_lines : direct_rows)(s, first, rows, to, team); }
 
 // The strips whose rows are whole once this task has ended, if each strip is made in so many `parts`. No thread waits.
 static Reach finished_strips(Team *team, i64 strip, i64 strips, i64 parts) {
@@ -183,13 +175,13 @@ static Reach finished_strips(Team *team, i64 strip, i64 strips, i64 parts) {
 void direct(const Direct *s, Team *team) {
     const i64 rows = count_of(s->places), panels = s->groups * ceil_div(s->columns, PANEL);
     if (rows <= 0) return;
-    const i64 length = rounds(s) ? s->places[3].length : strip_length(s, ceil_div(rows, 4 * STRIP_UNIT * team->threads)), strips = ceil_div(rows, length);
-    const i64 parts = strips < 8 * team->threads && !rounds(s) ? least(panels, team->threads) : 1;
+    if (!SAVES_MEMORY && s->transformed) return direct_by_winograd(s, team);
+    const i64 length = strip_length(s, ceil_div(rows, 4 * STRIP_UNIT * team->threads)), strips = ceil_div(rows, length);
+    const i64 parts = strips < 8 * team->threads ? least(panels, team->threads) : 1;
     list_offsets(s->taps, 0, count_of(s->taps), team->scratch);
     EACH_TASK(task, parts * strips) {
         const i64 part = task / strips, first = task % strips * length;
-        if (rounds(s)) rounded_lines(s, first, length, first, team);
-        else direct_panels(s, first, least(length, rows - first), first, panels * part / parts, panels * (part + 1) / parts, team);
+        direct_panels(s, first, least(length, rows - first), first, panels * part / parts, panels * (part + 1) / parts, team);
         const Reach whole = s->next.words ? finished_strips(team, task % strips, strips, parts) : (Reach){0};
         stage_rows(&s->next, whole.first * length, least(rows, whole.end * length), team);
     }

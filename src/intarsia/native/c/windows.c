@@ -83,6 +83,7 @@ INLINE void combine_vector(const Neighbours *n, i64 channel, i64 lanes, const in
 COMBINER(largest_of_taps, LARGEST, 1, 1) COMBINER(mean_of_taps, MEAN, 1, 1) COMBINER(weigh_taps, WEIGHTED, 1, 1)
 COMBINER(weigh_threes, WEIGHTED, 3, 1) COMBINER(weigh_fives, WEIGHTED, 5, 1) COMBINER(weigh_sevens, WEIGHTED, 7, 1)
 COMBINER(weigh_strided_threes, WEIGHTED, 3, 2) COMBINER(weigh_strided_fives, WEIGHTED, 5, 2)
+COMBINER(largest_of_strided_threes, LARGEST, 3, 2)
 #ifdef permuted
 COMBINER(mix_threes, MIXED, 3, 1) COMBINER(mix_strided_threes, MIXED, 3, 2)
 #endif
@@ -103,6 +104,7 @@ static Runs runs_for(i64 kind, const Slide *x) {
         if (x->taps % 5 == 0) return (Runs){weigh_strided_fives, 5, 1, 1};
         if (x->taps % 3 == 0) return (Runs){weigh_strided_threes, 3, 1, 1};
     }
+    if (!SAVES_MEMORY && kind == LARGEST && x->taps == 3 && x->stride == 2 && x->dilation == 1) return (Runs){largest_of_strided_threes, 3, 1, 1};
     return (Runs){kind == WEIGHTED ? weigh_taps : kind == MEAN ? mean_of_taps : largest_of_taps, 1, x->stride, 1};
 }
 

@@ -1,5 +1,65 @@
 // Winograd's convolutions with 3x3 taps. See Lavin and Gray, arXiv 1509.09308.
 
+enum { BY_SUM, BY_LARGEST, BY_INTEGER_SUM };
+
+// Lane `k` gets all the lanes of `v[k]`, joined in one of those ways.
+INLINE floats lanes_joined(floats v[LANES], const int how) {
+#define STEP(distance)                                                                                                             \
+    UNROLLED for (int i = 0; i < (distance); i++) {                                                                                \
+        const floats a = SHUFFLE(v[i], v[i + (distance)], UPPER, distance), b = SHUFFLE(v[i], v[i + (distance)], LOWER, distance); \
+        v[i] = how == BY_SUM ? a + b : how == BY_LARGEST ? greater(a, b) : (floats)((ints)a + (ints)b);                            \
+    }
+    if (LANES > 8) { STEP(8 % LANES) }
+    if (LANES > 4) { STEP(4 % LANES) }
+    STEP(2)
+    STEP(1)
+#undef STEP
+    return v[0];
+}
+
+// Where a block of a tile's first place is staged, and how far each next place lies from it.
+typedef struct { int32_t *words; Scale *scales; i64 word_step, scale_step; } Places;
+
+// A place of a transformed tile has a spare vector, which keeps the places out of each other's cache sets.
+enum { TRANSFORMED_ROW = BLOCK_SIZE + LANES };
+INLINE i64 transformed_row(i64 count) { return 2 * input_words(INT16, count) + LANES; }
+
+// Rounds each place as `stage_band` rounds a row, but finds the scales of several `together`. Any `squares` are added to.
+// A step is NaN where the squares leave the range of fp32, so that the tile is computed directly.
+INLINE void round_places(float *x, const int places, const int together, i64 count, const float *balance, float limit, int crosses, Places to, float *squares) {
+    const i64 place_step = transformed_row(count), width = place_step - LANES;
+    ROLLED for (int first = 0; first < places; first += together) {
+        floats tops[LANES] = {0}, sums[LANES] = {0}, own[LANES] = {0}, norms;
+        ROLLED for (i64 i = 0; i < count; i += LANES) {
+            const floats factor = load_some(balance + i, count - i, 0);
+            UNROLLED for (int k = 0; k < together; k++) {
+                const floats v = load(x + k * place_step + i) * factor;
+                store(x + k * place_step + i, v);
+                tops[k] = greater(magnitude(v), tops[k]), sums[k] += v * v;
+            }
+        }
+        ROLLED for (int k = 0; width - count >= LANES && k < together; k++) store(x + k * place_step + width - LANES, (floats){0});
+        const floats peaks = lanes_joined(tops, BY_LARGEST), totals = lanes_joined(sums, BY_SUM);
+        UNROLLED for (int k = 0; k < LANES; k++) norms[k] = sqrtf(totals[k]);
+        const floats steps = greater(peaks * (1 / limit), norms * (1 / NORM_LIMIT)), factors = pick(steps > 0, 1 / steps, splat(0));
+        const floats checked = pick((peaks < 0x1p50f) & ((peaks > 0x1p-50f) | (peaks == 0)), steps, splat(NAN));
+        ROLLED for (i64 i = 0; i < width; i += 2 * LANES)
+            UNROLLED for (int k = 0; k < together; k++) {
+                const ints words = rounded_pairs(load(x + k * place_step + i) * factors[k], load(x + k * place_step + i + LANES) * factors[k]);
+                store(to.words + k * to.word_step + i / 2, (floats)words);
+                if (crosses) own[k] = (floats)add_pair_products((ints)own[k], words, SHUFFLE(words, words, PARTNER, 1));
+            }
+        // Each two lanes hold the same sum.
+        const ints is_even = ((ints){EACH_LANE(PARTNER, 0)} & 1) - 1;
+        UNROLLED for (int k = 0; k < together; k++) own[k] = (floats)((ints)own[k] & is_even);
+        const floats offsets = (floats)-(ints)lanes_joined(own, BY_INTEGER_SUM);
+        ROLLED for (int k = 0; k < together; k++, x += place_step, to.words += to.word_step, to.scales += to.scale_step) {
+            *to.scales = (Scale){checked[k], offsets[k]};
+            if (squares) squares[first + k] += totals[k];
+        }
+    }
+}
+
 // ---- F(2x2, 3x3): four results from 16 products, instead of 36.
 //
 // Each 4x4 tile of pixels is transformed and staged as 16 groups. `linear` multiplies those by transformed
@@ -16,27 +76,33 @@ INLINE void spread(floats *v, const int step) {
 }
 
 void winograd_in(const WinogradIn *s, Team *team) {
-    const Blocking *b = &s->stage.blocking;
-    _Alignas(64) float transformed[16][BLOCK_SIZE];
+    const Stage *stage = &s->stage;
+    const Blocking *b = &stage->blocking;
+    const int rounds = HAS_INT16 && b->format == INT16;
+    const i64 a_row = input_words(b->format, b->block_size), group_rows = staged_row(stage, 1, 0, 0);
+    _Alignas(64) float transformed[16][TRANSFORMED_ROW];
     EACH_ROW(tile, s->tiling.tiles, 16 * b->depth) {
-        Extent extents[16] = {0};
+        float squares[16] = {0};
         for (i64 block = 0; block < b->blocks; block++) {
-            const float *pixels[16];
-            i64 count = values_in(b, block);
+            const i64 count = values_in(b, block), at = staged_row(stage, 0, block, tile);
+            const Places staged = {stage->words + at * a_row, stage->scales + at, group_rows * a_row, group_rows};
+            const i64 place_step = rounds ? transformed_row(count) : staged.word_step;
+            const float *pixels[16], *balance = stage->balance ? stage->balance + block * b->block_size : ONES;
+            float *to = rounds ? transformed[0] : (float *)staged.words;
             for (int tap = 0; tap < 16; tap++) {
                 const float *pixel = pixel_of(&s->tiling, tile, tap);
                 pixels[tap] = pixel ? pixel + block * b->block_size : ZEROS;
             }
-            for (i64 i = 0; i < count; i += LANES) {
+            EACH_RUN(i, left, count, LANES, {
                 floats v[16];
-                UNROLLED for (int tap = 0; tap < 16; tap++) v[tap] = load_some(pixels[tap] + i, count - i, 0);
+                UNROLLED for (int tap = 0; tap < 16; tap++) v[tap] = load_some(pixels[tap] + i, left, 0);
                 UNROLLED for (int line = 0; line < 4; line++) spread(v + line, 4);
                 UNROLLED for (int line = 0; line < 4; line++) spread(v + 4 * line, 1);
-                UNROLLED for (int tap = 0; tap < 16; tap++) store(transformed[tap] + i, v[tap]);
-            }
-            for (int tap = 0; tap < 16; tap++) extents[tap] = joined(extents[tap], stage_block(&s->stage, transformed[tap], tap, block, tile, team));
+                UNROLLED for (int tap = 0; tap < 16; tap++) store(to + tap * place_step + i, v[tap]);
+            });
+            if (rounds) round_places(to, 16, LANES < 16 ? 4 : 8, count, balance, element_limit(b), is_crossed(b), staged, squares);
         }
-        for (int tap = 0; tap < 16; tap++) check_row(&s->stage, extents[tap], tap, tile, team);
+        for (int tap = 0; rounds && tap < 16; tap++) check_row(stage, (Extent){0, squares[tap]}, tap, tile, team);
     }
 }
 
@@ -115,21 +181,6 @@ INLINE void gather_line(const floats *m, i64 step, floats to[4], const int side)
     to[3] = m[5 * step] + NEAR * NEAR * NEAR * near_odd + FAR * FAR * FAR * far_odd;
 }
 
-// Lane `k` gets the sum of the lanes of `v[k]`, or their largest.
-INLINE floats lanes_joined(floats v[LANES], const int by_largest) {
-#define STEP(distance)                                                                                                      \
-    UNROLLED for (int i = 0; i < (distance); i++) {                                                                         \
-        const floats a = SHUFFLE(v[i], v[i + (distance)], UPPER, distance), b = SHUFFLE(v[i], v[i + (distance)], LOWER, distance); \
-        v[i] = by_largest ? greater(a, b) : a + b;                                                                          \
-    }
-    if (LANES > 8) { STEP(8 % LANES) }
-    if (LANES > 4) { STEP(4 % LANES) }
-    STEP(2)
-    STEP(1)
-#undef STEP
-    return v[0];
-}
-
 // The first output of a tile, and how many of its lines and columns lie inside the result.
 typedef struct { i64 batch, z, y, x, row, high, wide; } Tile;
 
@@ -172,37 +223,14 @@ INLINE float spread_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 
     return sum_lanes(total);
 }
 
-// The same in int16. Each place has a scale, as in `round_int16`, and a vector of them is found at once.
-// A step is NaN where the squares leave the range of fp32, so that the tile is computed directly.
-OUTLINED void round_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, int32_t *words, i64 word_step, Scale *scales, i64 scale_step) {
-    _Alignas(64) float transformed[36 * (BLOCK_SIZE + LANES)];
-    const i64 count = values_in(&s->blocking, block), width = 2 * input_words(INT16, count), place_step = width + LANES;
+// The same in int16.
+OUTLINED void round_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, Places to) {
+    _Alignas(64) float transformed[36][TRANSFORMED_ROW];
     const float *balance = s->balance ? s->balance + block * s->blocking.block_size : ONES;
-    for (int place = 0; width - count >= LANES && place < 36; place++) store(transformed + place * place_step + width - LANES, (floats){0});
-    const int is_usual = spread_tile(s, t, plane, block, balance, transformed, place_step, 4) <= 36 * s->squares;
-    enum { TOGETHER = LANES < 12 ? 4 : 12 };
-    ROLLED for (int first = 0; first < 36; first += TOGETHER) {
-        float *x = transformed + first * place_step;
-        floats tops[LANES] = {0}, squares[LANES] = {0};
-        ROLLED for (i64 i = 0; i < count; i += LANES) {
-            const floats factor = load_some(balance + i, count - i, 0);
-            UNROLLED for (int k = 0; k < TOGETHER; k++) {
-                const floats v = load(x + k * place_step + i) * factor;
-                store(x + k * place_step + i, v);
-                tops[k] = greater(magnitude(v), tops[k]), squares[k] += v * v;
-            }
-        }
-        const floats peaks = lanes_joined(tops, 1), totals = lanes_joined(squares, 0);
-        floats norms;
-        UNROLLED for (int k = 0; k < LANES; k++) norms[k] = sqrtf(totals[k]);
-        const floats steps = greater(peaks * (1 / ELEMENT_LIMIT), norms * (1 / NORM_LIMIT)), factors = pick(steps > 0, 1 / steps, splat(0));
-        const floats checked = pick((peaks < 0x1p50f) & ((peaks > 0x1p-50f) | (peaks == 0)) & -is_usual, steps, splat(NAN));
-        ROLLED for (int k = 0; k < TOGETHER; k++, x += place_step, words += word_step, scales += scale_step) {
-            const float factor = factors[k];
-            *scales = (Scale){checked[k], 0};
-            ROLLED for (i64 i = 0; i < width; i += 2 * LANES) store(words + i / 2, (floats)rounded_pairs(load(x + i) * factor, load(x + i + LANES) * factor));
-        }
-    }
+    const i64 count = values_in(&s->blocking, block), place_step = transformed_row(count);
+    const float squares = spread_tile(s, t, plane, block, balance, transformed[0], place_step, 4);
+    round_places(transformed[0], 36, LANES < 12 ? 4 : 12, count, balance, ELEMENT_LIMIT, 0, to, 0);
+    if (!(squares <= 36 * s->squares)) to.scales->step = NAN;
 }
 
 // Returns whether the results are finite.
@@ -254,7 +282,7 @@ static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i
         tiles[i] = tile_at(&s->w, s->side, first_tile + i);
         for (i64 pass = 0, at = i; pass < passes; pass++, at += count) {
             const i64 plane = pass / b->blocks, block = pass % b->blocks;
-            if (HAS_INT16 && b->format == INT16) round_tile(s, tiles + i, plane, block, (int32_t *)inputs + at * a_row, input_step, scales + at, passes * count);
+            if (HAS_INT16 && b->format == INT16) round_tile(s, tiles + i, plane, block, (Places){(int32_t *)inputs + at * a_row, scales + at, input_step, passes * count});
             else if (s->side == 2) spread_tile(s, tiles + i, plane, block, 0, inputs + at * a_row, input_step, 2);
             else spread_tile(s, tiles + i, plane, block, 0, inputs + at * a_row, input_step, 4);
         }

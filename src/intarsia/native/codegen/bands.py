@@ -7,7 +7,15 @@ from intarsia.native import abi
 from intarsia.native.ir.steps import Function, Step, Weights
 from intarsia.native.memory import CACHE_LINE, round_up
 
-SOURCES = ("linear", "direct")
+
+def is_source(step: Step) -> bool:
+    """Whether it can make any lines of its result."""
+    return step.kernel.name == "linear" or (step.kernel.name == "direct" and not transforms_lines(step))
+
+
+def transforms_lines(step: Step) -> bool:
+    fields = [field.name for field in abi.words("Direct")]
+    return step.kernel.name == "direct" and step.arguments[fields.index("transformed")] != 0
 
 
 def in_bands(steps: Sequence[Step]) -> list[Step]:
@@ -22,7 +30,7 @@ def in_bands(steps: Sequence[Step]) -> list[Step]:
             arguments = abi.struct(
                 "Bands",
                 finishes=finishes,
-                is_direct=SOURCES.index(source.kernel.name),
+                is_direct=int(source.kernel.name == "direct"),
                 source_words=words,
                 source_bytes=source_bytes,
                 words=[*source.arguments, *step.arguments],

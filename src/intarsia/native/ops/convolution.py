@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import torch
 
-from intarsia.graph.precisions import FP32, INT8, INT16_COARSE
+from intarsia.graph.precisions import FP32, INT8, INT16_COARSE, INT16_WINOGRAD
 from intarsia.graph.sizes import call, product
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis
-from intarsia.native.ir.steps import Blocking, Weights
+from intarsia.native.ir.steps import FP32_WINOGRAD, Blocking, Weights
 from intarsia.native.ir.values import FLOAT, Number, Shape, Value, dense
 from intarsia.native.ops import winograd
 from intarsia.native.ops.context import Context, constant, named, require, tuned
-from intarsia.native.ops.direct import THIN, is_thin, multiply_directly
+from intarsia.native.ops.direct import THIN, is_thin, multiply_directly, suits_winograd
 from intarsia.native.ops.products import has_zeros, multiply_staged, padded_bias
 from intarsia.native.ops.windows import (
     MIXED,
@@ -39,6 +39,8 @@ from intarsia.native.ops.windows import (
 _RAW_CHANNELS = 4
 # From so many columns, it pays to copy and round the whole windows of a thin image.
 _WIDE = 64
+# These have room for the error of Winograd's transforms in a first layer.
+_TALL_WINDOWS = (FP32_WINOGRAD, INT16_WINOGRAD, INT16_COARSE, INT8)
 
 
 def _is_transposed(c: Context) -> bool:
@@ -168,9 +170,10 @@ def _directly(
     windows, depth = windows_in_place(builder, image, window, _may_overhang(c)), image.shape[1] // groups
     grouped = spread_axis(windows, 1, 0, (groups, depth), (depth, 1)).arrange([1, 0, 3, 4, 5, 2, 6, 7, 8])
     columns = groups * builder.typical(filters.shape[1])
-    is_loose = c.precision in (INT16_COARSE, INT8)
-    envelope = c.envelope("weight") if is_loose and isinstance(filters, torch.Tensor) else None
-    return multiply_directly(builder, grouped, filters, padded_bias(builder, bias, columns, groups), envelope)
+    by_winograd = c.precision in _TALL_WINDOWS and suits_winograd(builder, grouped)
+    return multiply_directly(
+        builder, grouped, filters, padded_bias(builder, bias, columns, groups), by_winograd
+    )
 
 
 def _by_whole_windows(

@@ -1,23 +1,22 @@
 """Convolution and products in fp32 that read their input in place: see `c/direct.c`."""
 
+import math
+
+import numpy as np
 import torch
 from torch.nn import functional
 
-from intarsia.graph.ir import Envelope
 from intarsia.graph.sizes import Size, product
 from intarsia.native import abi
-from intarsia.native.codegen.builder import Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
-from intarsia.native.ir.steps import Argument, Blocking, Format, Pointer, Weights
-from intarsia.native.ir.values import Value
+from intarsia.native.ir.steps import Argument, Fields, Pointer
+from intarsia.native.ir.values import Shape, Value
 from intarsia.native.memory import round_up
 from intarsia.native.ops.windows import image_from, padded
-from intarsia.native.targets import BLOCK_SIZE
 
 # With no more channels than this on one side, and so many rows, rounding takes longer than it saves.
 THIN, _MANY_ROWS = 32, 1024
-# The most that `round_lines` has room for, and the least window for which it pays.
-_STEM_LINES, _STEM_STRIDE, _STEM_WORDS = 32, 4, 32
+_POINTS = (0, 1, -1, 2, -2, 0.5)
 
 
 def is_thin(builder: NestBuilder, rows: Size, depth: int, columns: int) -> bool:
@@ -29,17 +28,16 @@ def multiply_directly(
     windows: Value,
     filters: torch.Tensor | Value,
     bias: Pointer,
-    envelope: Envelope | None = None,
+    by_winograd: bool = False,
 ) -> Value:
-    """[group, four axes of places, four of taps] by [group, column, depth] gives [place, group * column].
-
-    Pixels within the envelope are rounded to int16, if the layer suits that.
-    """
+    """[group, four axes of places, four of taps] by [group, column, depth] gives [place, group * column]."""
     x, (groups, columns, depth) = builder.stored(windows), filters.shape
     axes: list[Argument] = []
     for length, stride in zip(x.shape[1:], x.strides[1:], strict=True):
         axes += abi.struct("Axis", length=length, stride=stride)
-    rounded = envelope and isinstance(filters, torch.Tensor) and _in_pairs_of_lines(builder, x, filters)
+    transformed: Fields = {"transformed": 0, "spreading": 0}
+    if by_winograd and isinstance(filters, torch.Tensor):
+        transformed = _transformed(builder, filters, x.shape[5:])
     result = image_from(
         builder,
         "direct",
@@ -52,29 +50,36 @@ def multiply_directly(
         columns=columns,
         panels=_panels(builder, filters),
         bias=bias,
-        rounded=rounded or 0,
-        squares=envelope.squares if envelope else 0,
+        **transformed,
     )
     builder.steps[-1].thread_bytes = 8 * builder.typical(depth)
     return result
 
 
-def _in_pairs_of_lines(builder: NestBuilder, x: Stored, filters: torch.Tensor) -> Weights | None:
-    """The weights in the order of the words that `round_lines` makes."""
-    target, (groups, columns, depth), taps = builder.target, filters.shape, builder.typical(x.shape[-1])
-    lines, stride = depth // taps, x.strides[4]
-    words = (lines + 1) // 2 * taps
-    if groups > 1 or not target.is_x86:
-        return None
-    if x.strides[-1] != 1 or stride not in range(1, _STEM_STRIDE + 1) or stride >= taps:
-        return None
-    if lines > _STEM_LINES or not _STEM_WORDS <= words <= BLOCK_SIZE // 2:
-        return None
-    pairs = functional.pad(filters.view(columns, lines, taps), (0, 0, 0, lines % 2)).unflatten(1, (-1, 2))
-    halves = functional.pad(pairs.permute(0, 2, 3, 1).flatten(2), (0, -words % target.lanes))
-    # A word takes its halves from two vectors in a row.
-    matrix = halves.unflatten(2, (-1, target.lanes)).transpose(1, 2).reshape(columns, 1, -1)
-    return Weights(matrix, Blocking(Format.INT16, 1, matrix.shape[2], 1, matrix.shape[2]))
+def suits_winograd(builder: NestBuilder, windows: Value) -> bool:
+    """Whether `convolve_lines` has room for these windows, and they are tall enough to repay it."""
+    x = builder.stored(windows)
+    (groups, *_, channels, planes, lines, taps), (*_, down, along, _, _, line, tap) = x.shape, x.strides
+    has_room = (groups, planes, tap) == (1, 1, 1) and channels in range(1, 5) and taps in range(1, 9)
+    return has_room and lines in range(5, 9) and down == 2 * line and along in (1, 2)
+
+
+def _transformed(builder: NestBuilder, filters: torch.Tensor, window: Shape) -> Fields:
+    """Toom and Cook's matrices for the points of `direct.c`, applied to even lines and odd ones."""
+    (channels, _, lines, taps), columns = map(builder.typical, window), filters.shape[1]
+    others = [[other for other in _POINTS if other != point] for point in _POINTS]
+    spreading = [*([*np.poly(roots)[::-1], 0] for roots in others), [*np.poly(_POINTS)[::-1]]]
+    weighing = [
+        [point**n / math.prod(point - other for other in roots) for n in range(4)]
+        for point, roots in zip(_POINTS, others, strict=True)
+    ]
+    phases = functional.pad(filters.double().view(columns, channels, lines, taps), (0, 0, 0, 8 - lines))
+    matrix = phases.new_tensor([*weighing, [0, 0, 0, 1]])
+    by_place = torch.einsum("pn,ocnhx->opchx", matrix, phases.unflatten(2, (4, 2))).float()
+    return {
+        "transformed": _panels(builder, by_place.reshape(1, columns, -1)),
+        "spreading": builder.constant(filters.new_tensor(spreading)),
+    }
 
 
 def _panels(builder: NestBuilder, filters: torch.Tensor | Value) -> Pointer:

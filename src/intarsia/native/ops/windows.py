@@ -13,7 +13,7 @@ import torch
 from intarsia.graph.operators import CONVOLUTIONS, aten
 from intarsia.graph.sizes import Size, call
 from intarsia.native import abi
-from intarsia.native.codegen.bands import SOURCES
+from intarsia.native.codegen.bands import is_source
 from intarsia.native.codegen.builder import Builder, Stored
 from intarsia.native.codegen.nest_builder import NestBuilder
 from intarsia.native.ir.nests import spread_axis
@@ -186,7 +186,7 @@ def _can_make_bands(c: Context, step: Step, x: Stored) -> bool:
         maker = region.makers[name]
         if maker.name == step.node and maker.kind in CONVOLUTIONS:
             weight = region.types[maker["weight"].name]
-            lines_up = step.kernel.name in SOURCES and x.strides[0] == x.shape[1] == weight.shape[0]
+            lines_up = is_source(step) and x.strides[0] == x.shape[1] == weight.shape[0]
             return lines_up and c.builder.typical(weight.numel) <= _FEW_WEIGHTS
         if maker.kind not in _ACTIVATIONS or len(maker.inputs) > 1:
             break

@@ -25,7 +25,7 @@ _STAGES = {FP32: 100, FP32_WINOGRAD: 100, INT16_WINOGRAD: 40, INT16_COARSE: 40}
 _STRIPS_PIXELS, _STAGES_CHANNELS, _ROUNDED_CHANNELS = 500, 64, 32
 # Transformed weights beyond this size come from memory. A strip is then longer, as one of small tiles is.
 _CACHED_BYTES = 2**22
-_STRIP, _CHUNK = 24, 64
+_STRIP, _LONG_STRIP, _CHUNK = 32, 48, 64
 
 
 def kernel_for(c: Context, window: Window, depth: int, columns: int) -> Convolve | None:
@@ -55,7 +55,7 @@ def _in_strips(
         depth, c.precision if rounds else FP32, replace(target, crosses=False), (side + 2) ** 2
     )
     balance = c.balance("weight") if rounds else None
-    strip = target.rows + _STRIP * (1 if side == 4 and 4 * matrix.nbytes <= _CACHED_BYTES else 2)
+    strip = target.rows + (_STRIP if side == 4 and 4 * matrix.nbytes <= _CACHED_BYTES else _LONG_STRIP)
     chunk = round_up(min(columns, _CHUNK), target.panel)
     result = image_from(
         builder,
