@@ -29,7 +29,7 @@ def decide(field: LocalField) -> Covering:
         _recompile_close_leaders(field)
     running = _within_reach(field)
     if running and _has_time(field, [field.original, *running], [field.evidence.example]):
-        progress.say(f"Racing {len(running)} contenders end to end")
+        progress.say(f"Racing {len(running) + 1} contenders end to end")
         leader, before = running[0], running[0].relative
         field.race_on_example([field.original, *running], field.race_s)
         for contender in field.contenders:
