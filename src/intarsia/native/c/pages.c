@@ -106,9 +106,9 @@ typedef struct {
     TokenRun run;
     i64 head, rows, tokens[TILE_ROWS], heads[TILE_ROWS], firsts[TILE_ROWS], ends[TILE_ROWS];
     _Alignas(64) float queries[TILE_ROWS][MAX_HEAD_SIZE], scores[TILE_ROWS][CHUNK];
-} Queries;
+} QueryTile;
 
-INLINE void score_keys(Queries *q, const int32_t *head, i64 slot, i64 at, i64 words, const int32_t *upcoming, const int rows, const int bits) {
+INLINE void score_keys(QueryTile *q, const int32_t *head, i64 slot, i64 at, i64 words, const int32_t *upcoming, const int rows, const int bits) {
     floats sums[TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = (floats){0};
     for (i64 k = 0; k < words; k++) {
@@ -127,7 +127,7 @@ INLINE void score_keys(Queries *q, const int32_t *head, i64 slot, i64 at, i64 wo
 }
 
 // Adds some keys of one page, whose weights start `at` that score, to some channels of the answers.
-INLINE void add_values_of(const Queries *q, Answer *answers, const int32_t *values, i64 row_words, i64 at, i64 count, i64 channel, const int32_t *upcoming,
+INLINE void add_values_of(const QueryTile *q, Answer *answers, const int32_t *values, i64 row_words, i64 at, i64 count, i64 channel, const int32_t *upcoming,
                           const int rows, const int vectors, const int bits) {
     const int parts = 32 / bits, first_part = vectors < parts ? channel / LANES % parts : 0;
     const i64 first_word = channel / (LANES * parts) * LANES;
@@ -143,7 +143,7 @@ INLINE void add_values_of(const Queries *q, Answer *answers, const int32_t *valu
 }
 
 // Turns a row's scores, which are of the keys from `first` to `end` in the chunk at `start`, into weights times the values' steps.
-OUTLINED void weigh_keys(const AttendPages *s, Queries *q, i64 row, i64 start, i64 first, i64 end, Answer *answer) {
+OUTLINED void weigh_keys(const AttendPages *s, QueryTile *q, i64 row, i64 start, i64 first, i64 end, Answer *answer) {
 #define LANE(lane, unused) lane
     const ints lanes = {EACH_LANE(LANE, 0)};
 #undef LANE
@@ -169,7 +169,7 @@ OUTLINED void weigh_keys(const AttendPages *s, Queries *q, i64 row, i64 start, i
 }
 
 // The answers from one chunk alone.
-INLINE void attend_chunk(const AttendPages *s, Queries *q, i64 start, Answer *answers, const int rows, const int bits) {
+INLINE void attend_chunk(const AttendPages *s, QueryTile *q, i64 start, Answer *answers, const int rows, const int bits) {
     const Pages *p = &s->pages;
     const i64 first = most(start, q->firsts[0]), end = least(start + CHUNK, q->ends[rows - 1]), channels = value_channels(p), row_words = channels * bits / 32;
     for (i64 key = first / TILE_LANES * TILE_LANES; key < end; key += TILE_LANES) {
@@ -192,7 +192,7 @@ INLINE void attend_chunk(const AttendPages *s, Queries *q, i64 start, Answer *an
     }
 }
 
-OUTLINED void attend_any_chunk(const AttendPages *s, Queries *q, i64 start, Answer *answers) {
+OUTLINED void attend_any_chunk(const AttendPages *s, QueryTile *q, i64 start, Answer *answers) {
     WITH_BITS(&s->pages, EACH_CONSTANT(rows, 1, TILE_ROWS, if (rows == q->rows) attend_chunk(s, q, start, answers, rows, bits)));
 }
 
@@ -219,7 +219,7 @@ INLINE void write_answer(const AttendPages *s, const Answer *answer, i64 query) 
 INLINE i64 tiles_in(const AttendPages *s, TokenRun run) { return ceil_div(run.count * s->heads_per_key, TILE_ROWS); }
 
 // Tiles go by run, then by key head, and then by token.
-static void find_queries(const AttendPages *s, i64 tile, Queries *q) {
+static void find_queries(const AttendPages *s, i64 tile, QueryTile *q) {
     const Pages *p = &s->pages;
     TokenRun run = run_at(p, 0, 0);
     for (i64 number = 1; tile >= tiles_in(s, run) * p->heads; number++) tile -= tiles_in(s, run) * p->heads, run = run_at(p, number, run.first + run.count);
@@ -241,7 +241,7 @@ void attend_pages(const AttendPages *s, Team *team) {
     const i64 splits = p->tokens <= FEW_ROWS && team->threads > 1 ? ceil_div((p->run_row - 2) * PAGE, CHUNK) : 1;
     i64 tiles = 0, done = 0, found = -1;
     for (i64 number = 0; number < p->run_count; number++) tiles += tiles_in(s, run_at(p, number, 0)) * p->heads;
-    Queries q;
+    QueryTile q;
     Answer wholes[TILE_ROWS], answers[TILE_ROWS];
     EACH_TASK(task, tiles * splits) {
         if (found != task / splits) find_queries(s, found = task / splits, &q);
