@@ -106,7 +106,7 @@ def _sound_bits(target: Target) -> tuple[int, ...]:
 
 
 def _sound_attention_bits(target: Target) -> tuple[int, ...]:
-    """Attention in bytes rounds other operands with VNNI than without, so it serves only where it was verified."""
+    """Attention in bytes rounds otherwise with VNNI than without, so it serves only as it was verified."""
     here = host_target()
     is_alike = here.attends_in_bytes and target.integer_products == here.integer_products
     return tuple(bits for bits in target.attention_bits if (is_alike if bits == 8 else here.rounds_attention))

@@ -144,9 +144,3 @@ INLINE unsigned write_answers(const Attention *s, const Queries *strip, i64 quer
     }
     return (unsigned)sum_lanes(as_floats((checks[0] + checks[1] != 0) & 1 << LANE_NUMBERS)) & wanted;
 }
-
-// A head's rows lie too far apart for the processor to fetch them ahead by itself.
-INLINE void fetch_rows(const float *x, i64 rows, i64 x_row, i64 size) {
-    ROLLED for (i64 row = 0; row < rows; row++)
-        ROLLED for (i64 at = 0; at < size; at += 16) __builtin_prefetch(x + row * x_row + at, 0, 2);
-}

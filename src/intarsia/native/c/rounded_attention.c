@@ -185,8 +185,6 @@ void stage_keys(const Memory *m, Team *team) {
         const StagedHead to = staged_head(m, &q, head);
         for (i64 start = first; start < least(first + share, q.keys); start += LANES) {
             int32_t *words = to.keys + start * to.key_words;
-            const i64 next = start + LANES, upcoming = least(LANES, q.keys - next);
-            fetch_rows(key + next * m->key.row, upcoming, m->key.row, m->key_size), fetch_rows(value + next * m->value.row, upcoming, m->value.row, m->value_size);
             RoundedRows keys = round_rows(key + start * m->key.row, q.keys - start, m->key.row, m->key_size, format, m->key_envelope, 0, words);
             ints faults = round_values(m, value + start * m->value.row, q.keys - start, &to, start), origins = {0};
             // This takes out the 128 that a query's bytes are counted from.
@@ -322,9 +320,6 @@ INLINE uint64_t attend_in(const Attention *s, const Queries *strip, const int fo
         lanes[j].softening = (Softening){splat(-INFINITY)};
         memset(lanes[j].sums, 0, head.channels * sizeof(floats));
     }
-    const i64 next = strip->first + strip->queries;
-    fetch_rows(rows_of(&s->query, &strip->sequence, strip->head, next), least(strip->queries, strip->sequence.queries - next), s->query.row, m->key_size);
-    fetch_rows(rows_of(&s->out, &strip->sequence, strip->head, strip->first), strip->queries, s->out.row, m->value_size);
     for (i64 start = begin; start < end; start += ROUNDED_BLOCK) {
         const i64 keys = least(ROUNDED_BLOCK, end - start), words = row_words(mixing, keys);
         ints faults = {0};
