@@ -42,6 +42,15 @@ INLINE ints rounded_word(const floats *x, floats factor, const int format, const
     return format == INT8 ? rounded_bytes(x, (floats[]){factor, factor, factor, factor}, offset) : rounded_pairs(x[0] * factor, x[1] * factor);
 }
 
+// The same for weights. Many are under half a step, and would all vanish if they all had the same threshold.
+INLINE ints dithered_bytes(const floats x[4], floats factor, i64 word) {
+#define THRESHOLD(n, unused) ROUNDER / 256 + (n % 4 * (LANES / 4) + n / 4 + 0.5f) / LANES
+    static const float THRESHOLDS[LANES] = {EACH_LANE(THRESHOLD, 0)};
+    ints b[4];
+    UNROLLED for (int i = 0; i < 4; i++) b[i] = (ints)(x[i] * factor + THRESHOLDS[(4 * word & (LANES - 1)) + i]);
+    return (b[0] >> 8 & 0xff) | (b[1] & 0xff00) | (b[2] << 8 & 0xff0000) | (b[3] << 16 & ~0xffffff);
+}
+
 INLINE ints are_outside(floats peak, floats squares, Envelope e) { return (squares > (float)e.squares) | (peak * peak > (float)e.share * squares); }
 
 // Winograd's inner product takes two words in one multiplication: (a0 + b1)(a1 + b0) is a0 b0 + a1 b1, but for a0 a1 and b0 b1.
@@ -340,7 +349,8 @@ INLINE uint64_t attend_in(const Attention *s, const Queries *strip, const int fo
         for (i64 j = 0; j < vectors; j++) {
             floats *weights = lanes[j].scores;
             for (i64 k = (keys + 3) / 4 * 4; k < words * per_word(mixing); k++) weights[k] = (floats){0};
-            for (i64 word = 0; word < words; word++) weights[word] = (floats)rounded_word(weights + word * per_word(mixing), factors[j], mixing, 0);
+            for (i64 word = 0; word < words; word++)
+                weights[word] = (floats)(mixing == INT8 ? dithered_bytes(weights + 4 * word, factors[j], word) : rounded_word(weights + 2 * word, factors[j], INT16, 0));
         }
         EACH_CONSTANT(v, 1, STRIP_VECTORS, if (v == vectors) mix_block(lanes, &head, start, words, m->value_size, v, mixing));
     }
