@@ -339,20 +339,14 @@ INLINE Scale stage_weights(i64 format, const float *x, i64 count, float limit, i
     return format == BF16 ? (Scale){1, 0} : stage_input(format, x, count, words).scale;
 }
 
-INLINE Scale stage_query(const float *x, i64 count, Envelope envelope, int32_t *words) {
-    Rounded rounded = stage_input(INT16, x, count, words);
-    return lies_outside(rounded.extent, envelope) ? (Scale){NAN} : rounded.scale;
-}
-
-// Packs `count` values of each of at most PANEL columns: weights, or with an `envelope` the queries of attention.
-// Returns whether one was irregular, or no bf16.
-static int pack_limited(i64 format, float limit, const float *x, i64 columns, i64 x_column, i64 count, const Envelope *envelope, float *to) {
+// Packs `count` weights of each of at most PANEL columns. Returns whether one was irregular, or no bf16.
+static int pack_block(i64 format, float limit, const float *x, i64 columns, i64 x_column, i64 count, float *to) {
     _Alignas(64) int32_t words[LANES][BLOCK_SIZE];
     int irregular = 0;
     for (i64 column = 0; column < columns; column++, x += x_column) {
         int32_t *staged = words[column % LANES];
         const uint32_t *bits = (const uint32_t *)x;
-        Scale scale = envelope ? stage_query(x, count, *envelope, staged) : stage_weights(format, x, count, limit, staged);
+        Scale scale = stage_weights(format, x, count, limit, staged);
         for (i64 k = 0; format == BF16 && k < count / 2; k++) staged[k] = bits[2 * k] >> 16 | bits[2 * k + 1];
         if (format == BF16 && count % 2) staged[count / 2] = bits[count - 1] >> 16;
         for (i64 k = 0; format == BF16 && k < count; k++) irregular |= bits[k] & 0xffff;
@@ -374,8 +368,6 @@ static int pack_limited(i64 format, float limit, const float *x, i64 columns, i6
     return irregular;
 }
 
-#define pack_block(format, ...) pack_limited(format, ELEMENT_LIMIT, __VA_ARGS__)
-
 // The same as `own_products`, for each column of a panel.
 static void append_own_products(float *words, i64 count) {
     for (i64 column = 0; column < PANEL; column += LANES) {
@@ -392,7 +384,7 @@ int pack_weights(const Blocking *b, const float *weights, i64 columns, i64 taps,
         for (i64 tap = 0; tap < taps; tap++)
             for (i64 block = 0; block < b->blocks; block++, panels += block_words(b->format, b->block_size)) {
                 const float *x = weights + (column * taps + tap) * b->depth + block * b->block_size;
-                irregular |= pack_limited(b->format, element_limit(b), x, least(PANEL, columns - column), taps * b->depth, values_in(b, block), 0, panels);
+                irregular |= pack_block(b->format, element_limit(b), x, least(PANEL, columns - column), taps * b->depth, values_in(b, block), panels);
                 if (is_crossed(b)) append_own_products(panels + PANEL, weight_words(INT16, values_in(b, block)));
             }
     return irregular;
