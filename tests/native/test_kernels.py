@@ -277,6 +277,46 @@ def test_attention(target, precision, seed, batching, lengths, masking, sharpnes
 
 
 @targets
+@pytest.mark.parametrize("precision", ATTENTION_ERRORS)
+@pytest.mark.parametrize("scale", [0.01, -0.01, 1e6])
+def test_attention_cannot_overflow_when_rows_line_up(target, precision, scale):
+    """Rows of signs have the largest products for their scales, and so have single pairs of neighbours."""
+    torch.manual_seed(0)
+    rows = torch.randn(1, 3, 130, 256).sign()
+    rows[:, 1, :, 2:] = 0
+    rows[:, 2] = 1
+    inputs = dict.fromkeys(("query", "key", "value"), rows)
+    expected = F.scaled_dot_product_attention(*[rows.double()] * 3, scale=scale)
+    actual = run(
+        "scaled_dot_product_attention.default", inputs, rows.shape, target, None, precision, scale=scale
+    )
+    assert_within(actual, expected, ATTENTION_ERRORS[precision])
+
+
+@targets
+@pytest.mark.parametrize("precision", ATTENTION_ERRORS)
+def test_attention_gives_many_threads_work_and_the_same_bits(target, precision):
+    graph, given = three_attentions()
+    program = Program(graph, {node.name: precision for node in graph.nodes}, target)
+    (few, expected), (many, actual) = (program.count_tasks(given, {}, threads) for threads in (1, 64))
+    assert max(many) >= 2 * math.ceil(150 / target.lanes) > max(few)
+    assert all(map(torch.equal, actual, expected))
+
+
+@functools.cache
+def three_attentions():
+    def attend(m, x, mask):
+        return [
+            F.scaled_dot_product_attention(*x, **how)
+            for how in ({}, {"is_causal": True}, {"attn_mask": mask})
+        ]
+
+    torch.manual_seed(0)
+    given = [torch.randn(3, 1, 2, 150, 24), (torch.arange(150)[:, None] - torch.arange(150)).abs() < 40]
+    return graph_of(Function(attend), *given), given
+
+
+@targets
 @settings(max_examples=40)
 @given(seeds, st.integers(1, 3), st.integers(1, 140), st.integers(1, 300), st.integers(1, 100))
 def test_batched_product(target, seed, batch, rows, depth, columns):

@@ -48,8 +48,9 @@ OUTLINED void attend(const Attention *s, const Queries *strip, uint64_t wanted) 
 void attention(const Attention *s, Team *team) {
     const Memory *m = &s->memory;
     const i64 heads = m->heads * s->heads_per_key, whole = LANES * (is_rounded(m, m->queries, m->keys) ? STRIP_VECTORS : VECTORS);
-    // Single vectors are slower, and serve threads that would be idle. They visit their whole strip's keys, and so give the same bits.
-    const i64 width = m->batches * heads * ceil_div(m->queries, whole) < 2 * team->threads && team->threads > 2 ? LANES : whole;
+    // For many threads a strip is cut up. Each part visits the whole strip's keys, and so gives the same bits.
+    const i64 parts = parts_for(team, m->batches * heads * ceil_div(m->queries, whole), ceil_div(least(m->queries, whole), LANES), 1);
+    const i64 width = whole / LANES % parts ? LANES : whole / parts;
     const i64 strips = ceil_div(m->queries, width);
     KnownHead known = {0};
     EACH_TASK(task, m->batches * heads * strips) {

@@ -53,7 +53,7 @@ INLINE float *rows_of(const Strided *x, const Sequence *q, i64 head, i64 first) 
 // What a thread has found out about one head's keys and values, which its next tasks will need too.
 typedef struct { const float *key, *value; int are_finite; } KnownHead;
 
-// Some vectors of one head's queries. `masks` is the head's first panel of masks.
+// A strip: the vectors of one head's queries that go together. `masks` is the head's first panel of masks.
 typedef struct {
     Sequence sequence;
     i64 head, key_head, masks, first, queries;

@@ -5,7 +5,7 @@
 
 // Below these counts, rounding the keys and values takes longer than it saves.
 #define LEAST_ROUNDED 48
-// A tile's sums, and the keys of a block.
+// A tile is narrower than a linear layer's, so that a block of scores and the keys share the L1 cache.
 #define STRIP_VECTORS (LANES == 8 && VECTORS == 3 && !BYTE_PAIRS_SATURATE ? 3 : 2)
 #define TILE_ROWS (LANES == 16 ? 8 : 4)
 #define ROUNDED_BLOCK 128
@@ -13,7 +13,7 @@
 #define IS_CROSSED(format, row) (CROSSES && (format) == INT16 && 8 * (row) < 5 * TILE_ROWS)
 // A key's largest value in int16, and the sum of a block's weights. Their product fits 31 bits, rounding included.
 #define VALUE_LIMIT 12287.0f
-#define WEIGHTS_LIMIT 174600.0f
+#define SUM_LIMIT 174600.0f
 // Crossed products add a value to its partner in 16 bits.
 #define ROW_LIMIT (CROSSES ? 16380.0f : ELEMENT_LIMIT)
 #define WEIGHT_LIMIT (CROSSES ? ELEMENT_LIMIT - VALUE_LIMIT : ELEMENT_LIMIT)
@@ -29,7 +29,7 @@ INLINE i64 mixing_format(i64 format) { return BYTE_PAIRS_SATURATE ? INT16 : form
 // A tile takes two words at a time.
 INLINE i64 row_words(i64 format, i64 size) { return format == INT8 ? (size + 7) / 8 * 2 : (size + 3) / 4 * 2; }
 
-// The low bytes of four rounded vectors. A smaller rounder leaves its integer in the second byte, which saves a shift.
+// A word of four bytes in each lane. A smaller rounder leaves its integer in the second byte, which saves a shift.
 INLINE ints rounded_bytes(const floats x[4], const floats factors[4], const float offset) {
     ints halves[2];
     UNROLLED for (int i = 0; i < 2; i++)
@@ -37,15 +37,11 @@ INLINE ints rounded_bytes(const floats x[4], const floats factors[4], const floa
     return (halves[0] & 0xffff) | halves[1] << 16;
 }
 
-// One word in each lane, from as many vectors as that holds values. `factor` scales them all.
-INLINE ints rounded_word(const floats *x, floats factor, const int format, const float offset) {
-    return format == INT8 ? rounded_bytes(x, (floats[]){factor, factor, factor, factor}, offset) : rounded_pairs(x[0] * factor, x[1] * factor);
-}
-
 // The same for weights. Many are under half a step, and would all vanish if they all had the same threshold.
 INLINE ints dithered_bytes(const floats x[4], floats factor, i64 word) {
 #define THRESHOLD(n, unused) ROUNDER / 256 + (n % 4 * (LANES / 4) + n / 4 + 0.5f) / LANES
     static const float THRESHOLDS[LANES] = {EACH_LANE(THRESHOLD, 0)};
+#undef THRESHOLD
     ints b[4];
     UNROLLED for (int i = 0; i < 4; i++) b[i] = (ints)(x[i] * factor + THRESHOLDS[(4 * word & (LANES - 1)) + i]);
     return (b[0] >> 8 & 0xff) | (b[1] & 0xff00) | (b[2] << 8 & 0xff0000) | (b[3] << 16 & ~0xffffff);
@@ -121,19 +117,19 @@ OUTLINED RoundedRows round_rows(const float *x, i64 rows, i64 x_row, i64 size, i
             }
         total = greater(halves[0], halves[1]);
     }
-    // Where the squares have left the range of fp32, the peak bounds the norm.
     floats step = peak * (format == INT8 ? 1 / 126.99f : 1 / ROW_LIMIT);
     if (format == INT16 || in_halves) {
         floats norm;
         UNROLLED for (int i = 0; i < LANES; i++) norm[i] = sqrtf(total[i]);
+        // Where the squares have left the range of fp32, the peak bounds the norm.
         norm = pick((peak > 0x1p-50f) & (peak < 0x1p50f), norm, peak * sqrtf(size));
         // Each half of a word has a sum of 16 bits, so its norm stays under sqrt(2^15), rounding included.
         step = greater(norm * (in_halves ? 1 / (181 - 0.51f * sqrtf(2 * count)) : 1 / NORM_LIMIT), step);
     }
     step = pick(peak == 0, splat(0x1p-100f), step);
     const floats factor = (sign ? sign : 1) / step;
-    if (format == INT16) for (i64 word = 0; word < count; word++) store(words + word * LANES, (floats)rounded_word(channels + 2 * word, factor, INT16, 0));
-    else for (i64 word = 0; word < count; word++) store(words + word * LANES, (floats)rounded_word(channels + 4 * word, factor, INT8, sign ? 128 : 0));
+    if (format == INT16) for (i64 word = 0; word < count; word++) store(words + word * LANES, (floats)rounded_pairs(channels[2 * word] * factor, channels[2 * word + 1] * factor));
+    else for (i64 word = 0; word < count; word++) store(words + word * LANES, (floats)rounded_bytes(channels + 4 * word, (floats[]){factor, factor, factor, factor}, sign ? 128 : 0));
     return (RoundedRows){pick((peak <= 0x1p104f) & ((peak >= 0x1p-104f) | (peak == 0)), step, splat(NAN)), outside};
 }
 
@@ -196,7 +192,7 @@ void stage_keys(const Memory *m, Team *team) {
             int32_t *words = to.keys + start * to.key_words;
             RoundedRows keys = round_rows(key + start * m->key.row, q.keys - start, m->key.row, m->key_size, format, m->key_envelope, 0, words);
             ints faults = round_values(m, value + start * m->value.row, q.keys - start, &to, start), origins = {0};
-            // This takes out the 128 that a query's bytes are counted from.
+            // For bytes, the origin takes out the 128 that a query's are counted from.
             for (i64 word = 0; format == INT8 && word < to.key_words; word++)
                 origins = add_short_byte_products(origins, (int32_t)0x80808080 - (ints){0}, (ints)load(words + word * LANES));
             store(to.origins + start, (floats)(CROSSES && format == INT16 ? crossed_origins(words, LANES, to.key_words) : negated_short_sums(origins)));
@@ -207,7 +203,7 @@ void stage_keys(const Memory *m, Team *team) {
 
 // ---- The products, in which each vector of queries has memory of its own.
 
-// Their lengths keep the vectors in different sets of the cache.
+// Scores become weights, and then words, in place. Their spare rows keep the vectors in different sets of the cache.
 typedef struct {
     floats scores[ROUNDED_BLOCK + 4], sums[MAX_HEAD_SIZE];
     ints query[MAX_HEAD_SIZE / 2];
@@ -300,7 +296,7 @@ INLINE floats weigh_block(QueryLanes *own, const float *peaks, i64 keys, floats 
     floats top = (floats)largest, step = top * (format == INT8 ? 1.0f / 255 : 1 / WEIGHT_LIMIT) + 0x1p-120f;
     if (format == INT16) {
         // The largest weight becomes a whole number, since equal weights would all round the same way.
-        step = greater((scaled[0] + scaled[1]) * (1 / WEIGHTS_LIMIT), step);
+        step = greater((scaled[0] + scaled[1]) * (1 / SUM_LIMIT), step);
         step = greater(top / (top / step - 0.5f + ROUNDER - ROUNDER), step);
     }
     own->softening.total += added * carry;
@@ -317,13 +313,13 @@ static void spoil_scores(floats *scores, const float *mask, const int32_t *fault
 // Returns the queries that are left to fp32.
 INLINE uint64_t attend_in(const Attention *s, const Queries *strip, const int format) {
     const Memory *m = &s->memory;
-    const int scoring = format, mixing = mixing_format(format);
+    const int mixing = mixing_format(format);
     const i64 vectors = ceil_div(strip->queries, LANES), begin = strip->span.first / LANES * LANES, end = strip->span.end;
     const StagedHead head = staged_head(m, &strip->sequence, strip->key_head);
     _Alignas(64) QueryLanes lanes[STRIP_VECTORS];
     for (i64 j = 0; j < vectors; j++) {
         RoundedRows rows = round_rows(rows_of(&s->query, &strip->sequence, strip->head, strip->first + j * LANES), strip->queries - j * LANES, s->query.row,
-                                      m->key_size, scoring, m->query_envelope, s->scale < 0 ? -1 : 1, (int32_t *)lanes[j].query);
+                                      m->key_size, format, m->query_envelope, s->scale < 0 ? -1 : 1, (int32_t *)lanes[j].query);
         lanes[j].unit = pick(rows.outside, splat(NAN), rows.step * fabsf((float)s->scale));
         if (CROSSES && format == INT16) lanes[j].query_origins = crossed_origins(lanes[j].query, LANES, head.key_words);
         lanes[j].softening = (Softening){splat(-INFINITY)};
@@ -335,7 +331,7 @@ INLINE uint64_t attend_in(const Attention *s, const Queries *strip, const int fo
         for (i64 k = 0; k < keys; k += LANES) faults = greater_bits(faults, (ints)load(head.faults + start + k));
         const int worst = max_lanes(as_floats(faults));
         if (worst >= IRREGULAR) return -1;
-        EACH_CONSTANT(v, 1, STRIP_VECTORS, if (v == vectors) score_block(lanes, &head, start, keys, v, scoring));
+        EACH_CONSTANT(v, 1, STRIP_VECTORS, if (v == vectors) score_block(lanes, &head, start, keys, v, format));
         floats factors[STRIP_VECTORS];
         for (i64 j = 0, at = strip->first; j < vectors; j++, at += LANES) {
             QueryLanes *own = lanes + j;
@@ -350,7 +346,8 @@ INLINE uint64_t attend_in(const Attention *s, const Queries *strip, const int fo
             floats *weights = lanes[j].scores;
             for (i64 k = (keys + 3) / 4 * 4; k < words * per_word(mixing); k++) weights[k] = (floats){0};
             for (i64 word = 0; word < words; word++)
-                weights[word] = (floats)(mixing == INT8 ? dithered_bytes(weights + 4 * word, factors[j], word) : rounded_word(weights + 2 * word, factors[j], INT16, 0));
+                weights[word] = (floats)(mixing == INT8 ? dithered_bytes(weights + 4 * word, factors[j], word)
+                                                        : rounded_pairs(weights[2 * word] * factors[j], weights[2 * word + 1] * factors[j]));
         }
         EACH_CONSTANT(v, 1, STRIP_VECTORS, if (v == vectors) mix_block(lanes, &head, start, words, m->value_size, v, mixing));
     }
