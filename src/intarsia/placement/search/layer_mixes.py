@@ -56,7 +56,7 @@ class LayerMixer:
         if not (is_vital or field.affords(cost_s)):
             field.list_as_skipped(f"a mix of {self._backend}'s precisions", cost_s)
             return True
-        budget = min(field.evidence.allowed_error(whole.score) for whole in wholes.values() if whole.score)
+        budget = min(field.evidence.allowed_error(whole.score) for whole in rounding if whole.score)
         try:
             self._search(field, budget)
         except (sensitivity.NoGradientError, BackendError) as error:
@@ -77,6 +77,7 @@ class LayerMixer:
             mix = self._search(field, _RETREAT * self._estimate(field, failed), may_loosen=False)
         except (sensitivity.NoGradientError, BackendError) as error:
             progress.say(f"No finer mix is tried, because {error}")
+            field.retreat = None
             return
         if mix:
             mix.at_ends = failed.at_ends
@@ -93,7 +94,13 @@ class LayerMixer:
             path = solver.allot(self._options(), budget, SLACK)
             if path is None or path.ms >= most_ms:
                 break
-            mix = field.examine_mix(self._cover(field, path))
+            cover = self._cover(field, path)
+            if known := next((rival for rival in field.contenders if rival.cover == cover), None):
+                if not known.outcome:
+                    break
+                budget = aim * self._estimate(field, known)
+                continue
+            mix = field.examine_mix(cover)
             if mix.outcome:
                 mix.executable = None
             if (score := field.enter(mix).score) is None:
