@@ -10,6 +10,7 @@ from intarsia.standalone.project import InstructionSet, Platform, name_of_this_m
 
 _X86_SETS = (
     InstructionSet(TARGETS["avx512_amx"], only_for=(8,)),
+    InstructionSet(TARGETS["avx512_zen"], only_for=(16,)),
     InstructionSet(TARGETS["avx512_vnni"], only_for=(16, 8)),
     InstructionSet(TARGETS["avx512"]),
     InstructionSet(TARGETS["avx2_vnni"], only_for=(16, 8)),

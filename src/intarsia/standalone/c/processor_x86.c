@@ -12,6 +12,7 @@ static const struct { const char *name; uint32_t leaf, subleaf, word, bit, state
     {"avx512bw", 7, 0, EBX, 30, ZMM_STATE},
     {"avx512vl", 7, 0, EBX, 31, ZMM_STATE},
     {"avx512_vnni", 7, 0, ECX, 11, ZMM_STATE},
+    {"sse4a", 0x80000001, 0, ECX, 6, 0},
     {"amx_tile", 7, 0, EDX, 24, TILE_STATE},
     {"amx_int8", 7, 0, EDX, 25, TILE_STATE},
 };
@@ -33,7 +34,7 @@ static int has_feature(const char *name) {
     for (size_t i = 0; i < sizeof FEATURES / sizeof *FEATURES; i++) {
         if (strcmp(name, FEATURES[i].name)) continue;
         uint32_t leaf = FEATURES[i].leaf, subleaf = FEATURES[i].subleaf, state = FEATURES[i].state;
-        if (leaf > cpuid(0, 0, EAX) || (subleaf && subleaf > cpuid(leaf, 0, EAX))) return 0;
+        if (leaf > cpuid(leaf & 0x80000000, 0, EAX) || (subleaf && subleaf > cpuid(leaf, 0, EAX))) return 0;
         return (saved_state() & state) == state && cpuid(leaf, subleaf, FEATURES[i].word) >> FEATURES[i].bit & 1;
     }
     return 0;
