@@ -3,8 +3,8 @@
 // A convolution is a sum of linear layers, one for each tap of its window. A table says which input row
 // each tap reads for each output row, so strides, dilation and padding need no code here.
 
-// Rows that one task multiplies by one panel of weights.
-#define TASK_ROWS (ROWS * 16)
+// Rows that one task multiplies by one panel of weights. Only the widest vectors come with the caches for more.
+#define TASK_ROWS (LANES == 16 ? 132 : ROWS * 16)
 // Staged inputs that are reused across all panels should stay in the L2 cache.
 #define SWEEP_BYTES (400 * 1024)
 #define FEW_WEIGHTS_BYTES (256 * 1024)
@@ -33,7 +33,7 @@ OUTLINED void redo_panel(const Redo *r, const Weights *w, i64 column, i64 column
             fill_panel(panel, w->original + column * w->column + tap * w->tap + k * w->step, columns, w->lane, count, w->step);
             for (i64 i = 0; i < r->count; i++) {
                 i64 source = r->sources ? r->sources[r->reads[i] + (tap + tap / 3 * r->line_gap) * r->tap_step] : r->reads[i];
-                stage_input(FP32, source < r->x_rows ? r->x + source * r->x_row + k : ZEROS, count, (int32_t *)rows + i * RUN);
+                copy_block(source < r->x_rows ? r->x + source * r->x_row + k : ZEROS, count, (int32_t *)rows + i * RUN);
             }
             Pass pass = {(int32_t *)rows, 0, 0, (int32_t *)panel, is_later ? sums : ZEROS, sums, RUN, count, is_later * PANEL, PANEL, (char *)panel};
             multiply(&pass, r->count, columns, FP32);

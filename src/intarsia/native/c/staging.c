@@ -27,7 +27,6 @@ INLINE float element_limit(const Blocking *b) { return is_crossed(b) ? ELEMENT_L
 
 // What the quantizer sees of a row, or of a block of it: its largest magnitude, and the sum of its squares.
 typedef struct { float peak, squares; } Extent;
-typedef struct { Scale scale; Extent extent; } Rounded;
 
 INLINE Extent joined(Extent a, Extent b) { return (Extent){a.peak > b.peak ? a.peak : b.peak, a.squares + b.squares}; }
 INLINE int lies_outside(Extent row, Envelope e) { return row.squares > e.squares || row.peak * row.peak > e.share * row.squares; }
@@ -76,7 +75,10 @@ INLINE Measure measure_int16(Block b) {
     return (Measure){{max_lanes(greater(top[0], top[1])), sum_lanes(squares[0] + squares[1])}};
 }
 
-INLINE Scale round_int16(Block b, Extent extent, float limit, int32_t *words) {
+// A scale, and what multiplies the values so that they round to its steps.
+typedef struct { Scale scale; float factor; } Scaling;
+
+INLINE Scaling scaling_int16(Block b, Extent extent, float limit) {
     float peak = extent.peak, unit = 1, total = extent.squares;
     if (__builtin_expect(!(peak > 0x1p-50f && peak < 0x1p50f), 0)) {
         // The squares have left the range of fp32.
@@ -90,15 +92,18 @@ INLINE Scale round_int16(Block b, Extent extent, float limit, int32_t *words) {
     }
     float norm = sqrtf(total), by_norm = norm * (1 / NORM_LIMIT), by_peak = peak * unit * (1 / limit);
     float step = unit == 1 ? (by_norm > by_peak ? by_norm : by_peak) : (by_norm > by_peak ? by_norm : by_peak) * peak;
-    float factor = step > 0 ? 1 / step : 0;
-    EACH_RUN(i, left, b.count, 2 * LANES,
-             store(words + i / 2, (floats)rounded_pairs(balanced(b, i, left, 0) * factor, balanced(b, i + LANES, left - LANES, 0) * factor)));
-    return (Scale){is_regular(peak, norm) ? step : NAN, 0};
+    return (Scaling){{is_regular(peak, norm) ? step : NAN, 0}, step > 0 ? 1 / step : 0};
 }
 
-INLINE Rounded quantize_int16(const float *x, i64 count, int32_t *words) {
-    const Extent extent = measure_int16((Block){x, count}).extent;
-    return (Rounded){round_int16((Block){x, count}, extent, ELEMENT_LIMIT, words), extent};
+INLINE void store_int16(Block b, float factor, int32_t *words) {
+    EACH_RUN(i, left, b.count, 2 * LANES,
+             store(words + i / 2, (floats)rounded_pairs(balanced(b, i, left, 0) * factor, balanced(b, i + LANES, left - LANES, 0) * factor)));
+}
+
+INLINE Scale round_int16(Block b, Extent extent, float limit, int32_t *words) {
+    const Scaling scaling = scaling_int16(b, extent, limit);
+    store_int16(b, scaling.factor, words);
+    return scaling.scale;
 }
 
 // Inputs share a mean, which would add up the weights' rounding errors. A nudge before rounding makes those cancel.
@@ -154,20 +159,18 @@ INLINE Measure measure_int8(Block b) {
 
 // Inputs are unsigned bytes from the lowest value up, which gains a bit after a ReLU.
 // Signed bytes are the same steps, counted from the middle.
-INLINE Scale round_int8(Block b, Measure m, int32_t *words) {
-    const float span = m.high - m.low, factor = span > 0 ? 255 / span : 0;
-    EACH_RUN(i, left, b.count, 4 * LANES, {
-        ints bytes = {0};
-        UNROLLED for (int j = 0; j < 4; j++) bytes |= ((ints)((balanced(b, i + j * LANES, left - j * LANES, m.low) - m.low) * factor + ROUNDER) & 255) << 8 * j;
-        store(words + i / 4, (floats)(SIGNED_INPUTS ? bytes ^ (int32_t)0x80808080 : bytes));
-    });
+INLINE Scaling scaling_int8(Measure m) {
+    const float span = m.high - m.low;
     const float step = is_regular(span, m.extent.squares) && is_regular(fabsf(m.low) + span, 0) ? span * (1.0f / 255) : NAN;
-    return (Scale){step, SIGNED_INPUTS ? m.low + 128 * step : m.low};
+    return (Scaling){{step, SIGNED_INPUTS ? m.low + 128 * step : m.low}, span > 0 ? 255 / span : 0};
 }
 
-INLINE Rounded quantize_input_int8(const float *x, i64 count, int32_t *words) {
-    const Measure m = measure_int8((Block){x, count});
-    return (Rounded){round_int8((Block){x, count}, m, words), m.extent};
+INLINE void store_int8(Block b, float low, float factor, int32_t *words) {
+    EACH_RUN(i, left, b.count, 4 * LANES, {
+        ints bytes = {0};
+        UNROLLED for (int j = 0; j < 4; j++) bytes |= ((ints)((balanced(b, i + j * LANES, left - j * LANES, low) - low) * factor + ROUNDER) & 255) << 8 * j;
+        store(words + i / 4, (floats)(SIGNED_INPUTS ? bytes ^ (int32_t)0x80808080 : bytes));
+    });
 }
 
 // Weights are signed. The offset is their sum, which is what an input's offset multiplies.
@@ -192,11 +195,8 @@ static Scale quantize_weights_int8(const float *x, i64 count, int32_t *words) {
     return (Scale){is_regular(peak, sum_lanes(total)) ? step : NAN, sum * step};
 }
 
-OUTLINED Rounded stage_input(i64 format, const float *x, i64 count, int32_t *words) {
-    if (HAS_INT16 && format == INT16) return quantize_int16(x, count, words);
-    if (HAS_INT8 && format == INT8) return quantize_input_int8(x, count, words);
+OUTLINED void copy_block(const float *x, i64 count, int32_t *words) {
     for (i64 i = 0; i < count; i += LANES) store(words + i, load_some(x + i, count - i, 0));
-    return (Rounded){{1, 0}};
 }
 
 INLINE i64 staged_row(const Stage *s, i64 group, i64 block, i64 row) { return (group * s->blocking.blocks + block) * (s->rows + 1) + row; }
@@ -259,17 +259,21 @@ OUTLINED void stage_band(const Stage *s, const float *x, i64 group, i64 block, i
     ROLLED for (i64 row = 0; rotates && row < rows; row++) peaks[row] = rotate_block(ROW, rotated + row * count);
     if (rotates) x = rotated, x_row = count, balance = ONES;
     ROLLED for (i64 row = 0; row < rows; row++) measures[row] = is_int16 ? measure_int16(ROW) : is_int8 ? measure_int8(ROW) : (Measure){0};
-    ROLLED for (i64 row = 0; row < rows; row++, words += a_row) {
-        Scale scale = {1, 0};
-        if (is_int16) scale = round_int16(ROW, measures[row].extent, limit, words);
-        else if (is_int8) scale = round_int8(ROW, measures[row], words);
-        else EACH_RUN(i, left, count, LANES, store(words + i, balanced(ROW, i, left, 0)));
-        if (crosses) scale.offset = own_products(words, input_words(INT16, count));
-        if (isnan(scale.step)) team->findings->irregular = 1;
-        if (s->marks) ((Marks *)s->marks)[at + row] = marks_of(words, input_words(format, count));
-        scales[row] = scale, extents[row] = measures[row].extent;
+    // Each of these is a long chain, and short loops let the processor overlap those of several rows.
+    float factors[BAND];
+    ROLLED for (i64 row = 0; row < rows; row++) {
+        const Scaling scaling = is_int16 ? scaling_int16(ROW, measures[row].extent, limit) : is_int8 ? scaling_int8(measures[row]) : (Scaling){{1, 0}};
+        if (isnan(scaling.scale.step)) team->findings->irregular = 1;
+        scales[row] = scaling.scale, factors[row] = scaling.factor, extents[row] = measures[row].extent;
         if (rotates) extents[row].peak = peaks[row];
     }
+    ROLLED for (i64 row = 0; row < rows; row++) {
+        if (is_int16) store_int16(ROW, factors[row], words + row * a_row);
+        else if (is_int8) store_int8(ROW, measures[row].low, factors[row], words + row * a_row);
+        else EACH_RUN(i, left, count, LANES, store(words + row * a_row + i, balanced(ROW, i, left, 0)));
+    }
+    ROLLED for (i64 row = 0; crosses && row < rows; row++) scales[row].offset = own_products(words + row * a_row, input_words(INT16, count));
+    ROLLED for (i64 row = 0; s->marks && row < rows; row++) ((Marks *)s->marks)[at + row] = marks_of(words + row * a_row, input_words(format, count));
 #undef ROW
 }
 
@@ -336,7 +340,8 @@ i64 block_words(i64 format, i64 block_size) { return (header_rows(format) + weig
 INLINE Scale stage_weights(i64 format, const float *x, i64 count, float limit, int32_t *words) {
     if (format == INT8) return quantize_weights_int8(x, count, words);
     if (format == INT16) return quantize_weights_int16(x, count, limit, words);
-    return format == BF16 ? (Scale){1, 0} : stage_input(format, x, count, words).scale;
+    if (format == FP32) copy_block(x, count, words);
+    return (Scale){1, 0};
 }
 
 // Packs `count` weights of each of at most PANEL columns. Returns whether one was irregular, or no bf16.
