@@ -182,7 +182,9 @@ def test_threads_children_and_copies_agree(exported):
     assert pickle.loads(pickle.dumps(model))(calls[0])["pooler_output"].tobytes() == expected[0]
 
 
-@pytest.mark.parametrize("name", sorted({"avx2", "avx512_vnni"} & set(SETS)))
+@pytest.mark.parametrize(
+    "name", sorted({"avx2", "avx512_zen" if "avx512_zen" in SETS else "avx512_vnni"} & set(SETS))
+)
 def test_weights_are_packed_for_a_set_that_this_processor_lacks(name):
     """Each block has one value of 127, and so needs no rounding that could differ."""
     target, matrix = TARGETS[name].variants[0], torch.eye(70, 100)[:, None] * 127
