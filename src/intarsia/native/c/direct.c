@@ -22,7 +22,7 @@ enum { STRIP_UNIT = 24, LONGEST_STRIP = 4 * STRIP_UNIT };
 INLINE i64 count_of(const Axis axes[4]) { return axes[0].length * axes[1].length * axes[2].length * axes[3].length; }
 
 // The offsets of `count` elements, from the `first` on.
-static void list_offsets(const Axis axes[4], i64 first, i64 count, i64 *offsets) {
+OUTLINED void list_offsets(const Axis axes[4], i64 first, i64 count, i64 *offsets) {
     const i64 length = axes[3].length, stride = axes[3].stride;
     for (i64 line = first / length, i = first % length; count > 0; line++, i = 0) {
         const Line at = line_at(line, axes[1].length, axes[2].length);
@@ -66,7 +66,7 @@ OUTLINED void direct_strip(const Strip *s) {
 INLINE i64 panel_width(const Direct *s) { return least(PANEL, ceil_div(s->columns, LANES) * LANES); }
 
 // Up to LONGEST_STRIP rows from `first`, which go to the row `to` of the result. The thread's memory lists the taps.
-static void direct_panels(const Direct *s, i64 first, i64 count, i64 to, i64 panel, i64 end_panel, Team *team) {
+OUTLINED void direct_panels(const Direct *s, i64 first, i64 count, i64 to, i64 panel, i64 end_panel, Team *team) {
     const i64 depth = count_of(s->taps), width = s->groups * s->columns, group_panels = ceil_div(s->columns, PANEL);
     const i64 panel_row = panel_width(s);
     i64 places[LONGEST_STRIP + 8], start = -1, end = 0;
@@ -88,7 +88,7 @@ static i64 strip_length(const Direct *s, i64 most_units) {
     return count_of(s->taps) * width > 1 << 16 ? LONGEST_STRIP : STRIP_UNIT * least(least(ceil_div(128, width), 4), most_units);
 }
 
-static void direct_rows(const Direct *s, i64 first, i64 rows, i64 to, Team *team) {
+OUTLINED void direct_rows(const Direct *s, i64 first, i64 rows, i64 to, Team *team) {
     const i64 length = strip_length(s, 4);
     list_offsets(s->taps, 0, count_of(s->taps), team->scratch);
     for (i64 row = 0; row < rows; row += length)
@@ -165,7 +165,7 @@ static void direct_by_winograd(const Direct *s, Team *team) {
 }
 
 // The strips whose rows are whole once this task has ended, if each strip is made in so many `parts`. No thread waits.
-static Reach finished_strips(Team *team, i64 strip, i64 strips, i64 parts) {
+OUTLINED Reach finished_strips(Team *team, i64 strip, i64 strips, i64 parts) {
     if (parts == 1) return (Reach){0, strip, strip + 1};
     const i64 shares = least(strips, team->threads), share = strip * shares / strips;
     const i64 first = ceil_div(share * strips, shares), end = ceil_div((share + 1) * strips, shares);

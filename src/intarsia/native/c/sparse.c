@@ -16,7 +16,7 @@ INLINE void multiply_marked(Pass *p, const Marks *marks, i64 first, const int ro
     }
     const char *upcoming = p->upcoming;
     const i64 upcoming_step = p->upcoming_step;
-    UNROLLED for (int part = 0; part < 2; part++)
+    ROLLED for (int part = 0; part < 2; part++)
         for (uint64_t left = marks->bits[part]; left; left &= left - 1, upcoming += upcoming_step) {
             const i64 k = 64 * part + (i64)__builtin_ctzll(left);
             ints w[VECTORS];

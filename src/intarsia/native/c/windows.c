@@ -52,9 +52,12 @@ INLINE void combine_vector(const Neighbours *n, i64 channel, i64 lanes, const in
     float *to = n->to + channel;
     const i64 count = n->count, step = n->step;
     UNROLLED for (int i = 0; i < NEIGHBOURS; i++) results[i] = start;
-    if (n->continued) UNROLLED for (int i = 0; i < NEIGHBOURS; i++) results[i] = load_some(to + least(i, count - 1) * step, lanes, 0);
+    if (n->continued) {
+        const float *from = to;
+        UNROLLED for (int i = 0; i < NEIGHBOURS; i++) results[i] = load_some(from, lanes, 0), from += i + 1 < count ? step : 0;
+    }
     const int group = kind == MIXED ? n->group : 1;
-    for (i64 run = 0; run < n->runs; run++) for (int distance = 0; distance < group; distance++) {
+    ROLLED for (i64 run = 0; run < n->runs; run++) for (int distance = 0; distance < group; distance++) {
         floats weights[7];
         UNROLLED for (int k = 0; k < taps; k++)
             weights[k] = kind <= MIXED ? load_some(n->run[run].weights + (k * group + distance) * n->channels + channel, lanes, 0) : splat(1);
@@ -75,10 +78,12 @@ INLINE void combine_vector(const Neighbours *n, i64 channel, i64 lanes, const in
 }
 
 // Lines that lie one below the other take turns on each vector of channels, and so find their pixels in the L1 cache.
-#define COMBINER(name, kind, taps, stride)                   \
-    static void name(const Neighbours *lines, i64 count) {   \
-        EACH_RUN(channel, left, lines->channels, LANES,      \
-                 ROLLED for (const Neighbours *n = lines; n < lines + count; n++) combine_vector(n, channel, left, kind, taps, stride)); \
+#define COMBINER(name, kind, taps, stride)                                                                                      \
+    static void name(const Neighbours *lines, i64 count) {                                                                      \
+        const i64 whole = lines->channels / LANES * LANES, left = lines->channels & (LANES - 1);                                \
+        ROLLED for (i64 channel = 0; channel < whole; channel += LANES)                                                         \
+            ROLLED for (const Neighbours *n = lines; n < lines + count; n++) combine_vector(n, channel, LANES, kind, taps, stride); \
+        ROLLED for (const Neighbours *n = lines; left && n < lines + count; n++) combine_vector(n, whole, left, kind, taps, stride); \
     }
 COMBINER(largest_of_taps, LARGEST, 1, 1) COMBINER(mean_of_taps, MEAN, 1, 1) COMBINER(weigh_taps, WEIGHTED, 1, 1)
 COMBINER(weigh_threes, WEIGHTED, 3, 1) COMBINER(weigh_fives, WEIGHTED, 5, 1) COMBINER(weigh_sevens, WEIGHTED, 7, 1)
@@ -91,7 +96,7 @@ COMBINER(mix_threes, MIXED, 3, 1) COMBINER(mix_strided_threes, MIXED, 3, 2)
 // A run has so many `taps`, and reads pixels that lie `gap` apart. Neighbours lie `spacing` apart.
 typedef struct { void (*combine)(const Neighbours *, i64); i64 taps, gap, spacing; } Runs;
 
-static Runs runs_for(i64 kind, const Slide *x) {
+OUTLINED Runs runs_for(i64 kind, const Slide *x) {
 #ifdef permuted
     if (kind == MIXED) return x->stride == 1 ? (Runs){mix_threes, 3, x->dilation, x->dilation} : (Runs){mix_strided_threes, 3, 1, 1};
 #endif
@@ -140,17 +145,17 @@ static void list_runs(Neighbours *n, const ChannelWindows *s, const Runs *r, Lin
             }
     }
     if (s->kind == MEAN)
-        for (i64 i = 0, lines = counted_taps(s, &w->z, at.z) * counted_taps(s, &w->y, at.y); i < n->count; i++)
+        ROLLED for (i64 i = 0, lines = counted_taps(s, &w->z, at.z) * counted_taps(s, &w->y, at.y); i < n->count; i++)
             n->divisors[i] = s->divisor ? s->divisor : lines * counted_taps(s, &w->x, first + i);
 }
 
-static const float *padding_for(const ChannelWindows *s, void *memory) {
+OUTLINED const float *padding_for(const ChannelWindows *s, void *memory) {
     for (i64 i = 0; i < s->input.channels; i++) ((float *)memory)[i] = s->kind == LARGEST ? -INFINITY : 0;
     return memory;
 }
 
 // The outputs from `start` to `stop` of up to MOST_LINES lines.
-static void combine_lines(const ChannelWindows *s, const Lines *from, i64 line, i64 high, i64 start, i64 stop, Team *team) {
+OUTLINED void combine_lines(const ChannelWindows *s, const Lines *from, i64 line, i64 high, i64 start, i64 stop, Team *team) {
     const Window *w = &s->w;
     const Runs runs = runs_for(s->kind, &w->x);
     const i64 channels = s->input.channels, length = piece_length(high * channels) * runs.spacing, width = w->x.outputs;
@@ -238,8 +243,8 @@ void overlap_add(const OverlapAdd *s, Team *team) {
                     const float *from = line + i * s->input.x_row + (line_tap * x.taps + tap) * channels;
                     float *sum = to + position(&x, i, tap) * channels;
                     i64 c = 0;
-                    for (; c + LANES <= channels; c += LANES) store(sum + c, load(sum + c) + load(from + c));
-                    for (; c < channels; c++) sum[c] += from[c];
+                    ROLLED for (; c + LANES <= channels; c += LANES) store(sum + c, load(sum + c) + load(from + c));
+                    ROLLED for (; c < channels; c++) sum[c] += from[c];
                 }
             }
         }

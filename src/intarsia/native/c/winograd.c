@@ -60,6 +60,11 @@ INLINE void round_places(float *x, const int places, const int together, i64 cou
     }
 }
 
+// Points each pixel at a copy of its last `lanes`, which start at `i`, so that a whole vector can be read there.
+OUTLINED void pad_last_vectors(const float **pixels, i64 count, i64 i, i64 lanes, floats *padded) {
+    ROLLED for (i64 k = 0; k < count; k++) padded[k] = load_some(pixels[k] + i, lanes, 0), pixels[k] = (const float *)(padded + k) - i;
+}
+
 // ---- F(2x2, 3x3): four results from 16 products, instead of 36.
 //
 // Each 4x4 tile of pixels is transformed and staged as 16 groups. `linear` multiplies those by transformed
@@ -89,25 +94,26 @@ void winograd_in(const WinogradIn *s, Team *team) {
             const i64 place_step = rounds ? transformed_row(count) : staged.word_step;
             const float *pixels[16], *balance = stage->balance ? stage->balance + block * b->block_size : ONES;
             float *to = rounds ? transformed[0] : (float *)staged.words;
-            for (int tap = 0; tap < 16; tap++) {
+            ROLLED for (int tap = 0; tap < 16; tap++) {
                 const float *pixel = pixel_of(&s->tiling, tile, tap);
                 pixels[tap] = pixel ? pixel + block * b->block_size : ZEROS;
             }
-            EACH_RUN(i, left, count, LANES, {
-                floats v[16];
-                UNROLLED for (int tap = 0; tap < 16; tap++) v[tap] = load_some(pixels[tap] + i, left, 0);
+            ROLLED for (i64 i = 0; i < count; i += LANES) {
+                floats v[16], padded[16];
+                if (count - i < LANES) pad_last_vectors(pixels, 16, i, count - i, padded);
+                UNROLLED for (int tap = 0; tap < 16; tap++) v[tap] = load(pixels[tap] + i);
                 UNROLLED for (int line = 0; line < 4; line++) spread(v + line, 4);
                 UNROLLED for (int line = 0; line < 4; line++) spread(v + 4 * line, 1);
                 UNROLLED for (int tap = 0; tap < 16; tap++) store(to + tap * place_step + i, v[tap]);
-            });
+            }
             if (rounds) round_places(to, 16, LANES < 16 ? 4 : 8, count, balance, element_limit(b), is_crossed(b), staged, squares);
         }
-        for (int tap = 0; rounds && tap < 16; tap++) check_row(stage, (Extent){0, squares[tap]}, tap, tile, team);
+        ROLLED for (int tap = 0; rounds && tap < 16; tap++) check_row(stage, (Extent){0, squares[tap]}, tap, tile, team);
     }
 }
 
 // An irregular tile gives NaN, and the transforms turn Inf into NaN too. Its pixels are computed directly.
-static void redo_pixels(const WinogradOut *s, Redo *redo, Team *team) {
+OUTLINED void redo_pixels(const WinogradOut *s, Redo *redo, Team *team) {
     for (i64 column = 0; column < s->columns; column += PANEL)
         redo_panel(redo, &s->weights, column, least(PANEL, s->columns - column), s->bias, column);
     while (redo->count) {
@@ -184,19 +190,19 @@ INLINE void gather_line(const floats *m, i64 step, floats to[4], const int side)
 // The first output of a tile, and how many of its lines and columns lie inside the result.
 typedef struct { i64 batch, z, y, x, row, high, wide; } Tile;
 
-static Tile tile_at(const Window *w, i64 side, i64 tile) {
+OUTLINED Tile tile_at(const Window *w, i64 side, i64 tile) {
     const i64 across = ceil_div(w->x.outputs, side), x = tile % across * side;
     const Line at = line_at(tile / across, w->z.outputs, ceil_div(w->y.outputs, side));
     const i64 y = side * at.y, row = ((at.batch * w->z.outputs + at.z) * w->y.outputs + y) * w->x.outputs + x;
     return (Tile){at.batch, at.z, y, x, row, least(side, w->y.outputs - y), least(side, w->x.outputs - x)};
 }
 
-// Returns the sums of the pixels' squares.
-INLINE floats spread_vector(const float *const pixels[36], i64 i, i64 count, float *to, i64 place_step, const int side) {
+// Returns the sums of the pixels' squares, if the tile is large.
+INLINE floats spread_vector(const float *const pixels[36], i64 i, float *to, i64 place_step, const int side) {
     const int span = side + 2;
     floats lines[36], d[6], squares = {0};
     for (int x = 0; x < span; x++) {
-        UNROLLED for (int y = 0; y < span; y++) d[y] = load_some(pixels[span * y + x] + i, count, 0);
+        UNROLLED for (int y = 0; y < span; y++) d[y] = load(pixels[span * y + x] + i);
         if (side == 4) squares += d[0] * d[0] + d[1] * d[1] + d[2] * d[2] + d[3] * d[3] + d[4] * d[4] + d[5] * d[5];
         spread_line(d, lines + x, span, side);
     }
@@ -204,23 +210,29 @@ INLINE floats spread_vector(const float *const pixels[36], i64 i, i64 count, flo
     return squares;
 }
 
-// One block of the channels, of one plane of the tile's inputs. With a `balance`, it returns their squares.
+// One block of the channels, of one plane of the tile's inputs. Returns their squares, after the `balance`.
 INLINE float spread_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, const float *balance, float *to, i64 place_step, const int side) {
     const Window *w = &s->w;
     const i64 z = position(&w->z, t->z, plane), top = t->y - w->y.padding, left = t->x - w->x.padding, count = values_in(&s->blocking, block);
     const int span = side + 2;
     const float *pixels[36];
-    for (int y = 0; y < span; y++) {
+    ROLLED for (int y = 0; y < span; y++) {
         const float *line = s->input.x + pixel_at(w, t->batch, z, top + y, left) * s->input.x_row + block * s->blocking.block_size;
         const int is_seen = inside(&w->z, z) && inside(&w->y, top + y);
         UNROLLED for (int x = 0; x < span; x++) pixels[span * y + x] = is_seen && inside(&w->x, left + x) ? line + x * s->input.x_row : ZEROS;
     }
     floats total = {0};
-    EACH_RUN(i, lanes, count, LANES, {
-        const floats squares = spread_vector(pixels, i, lanes, to, place_step, side), factor = balance ? load_some(balance + i, lanes, 0) : splat(0);
-        if (balance) total += squares * factor * factor;
-    });
+    floats padded[36];
+    ROLLED for (i64 i = 0; i < count; i += LANES) {
+        if (count - i < LANES) pad_last_vectors(pixels, span * span, i, count - i, padded);
+        const floats factor = load_some(balance + i, count - i, 0);
+        total += spread_vector(pixels, i, to, place_step, side) * factor * factor;
+    }
     return sum_lanes(total);
+}
+
+OUTLINED float spread_large_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 block, const float *balance, float *to, i64 place_step) {
+    return spread_tile(s, t, plane, block, balance, to, place_step, 4);
 }
 
 // The same in int16.
@@ -228,8 +240,8 @@ OUTLINED void round_tile(const WinogradStrips *s, const Tile *t, i64 plane, i64 
     _Alignas(64) float transformed[36][TRANSFORMED_ROW];
     const float *balance = s->balance ? s->balance + block * s->blocking.block_size : ONES;
     const i64 count = values_in(&s->blocking, block), place_step = transformed_row(count);
-    const float squares = spread_tile(s, t, plane, block, balance, transformed[0], place_step, 4);
-    round_places(transformed[0], 36, LANES < 12 ? 4 : 12, count, balance, ELEMENT_LIMIT, 0, to, 0);
+    const float squares = spread_large_tile(s, t, plane, block, balance, transformed[0], place_step);
+    round_places(transformed[0], 36, LANES < 16 ? 4 : 6, count, balance, ELEMENT_LIMIT, 0, to, 0);
     if (!(squares <= 36 * s->squares)) to.scales->step = NAN;
 }
 
@@ -259,7 +271,7 @@ OUTLINED void redo_tile(const WinogradStrips *s, const Tile *t, i64 first, i64 c
     for (i64 y = 0; y < t->high; y++)
         for (i64 x = 0; x < t->wide; x++, redo.count++) {
             redo.reads[redo.count] = redo.count, redo.outs[redo.count] = s->out + (t->row + y * w->x.outputs + x) * s->columns;
-            for (i64 tap = 0; tap < redo.taps; tap++)
+            ROLLED for (i64 tap = 0; tap < redo.taps; tap++)
                 sources[16 * tap + redo.count] = pixel_or_padding(
                     w, t->batch, position(&w->z, t->z, tap / 9), position(&w->y, t->y + y, tap / 3 % 3), position(&w->x, t->x + x, tap % 3));
         }
@@ -283,8 +295,8 @@ static void convolve_strip(const WinogradStrips *s, i64 first_tile, i64 count, i
         for (i64 pass = 0, at = i; pass < passes; pass++, at += count) {
             const i64 plane = pass / b->blocks, block = pass % b->blocks;
             if (HAS_INT16 && b->format == INT16) round_tile(s, tiles + i, plane, block, (Places){(int32_t *)inputs + at * a_row, scales + at, input_step, passes * count});
-            else if (s->side == 2) spread_tile(s, tiles + i, plane, block, 0, inputs + at * a_row, input_step, 2);
-            else spread_tile(s, tiles + i, plane, block, 0, inputs + at * a_row, input_step, 4);
+            else if (s->side == 2) spread_tile(s, tiles + i, plane, block, ONES, inputs + at * a_row, input_step, 2);
+            else spread_large_tile(s, tiles + i, plane, block, ONES, inputs + at * a_row, input_step);
         }
     }
     for (i64 first = first_column; first < end_column; first += s->chunk) {
