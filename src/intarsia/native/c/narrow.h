@@ -1,5 +1,5 @@
 // The layout of narrow weights, which `graph/narrow.py` describes, and the rotation that goes with it.
-#include "vector.h"
+#include "rotation.h"
 #include "team.h"
 
 #define STRIP 32

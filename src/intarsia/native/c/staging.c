@@ -3,6 +3,7 @@
 // The depth is cut into blocks, and each block of integers has a scale of its own. An int16 block is scaled
 // so that its rounded L2 norm stays under sqrt(2^31). By Cauchy-Schwarz, no partial sum of the product of
 // two such blocks can then overflow 32 bits.
+#include "rotation.h"
 
 #define HAS_FORMAT(format) ((format) == INT16 ? HAS_INT16 : (format) == INT8 ? HAS_INT8 : 1)
 
