@@ -6,7 +6,7 @@
 // Below these counts, rounding the keys and values takes longer than it saves.
 #define LEAST_ROUNDED 48
 // A tile is narrower than a linear layer's, so that a block of scores and the keys share the L1 cache.
-#define STRIP_VECTORS (LANES == 8 && VECTORS == 3 && !BYTE_PAIRS_SATURATE ? 3 : 2)
+#define STRIP_VECTORS 2
 #define TILE_ROWS (LANES == 16 ? 8 : 4)
 #define ROUNDED_BLOCK 128
 // Five rows in eight keep the multipliers and the adders equally busy.
