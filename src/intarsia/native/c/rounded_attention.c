@@ -7,10 +7,10 @@
 #define LEAST_ROUNDED 48
 // A tile is narrower than a linear layer's, so that a block of scores and the keys share the L1 cache.
 #define STRIP_VECTORS 2
-#define TILE_ROWS (LANES == 16 ? 8 : 4)
+#define STRIP_ROWS (LANES == 16 ? 8 : 4)
 #define ROUNDED_BLOCK 128
 // Five rows in eight keep the multipliers and the adders equally busy.
-#define IS_CROSSED(format, row) (CROSSES && (format) == INT16 && 8 * (row) < 5 * TILE_ROWS)
+#define IS_CROSSED(format, row) (CROSSES && (format) == INT16 && 8 * (row) < 5 * STRIP_ROWS)
 // A key's largest value in int16, and the sum of a block's weights. Their product fits 31 bits, rounding included.
 #define VALUE_LIMIT 12287.0f
 #define SUM_LIMIT 174600.0f
@@ -213,14 +213,14 @@ typedef struct {
 } QueryLanes;
 
 // A word of each row meets the same word of each vector, which lie in successive `QueryLanes`.
-INLINE void add_tile(ints counts[TILE_ROWS][STRIP_VECTORS], const int32_t *rows, i64 rows_step, const ints *panel, i64 words, const int vectors,
+INLINE void add_tile(ints counts[STRIP_ROWS][STRIP_VECTORS], const int32_t *rows, i64 rows_step, const ints *panel, i64 words, const int vectors,
                      const int format, const int is_short) {
     const ints *end = panel + words;
     ROLLED do {
         ints own[2][STRIP_VECTORS];
         UNROLLED for (int turn = 0; turn < 2; turn++) {
             UNROLLED for (int j = 0; j < vectors; j++) own[turn][j] = *(const ints *)((const char *)(panel + turn) + j * sizeof(QueryLanes));
-            UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+            UNROLLED for (int i = 0; i < STRIP_ROWS; i++) {
                 const ints word = rows[turn * rows_step + i] - (ints){0}, before = rows[i] - (ints){0};
                 const int is_crossed = IS_CROSSED(format, i);
                 UNROLLED for (int j = 0; j < vectors; j++) {
@@ -236,19 +236,19 @@ INLINE void add_tile(ints counts[TILE_ROWS][STRIP_VECTORS], const int32_t *rows,
 
 // A block's scores in each lane's `unit`, and the highest. Those that fill the last tile are -Inf.
 INLINE void score_block(QueryLanes *lanes, const StagedHead *head, i64 start, i64 keys, const int vectors, const int format) {
-    static const float ENDING[2 * TILE_ROWS] = {[TILE_ROWS ... 2 * TILE_ROWS - 1] = -INFINITY};
+    static const float ENDING[2 * STRIP_ROWS] = {[STRIP_ROWS ... 2 * STRIP_ROWS - 1] = -INFINITY};
     const StagedHead h = *head;
     floats highest[STRIP_VECTORS];
     UNROLLED for (int j = 0; j < vectors; j++) highest[j] = splat(-INFINITY);
-    for (i64 k = 0; k < keys; k += TILE_ROWS) {
+    for (i64 k = 0; k < keys; k += STRIP_ROWS) {
         const i64 key = start + k, lane = key & (LANES - 1);
-        const float *ending = ENDING + most(k + TILE_ROWS - keys, 0);
-        ints counts[TILE_ROWS][STRIP_VECTORS];
-        UNROLLED for (int i = 0; i < TILE_ROWS; i++)
+        const float *ending = ENDING + most(k + STRIP_ROWS - keys, 0);
+        ints counts[STRIP_ROWS][STRIP_VECTORS];
+        UNROLLED for (int i = 0; i < STRIP_ROWS; i++)
             UNROLLED for (int j = 0; j < vectors; j++)
                 counts[i][j] = format == INT8 ? h.origins[key + i] - (ints){0} : IS_CROSSED(format, i) ? h.origins[key + i] + lanes[j].query_origins : (ints){0};
         add_tile(counts, h.keys + (key - lane) * h.key_words + lane, LANES, lanes->query, h.key_words, vectors, format, 1);
-        UNROLLED for (int i = 0; i < TILE_ROWS; i++)
+        UNROLLED for (int i = 0; i < STRIP_ROWS; i++)
             UNROLLED for (int j = 0; j < vectors; j++) {
                 floats score = as_floats(format == INT8 ? joined_short_sums(counts[i][j]) : counts[i][j]) * h.steps[key + i] + ending[i];
                 lanes[j].scores[k + i] = score, highest[j] = greater(score, highest[j]);
@@ -264,13 +264,13 @@ INLINE void mix_block(QueryLanes *lanes, const StagedHead *head, i64 start, i64 
     _Alignas(64) int32_t origins[MAX_HEAD_SIZE];
     for (i64 at = 0; crosses && at < channels; at += LANES) store(origins + at, (floats)crossed_origins(values + at, channels, words));
     for (i64 j = 0; crosses && j < vectors; j++) lanes[j].weight_origins = crossed_origins(lanes[j].scores, LANES, words);
-    for (i64 at = 0; at < size; at += TILE_ROWS) {
-        ints counts[TILE_ROWS][STRIP_VECTORS];
-        UNROLLED for (int i = 0; i < TILE_ROWS; i++) UNROLLED for (int j = 0; j < vectors; j++) counts[i][j] = IS_CROSSED(format, i) ? origins[at + i] + lanes[j].weight_origins : (ints){0};
+    for (i64 at = 0; at < size; at += STRIP_ROWS) {
+        ints counts[STRIP_ROWS][STRIP_VECTORS];
+        UNROLLED for (int i = 0; i < STRIP_ROWS; i++) UNROLLED for (int j = 0; j < vectors; j++) counts[i][j] = IS_CROSSED(format, i) ? origins[at + i] + lanes[j].weight_origins : (ints){0};
         add_tile(counts, values + at, channels, (const ints *)lanes->scores, words, vectors, format, 0);
         UNROLLED for (int j = 0; j < vectors; j++) {
             const floats step = lanes[j].step;
-            UNROLLED for (int i = 0; i < TILE_ROWS; i++) lanes[j].sums[at + i] += as_floats(counts[i][j]) * step;
+            UNROLLED for (int i = 0; i < STRIP_ROWS; i++) lanes[j].sums[at + i] += as_floats(counts[i][j]) * step;
         }
     }
 }
