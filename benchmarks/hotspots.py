@@ -2,6 +2,7 @@
 
 A product is set against the peak of its arithmetic, or against the bandwidth if reading its weights from
 memory would take longer. Other kernels are set against the bandwidth, which the caches let them pass.
+A kernel's time includes rounding its result for the next product. Crossed int16 products can pass their peak.
 
     python benchmarks/hotspots.py [CASE ...] [--precision int16] [--json]
 

@@ -116,6 +116,8 @@ static void multiply_panels(const Linear *s, i64 first, i64 rows, i64 panel, i64
 
 INLINE void multiply_panel(const Linear *s, i64 first, i64 rows, i64 panel, Team *team) { multiply_panels(s, first, rows, panel, panel + 1, 0, team); }
 
+INLINE int has_next(const Linear *s) { return !SAVES_MEMORY && s->next.words; }
+
 // Tasks go by sweep of rows, then by span of panels, then by part of the sweep.
 typedef struct { i64 sweeps, span, parts; } Split;
 
@@ -140,7 +142,7 @@ static Split split_work(const Linear *s, i64 tiles, i64 panels, const Team *team
     // Where the inputs outweigh the weights, each thread keeps to the rows that it staged.
     if (sweeps > 1 || rows > s->columns * s->taps * b->groups) sweeps = least(ceil_div(sweeps, threads) * threads, tiles);
     Split split = in_spans(s, sweeps, 1, tiles, panels, team);
-    if (s->next.words) {
+    if (has_next(s)) {
         i64 span = 1;
         while (span < panels && span * PANEL % s->next.blocking.block_size) span++;
         const Split by_blocks = in_spans(s, sweeps, span, tiles, panels, team);
@@ -156,13 +158,13 @@ void linear(const Linear *s, Team *team) {
     if (s->rows <= 0) return;
     const Split split = split_work(s, tiles, panels, team);
     const i64 spans = ceil_div(panels, split.span), parts = split.sweeps * split.parts, shares = least(parts, team->threads);
-    const int stages = s->next.words && (spans == 1 || split.span * PANEL % s->next.blocking.block_size == 0);
+    const int stages = has_next(s) && (spans == 1 || split.span * PANEL % s->next.blocking.block_size == 0);
 #define FIRST_ROW(part) least(s->rows, tiles * (part) / parts * tile_rows(s))
     EACH_TASK(task, parts * spans) {
         const i64 part = task / (spans * split.parts) * split.parts + task % split.parts, panel = task / split.parts % spans * split.span;
         const i64 first = FIRST_ROW(part), end = FIRST_ROW(part + 1);
         if (end > first) multiply_panels(s, first, end - first, panel, least(panels, panel + split.span), stages, team);
-        if (!s->next.words) continue;
+        if (!has_next(s)) continue;
         // What needs whole rows is left to whoever ends the last task on a share of them. So no thread waits.
         const i64 share = part * shares / parts, first_part = ceil_div(share * parts, shares), end_part = ceil_div((share + 1) * parts, shares);
         if (++team->queues[share].finished == (end_part - first_part) * spans)

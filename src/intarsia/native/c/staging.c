@@ -254,7 +254,7 @@ OUTLINED void stage_band(const Stage *s, const float *x, i64 group, i64 block, i
     int32_t *words = s->words + at * a_row;
     Scale *scales = s->scales + at;
     Measure measures[BAND];
-#define ROW (Block){x + row * x_row, count, 1, balance}
+#define ROW (Block){x + row * x_row, count, HAS_INT16 || HAS_INT8, balance}
     const int rotates = is_int8 && s->rotates;
     _Alignas(64) float rotated[HAS_INT8 ? BAND * BLOCK_SIZE : 1], peaks[BAND];
     ROLLED for (i64 row = 0; rotates && row < rows; row++) peaks[row] = rotate_block(ROW, rotated + row * count);

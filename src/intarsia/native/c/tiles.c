@@ -107,9 +107,10 @@ INLINE void multiply_rows(Pass *p, i64 rows, i64 columns, const int format) {
     // A row of int16 that is split into bytes takes the registers of two.
     const int height = format == INT16 && PAIRS_WORDS ? ROWS / 2 : ROWS;
     i64 row = 0;
-    if (columns <= HALF_VECTORS * LANES) {
+    if (HALF_VECTORS == VECTORS || columns <= HALF_VECTORS * LANES) {
         for (; row + height <= rows; row += height) multiply_tile(p, row, height, HALF_VECTORS, format);
         for (; row < rows; row++) multiply_tile(p, row, 1, HALF_VECTORS, format);
+        return;
     }
     for (; format == INT16 && INT16_TURNS > 1 && row + ROWS <= rows; row += ROWS) multiply_unrolled(p, row);
     for (; row + height <= rows; row += height) multiply_tile(p, row, height, VECTORS, format);

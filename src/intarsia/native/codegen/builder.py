@@ -85,7 +85,9 @@ class Builder:
     def offer_rounding(self, step: Step, result: Buffer, columns: Size) -> None:
         """Let `step`, whose struct starts with a `next`, stage `result` or its epilogue's for one product."""
         assert result in step.writes
-        self._open_roundings[step] = columns
+        # The staged copy would be in memory together with the step's input.
+        if not self.target.saves_memory:
+            self._open_roundings[step] = columns
 
     def last_writer(self, buffer: Buffer | None) -> Step | None:
         return next((step for step in reversed(self.steps) if buffer in step.writes), None)
