@@ -37,7 +37,7 @@ void window_sources(const WindowSources *s, Team *team) {
 }
 
 // Outputs along a line are combined so many at a time. A run of taps then reads each pixel once for them all.
-enum { NEIGHBOURS = 8, MOST_RUNS = 32, WIDEST_RUN = 2 * (NEIGHBOURS - 1) + 6, MOST_LINES = SAVES_MEMORY ? 1 : 4 };
+enum { NEIGHBOURS = 8, MOST_RUNS = 32, WIDEST_RUN = SAVES_MEMORY ? NEIGHBOURS : 2 * (NEIGHBOURS - 1) + 6, MOST_LINES = SAVES_MEMORY ? 1 : 4 };
 
 // The first `count` outputs are stored, `step` values apart. Those that are `continued` hold the earlier runs' result.
 typedef struct {
@@ -78,12 +78,13 @@ INLINE void combine_vector(const Neighbours *n, i64 channel, i64 lanes, const in
 }
 
 // Lines that lie one below the other take turns on each vector of channels, and so find their pixels in the L1 cache.
-#define COMBINER(name, kind, taps, stride)                                                                                      \
-    static void name(const Neighbours *lines, i64 count) {                                                                      \
-        const i64 whole = lines->channels / LANES * LANES, left = lines->channels & (LANES - 1);                                \
-        ROLLED for (i64 channel = 0; channel < whole; channel += LANES)                                                         \
-            ROLLED for (const Neighbours *n = lines; n < lines + count; n++) combine_vector(n, channel, LANES, kind, taps, stride); \
-        ROLLED for (const Neighbours *n = lines; left && n < lines + count; n++) combine_vector(n, whole, left, kind, taps, stride); \
+#define COMBINER(name, kind, taps, stride)                                                                                        \
+    static void name(const Neighbours *lines, i64 count) {                                                                        \
+        const i64 channels = lines->channels, left = channels & (LANES - 1), end = SAVES_MEMORY ? channels : channels - left;     \
+        ROLLED for (i64 channel = 0; channel < end; channel += LANES)                                                             \
+            ROLLED for (const Neighbours *n = lines; n < lines + count; n++)                                                      \
+                combine_vector(n, channel, SAVES_MEMORY ? end - channel : LANES, kind, taps, stride);                             \
+        ROLLED for (const Neighbours *n = lines; end < channels && left && n < lines + count; n++) combine_vector(n, end, left, kind, taps, stride); \
     }
 COMBINER(largest_of_taps, LARGEST, 1, 1) COMBINER(mean_of_taps, MEAN, 1, 1) COMBINER(weigh_taps, WEIGHTED, 1, 1)
 COMBINER(weigh_threes, WEIGHTED, 3, 1) COMBINER(weigh_fives, WEIGHTED, 5, 1) COMBINER(weigh_sevens, WEIGHTED, 7, 1)
