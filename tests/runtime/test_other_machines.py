@@ -12,6 +12,7 @@ from test_artifact import resealed
 from torch import nn
 
 import intarsia
+from intarsia.backends.native import Native
 from intarsia.native.targets import TARGETS, runnable_targets
 from intarsia.runtime import spot_checks
 
@@ -63,6 +64,25 @@ def test_an_artifact_with_no_stored_check_is_measured_too(plans, monkeypatch, tm
     path = resealed(folder / "tight", tmp_path, lambda m: m["entries"]["forward"].pop("spot_check"))
     with pytest.warns(intarsia.FallbackWarning, match="so it runs in int16"):
         assert relative_error(intarsia.load(path)(x), model(x)) < 1e-3
+
+
+def test_a_set_that_only_adds_to_the_plans_is_checked_without_a_warning(plans, monkeypatch, tmp_path):
+    monkeypatch.setenv("INTARSIA_ISA", "portable")
+    with monkeypatch.context() as patch:
+        patch.setattr("intarsia.backends.native.host_target", lambda: TARGETS["avx512_zen"])
+        assert [name for name in TARGETS if Native().extends(name)] == ["avx512_vnni"]
+    monkeypatch.setattr(Native, "extends", lambda _, name: name == "older")
+
+    def age(manifest):
+        manifest["entries"]["forward"].pop("spot_check")
+        for piece in manifest["plan"]["pieces"]:
+            piece["instruction_set"] = "older"
+
+    path = resealed(plans[1] / "roomy", tmp_path, age)
+    intarsia.load(path)
+    monkeypatch.setattr(spot_checks, "excess", lambda *_: "it was measured")
+    with pytest.warns(intarsia.FallbackWarning, match="it was measured"):
+        intarsia.load(path)
 
 
 def test_at_home_nothing_is_measured(plans, monkeypatch):

@@ -107,6 +107,10 @@ class Backend(ABC):
         """What its code is generated for on this machine, if that is its own choice."""
         return ""
 
+    def extends(self, instruction_set: str) -> bool:
+        """Whether its own set has all that this one has, so that a plan made for this one loses nothing."""
+        return False
+
     def simulated_ms(self, node: Node, graph: Graph, within_ms: float) -> float:
         """The node's time on the hardware that it simulates. It may be infinite if it is over `within_ms`."""
         return math.inf

@@ -14,6 +14,7 @@ from intarsia.native.host_target import host_target
 from intarsia.native.ir.values import UnsupportedError
 from intarsia.native.packing import packed_graph, with_tokens
 from intarsia.native.program import Program
+from intarsia.native.targets import TARGETS
 
 _LOG = logging.getLogger("intarsia")
 
@@ -36,6 +37,10 @@ class Native(Backend):
 
     def instruction_set(self) -> str:
         return host_target().name
+
+    def extends(self, instruction_set: str) -> bool:
+        here, other = host_target(), TARGETS.get(instruction_set)
+        return other is not None and other.flags == here.flags and other.features < here.features
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         if reason := super().refusal(node, graph):

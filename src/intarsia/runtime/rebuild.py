@@ -35,7 +35,8 @@ def rebuild(plan: Plan, name: str, entry: Entry, changes: list[str]) -> Executab
     choices = {node: Choice(piece.backend, piece.precision) for piece in usable for node in piece.nodes}
     graph = with_threads(graph_to_run(entry), pieces)
     cover = _as_offered(graph, tuple(choices.get(node.name, EAGER) for node in graph.nodes), changes)
-    executable = _checked(plan, entry, graph, cover, changes)
+    has_moved = any(x.instruction_set not in ("", backends.find(x.backend).instruction_set()) for x in usable)
+    executable = _checked(plan, entry, graph, cover, changes, has_moved)
     if not any(piece.captured for piece in pieces):
         return executable
     if refusal := executable.capture_refusal():
@@ -81,10 +82,12 @@ def _as_offered(graph: Graph, cover: Cover, changes: list[str]) -> Cover:
     return tuple(Choice(choice.backend) if choice in lacking else choice for choice in cover)
 
 
-def _checked(plan: Plan, entry: Entry, graph: Graph, cover: Cover, changes: list[str]) -> Executable:
+def _checked(
+    plan: Plan, entry: Entry, graph: Graph, cover: Cover, changes: list[str], has_moved: bool
+) -> Executable:
     executable, check = _compile(graph, cover, changes), entry.spot_check
     is_at_home = check and check.machine == spot_checks.machine_of(executable.cover, graph.device)
-    if is_at_home or not (check or changes):
+    if is_at_home or not (check or changes or has_moved):
         return executable
     check, fault, change = check or spot_checks.improvised(entry, plan.tolerance), "", ""
     for how, safer in _ever_safer(graph, cover):
@@ -150,6 +153,6 @@ def _is_usable(piece: Piece, graph: Graph, changes: list[str]) -> bool:
         changes.append(f"the pieces for {piece.backend} run eagerly, because {error}")
         return False
     planned, here = piece.instruction_set, backend.instruction_set()
-    if planned not in (here, ""):
+    if planned not in (here, "") and not backend.extends(planned):
         changes.append(f"{piece.backend} was planned with the instruction set {planned}, and uses {here}")
     return True
