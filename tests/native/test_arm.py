@@ -165,7 +165,8 @@ def test_optimize_is_offered_only_what_the_set_has(target):
 
     integers = set(ARITHMETIC[target.name].values()) - {"fp32"}
     assert offered(products(False), "linear") == integers
-    assert offered(pictures(), "conv2d") == {*integers, "int16-winograd"}
+    coarse = {"int16-coarse"} if "int16" in integers else set()
+    assert offered(pictures(), "conv2d") == {*integers, "int16-winograd", *coarse}
     assert offered(sequences(), "scaled_dot_product_attention") == set()
 
 
