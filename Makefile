@@ -14,7 +14,8 @@ demo: .venv/demo-installed
 
 test: .venv/dev-installed
 	@# The processes share the cores, so their idle threads must not spin. Many tests wait, which the others fill.
-	export OMP_WAIT_POLICY=passive; \
+	@# Both runs share the kernels that they compile.
+	export OMP_WAIT_POLICY=passive INTARSIA_TESTS_SHARED="$$(mktemp -d)"; trap 'rm -r "$$INTARSIA_TESTS_SHARED"' EXIT; \
 	$(BIN)/python -m pytest --accelerator > .venv/accelerator.log 2>&1 & accelerator=$$!; \
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder; status=$$?; \
 	wait $$accelerator || status=1; cat .venv/accelerator.log; exit $$status

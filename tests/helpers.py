@@ -18,10 +18,17 @@ from intarsia import cli
 from intarsia.graph.capture import capture
 from intarsia.graph.interpreter import fold_constants
 from intarsia.graph.signature import Signature
+from intarsia.native.targets import runnable_targets
 from intarsia.timing import timed_by
 
 BACKENDS = ["eager", "native", "onnxruntime", "openvino", "inductor", "executorch"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def distinct_targets():
+    """The best one, and the others but for those whose vector layer and products each occur elsewhere."""
+    best, *others = runnable_targets()
+    return [best, *(target for target in others if target.name not in ("avx512", "avx2_vnni"))]
 
 
 class Function(nn.Module):

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same, mlp, python
+from helpers import assert_same, mlp, python, tiny_lm
+from talkers import byte_tokenizer
 
 import intarsia
 
 ROOT = Path(__file__).parent.parent
+LANGUAGE_MODEL = "distilbert/distilgpt2"
 
 
 def examples(page):
@@ -39,7 +41,12 @@ def examples(page):
 )
 def test_an_example_runs(page, number, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    done = python("-c", examples(page)[number])
+    source = examples(page)[number]
+    if LANGUAGE_MODEL in source:
+        # Optimizing it takes over a minute, and the server's tests have a real model.
+        for part in (tiny_lm(vocab_size=330, hidden_size=64), byte_tokenizer()):
+            part.save_pretrained(tmp_path / "small")
+    done = python("-c", source.replace(LANGUAGE_MODEL, "small"))
     if "Vulkan can't start" in done.stderr:
         pytest.skip("there is no Vulkan driver")
     assert done.returncode == 0, done.stderr

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import Function, graph_of, relative_error
+from helpers import Function, distinct_targets, graph_of, relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
@@ -17,7 +17,8 @@ from intarsia.graph.sizes import Range, symbol
 from intarsia.native.program import Program
 from intarsia.native.targets import TARGETS, runnable_targets
 
-targets = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
+targets = pytest.mark.parametrize("target", distinct_targets(), ids=lambda target: target.name)
+all_targets = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
 precisions = pytest.mark.parametrize("precision", ["fp32", "int16", "int8"])
 seeds = st.integers(0, 2**31)
 SPECIALS = (math.nan, math.inf, -math.inf)
@@ -62,7 +63,7 @@ def assert_within(actual, expected, bound):
     assert not excess.numel() or excess.max() <= 1e-44
 
 
-@targets
+@all_targets
 @precisions
 @settings(max_examples=80)
 @given(st.data(), st.integers(1, 150), st.integers(1, 700), st.integers(1, 110), st.booleans())
@@ -276,7 +277,7 @@ def test_attention(target, precision, seed, batching, lengths, masking, sharpnes
     assert_within(actual, expected, ATTENTION_ERRORS[precision] * sharpness)
 
 
-@targets
+@all_targets
 @pytest.mark.parametrize("precision", ATTENTION_ERRORS)
 @pytest.mark.parametrize("scale", [0.01, -0.01, 1e6])
 def test_attention_cannot_overflow_when_rows_line_up(target, precision, scale):

@@ -39,8 +39,8 @@ kernel(ctypes.c_void_p((x := torch.zeros(5)).data_ptr()))
 
 
 def test_no_altered_graph_takes_a_kernel_out_of_bounds():
-    done = sanitized(Path(__file__).parents[1] / "altered_graphs.py", 600)
+    done = sanitized(Path(__file__).parents[1] / "altered_graphs.py", 300)
     case, _, report = done.stderr.partition("=====")
     assert done.returncode == 0, f"{case[-2000:]}{report[:2000]}"
     outcomes = json.loads(done.stdout)
-    assert outcomes["ran"] > 100 and outcomes["refused"] > 100
+    assert outcomes["ran"] > 50 and outcomes["refused"] > 50

@@ -5,7 +5,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import Function, graph_of, optimize, precisions, relative_error, reloaded, tiny_bert
+from helpers import (
+    Function,
+    distinct_targets,
+    graph_of,
+    optimize,
+    precisions,
+    relative_error,
+    reloaded,
+    tiny_bert,
+)
 from torch import nn
 from torch.nn import functional as F
 
@@ -18,7 +27,7 @@ from intarsia.placement.verification.accuracy import Accuracy
 from intarsia.placement.verification.evidence import Evidence
 from intarsia.placement.verification.hard_inputs import hard_variants
 
-targets = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
+targets = pytest.mark.parametrize("target", distinct_targets(), ids=lambda target: target.name)
 ROUNDING = {"int16": 4e-4, "int16-winograd": 4e-4, "int8": 3e-2, "int8-attention": 3e-2}
 
 

@@ -156,7 +156,8 @@ def test_padding_chooses_the_graph_and_other_methods_have_their_own(tmp_path):
     assert error(x, padded) < 1e-6 < 1e-5 < min(error(x, mask), error(x, padded, ignores_padding=True)) < 1e-3
     # Rows outside the envelope are computed from the second graph's weights, which stand for the originals.
     assert error(100 * x, mask) < 1e-6
-    assert result.weights.stat().st_size < 1.6 * 4 * 300 * 128 * 1.1
+    # There is room for the layouts of int16, Zen's among them, but not for a copy of the originals.
+    assert result.weights.stat().st_size < 1.9 * 4 * 300 * 128 * 1.1
 
 
 def test_a_tighter_tolerance_takes_the_rounding_out(tmp_path):
