@@ -6,6 +6,7 @@ Starting ranks is slow, so one job makes many checks.
 import copy
 import datetime
 import math
+import os
 import random
 import sys
 from functools import partial
@@ -57,7 +58,9 @@ def assert_same_gradients(trainer, expected):
 
 
 def language_models(folder):
-    for family, count in (("llama", 5), ("gpt2", 1), ("gemma2", 1), ("mixtral", 1), ("mamba", 0)):
+    families = ("llama", 5), ("gpt2", 1), ("gemma2", 1), ("mixtral", 1), ("mamba", 0)
+    # More ranks show more of the schedules, and no more of a family.
+    for family, count in families if os.environ["WORLD_SIZE"] == "2" else families[:1]:
         expected, (batches,) = load(folder / family).train(), make_steps(1, 4)
         loss = plain_loss(expected, batches)
         norm = nn.utils.clip_grad_norm_(expected.parameters(), 0.5)

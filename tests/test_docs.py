@@ -41,7 +41,8 @@ def examples(page):
 )
 def test_an_example_runs(page, number, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    source = examples(page)[number]
+    # With more time they would only try more backends, as the tests of `optimize` do.
+    source = re.sub(r'(budget_s=|"budget_s": )\d+', r"\g<1>2", examples(page)[number])
     if LANGUAGE_MODEL in source:
         # Optimizing it takes over a minute, and the server's tests have a real model.
         for part in (tiny_lm(vocab_size=330, hidden_size=64), byte_tokenizer()):

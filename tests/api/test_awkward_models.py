@@ -26,6 +26,8 @@ import intarsia
 from intarsia import backends
 
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
+# For what happens around a backend. ExecuTorch takes the longest by far to lower a graph.
+on_quick_backends = pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "executorch"])
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -73,7 +75,7 @@ def both(backend, tmp_path, monkeypatch):
     return make
 
 
-@on_each_backend
+@on_quick_backends
 def test_nested_outputs_keep_their_structure(both):
     def forward(m, x):
         y = m.layer(x)
@@ -90,7 +92,7 @@ def test_nested_outputs_keep_their_structure(both):
         assert_same(fast(x), model(x))
 
 
-@on_each_backend
+@on_quick_backends
 def test_a_hugging_face_output_class_on_padded_batches_of_any_size(both):
     model, ids = tiny_bert(layers=1), torch.randint(0, 100, (3, 21))
     mask = (torch.arange(21) < torch.tensor([[21], [9], [2]])).long()
@@ -101,7 +103,7 @@ def test_a_hugging_face_output_class_on_padded_batches_of_any_size(both):
         assert_same(fast(input_ids=ids, return_dict=False), model(ids, return_dict=False))
 
 
-@on_each_backend
+@on_quick_backends
 def test_a_branch_on_data_is_right_both_ways(both):
     model = Function(lambda m, x: m.layer(x * x if x.sum() > 0 else x), layer=nn.Linear(4, 4))
     x = torch.rand(2, 4) + 1
@@ -167,7 +169,7 @@ def test_a_buffer_that_each_call_updates(both):
     assert torch.equal(model.total, torch.ones(4))
 
 
-@on_each_backend
+@on_quick_backends
 def test_an_stft_between_two_linear_layers(both):
     def forward(m, x):
         return m.last(torch.stft(m.first(x), 16, window=torch.hann_window(16), return_complex=True).abs())
@@ -177,7 +179,7 @@ def test_an_stft_between_two_linear_layers(both):
         assert_same(fast(x), model(x))
 
 
-@on_each_backend
+@on_quick_backends
 def test_a_custom_operator_runs_eagerly(both):
     model, x = (
         Function(lambda m, x: m.b(cube(m.a(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 4)),
@@ -188,7 +190,7 @@ def test_a_custom_operator_runs_eagerly(both):
         assert_same(fast(x), model(x))
 
 
-@on_each_backend
+@on_quick_backends
 def test_tied_weights_are_stored_once(both, tmp_path):
     model = nn.Sequential(nn.Embedding(2000, 32), nn.Linear(32, 2000, bias=False)).eval()
     model[1].weight, ids = model[0].weight, torch.tensor([[5, 1999]])
@@ -206,7 +208,7 @@ def test_results_survive_later_calls_from_any_thread(both):
         assert fast.stats["optimized_calls"] == len(inputs)
 
 
-@on_each_backend
+@on_quick_backends
 def test_a_shape_that_depends_on_data(both):
     model, x = (
         Function(lambda m, x: (y := m.layer(x))[y > 0] * x.argmax().item(), layer=nn.Linear(4, 9)),
